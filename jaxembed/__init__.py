@@ -1,0 +1,44 @@
+"""Table-batched embeddings for JAX, with the optimizer fused into the backward pass."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxembed import optim
+from jaxembed.hashing import hash_ids
+from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.optim.fusion import fused, labels, optimizer
+from jaxembed.tables.autodiff import value_and_grad
+from jaxembed.tables.gradient import SparseGrad
+from jaxembed.tables.lookup import lookup, lookup_sequence
+from jaxembed.tables.specs import FeatureSpec, TableSpec
+from jaxembed.tables.storage import Tables
+
+if TYPE_CHECKING:
+    from jaxembed import linen, nnx
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FeatureSpec",
+    "Jagged",
+    "KeyedJagged",
+    "SparseGrad",
+    "TableSpec",
+    "Tables",
+    "fused",
+    "hash_ids",
+    "labels",
+    "linen",
+    "lookup",
+    "lookup_sequence",
+    "nnx",
+    "optim",
+    "optimizer",
+    "value_and_grad",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("linen", "nnx"):  # Flax takes a while to import
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,71 @@
+"""Embedding tables for Flax Linen, trained by the stock `TrainState`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import serialization
+
+from jaxembed.tables.lookup import lookup, lookup_sequence
+from jaxembed.tables.request import Ids
+from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
+from jaxembed.tables.storage import Initializer, Tables, scaled_normal
+
+__all__ = ["EmbeddingBags"]
+
+
+class EmbeddingBags(nn.Module):
+    """A set of embedding tables, held as the parameter "tables". Differentiate with `jaxembed.value_and_grad`.
+
+    The fields are the arguments of `Tables.create`, with `embedding_init` for its `init`.
+
+    >>> import jaxembed as je
+    >>> bags = EmbeddingBags([je.TableSpec("item", 100, 8)])
+    >>> ids = je.KeyedJagged.from_dict({"item": [[1, 2], [3]]})
+    >>> bags.apply(bags.init(jax.random.key(0), ids), ids).shape
+    (2, 8)
+    """
+
+    specs: Sequence[TableSpec]
+    features: Sequence[FeatureSpec] | None = None
+    dtype: Any = jnp.float32
+    embedding_init: Initializer = scaled_normal
+
+    def __post_init__(self) -> None:
+        # As tuples the module is hashable, which `jit` needs of a TrainState's `apply_fn`.
+        layout = Layout.build(self.specs, self.features)
+        self.specs, self.features = layout.tables, layout.features
+        super().__post_init__()
+
+    def setup(self) -> None:
+        def create() -> Tables:
+            return Tables.create(self.specs, self.make_rng("params"), self.features, self.dtype, init=self.embedding_init)
+
+        # `self.param` would compare leaves with those of fresh tables, and `value_and_grad` adds some.
+        self.tables = self.variable("params", "tables", create).value
+        if not isinstance(self.tables, Tables) or (self.tables.specs, self.tables.features) != (self.specs, self.features):
+            raise ValueError(
+                f'The parameter "tables" is {self.tables!r:.400}, which does not match the specs and features of '
+                "this module; build it with Tables.from_arrays(arrays, features), in the order of the specs."
+            )
+
+    def __call__(self, ids: Ids, weights: Any = None, **options: Any) -> jax.Array:
+        """`jaxembed.lookup` on these tables."""
+        return lookup(self.tables, ids, weights, **options)
+
+    def sequence(self, ids: Any, weights: Any = None, **options: Any) -> Any:
+        """`jaxembed.lookup_sequence` on these tables."""
+        return lookup_sequence(self.tables, ids, weights, **options)
+
+
+def _to_state_dict(tables: Tables) -> dict[str, Any]:
+    return {"stacks": serialization.to_state_dict(tables.stacks)}
+
+
+def _from_state_dict(target: Tables, state: dict[str, Any]) -> Tables:
+    return Tables(serialization.from_state_dict(target.stacks, state["stacks"]), target.layout)
+
+
+serialization.register_serialization_state(Tables, _to_state_dict, _from_state_dict)

@@ -1,0 +1,1 @@
+"""Array-level operations: their XLA versions, and the choice between those and the kernels."""

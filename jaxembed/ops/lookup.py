@@ -1,0 +1,95 @@
+"""The ops that read tables. `Plan` defines stacks, slots and keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed.ops.dispatch import op
+from jaxembed.ops.segments import row_of_each, segment_sum
+from jaxembed.plan import Divisor, Entries, Plan
+
+
+@op("locate")
+def locate(ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, *, plan: Plan) -> Entries:
+    """Works out, for each position, the row it reads, where that goes, and with what factor."""
+    bags = len(offsets) - 1
+    batch = bags // len(plan.slots)
+    owner = row_of_each(offsets, len(ids))
+    bag = jnp.minimum(owner, bags - 1)
+    first_key, rows, column, divisor = jnp.asarray(plan.slot_table())[bag // batch].T
+    valid = (owner < bags) & (ids >= 0) & (ids < rows)
+    output_row = bag % batch if plan.pooled else jnp.arange(len(ids), dtype=jnp.int32)
+    factors = weights
+    if plan.divides:
+        length = jnp.diff(jnp.clip(offsets, 0, len(ids)))[bag].astype(jnp.float32)
+        by = jnp.select([divisor == Divisor.LENGTH, divisor == Divisor.ROOT_OF_LENGTH], [length, length**0.5], 1)
+        factors = 1 / by if weights is None else weights / by
+    return Entries(
+        jnp.where(valid, first_key + ids, plan.no_key),
+        jnp.where(valid, output_row * (plan.width // plan.unit) + column, 0),
+        None if factors is None else jnp.where(valid, factors, 0),
+    )
+
+
+@op("pool")
+def pool(
+    stacks: Sequence[jax.Array],
+    ids: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array | None,
+    *,
+    plan: Plan,
+    dtype: Any,
+) -> jax.Array:
+    """Sums the rows of each bag in float32, giving `[batch, plan.width]`."""
+    batch = (len(offsets) - 1) // len(plan.slots)
+    keys, _, factors = locate.xla(ids, offsets, weights, plan=plan)
+    bag = row_of_each(offsets, len(ids))
+    blocks, columns = [], []
+    for stack in plan.stacks_read:
+        rows, _ = _read_rows(stacks, stack, keys, plan)
+        sums = segment_sum(rows if factors is None else rows * factors[:, None], bag, len(offsets) - 1)
+        mine = [at for at, slot in enumerate(plan.slots) if slot.stack == stack]
+        sums = sums.reshape(len(plan.slots), batch, -1)
+        sums = sums if len(mine) == len(plan.slots) else sums[np.array(mine)]
+        blocks.append(sums.swapaxes(0, 1).reshape(batch, -1))
+        columns += [plan.slots[at].column + np.arange(rows.shape[1]) for at in mine]
+    output, order = jnp.concatenate(blocks, axis=1), np.argsort(np.concatenate(columns))
+    return (output if (np.diff(order) == 1).all() else output[:, order]).astype(dtype)
+
+
+@op("rows")
+def gather(stacks: Sequence[jax.Array], entries: Entries, *, plan: Plan, dtype: Any) -> jax.Array:
+    """The scaled row of each entry, as `[capacity, plan.width]`, with zeros after a narrower row."""
+    output = jnp.zeros((len(entries.keys), plan.width), jnp.float32)
+    for stack in plan.stacks_read:
+        rows, mine = _read_rows(stacks, stack, entries.keys, plan)
+        output = jnp.where(mine[:, None], jnp.pad(rows, ((0, 0), (0, plan.width - rows.shape[1]))), output)
+    return (output if entries.factors is None else output * entries.factors[:, None]).astype(dtype)
+
+
+@op("rows")
+def dots(stacks: Sequence[jax.Array], entries: Entries, cotangent: jax.Array, *, plan: Plan) -> jax.Array:
+    """Each entry's scaled row times the cotangent at its place: the gradient of a per-sample weight."""
+    output = jnp.zeros(len(entries.keys), jnp.float32)
+    for stack in plan.stacks_read:
+        rows, mine = _read_rows(stacks, stack, entries.keys, plan)
+        products = rows * read_places(cotangent, entries.places, rows.shape[1], plan.unit)
+        output = jnp.where(mine, products.sum(1), output)
+    return output if entries.factors is None else output * entries.factors
+
+
+def read_places(output: jax.Array, places: jax.Array, dim: int, unit: int) -> jax.Array:
+    """The `dim` numbers at each place of an output or its cotangent, in float32."""
+    pieces = output.reshape(-1, unit).at[places[:, None] + np.arange(dim // unit)].get(mode="clip")
+    return pieces.reshape(len(places), dim).astype(jnp.float32)
+
+
+def _read_rows(stacks: Sequence[jax.Array], stack: int, keys: jax.Array, plan: Plan) -> tuple[jax.Array, jax.Array]:
+    """The float32 row of each key, zero for the keys outside this stack, and which keys are inside."""
+    rows = keys - plan.first_keys[stack]
+    mine = (rows >= 0) & (rows < len(stacks[stack]))
+    return jnp.where(mine[:, None], stacks[stack].at[rows].get(mode="clip").astype(jnp.float32), 0), mine

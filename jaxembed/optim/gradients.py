@@ -1,0 +1,128 @@
+"""Clipping, accumulation and skipping, for gradient trees that hold `SparseGrad`s among dense arrays."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxembed.ops.update import squared_norm
+from jaxembed.optim.fusion import FusedState, UpdatedTable
+from jaxembed.tables import gradient
+from jaxembed.tables.gradient import is_sparse_grad
+from jaxembed.tables.storage import Tables
+
+
+def global_norm(grads: Any, *, implementation: str | None = None) -> jax.Array:
+    """The L2 norm that the whole gradient would have if it were dense."""
+    squares = [jnp.zeros((), jnp.float32)]
+    for leaf in _leaves(grads):
+        if is_sparse_grad(leaf):
+            squares += [squared_norm(rows, implementation) for rows in gradient.row_gradients(leaf, implementation)]
+        else:
+            squares.append(jnp.square(jnp.abs(leaf).astype(jnp.float32)).sum())
+    return jnp.sqrt(sum(squares))
+
+
+def clip_by_global_norm(max_norm: float, *, implementation: str | None = None) -> optax.GradientTransformation:
+    """Scales the whole gradient down to a `global_norm` of at most `max_norm`. Chain it before the optimizer."""
+    if isinstance(max_norm, int | float) and not max_norm > 0:
+        raise ValueError(f"`max_norm` must be positive, but got {max_norm}.")
+
+    def update(grads: Any, state: optax.EmptyState, params: Any = None) -> tuple[Any, optax.EmptyState]:
+        factor = jnp.minimum(max_norm / global_norm(grads, implementation=implementation), 1)
+        return _map(lambda g: g * factor if is_sparse_grad(g) else (g * factor).astype(g.dtype), grads), state
+
+    return optax.GradientTransformation(optax.init_empty_state, update)
+
+
+def apply_if_finite(
+    inner: optax.GradientTransformation, max_consecutive_errors: int, *, implementation: str | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.apply_if_finite` for sparse gradients, with the same state.
+
+    A step whose gradient holds a NaN or an infinity changes no parameter and no inner state. After
+    `max_consecutive_errors` such steps in a row the next is applied anyway, so that the fault shows.
+    """
+    tx = optax.with_extra_args_support(inner)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        checks = [
+            gradient.is_finite(g, implementation) if is_sparse_grad(g) else jnp.isfinite(g).all()
+            for g in _leaves(grads)
+        ]
+        finite = jnp.array(checks, bool).all()
+        errors = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
+        apply = finite | (errors > max_consecutive_errors)
+        # A `cond` around the update would copy the tables, so a skipped step just touches no rows.
+        grads = _map(lambda g: gradient.enable_if(g, apply) if is_sparse_grad(g) else g, grads)
+        updates, inner_state = tx.update(grads, state.inner_state, params, **extra)
+        updates = _map(
+            lambda u: u if isinstance(u, UpdatedTable) or is_sparse_grad(u) else jnp.where(apply, u, 0), updates
+        )
+        inner_state = jax.tree.map(
+            lambda new, old: new if isinstance(new, FusedState) else jnp.where(apply, new, old),
+            inner_state,
+            state.inner_state,
+            is_leaf=lambda x: isinstance(x, FusedState),
+        )
+        total = jnp.where(finite, state.total_notfinite, optax.safe_increment(state.total_notfinite))
+        return updates, optax.ApplyIfFiniteState(errors, finite, total, inner_state)
+
+    return optax.GradientTransformationExtraArgs(optax.apply_if_finite(inner, max_consecutive_errors).init, update)
+
+
+def mean_gradient(grads: Iterable[Any]) -> Any:
+    """The mean of several gradient trees, whose batches may differ in size and capacity."""
+    trees = list(grads)
+    if not trees:
+        raise ValueError("`grads` is empty; pass a list of one or more gradient trees.")
+    return _map(lambda *leaves: functools.reduce(operator.add, leaves) / len(trees), *trees)
+
+
+def accumulate(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a gradient function over microbatches, holding the activations of one at a time.
+
+    Args:
+      value_and_grad: a function `(params, *batch) -> (value, grads)`, from `jaxembed.value_and_grad`.
+
+    Returns:
+      A function `(params, *batches)`, where every array in `batches` has a leading axis of microbatches.
+      It gives the mean loss and the mean gradient. Any aux is stacked along that axis.
+    """
+
+    def run(params: Any, *batches: Any) -> tuple[Any, Any]:
+        counts = {jnp.shape(x)[:1] for x in jax.tree.leaves(batches)}
+        if len(counts) != 1 or counts & {(), (0,)}:
+            raise ValueError(
+                f"The batches must share a leading axis of microbatches, but have leading sizes {sorted(counts)}. "
+                "Stack batches of one capacity with jax.tree.map(lambda *x: jnp.stack(x), *batches)."
+            )
+        ((count,),) = counts
+
+        leaves, tree = jax.tree.flatten(params, is_leaf=lambda x: isinstance(x, Tables))
+
+        # Dense gradients are summed as they come. Sparse ones are stacked, which means the same.
+        def step(totals: dict[int, Any], batch: Any) -> tuple[Any, Any]:
+            value, grads = value_and_grad(params, *batch)
+            sparse = dict(enumerate(tree.flatten_up_to(grads)))
+            return {at: total + sparse.pop(at) for at, total in totals.items()}, (value, sparse)
+
+        zeros = {at: jnp.zeros_like(x) for at, x in enumerate(leaves) if not isinstance(x, Tables)}
+        totals, (values, sparse) = lax.scan(step, zeros, batches)
+        grads = tree.unflatten(total / count for _, total in sorted((totals | sparse).items()))
+        return ((values[0].mean(), values[1]) if isinstance(values, tuple) else values.mean()), grads
+
+    return run
+
+
+def _leaves(grads: Any) -> list[Any]:
+    return jax.tree.leaves(grads, is_leaf=is_sparse_grad)
+
+
+def _map(function: Callable[..., Any], *trees: Any) -> Any:
+    return jax.tree.map(function, *trees, is_leaf=is_sparse_grad)

@@ -1,0 +1,141 @@
+"""Checks and NumPy helpers for turning host data into fixed-size device buffers."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+type Capacity = int | Literal["bucket"] | None
+
+MAX_VALUES = 2**31 - 2**20  # positions are int32, and kernels count a little past the last one
+_SMALLEST_BUCKET = 256
+
+
+def is_traced(*arrays: Any) -> bool:
+    """Whether any of the arrays cannot be read on this host, as under `jit`."""
+    return any(
+        isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and not x.is_fully_addressable)
+        for x in arrays
+    )
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """Returns `value` as an int, or explains why it is not one of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"`{name}` must be an int, but got {value!r}.")
+    if value < least:
+        raise ValueError(f"`{name}` must be at least {least}, but got {value}.")
+    return operator.index(value)
+
+
+def choose_capacity(needed: int, capacity: Capacity, *, may_overflow: bool = False) -> int:
+    """The buffer size for `needed` values. Buckets come four to a doubling, so they waste under 25%."""
+    if capacity is None:
+        size = needed
+    elif isinstance(capacity, str):
+        if capacity != "bucket":
+            raise ValueError(f'`capacity` must be an int, "bucket" or None, but got {capacity!r}.')
+        step = 1 << max(needed.bit_length() - 3, 0)
+        size = max(-(-needed // step) * step, _SMALLEST_BUCKET)
+    else:
+        size = whole_number("capacity", capacity, 0)
+    if size < needed and not may_overflow:
+        raise ValueError(
+            f"`capacity` is {size}, but there are {needed} values. "
+            f'Pass capacity={needed} or more, or capacity="bucket".'
+        )
+    if size > MAX_VALUES:
+        raise ValueError(f"A capacity of {size:,} is past the limit of {MAX_VALUES:,}; use smaller batches.")
+    return size
+
+
+def as_numbers(name: str, data: Any) -> np.ndarray:
+    """A numeric NumPy array of `data`. An empty list counts as int32, the type of ids."""
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(
+            f"`{name}` has rows of different lengths; pack those with Jagged.from_lists."
+        ) from error
+    if array.dtype == object:  # as in a column taken from a data frame
+        array = np.asarray(array.tolist())
+    if array.dtype.kind in "OSUTMm":
+        raise TypeError(
+            f"`{name}` must hold numbers, but got {next(iter(array.ravel().tolist()), array.dtype)!r} "
+            f"(dtype {array.dtype}). Turn strings and very wide ids into rows with jaxembed.hash_ids."
+        )
+    return array.astype(np.int32) if array.size == 0 and not hasattr(data, "dtype") else array
+
+
+def check_index_vector(name: str, array: Any) -> None:
+    """Checks what is known of offsets or lengths even under `jit`."""
+    if not np.issubdtype(array.dtype, np.integer):
+        raise TypeError(f"`{name}` must be integers, but has dtype {array.dtype}; cast it to int32.")
+    if array.ndim != 1:
+        raise ValueError(f"`{name}` must be one-dimensional, but has shape {array.shape}; flatten it.")
+
+
+def check_lengths(lengths: np.ndarray, longest: int | None = None) -> None:
+    """Checks that no length is negative or above `longest`."""
+    bad = (lengths < 0) | (lengths > (MAX_VALUES if longest is None else longest))
+    if bad.any():
+        at = int(bad.argmax())
+        bound = "count the values of its row" if longest is None else f"lie between 0 and the width, {longest}"
+        raise ValueError(f"`lengths[{at}]` is {lengths[at]}; each length must {bound}.")
+
+
+def check_offsets(offsets: np.ndarray, capacity: int) -> None:
+    """Checks that offsets never decrease and stay inside a buffer of `capacity` values."""
+    if offsets[0] < 0:
+        raise ValueError(f"`offsets[0]` is {offsets[0]}; offsets are positions in `values`, from 0 up.")
+    falls = offsets[1:] < offsets[:-1]
+    if falls.any():
+        at = int(falls.argmax()) + 1
+        raise ValueError(
+            f"`offsets` must not decrease, but offsets[{at}] is {offsets[at]} after {offsets[at - 1]}. "
+            "If these are lengths, use Jagged.from_lengths."
+        )
+    if offsets[-1] > capacity:
+        raise ValueError(
+            f"`offsets[{len(offsets) - 1}]` is {offsets[-1]}, past the end of `values`, which holds "
+            f"{capacity}. Pass all the values, or correct the offsets or lengths."
+        )
+
+
+def check_no_wrap(values: np.ndarray, start: int, stop: int) -> None:
+    """Refuses 64-bit integers in `values[start:stop]` that JAX would silently cut to 32 bits."""
+    narrow = jax.dtypes.canonicalize_dtype(values.dtype)
+    if values.dtype.kind not in "iu" or narrow == values.dtype:
+        return
+    live = values[start:stop]
+    wraps = live.astype(narrow) != live
+    if wraps.any():
+        at = np.unravel_index(wraps.argmax(), live.shape)
+        raise ValueError(
+            f"`values[{start + at[0]}]` is {live[at]}, which does not fit in 32 bits. "
+            "Map wide ids to table rows with jaxembed.hash_ids."
+        )
+
+
+def offsets_of(lengths: Any) -> np.ndarray:
+    """Turns lengths `[B]` into offsets `[B + 1]`."""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def join(pieces: Iterable[np.ndarray], capacity: Capacity) -> np.ndarray:
+    """Concatenates arrays, and pads them with zeros up to the chosen capacity."""
+    pieces = list(pieces)
+    filled = [piece for piece in pieces if len(piece)] or pieces[:1] or [np.zeros(0, np.int32)]
+    shapes = {piece.shape[1:] for piece in filled}
+    if len(shapes) > 1:
+        raise ValueError(f"All values must have one shape, but got {sorted(shapes)}; pack them separately.")
+    # NumPy joins signed with unsigned 64-bit integers as floats, which would corrupt ids.
+    if {piece.dtype.kind for piece in filled} == {"i", "u"}:
+        for piece in filled:
+            check_no_wrap(piece, 0, len(piece))
+        filled = [piece.astype(np.int64) for piece in filled]
+    needed = sum(map(len, filled))
+    padding = np.zeros((choose_capacity(needed, capacity) - needed, *shapes.pop()), filled[0].dtype)
+    return np.concatenate([*filled, padding])

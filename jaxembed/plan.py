@@ -1,0 +1,83 @@
+"""What the ops and their kernels need to know about a lookup, free of names."""
+
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+
+class Divisor(enum.IntEnum):
+    """What a bag's sum is divided by."""
+
+    ONE = 0
+    LENGTH = 1
+    ROOT_OF_LENGTH = 2
+
+
+class Slot(NamedTuple):
+    """One feature of the input: which rows its ids name, and where its result goes."""
+
+    stack: int
+    first_row: int  # of its table, within the stack
+    rows: int
+    column: int
+    divisor: Divisor
+
+
+UNREAD = Slot(-1, 0, 0, 0, Divisor.ONE)  # a key of the input that no feature asks for; all its ids are bad
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The static description of one lookup.
+
+    A *stack* is one array holding all tables of one dim and dtype. A *key* numbers a row across all
+    stacks, so that one sort serves them all. The output has `width` columns, and a row per sample when
+    `pooled`, else per id.
+    """
+
+    slots: tuple[Slot, ...]
+    shapes: tuple[tuple[int, int], ...]  # of the stacks
+    width: int
+    pooled: bool
+
+    @functools.cached_property
+    def first_keys(self) -> tuple[int, ...]:
+        """The key of each stack's first row, followed by `no_key`."""
+        return (0, *itertools.accumulate(rows for rows, _ in self.shapes))
+
+    @property
+    def no_key(self) -> int:
+        """The key of padding and bad ids, which sorts after every row."""
+        return self.first_keys[-1]
+
+    @functools.cached_property
+    def unit(self) -> int:
+        """Every column offset is a multiple of this. Counting in it lets int32 address large outputs."""
+        return math.gcd(*(dim for _, dim in self.shapes))
+
+    @functools.cached_property
+    def stacks_read(self) -> tuple[int, ...]:
+        return tuple(sorted({slot.stack for slot in self.slots} - {UNREAD.stack}))
+
+    @functools.cached_property
+    def divides(self) -> bool:
+        return any(slot.divisor != Divisor.ONE for slot in self.slots)
+
+    def slot_table(self) -> np.ndarray:
+        """`[slots, 4]` int32: each slot's first key, height, column in units, and divisor."""
+        rows = [(self.first_keys[s.stack] + s.first_row, s.rows, s.column // self.unit, s.divisor) for s in self.slots]
+        return np.array(rows, np.int32)
+
+
+class Entries(NamedTuple):
+    """One entry per position of an id buffer: `factor * row[key]` goes to the output at `place`."""
+
+    keys: jax.Array
+    places: jax.Array  # in the flattened output, counted in `Plan.unit`s
+    factors: jax.Array | None  # None for all ones

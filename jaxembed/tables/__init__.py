@@ -1,0 +1,1 @@
+"""Embedding tables: their description, storage, lookups and sparse gradients."""

@@ -1,0 +1,136 @@
+"""`value_and_grad` with sparse gradients for tables. `tape` explains the mechanism."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxembed.packing import is_traced
+from jaxembed.tables import gradient, tape
+from jaxembed.tables.storage import Tables
+
+_LOST = (
+    "Part of a table's gradient did not reach jaxembed.value_and_grad. If a lookup runs inside your own "
+    f"jax.custom_vjp, move it out and pass its result in. Also, {tape.DENSE_USE}."
+)
+
+
+def value_and_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+    """Like `jax.value_and_grad`, but the gradient of each `Tables` is a `SparseGrad`.
+
+    Differentiates with respect to the first argument, a pytree that may hold `Tables` anywhere. `fun`
+    may read those through `lookup` and `lookup_sequence` only, any number of times, also under `jit`,
+    `vmap`, `scan`, `cond`, `checkpoint` and `shard_map`. Other uses raise. Where that cannot be seen
+    while tracing, the loss is NaN and the tables are not updated.
+
+    Args:
+      fun: returns a scalar loss, or with `has_aux`, a pair of the loss and anything else.
+      has_aux: as in JAX.
+    """
+
+    @functools.wraps(fun)
+    def run(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        leaves, tree = jax.tree.flatten(params, is_leaf=_is_tables)
+        _check_differentiable(params)
+
+        def loss_of(primals: list[Any]) -> tuple[Any, Any]:
+            taped = [_tape(*pair, owner) for owner, pair in enumerate(zip(leaves, primals, strict=True))]
+            return split_result(fun(tree.unflatten(taped), *args, **kwargs), has_aux)
+
+        tokens = [tape.vary_like(jnp.ones((), jnp.float32), *x.stacks) if _is_tables(x) else x for x in leaves]
+        loss, aux, grads, logs = _differentiate(loss_of, tokens)
+        loss, aux, grads, logs = _finish_reading((loss, aux, grads, logs))
+        for owner, tables in enumerate(leaves):
+            if _is_tables(tables):
+                grads[owner], whole = _sparse_grad(tables, tape.logs_of(owner, logs), grads[owner])
+                loss = _poison_unless(whole, loss)
+        return ((loss, aux) if has_aux else loss), tree.unflatten(grads)
+
+    return run
+
+
+def _is_tables(x: Any) -> bool:
+    return isinstance(x, Tables)
+
+
+def _check_differentiable(params: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(params, is_leaf=lambda x: isinstance(x, tape.Taped)):
+        if isinstance(leaf, tape.Taped):
+            raise TypeError("jaxembed.value_and_grad cannot be nested over the same tables; use jax.grad for both.")
+        if not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+            raise TypeError(
+                f"`params{jax.tree_util.keystr(path)}` has dtype {jnp.result_type(leaf)} and cannot be "
+                "differentiated. Pass it as a later argument; for an NNX model, use jaxembed.nnx.value_and_grad."
+            )
+
+
+def _tape(leaf: Any, primal: Any, owner: int) -> Any:
+    return jax.tree.map(lambda stack: tape.Taped.wrap(stack, primal, owner), leaf) if _is_tables(leaf) else primal
+
+
+def split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    """The loss and the aux, or None, of what a loss function returned."""
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"With has_aux=True the function must return (loss, aux), but it returned {result!r:.80}.")
+    loss, aux = result if has_aux else (result, None)
+    if isinstance(loss, tuple | list | dict) or jnp.shape(loss) or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
+        raise TypeError(
+            f"The loss must be a float scalar, but got {loss!r:.80}. Take its mean or sum, and return other "
+            "values with has_aux=True."
+        )
+    return loss, aux
+
+
+def _differentiate(loss_of: Callable[..., Any], primals: list[Any]) -> tuple[Any, ...]:
+    """The loss, its aux, the gradients and the logs."""
+
+    def forward() -> tuple[Any, ...]:
+        return jax.vjp(loss_of, primals, has_aux=True)
+
+    def backward(loss: jax.Array, pullback: Any, aux: Any) -> tuple[Any, ...]:
+        with tape.watching() as written:
+            (grads,), logs = pullback.with_logs(jnp.ones_like(loss))
+        if not written <= logs.keys():
+            raise TypeError(_LOST)
+        return loss, aux, grads, logs
+
+    traced = forward()
+    try:
+        return backward(*traced)
+    except ValueError:
+        # Most likely a key was logged twice (see `tape.retracing`). Any other fault will recur below.
+        pass
+    with tape.retracing():
+        return backward(*forward())
+
+
+def _finish_reading(results: Any) -> Any:
+    """Orders every read of the tables before their update. Otherwise XLA may copy a whole table."""
+    leaves, tree = jax.tree.flatten(results)
+    arrays = {at: x for at, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
+    arrays = lax.optimization_barrier(arrays)
+    return tree.unflatten(arrays.get(at, x) for at, x in enumerate(leaves))
+
+
+def _sparse_grad(tables: Tables, logs: list[tape.Log], receipts: jax.Array) -> tuple[gradient.SparseGrad, jax.Array]:
+    """The gradient, and whether the logs account for all of it."""
+
+    def gather(log: tape.Log) -> tape.Log:
+        # Tables that `shard_map` replicates get every shard's part, as dense parameters get a sum.
+        axes = tuple(sorted(tape.varying_axes(log.receipt) - tape.varying_axes(receipts)))
+        return lax.all_gather(log, axes, to="invarying") if axes else log
+
+    logs = [gather(log) for log in logs]
+    whole = receipts == sum(log.receipt.sum() for log in logs)
+    if not is_traced(whole) and not whole:
+        raise TypeError(_LOST)
+    return gradient.from_parts([log.part for log in logs], tables.layout, whole), whole
+
+
+def _poison_unless(whole: jax.Array, loss: jax.Array) -> jax.Array:
+    if axes := tuple(sorted(tape.varying_axes(whole) - tape.varying_axes(loss))):
+        whole = lax.pmin(whole.astype(jnp.int32), axes)
+    return jnp.where(whole, loss, jnp.nan)

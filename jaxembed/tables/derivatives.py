@@ -1,0 +1,126 @@
+"""Reading tables, with derivative rules: logged and sparse for taped tables, dense for plain ones.
+
+A lookup is linear in the table and in the weights. So its derivatives are one another's: `_read` and
+`_weight_gradient` are differentiated in terms of each other, which gives higher orders too.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jaxembed.ops import lookup as ops
+from jaxembed.tables import tape
+from jaxembed.tables.gradient import Part, densify, sorted_gradients
+from jaxembed.tables.request import Request
+
+
+class _How(NamedTuple):
+    dtype: Any  # of the output
+    stack_dtypes: tuple[Any, ...]
+    implementation: str | None
+    owner: int | None
+
+
+class _Source(NamedTuple):
+    stacks: tuple[jax.Array, ...]
+    token: jax.Array | None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Wanted:
+    """Which gradients the backward pass owes."""
+
+    stacks: tuple[bool, ...]
+    log_key: str | None
+    operand: bool  # the weights, or the cotangent
+
+
+def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: str | None) -> jax.Array:
+    """The output of `request`, from stacks that are arrays or `Taped`."""
+    if request.is_empty:
+        return jnp.zeros(request.output_shape, dtype)
+    source, owner = _Source(tuple(stacks), None), None
+    if taped := [stack for stack in stacks if isinstance(stack, tape.Taped)]:
+        tape.expire_traces()
+        source, owner = _Source(tuple(stack.unwrap() for stack in taped), taped[0].token), taped[0].owner
+        request = dataclasses.replace(request, offsets=tape.force_mapped(request.offsets))
+    # Under `shard_map` each cotangent must vary as its primal does, so all are made to vary alike.
+    operands = jax.tree.leaves((source, request))
+    source, request = jax.tree.map(lambda x: tape.vary_like(x, *operands), (source, request))
+    return _read(_How(dtype, tuple(stack.dtype for stack in stacks), implementation, owner), source, request)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _read(how: _How, source: _Source, request: Request) -> jax.Array:
+    settings = {"plan": request.plan, "dtype": how.dtype, "implementation": how.implementation}
+    if request.plan.pooled:
+        return ops.pool(source.stacks, request.ids, request.offsets, request.weights, **settings)
+    return ops.gather(source.stacks, request.entries(how.implementation), **settings)
+
+
+def _read_forward(how: _How, source: Any, request: Any) -> tuple[jax.Array, Any]:
+    wanted = _wanted(how, source, request.weights)
+    source, request = custom_vjp_primal_tree_values((source, request))
+    return _read(how, source, request), (wanted, source if wanted.operand else None, request)
+
+
+def _read_backward(how: _How, residuals: Any, cotangent: Any) -> tuple[Any, Any]:
+    wanted, source, request = residuals
+    if isinstance(cotangent, SymbolicZero):
+        return (None, None), None
+    for_source, logs = _source_gradient(how, wanted, Part(cotangent, request))
+    for_weights = None
+    if wanted.operand:
+        for_weights = _weight_gradient(how, source, dataclasses.replace(request, weights=None), cotangent)
+    return (for_source, dataclasses.replace(request, ids=None, offsets=None, weights=for_weights)), logs
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _weight_gradient(how: _How, source: _Source, request: Request, cotangent: jax.Array) -> jax.Array:
+    entries = request.entries(how.implementation)
+    return ops.dots(source.stacks, entries, cotangent, plan=request.plan, implementation=how.implementation)
+
+
+def _weight_gradient_forward(how: _How, source: Any, request: Any, cotangent: Any) -> tuple[jax.Array, Any]:
+    primals = custom_vjp_primal_tree_values((source, request, cotangent))
+    return _weight_gradient(how, *primals), (_wanted(how, source, cotangent), *primals)
+
+
+def _weight_gradient_backward(how: _How, residuals: Any, weights: Any) -> tuple[Any, Any]:
+    wanted, source, request, cotangent = residuals
+    if isinstance(weights, SymbolicZero):
+        return (None, None, None), None
+    request = dataclasses.replace(request, weights=weights)
+    for_source, logs = _source_gradient(how, wanted, Part(cotangent, request))
+    return (for_source, None, _read(how, source, request) if wanted.operand else None), logs
+
+
+def _wanted(how: _How, source: Any, operand: Any) -> _Wanted:
+    # The key is made here because `cond` traces a backward rule twice, and needs the same key both times.
+    logged = how.owner is not None and source.token.perturbed
+    return _Wanted(
+        tuple(stack.perturbed for stack in source.stacks),
+        tape.new_log_key(how.owner) if logged else None,
+        operand is not None and operand.perturbed,
+    )
+
+
+def _source_gradient(how: _How, wanted: _Wanted, part: Part) -> tuple[_Source, Any]:
+    receipt, logs = (None, None) if wanted.log_key is None else tape.make_log(wanted.log_key, part)
+    dense: list[Any] = [None] * len(wanted.stacks)
+    if any(wanted.stacks):
+        gradients = sorted_gradients([part], part.request.plan.shapes, how.implementation)
+        for stack in part.request.plan.stacks_read:
+            if wanted.stacks[stack]:
+                dense[stack] = densify(gradients[stack], how.implementation).astype(how.stack_dtypes[stack])
+    return _Source(tuple(dense), receipt), logs
+
+
+_read.defvjp_with_logs(_read_forward, _read_backward, symbolic_zeros=True)
+_weight_gradient.defvjp_with_logs(_weight_gradient_forward, _weight_gradient_backward, symbolic_zeros=True)

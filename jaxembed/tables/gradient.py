@@ -1,0 +1,247 @@
+"""The gradient of tables, kept as the lookups that produced it."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.ops import update
+from jaxembed.plan import Entries
+from jaxembed.tables.guards import Advising, Seal
+from jaxembed.tables.request import Ids, Request, check_addressable, make_request
+from jaxembed.tables.specs import Layout
+from jaxembed.tables.storage import Tables
+
+_ADVICE = (
+    "a jaxembed SparseGrad is not a tree of arrays: train with jaxembed.optimizer(sparse=..., dense=...), "
+    "and use clip_by_global_norm, global_norm, apply_if_finite and accumulate from jaxembed.optim"
+)
+_SEAL = Seal("jaxembed_gradient", _ADVICE)
+
+
+class Part(NamedTuple):
+    """One lookup's share of a gradient. `scan`, `vmap` and `shard_map` add leading axes, which are summed."""
+
+    cotangent: jax.Array
+    request: Request
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SparseGrad(metaclass=Advising):
+    """The gradient of a `Tables`. Its size follows the batch, not the tables.
+
+    `value_and_grad` puts one in the place of each `Tables`, and `fused` consumes it. It can be added
+    to another, multiplied or divided by a scalar, and passed through `jit` and `scan`. Generic tree
+    arithmetic raises, because it would give wrong results.
+    """
+
+    _ADVICE: ClassVar[str] = _ADVICE
+
+    _parts: tuple[Part, ...]  # with sealed weights, so that scaling every float leaf scales once
+    _enabled: jax.Array  # sealed; when 0, no row is touched
+    _layout: Layout = dataclasses.field(metadata={"static": True})
+    _only: int | None = dataclasses.field(default=None, metadata={"static": True})  # stands for one stack
+
+    @classmethod
+    def from_cotangent(
+        cls,
+        tables: Tables,
+        ids: Ids,
+        cotangent: Any,
+        weights: Any = None,
+        *,
+        features: Iterable[str] | None = None,
+    ) -> "SparseGrad":
+        """The gradient of `tables`, given that of a lookup's output.
+
+        Args:
+          tables: as given to the lookup.
+          ids: as given to the lookup.
+          cotangent: an array for `lookup`; a `Jagged` or `KeyedJagged` for `lookup_sequence`.
+          weights: as given to the lookup.
+          features: as given to the lookup.
+
+        >>> tables = Tables.from_arrays({"item": jnp.zeros((3, 1))})
+        >>> ids = Jagged.from_lists([[0, 2], [2]])
+        >>> gradient = SparseGrad.from_cotangent(tables, ids, jnp.array([[1.0], [10.0]]))
+        >>> gradient.to_dense().to_arrays()["item"].ravel()
+        Array([ 1.,  0., 11.], dtype=float32)
+        """
+        pooled = not isinstance(cotangent, Jagged | KeyedJagged)
+        request = make_request(tables, ids, weights, features, pooled)
+        values = jnp.asarray(cotangent if pooled else cotangent.values)
+        if values.shape != request.output_shape:
+            raise ValueError(
+                f"`cotangent` has shape {values.shape}, but the lookup's output has {request.output_shape}. "
+                "Pass an array for a pooled lookup, and a Jagged or KeyedJagged for a sequence lookup."
+            )
+        if values.dtype not in (jnp.bfloat16, jnp.float16):
+            values = values.astype(jnp.float32)
+        return from_parts([Part(values, request)], tables.layout)
+
+    def to_dense(self, *, implementation: str | None = None) -> Any:
+        """The same gradient as float32 `Tables`, or for an NNX `TableParam`, as an array."""
+        stacks = tuple(densify(rows, implementation) for rows in row_gradients(self, implementation))
+        return Tables(stacks, self._layout) if self._only is None else stacks[0]
+
+    def __add__(self, other: Any) -> "SparseGrad":
+        if isinstance(other, int) and other == 0:  # as `sum` starts
+            return self
+        if not isinstance(other, SparseGrad):
+            raise TypeError(f"Cannot add {type(other).__name__} and SparseGrad: {_ADVICE}.")
+        if (other._layout, other._only) != (self._layout, self._only):
+            raise ValueError(f"Cannot add the gradients of different tables: {self!r} and {other!r}.")
+        both = dataclasses.replace(self, _parts=self._parts + other._parts)
+        return enable_if(both, is_enabled(other))
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: Any) -> Self:
+        if isinstance(factor, SparseGrad) or jnp.ndim(factor) != 0:
+            raise TypeError(f"A SparseGrad can be multiplied by a scalar only: {_ADVICE}.")
+        factor = jnp.asarray(factor, jnp.float32)
+        parts = tuple(part._replace(cotangent=part.cotangent * factor) for part in self._parts)
+        return dataclasses.replace(self, _parts=parts)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Self:
+        return self * (1 / divisor)
+
+    def __neg__(self) -> Self:
+        return self * -1
+
+    def __sub__(self, other: Any) -> "SparseGrad":
+        return self + -other
+
+    def __rsub__(self, other: Any) -> "SparseGrad":
+        return -self + other
+
+    __array_ufunc__ = None  # NumPy scalars defer to the methods above
+
+    def __repr__(self) -> str:
+        return f"SparseGrad({self._layout!r}, lookups={len(self._parts)})"
+
+
+def is_sparse_grad(x: Any) -> bool:
+    return isinstance(x, SparseGrad)
+
+
+def from_parts(parts: Sequence[Part], layout: Layout, enabled: Any = True) -> SparseGrad:
+    sealed = tuple(_map_weights(_SEAL.close, part) for part in parts if not part.request.is_empty)
+    return SparseGrad(sealed, _SEAL.close(jnp.asarray(enabled, jnp.int32)), layout)
+
+
+def for_stack(gradient: SparseGrad, stack: int) -> SparseGrad:
+    """The gradient of one stack alone. XLA merges the sorts that these have in common."""
+    return dataclasses.replace(gradient, _only=stack)
+
+
+def is_enabled(gradient: SparseGrad) -> jax.Array:
+    return _SEAL.open(gradient._enabled, jnp.int32).all()
+
+
+def enable_if(gradient: SparseGrad, condition: jax.Array) -> SparseGrad:
+    """A gradient that, unless `condition` holds, touches no row and advances no optimizer."""
+    enabled = (is_enabled(gradient) & condition).astype(jnp.int32)
+    return dataclasses.replace(gradient, _enabled=_SEAL.close(enabled))
+
+
+def check_belongs(gradient: SparseGrad, params: Any) -> None:
+    """Checks that `gradient` is that of `params`, a `Tables` or one stack."""
+    shapes = [gradient._layout.shapes[stack] for stack in _stacks(gradient)]
+    other_tables = isinstance(params, Tables) and params.layout.positions != gradient._layout.positions
+    if other_tables or shapes != [jnp.shape(x) for x in jax.tree.leaves(params)]:
+        raise ValueError(f"{gradient!r} is not the gradient of {params!r}; pass the parameters it came from.")
+
+
+def row_gradients(gradient: SparseGrad, implementation: str | None) -> list[update.RowGradient]:
+    """The gradient of each stack, in the form that the update op takes."""
+    parts = _open_parts(gradient)
+    every_stack = sorted_gradients(parts, gradient._layout.shapes, implementation)
+    return [every_stack[stack] for stack in _stacks(gradient)]
+
+
+def sorted_gradients(
+    parts: Sequence[Part], shapes: Sequence[tuple[int, int]], implementation: str | None
+) -> list[update.RowGradient]:
+    """Merges `parts` with one sort, and gives each stack its view of the result."""
+    nothing = jnp.zeros(0, jnp.int32)
+    gradients = [update.RowGradient(Entries(nothing, nothing, None), jnp.zeros(0), 1, 0, shape) for shape in shapes]
+    if not parts:
+        return gradients
+    plan = parts[0].request.plan
+    entries, cotangent = _merge(parts, implementation)
+    entries = update.sort_entries(entries)
+    for stack in {stack for part in parts for stack in part.request.plan.stacks_read}:
+        gradients[stack] = update.RowGradient(entries, cotangent, plan.unit, plan.first_keys[stack], shapes[stack])
+    return gradients
+
+
+def densify(gradient: update.RowGradient, implementation: str | None) -> jax.Array:
+    zeros = jnp.zeros(gradient.shape, jnp.float32)
+    return update.apply_rule(gradient, update.add_rows, [zeros], implementation=implementation)[0]
+
+
+def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
+    """Whether all that reaches a row is finite. Padding, empty bags and bad ids do not count."""
+    parts = _open_parts(gradient)
+    if not parts:
+        return jnp.array(True)
+    plan = parts[0].request.plan
+    (keys, places, factors), cotangent = _merge(parts, implementation)
+    bad_units = ~jnp.isfinite(cotangent.reshape(-1, plan.unit)).all(1)
+    bad_before = jnp.cumulative_sum(bad_units.astype(jnp.int32), include_initial=True)
+    stack = jnp.searchsorted(jnp.array(plan.first_keys[1:-1], jnp.int32), keys, side="right", method="compare_all")
+    ends = places + jnp.array([dim // plan.unit for _, dim in plan.shapes])[stack]
+    bad = bad_before[ends] > bad_before[places]
+    if factors is not None:
+        bad |= ~jnp.isfinite(factors)
+    return ~(bad & (keys != plan.no_key)).any()
+
+
+def _stacks(gradient: SparseGrad) -> Sequence[int]:
+    return range(len(gradient._layout.shapes)) if gradient._only is None else [gradient._only]
+
+
+def _map_weights(function: Any, part: Part) -> Part:
+    weights = jax.tree.map(function, part.request.weights)
+    return part._replace(request=dataclasses.replace(part.request, weights=weights))
+
+
+def _open_parts(gradient: SparseGrad) -> list[Part]:
+    """The parts with their weights unsealed, and with only empty bags if the gradient is disabled."""
+    enabled = is_enabled(gradient)
+    parts = [_map_weights(lambda x: _SEAL.open(x, jnp.float32), part) for part in gradient._parts]
+    return [
+        Part(cotangent, dataclasses.replace(request, offsets=jnp.where(enabled, request.offsets, 0)))
+        for cotangent, request in parts
+    ]
+
+
+def _merge(parts: Sequence[Part], implementation: str | None) -> tuple[Entries, jax.Array]:
+    """The entries of all parts, with places that point into their cotangents laid end to end."""
+    unit = parts[0].request.plan.unit
+    check_addressable(sum(part.cotangent.size for part in parts), unit)
+    located, base = [], 0
+    for cotangent, request in parts:
+        leading = request.ids.shape[:-1]
+        copies = math.prod(leading)
+        requests = jax.tree.map(lambda x, n=copies: x.reshape(n, x.shape[-1]), request)
+        if copies == 1:
+            entries = jax.tree.map(lambda x: x[0], requests).entries(implementation)
+        else:
+            entries = jax.vmap(lambda one: one.entries(implementation))(requests)
+            starts = jnp.arange(copies, dtype=jnp.int32)[:, None] * (cotangent.size // copies // unit)
+            entries = jax.tree.map(jnp.ravel, entries._replace(places=entries.places + starts))
+        located.append(entries._replace(places=entries.places + base))
+        base += cotangent.size // unit
+    if any(entries.factors is not None for entries in located):
+        located = [x._replace(factors=jnp.ones(len(x.keys), jnp.float32)) if x.factors is None else x for x in located]
+    merged = jax.tree.map(lambda *pieces: jnp.concatenate(pieces), *located)
+    return merged, jnp.concatenate([part.cotangent.ravel() for part in parts])

@@ -1,0 +1,85 @@
+"""The two lookups."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxembed import implementations
+from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.tables.bad_ids import Policy, report_bad_ids
+from jaxembed.tables.derivatives import read
+from jaxembed.tables.request import Ids, Request, make_request
+from jaxembed.tables.storage import Tables, float_dtype
+
+
+def lookup(
+    tables: Tables,
+    ids: Ids,
+    weights: Any = None,
+    *,
+    features: Iterable[str] | None = None,
+    output_dtype: Any = jnp.float32,
+    bad_ids: Policy = "skip",
+    implementation: str | None = None,
+) -> jax.Array:
+    """Pools the rows of each bag, for all features at once.
+
+    Sums are taken in float32, and an empty bag gives zeros. Differentiable in the tables and the weights.
+
+    Args:
+      tables: the tables, with their features.
+      ids: a `KeyedJagged`, whose keys are matched to features by name (other keys are ignored); or a
+        `Jagged` of `features * batch` bags, all of the first feature's bags first, as in FBGEMM.
+      weights: one factor per id: an array shaped like `ids.values`, or packed like `ids`.
+      features: the names of the features to look up, in output order. By default, all.
+      output_dtype: float32, bfloat16 or float16.
+      bad_ids: an id that is negative or past its table adds nothing and trains nothing, but counts in
+        its bag's divisor. "skip" says nothing; "warn" and "error" name the feature and the count, at
+        the price of a call to the host.
+      implementation: "xla" or "triton"; None picks the fastest that can run.
+
+    Returns:
+      `[batch, sum of the features' dims]`, the features side by side.
+
+    >>> tables = Tables.from_arrays({"item": jnp.array([[1.0], [5.0], [9.0]])})
+    >>> lookup(tables, Jagged.from_lists([[0, 1], [], [2]])).ravel()
+    Array([6., 0., 9.], dtype=float32)
+    """
+    request = make_request(tables, ids, weights, features, pooled=True)
+    return _run(tables, request, output_dtype, bad_ids, implementation)
+
+
+def lookup_sequence[T: (Jagged, KeyedJagged)](
+    tables: Tables,
+    ids: T,
+    weights: Any = None,
+    *,
+    features: Iterable[str] | None = None,
+    output_dtype: Any = jnp.float32,
+    bad_ids: Policy = "skip",
+    implementation: str | None = None,
+) -> T:
+    """Replaces each id by its row, without pooling.
+
+    The arguments are those of `lookup`, except that for a `KeyedJagged`, `features` defaults to its keys.
+
+    Returns:
+      `ids` with values `[capacity, dim]`. Where dims differ, `dim` is the largest, and narrower rows
+      end in zeros. Padding, bad ids and keys left out of `features` give zeros.
+
+    >>> tables = Tables.from_arrays({"item": jnp.array([[1.0], [5.0], [9.0]])})
+    >>> lookup_sequence(tables, Jagged.from_lists([[0, 1], [], [2]])).to_lists()
+    [[[1.0], [5.0]], [], [[9.0]]]
+    """
+    request = make_request(tables, ids, weights, features, pooled=False)
+    rows = _run(tables, request, output_dtype, bad_ids, implementation)
+    return jax.tree.structure(ids).unflatten([rows, ids.offsets])
+
+
+def _run(tables: Tables, request: Request, output_dtype: Any, bad_ids: Policy, implementation: str | None) -> jax.Array:
+    implementations.check_name(implementation)
+    dtype = float_dtype("output_dtype", output_dtype)
+    report_bad_ids(request, bad_ids)
+    return read(tables.stacks, request, dtype, implementation)

@@ -1,0 +1,128 @@
+"""The static description of tables, of the features that read them, and of how they are stacked."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Self, get_args
+
+from jaxembed.packing import whole_number
+
+type Pooling = Literal["sum", "mean", "weighted_mean", "sqrtn"]
+
+MAX_ROWS = 2**31 - 2  # rows are numbered in int32 across all tables, with one number spare for "no row"
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSpec:
+    """A table of `rows` embeddings of size `dim`."""
+
+    name: str
+    rows: int
+    dim: int
+
+    def __post_init__(self) -> None:
+        _check_name("name", self.name)
+        for field in ("rows", "dim"):
+            object.__setattr__(self, field, whole_number(f"{field} of {self.name!r}", getattr(self, field), 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureSpec:
+    """An input whose ids name rows of `table`. Several features may share a table.
+
+    `pooling` says what the sum of a bag's weighted rows is divided by: 1 ("sum"), the number of ids
+    ("mean"), the sum of the weights ("weighted_mean"), or the root of the sum of their squares
+    ("sqrtn"). Without weights, each is 1. A divisor of zero gives zeros.
+    """
+
+    name: str
+    table: str
+    pooling: Pooling = "sum"
+
+    def __post_init__(self) -> None:
+        _check_name("name", self.name)
+        _check_name("table", self.table)
+        if self.pooling not in (modes := get_args(Pooling.__value__)):
+            raise ValueError(f"`pooling` of {self.name!r} must be one of {modes}, but got {self.pooling!r}.")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Layout:
+    """Where each table lies. Tables of one dim and dtype are stacked in one array, in the order given."""
+
+    tables: tuple[TableSpec, ...]
+    features: tuple[FeatureSpec, ...]
+    stack_of: tuple[int, ...]  # for each table
+
+    @classmethod
+    def build(
+        cls,
+        tables: Iterable[TableSpec],
+        features: Iterable[FeatureSpec] | None,
+        dtypes: Sequence[Any] | None = None,
+    ) -> Self:
+        """Checks the specs and stacks the tables. `dtypes` is needed only where they differ."""
+        tables = _distinct("specs", tables, TableSpec)
+        names = dict.fromkeys(table.name for table in tables)
+        features = [FeatureSpec(name, name) for name in names] if features is None else features
+        features = _distinct("features", features, FeatureSpec)
+        for feature in features:
+            if feature.table not in names:
+                raise ValueError(
+                    f"Feature {feature.name!r} reads table {feature.table!r}, but the tables are "
+                    f"{abridge(names)}; name one of those, or add a TableSpec."
+                )
+        if (rows := sum(table.rows for table in tables)) > MAX_ROWS:
+            raise ValueError(
+                f"The tables have {rows:,} rows in all, past the limit of {MAX_ROWS:,}. "
+                "Split them among several Tables, or hash ids into fewer rows."
+            )
+        stacks: dict[Any, int] = {}
+        kinds = zip((table.dim for table in tables), dtypes or [None] * len(tables), strict=True)
+        return cls(tables, features, tuple(stacks.setdefault(kind, len(stacks)) for kind in kinds))
+
+    @functools.cached_property
+    def members(self) -> tuple[tuple[TableSpec, ...], ...]:
+        """The tables of each stack."""
+        pairs = list(zip(self.tables, self.stack_of, strict=True))
+        return tuple(tuple(t for t, s in pairs if s == stack) for stack in range(max(self.stack_of) + 1))
+
+    @functools.cached_property
+    def shapes(self) -> tuple[tuple[int, int], ...]:
+        """The shape of each stack."""
+        return tuple((sum(table.rows for table in tables), tables[0].dim) for tables in self.members)
+
+    @functools.cached_property
+    def positions(self) -> dict[str, tuple[TableSpec, int, int]]:
+        """For each table's name: its spec, its stack, and its first row there."""
+        heights = [0] * len(self.shapes)
+        positions = {}
+        for table, stack in zip(self.tables, self.stack_of, strict=True):
+            positions[table.name] = (table, stack, heights[stack])
+            heights[stack] += table.rows
+        return positions
+
+    def __repr__(self) -> str:
+        return f"Layout(tables={abridge(table.name for table in self.tables)})"
+
+
+def abridge(names: Iterable[str], most: int = 12) -> str:
+    """A list of names short enough for an error message."""
+    names = list(names)
+    return str(names) if len(names) <= most else f"{names[:most]} and {len(names) - most} more"
+
+
+def _check_name(argument: str, value: Any) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"`{argument}` must be a name, as a string, but got {value!r}.")
+
+
+def _distinct[T: (TableSpec, FeatureSpec)](argument: str, specs: Iterable[T], kind: type[T]) -> tuple[T, ...]:
+    found = tuple(specs) if isinstance(specs, Iterable) else ()
+    if not found or not all(isinstance(spec, kind) for spec in found):
+        raise TypeError(f"`{argument}` must be a list of one or more {kind.__name__}, but got {specs!r:.120}.")
+    name, count = collections.Counter(spec.name for spec in found).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"`{argument}` has the name {name!r} {count} times; give each its own name.")
+    return found

@@ -1,0 +1,162 @@
+"""The weights of a set of tables."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxembed.packing import as_numbers
+from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
+
+type Initializer = Callable[[jax.Array, tuple[int, int], Any], jax.Array]
+
+_BLOCK = 2**22  # numbers initialised at a time
+_SHOWN = 20  # tables in a repr
+
+
+def float_dtype(argument: str, dtype: Any) -> np.dtype:
+    """Checks that `dtype` is one that tables and lookups support."""
+    if dtype is None or jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
+        raise TypeError(f"`{argument}` must be float32, bfloat16 or float16, but got {dtype!r}.")
+    return jnp.dtype(dtype)
+
+
+def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
+    """The default initializer: normal, with rows of length about 1."""
+    return jax.random.normal(key, shape, dtype) / shape[1] ** 0.5
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Tables:
+    """Embedding tables and the features that read them. A pytree, to be put anywhere in the parameters.
+
+    Make one with `create` or `from_arrays`. Its leaves are one array for each distinct dim and dtype,
+    so that one kernel launch serves many tables.
+
+    >>> specs = [TableSpec("user", 1000, 16), TableSpec("item", 500, 16)]
+    >>> features = [FeatureSpec("user", "user"), FeatureSpec("clicks", "item", "mean")]
+    >>> Tables.create(specs, jax.random.key(0), features)
+    Tables(
+      'user': float32[1000, 16], read by 'user' (sum)
+      'item': float32[500, 16], read by 'clicks' (mean)
+    )
+    """
+
+    stacks: tuple[Any, ...]
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(
+        cls,
+        specs: Iterable[TableSpec],
+        key: jax.Array,
+        features: Iterable[FeatureSpec] | None = None,
+        dtype: Any = jnp.float32,
+        *,
+        init: Initializer = scaled_normal,
+    ) -> Self:
+        """Creates random tables, in place, needing little memory beyond their own.
+
+        A row's values depend only on `key`, its table's name and dim, and its number.
+
+        Args:
+          specs: the tables.
+          key: a JAX random key.
+          features: the inputs, in the order of the pooled output. By default each table has one, with
+            the table's name and sum pooling.
+          dtype: float32, bfloat16 or float16.
+          init: a Flax-style initializer, called for each row with shape `(1, dim)`. The default is
+            normal with standard deviation `dim ** -0.5`.
+        """
+        layout = Layout.build(specs, features)
+        if not hasattr(key, "dtype"):
+            raise TypeError(f"`key` must be a JAX random key, but got {key!r}; pass jax.random.key(seed).")
+        dtype = float_dtype("dtype", dtype)
+        return cls(tuple(_create_stack(key, tables, dtype, init) for tables in layout.members), layout)
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Any], features: Iterable[FeatureSpec] | None = None) -> Self:
+        """Copies `[rows, dim]` arrays into tables. 16-bit floats stay as they are; the rest become float32."""
+        if not isinstance(arrays, Mapping) or not arrays:
+            raise TypeError(f"`arrays` must be a dict from table names to arrays, but got {arrays!r:.80}.")
+        checked = {name: _as_table(f"arrays[{name!r}]", array) for name, array in arrays.items()}
+        specs = [TableSpec(name, *array.shape) for name, array in checked.items()]
+        layout = Layout.build(specs, features, [array.dtype for array in checked.values()])
+        return cls(tuple(_stack([checked[t.name] for t in tables]) for tables in layout.members), layout)
+
+    def to_arrays(self) -> dict[str, jax.Array]:
+        """A copy of each table, by name. For tables too large to copy, use `jax.device_get(tables)` first."""
+        arrays = {}
+        for name, (table, stack, first) in self.layout.positions.items():
+            rows = self.stacks[stack][first : first + table.rows]
+            # A slice of everything is the stack itself, which the next step may donate.
+            arrays[name] = rows.copy() if rows.shape == self.stacks[stack].shape else rows
+        return arrays
+
+    @property
+    def specs(self) -> tuple[TableSpec, ...]:
+        return self.layout.tables
+
+    @property
+    def features(self) -> tuple[FeatureSpec, ...]:
+        return self.layout.features
+
+    @property
+    def output_dim(self) -> int:
+        """The width of the pooled output: the sum of the features' dims."""
+        return sum(self.layout.positions[feature.table][0].dim for feature in self.features)
+
+    def __repr__(self) -> str:
+        if not all(hasattr(stack, "dtype") for stack in self.stacks):
+            return f"Tables({self.stacks!r})"
+        lines = ["Tables("]
+        for table, stack, _ in list(self.layout.positions.values())[:_SHOWN]:
+            readers = [f"{f.name!r} ({f.pooling})" for f in self.features if f.table == table.name]
+            shape = f"{self.stacks[stack].dtype}[{table.rows}, {table.dim}]"
+            lines.append(f"  {table.name!r}: {shape}, read by {', '.join(readers) or 'no feature'}")
+        if len(self.specs) > _SHOWN:
+            lines.append(f"  ... {len(self.specs) - _SHOWN} more tables")
+        return "\n".join([*lines, ")"])
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _create_stack(key: jax.Array, tables: tuple[TableSpec, ...], dtype: Any, init: Initializer) -> jax.Array:
+    dim = tables[0].dim
+    starts = np.cumsum([0, *(table.rows for table in tables)], dtype=np.int32)
+    height = int(starts[-1])
+    block = min(max(_BLOCK // dim, 1), height)
+    digests = b"".join(hashlib.blake2b(table.name.encode(), digest_size=4).digest() for table in tables)
+    table_keys = jax.vmap(lambda name: jax.random.fold_in(key, name))(np.frombuffer(digests, "<u4"))
+
+    def make_row(row: jax.Array) -> jax.Array:
+        table = jnp.searchsorted(starts, row, side="right") - 1
+        row_key = jax.random.fold_in(table_keys[table], row - jnp.asarray(starts)[table])
+        return init(row_key, (1, dim), jnp.float32).reshape(dim).astype(dtype)
+
+    def fill(index: jax.Array, stack: jax.Array) -> jax.Array:
+        first = jnp.minimum(index * block, height - block)  # the last block overlaps the one before
+        return lax.dynamic_update_slice_in_dim(stack, jax.vmap(make_row)(first + jnp.arange(block)), first, 0)
+
+    return lax.fori_loop(0, -(-height // block), fill, jnp.zeros((height, dim), dtype))
+
+
+def _as_table(argument: str, data: Any) -> Any:
+    array = data if isinstance(data, jax.Array) else as_numbers(argument, data)
+    if array.ndim != 2:
+        raise ValueError(f"`{argument}` must be [rows, dim], but has shape {array.shape}; reshape it.")
+    if array.dtype.kind == "c":
+        raise TypeError(f"`{argument}` has dtype {array.dtype}; tables hold real numbers.")
+    return array if array.dtype in (jnp.float32, jnp.bfloat16, jnp.float16) else array.astype(np.float32)
+
+
+def _stack(arrays: list[Any]) -> jax.Array:
+    if all(isinstance(array, np.ndarray) for array in arrays):
+        return jnp.asarray(np.concatenate(arrays))  # joined on the host, so the device holds one copy
+    return jnp.concatenate(arrays) if len(arrays) > 1 else arrays[0].copy()

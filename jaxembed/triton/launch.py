@@ -1,0 +1,90 @@
+"""Runs a kernel on the GPU, or in Triton's interpreter when `TRITON_INTERPRET=1`."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import triton.language as tl
+
+from jaxembed.implementations import triton_is_interpreted
+from jaxembed.triton.compat import triton_call
+
+_INTERPRETER = threading.Lock()  # it keeps the current program's index in a global
+
+
+def launch(
+    kernel: Any,
+    grid: int | tuple[int, ...],
+    *,
+    reads: Mapping[str, Any],
+    writes: Mapping[str, Any],
+    warps: int,
+    **constants: Any,
+) -> list[Any]:
+    """Calls `kernel` with arguments by name, and returns the final values of `writes` in order.
+
+    Args:
+      kernel: a `triton.jit` function.
+      grid: how many programs to run.
+      reads: arrays, ints, or None.
+      writes: a `ShapeDtypeStruct` for a new, uninitialised buffer; an array, or a tuple of them,
+        to update in place.
+      warps: per program.
+      constants: the `tl.constexpr` arguments.
+    """
+    grid = (grid,) if isinstance(grid, int) else grid
+    constants |= {name: None for name, x in reads.items() if x is None}
+    reads = {name: x for name, x in reads.items() if x is not None}
+    if triton_is_interpreted():
+        return _interpret(kernel, grid, reads, writes, constants)
+    new = [name for name in kernel.arg_names if isinstance(writes.get(name), jax.ShapeDtypeStruct)]
+    refs = {name: jax.tree.map(jax.new_ref, x) for name, x in writes.items() if name not in new}
+    outputs = triton_call(
+        kernel=kernel,
+        out_type=[writes[name] for name in new],
+        grid=grid,
+        name=kernel.__name__,
+        num_warps=warps,
+        num_stages=1,
+        **reads,
+        **refs,
+        **constants,
+    )
+    results = dict(zip(new, outputs, strict=True)) | jax.tree.map(jax.freeze, refs)
+    return [results[name] for name in writes]
+
+
+def _interpret(
+    kernel: Any,
+    grid: tuple[int, ...],
+    reads: Mapping[str, Any],
+    writes: Mapping[str, Any],
+    constants: Mapping[str, Any],
+) -> list[Any]:
+    numbers = {name: x for name, x in reads.items() if isinstance(x, int)}
+    new = {name: x for name, x in writes.items() if isinstance(x, jax.ShapeDtypeStruct)}
+
+    def on_host(arrays: dict[str, Any]) -> list[Any]:
+        buffers = jax.tree.map(lambda x: np.array(x, order="C"), arrays)
+        # All bits set is NaN or -1, so that a value the kernel forgets to write shows.
+        buffers |= {name: np.full((x.size * x.dtype.itemsize), 255, np.uint8).view(x.dtype).reshape(x.shape) for name, x in new.items()}
+        with _INTERPRETER, np.errstate(all="ignore"):
+            kernel[grid](**pointers_to(buffers), **numbers, **constants)
+        return [buffers[name] for name in writes]
+
+    arrays = {name: x for name, x in {**reads, **writes}.items() if name not in numbers and name not in new}
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), list(writes.values()))
+    return jax.pure_callback(on_host, types, arrays)
+
+
+def pointers_to(buffers: Mapping[str, np.ndarray | Sequence[np.ndarray]]) -> dict[str, Any]:
+    """The interpreter's pointers to NumPy arrays."""
+    from triton.runtime.interpreter import TensorHandle
+
+    def pointer(array: np.ndarray) -> tl.tensor:
+        kind = tl.pointer_type(getattr(tl, array.dtype.name))
+        return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
+
+    return jax.tree.map(pointer, dict(buffers))

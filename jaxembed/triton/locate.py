@@ -1,0 +1,125 @@
+"""Finds the bag of every position by searching the offsets, so that long bags cost no more than short."""
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jaxembed.plan import Entries, Plan
+from jaxembed.triton.launch import launch
+
+_BLOCK = 512
+_PROBES = 128
+
+
+@triton.jit
+def divide_by_length(x: tl.tensor, divisor: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Applies a `plan.Divisor`."""
+    size = tl.maximum(length, 1).to(tl.float32)
+    return x / tl.where(divisor == 1, size, tl.where(divisor == 2, tl.sqrt(size), 1.0))
+
+
+@triton.jit
+def _narrow(offsets: tl.tensor, position: tl.tensor, low: tl.tensor, stride: tl.tensor, bags: int, PROBES: tl.constexpr) -> tl.tensor:
+    """The last of the bags `low, low + stride, ...` that starts at or before `position`."""
+    step = tl.arange(0, PROBES) * stride
+    inside = step < bags - low
+    passed = inside & (tl.load(offsets + low + step, inside, 0) <= position)
+    return low + tl.max(tl.where(passed, step, 0))
+
+
+@triton.jit
+def locate_entries(
+    ids: tl.tensor,
+    offsets: tl.tensor,
+    weights: tl.tensor,
+    slots: tl.tensor,
+    capacity: int,
+    bags: int,
+    batch: int,
+    no_key: int,
+    top_stride: int,
+    keys: tl.tensor,
+    places: tl.tensor,
+    factors: tl.tensor,
+    ROW_UNITS: tl.constexpr,
+    POOLED: tl.constexpr,
+    DIVIDES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PROBES: tl.constexpr,
+) -> None:
+    first = tl.program_id(0) * BLOCK
+    position = first + tl.arange(0, BLOCK)
+    exists = position < capacity
+    row = tl.load(ids + position, exists, -1)
+
+    # A wide search brackets the whole block in a few rounds; a binary one then places each position.
+    low = first * 0
+    high = first * 0
+    stride = first * 0 + top_stride
+    while stride > 0:
+        low = _narrow(offsets, first, low, stride, bags, PROBES)
+        high = _narrow(offsets, first + BLOCK - 1, high, stride, bags, PROBES)
+        stride = stride // PROBES
+    bag = low + tl.zeros((BLOCK,), tl.int32)
+    span = high - low + 1
+    while span > 1:
+        half = span // 2
+        bag = tl.where(tl.load(offsets + bag + half) <= position, bag + half, bag)
+        span -= half
+
+    start = tl.load(offsets + bag)
+    end = tl.load(offsets + bag + 1)
+    slot = bag // batch
+    about = slots + slot * 4
+    valid = (start <= position) & (position < end) & (row >= 0) & (row < tl.load(about + 1))
+    if POOLED:
+        output_row = bag - slot * batch
+    else:
+        output_row = position
+    tl.store(keys + position, tl.where(valid, tl.load(about) + row, no_key), exists)
+    tl.store(places + position, tl.where(valid, output_row * ROW_UNITS + tl.load(about + 2), 0), exists)
+    if factors is not None:
+        factor = valid.to(tl.float32)
+        if weights is not None:
+            factor = tl.load(weights + position, valid, 0.0)
+        if DIVIDES:
+            length = tl.minimum(end, capacity) - tl.maximum(start, 0)
+            factor = divide_by_length(factor, tl.load(about + 3), length)
+        tl.store(factors + position, factor, exists)
+
+
+def locate(ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, *, plan: Plan) -> Entries:
+    capacity, bags = len(ids), len(offsets) - 1
+    top_stride = 1
+    while top_stride * _PROBES < bags:
+        top_stride *= _PROBES
+    reads = {
+        "ids": ids,
+        "offsets": offsets,
+        "weights": weights,
+        "slots": jnp.asarray(plan.slot_table()),
+        "capacity": capacity,
+        "bags": bags,
+        "batch": bags // len(plan.slots),
+        "no_key": plan.no_key,
+        "top_stride": top_stride,
+    }
+    writes = dict.fromkeys(("keys", "places"), jax.ShapeDtypeStruct((capacity,), jnp.int32))
+    if weights is not None or plan.divides:
+        writes["factors"] = jax.ShapeDtypeStruct((capacity,), jnp.float32)
+    else:
+        reads["factors"] = None
+    keys, places, *factors = launch(
+        locate_entries,
+        triton.cdiv(capacity, _BLOCK),
+        reads=reads,
+        writes=writes,
+        warps=4,
+        ROW_UNITS=plan.width // plan.unit,
+        POOLED=plan.pooled,
+        DIVIDES=plan.divides,
+        BLOCK=_BLOCK,
+        PROBES=_PROBES,
+    )
+    return Entries(keys, places, factors[0] if factors else None)

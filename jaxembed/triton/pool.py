@@ -1,0 +1,135 @@
+"""The pooled lookup. A program takes a few bags of one feature, and keeps several rows of each in flight."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jaxembed.plan import Plan
+from jaxembed.triton import tuning
+from jaxembed.triton.lanes import lanes_from, within
+from jaxembed.triton.launch import launch
+from jaxembed.triton.locate import divide_by_length
+
+
+@triton.jit
+def _load_ids(ids: tl.tensor, position: tl.tensor, left: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple:
+    loaded = ()
+    for u in tl.static_range(UNROLL):
+        loaded = loaded + (tl.load(ids + position + u, u < left, -1),)
+    return loaded
+
+
+@triton.jit
+def pool_bags(
+    stack: tl.tensor,
+    ids: tl.tensor,
+    offsets: tl.tensor,
+    weights: tl.tensor,
+    features: tl.tensor,
+    capacity: int,
+    batch: int,
+    output: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    UNIT: tl.constexpr,
+    DIVIDES: tl.constexpr,
+    BAGS: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    EVICT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
+    # Programs go feature by feature, so that a table's hot rows stay in the cache while it is read.
+    blocks = (batch + BAGS - 1) // BAGS
+    about = features + tl.program_id(0) // blocks * 5
+    sample = lanes_from(tl.program_id(0) % blocks * BAGS, BAGS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    in_row = (column < DIM) | (DIM % COLUMNS == 0)
+
+    bag = tl.load(about) * batch + sample
+    start = tl.minimum(tl.maximum(tl.load(offsets + bag, sample < batch, 0), 0), capacity)
+    end = tl.minimum(tl.maximum(tl.load(offsets + bag + 1, sample < batch, 0), start), capacity)
+    table = stack + tl.load(about + 1).to(tl.int64) * DIM + column
+    height = tl.load(about + 2)
+
+    total = tl.zeros((BAGS, COLUMNS), tl.float32)
+    longest = end - start
+    if BAGS > 1:
+        longest = tl.max(longest)
+    if PREFETCH:
+        upcoming = _load_ids(ids, start, end - start, UNROLL)
+    for done in range(0, longest, UNROLL):
+        first = ids + start + done
+        if not PREFETCH:
+            upcoming = _load_ids(first, 0, end - start - done, UNROLL)
+        rows = ()
+        factors = ()
+        for u in tl.static_range(UNROLL):
+            valid = within(upcoming[u], height)
+            rows = rows + (tl.load(table + upcoming[u].to(tl.int64) * DIM, valid & in_row, 0.0),)
+            if weights is not None:
+                factors = factors + (tl.load(weights + start + done + u, valid, 0.0),)
+        if PREFETCH:
+            upcoming = _load_ids(first, UNROLL, end - start - done - UNROLL, UNROLL)
+        for u in tl.static_range(UNROLL):
+            if weights is not None:
+                total += rows[u].to(tl.float32) * factors[u]
+            else:
+                total += rows[u].to(tl.float32)
+
+    if DIVIDES:
+        total = divide_by_length(total, tl.load(about + 4), end - start)
+    target = output + sample.to(tl.int64) * WIDTH + tl.load(about + 3).to(tl.int64) * UNIT + column
+    tl.store(target, total.to(output.dtype.element_ty), within(sample, batch) & in_row, cache_modifier=EVICT)
+
+
+def pool(
+    stacks: Sequence[jax.Array],
+    ids: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array | None,
+    *,
+    plan: Plan,
+    dtype: Any,
+) -> jax.Array:
+    bags = len(offsets) - 1
+    batch = bags // len(plan.slots)
+    output: Any = jax.ShapeDtypeStruct((batch, plan.width), dtype)
+    for index in plan.stacks_read:  # each launch fills its own columns
+        stack = stacks[index]
+        dim = stack.shape[1]
+        features = [
+            (at, slot.first_row, slot.rows, slot.column // plan.unit, slot.divisor)
+            for at, slot in enumerate(plan.slots)
+            if slot.stack == index
+        ]
+        config = tuning.pool_config(dim, stack.dtype.itemsize, len(ids) / bags)
+        (output,) = launch(
+            pool_bags,
+            (len(features) * triton.cdiv(batch, config.bags), triton.cdiv(dim, config.columns)),
+            reads={
+                "stack": stack,
+                "ids": ids,
+                "offsets": offsets,
+                "weights": weights,
+                "features": jnp.array(features, jnp.int32),
+                "capacity": len(ids),
+                "batch": batch,
+            },
+            writes={"output": output},
+            warps=config.warps,
+            DIM=dim,
+            WIDTH=plan.width,
+            UNIT=plan.unit,
+            DIVIDES=plan.divides,
+            BAGS=config.bags,
+            PREFETCH=config.prefetch,
+            EVICT=config.evict,
+            COLUMNS=config.columns,
+            UNROLL=config.unroll,
+        )
+    return output

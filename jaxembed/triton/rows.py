@@ -1,0 +1,116 @@
+"""Kernels that handle each id alone: the sequence lookup, and the gradient of per-sample weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jaxembed.plan import Entries, Plan
+from jaxembed.triton import tuning
+from jaxembed.triton.launch import launch
+
+
+@triton.jit
+def _rows_of_block(keys: tl.tensor, capacity: int, first_key: int, height: int, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's positions, their rows in the stack, and which of those are in it."""
+    position = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.load(keys + position, position < capacity, -1) - first_key
+    return position, row.to(tl.int64), (row >= 0) & (row < height)
+
+
+@triton.jit
+def gather_rows(
+    stack: tl.tensor,
+    keys: tl.tensor,
+    factors: tl.tensor,
+    capacity: int,
+    first_key: int,
+    height: int,
+    output: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CLEARS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    position, row, mine = _rows_of_block(keys, capacity, first_key, height, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    value = tl.load(stack + row * DIM + column, mine & (column < DIM), 0.0).to(tl.float32)
+    if factors is not None:
+        value *= tl.load(factors + position, mine, 0.0)
+    written = (mine | CLEARS) & (position < capacity) & (column < WIDTH)
+    tl.store(output + position.to(tl.int64) * WIDTH + column, value.to(output.dtype.element_ty), written)
+
+
+@triton.jit
+def dot_rows(
+    stack: tl.tensor,
+    keys: tl.tensor,
+    places: tl.tensor,
+    factors: tl.tensor,
+    cotangent: tl.tensor,
+    capacity: int,
+    first_key: int,
+    height: int,
+    output: tl.tensor,
+    DIM: tl.constexpr,
+    UNIT: tl.constexpr,
+    CLEARS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    position, row, mine = _rows_of_block(keys, capacity, first_key, height, ROWS)
+    place = tl.load(places + position, mine, 0).to(tl.int64) * UNIT
+    products = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, DIM, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        value = tl.load(stack + row * DIM + column, mine & (column < DIM), 0.0).to(tl.float32)
+        products += value * tl.load(cotangent + place + column, mine & (column < DIM), 0.0).to(tl.float32)
+    total = tl.sum(products, 1, keep_dims=True)
+    if factors is not None:
+        total *= tl.load(factors + position, mine, 0.0)
+    tl.store(output + position, total, (mine | CLEARS) & (position < capacity))
+
+
+def _each_stack(
+    kernel: Any, stacks: Sequence[jax.Array], plan: Plan, output: Any, reads: dict[str, Any], **constants: Any
+) -> jax.Array:
+    """Launches `kernel` once per stack. The first launch also clears the positions that are not its own."""
+    capacity, *width = output.shape
+    for index in plan.stacks_read:
+        height, dim = stacks[index].shape
+        columns = min(tuning.power_of_two(width[0] if width else dim), 256)
+        rows = tuning.rows_per_program(columns)
+        (output,) = launch(
+            kernel,
+            (triton.cdiv(capacity, rows), triton.cdiv(width[0], columns) if width else 1),
+            reads={
+                "stack": stacks[index],
+                "capacity": capacity,
+                "first_key": plan.first_keys[index],
+                "height": height,
+                **reads,
+            },
+            writes={"output": output},
+            warps=4,
+            DIM=dim,
+            CLEARS=index == plan.stacks_read[0],
+            ROWS=rows,
+            COLUMNS=columns,
+            **constants,
+        )
+    return output
+
+
+def gather(stacks: Sequence[jax.Array], entries: Entries, *, plan: Plan, dtype: Any) -> jax.Array:
+    output = jax.ShapeDtypeStruct((len(entries.keys), plan.width), dtype)
+    reads = {"keys": entries.keys, "factors": entries.factors}
+    return _each_stack(gather_rows, stacks, plan, output, reads, WIDTH=plan.width)
+
+
+def dots(stacks: Sequence[jax.Array], entries: Entries, cotangent: jax.Array, *, plan: Plan) -> jax.Array:
+    output = jax.ShapeDtypeStruct((len(entries.keys),), jnp.float32)
+    return _each_stack(dot_rows, stacks, plan, output, {**entries._asdict(), "cotangent": cotangent}, UNIT=plan.unit)

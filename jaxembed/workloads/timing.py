@@ -1,0 +1,90 @@
+"""Wall time and device time of a call, as medians."""
+
+import collections
+import pathlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+type Call = Callable[[int], Any]  # takes the number of the call, by which it rotates its inputs
+
+
+class Kernel(NamedTuple):
+    """One kernel, copy or fill that a profiler saw on the device."""
+
+    start: float
+    name: str
+    ms: float
+
+
+def measure(
+    call: Call, wait: Callable[[Any], Any], profile: Callable[[Callable[[], None]], list[Kernel]], calls: int
+) -> dict[str, Any]:
+    """Times `call` back to back, after warming up.
+
+    Args:
+      call: starts the work.
+      wait: given a result of `call`, returns when the device has finished.
+      profile: runs a function, and returns what ran on the device meanwhile.
+      calls: per round.
+
+    Returns:
+      Milliseconds per call: "wall_ms", the median of three rounds; "device_ms", the median over calls of
+      the summed kernel times, or None without a GPU; and "kernels", the mean by name.
+    """
+
+    def run() -> None:
+        for number in range(calls):
+            result = call(number)
+        wait(result)
+
+    run()
+    rounds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        run()
+        rounds.append((time.perf_counter() - start) / calls * 1e3)
+    kernels = sorted(profile(run))
+    by_name: dict[str, float] = collections.defaultdict(float)
+    for kernel in kernels:
+        by_name[kernel.name[:80]] += kernel.ms / calls
+    return {"wall_ms": statistics.median(rounds), "device_ms": per_call(kernels, calls), "kernels": dict(by_name)}
+
+
+def per_call(kernels: Sequence[Kernel], calls: int) -> float | None:
+    """The median device time of a call; the mean if the calls did not all launch equally many kernels."""
+    if not kernels:
+        return None
+    each, uneven = divmod(len(kernels), calls)
+    if uneven:
+        return sum(kernel.ms for kernel in kernels) / calls
+    return statistics.median(sum(k.ms for k in kernels[at : at + each]) for at in range(0, len(kernels), each))
+
+
+def profile_jax(run: Callable[[], None]) -> list[Kernel]:
+    """What JAX runs on the GPU during `run`."""
+    if jax.default_backend() != "gpu":
+        return []
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            run()
+        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        planes = jax.profiler.ProfileData.from_file(str(path)).planes
+        return [
+            Kernel(event.start_ns, event.name, event.duration_ns / 1e6)
+            for plane in planes
+            if plane.name.startswith("/device:GPU")
+            for line in plane.lines
+            if line.name.startswith("Stream")
+            for event in line.events
+        ]
+
+
+def measure_jax(call: Call, calls: int) -> dict[str, Any]:
+    return measure(call, jax.block_until_ready, profile_jax, calls)
