@@ -35,6 +35,11 @@ def obstacle(implementation: str, platform: str) -> str | None:
     return _triton_import_failure() or _old_gpu()
 
 
+def choose(platform: str) -> str:
+    """The fastest implementation that can run on `platform`."""
+    return "triton" if platform == "cuda" and not obstacle("triton", platform) else "xla"
+
+
 def default_platform() -> str:
     """The platform of JAX's default device, by the name that lowering uses."""
     client = jax.devices()[0].client
@@ -49,7 +54,7 @@ def _triton_import_failure() -> str | None:
     try:
         importlib.import_module("jaxembed.triton.launch")
     except Exception as error:  # mismatched versions fail in many ways
-        return f"importing jax-triton failed ({type(error).__name__}: {error}); re{INSTALL_CURE}"
+        return f"importing jax-triton failed ({type(error).__name__}: {error}); to repair it, {INSTALL_CURE}"
     return None
 
 

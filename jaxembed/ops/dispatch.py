@@ -111,14 +111,14 @@ def _run(call: _Call, platform: str, leaves: Sequence[jax.Array]) -> Any:
         if reason := implementations.obstacle(call.implementation, platform):
             raise RuntimeError(f"implementation={call.implementation!r} cannot run: {reason}.")
         return call.function(call.implementation)(*leaves)
-    if platform == "cuda":
-        if reason := implementations.obstacle("triton", platform):
-            _warn_once(f"jaxembed is using XLA on this GPU, which is slower than Triton: {reason}.")
-        else:
-            try:
-                return call.function("triton")(*leaves)
-            except NotImplementedError as declined:
-                _warn_once(f"jaxembed is using XLA for {call}: {declined}")
+    if (chosen := implementations.choose(platform)) != "xla":
+        try:
+            return call.function(chosen)(*leaves)
+        except NotImplementedError as declined:
+            _warn_once(f"jaxembed is using XLA for {call}: {declined}")
+    elif platform == "cuda":
+        reason = implementations.obstacle("triton", platform)
+        _warn_once(f"jaxembed is using XLA on this GPU, which is slower than Triton: {reason}.")
     return call.function("xla")(*leaves)
 
 

@@ -8,8 +8,8 @@ import triton.language as tl
 from jaxembed.plan import Entries, Plan
 from jaxembed.triton.launch import launch
 
-_BLOCK = 512
-_PROBES = 128
+_BLOCK = 256
+_PROBES = 32
 
 
 @triton.jit
@@ -26,6 +26,15 @@ def _narrow(offsets: tl.tensor, position: tl.tensor, low: tl.tensor, stride: tl.
     inside = step < bags - low
     passed = inside & (tl.load(offsets + low + step, inside, 0) <= position)
     return low + tl.max(tl.where(passed, step, 0))
+
+
+@triton.jit
+def _describe(slots: tl.tensor, bag: tl.tensor, batch: int, BLOCK: tl.constexpr) -> tl.tuple:
+    """The first bag, first key, height and column of the slot that `bag` is in, for each position."""
+    slot = bag // batch
+    about = slots + slot * 4
+    each = tl.zeros((BLOCK,), tl.int32)
+    return each + slot * batch, each + tl.load(about), each + tl.load(about + 1), each + tl.load(about + 2)
 
 
 @triton.jit
@@ -70,22 +79,24 @@ def locate_entries(
 
     start = tl.load(offsets + bag)
     end = tl.load(offsets + bag + 1)
-    slot = bag // batch
-    about = slots + slot * 4
-    valid = (start <= position) & (position < end) & (row >= 0) & (row < tl.load(about + 1))
+    if low // batch == high // batch:  # as nearly always; it saves a division and three loads per position
+        first_bag, first_key, height, column = _describe(slots, low, batch, BLOCK)
+    else:
+        first_bag, first_key, height, column = _describe(slots, bag, batch, BLOCK)
+    valid = (start <= position) & (position < end) & (row >= 0) & (row < height)
     if POOLED:
-        output_row = bag - slot * batch
+        output_row = bag - first_bag
     else:
         output_row = position
-    tl.store(keys + position, tl.where(valid, tl.load(about) + row, no_key), exists)
-    tl.store(places + position, tl.where(valid, output_row * ROW_UNITS + tl.load(about + 2), 0), exists)
+    tl.store(keys + position, tl.where(valid, first_key + row, no_key), exists)
+    tl.store(places + position, tl.where(valid, output_row * ROW_UNITS + column, 0), exists)
     if factors is not None:
         factor = valid.to(tl.float32)
         if weights is not None:
             factor = tl.load(weights + position, valid, 0.0)
         if DIVIDES:
             length = tl.minimum(end, capacity) - tl.maximum(start, 0)
-            factor = divide_by_length(factor, tl.load(about + 3), length)
+            factor = divide_by_length(factor, tl.load(slots + bag // batch * 4 + 3), length)
         tl.store(factors + position, factor, exists)
 
 
@@ -115,7 +126,7 @@ def locate(ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, *, pla
         triton.cdiv(capacity, _BLOCK),
         reads=reads,
         writes=writes,
-        warps=4,
+        warps=1,
         ROW_UNITS=plan.width // plan.unit,
         POOLED=plan.pooled,
         DIVIDES=plan.divides,

@@ -16,10 +16,10 @@ from jaxembed.triton.locate import divide_by_length
 
 
 @triton.jit
-def _load_ids(ids: tl.tensor, position: tl.tensor, left: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple:
+def _load_ids(ids: tl.tensor, left: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple:
     loaded = ()
     for u in tl.static_range(UNROLL):
-        loaded = loaded + (tl.load(ids + position + u, u < left, -1),)
+        loaded = loaded + (tl.load(ids + u, u < left, -1),)
     return loaded
 
 
@@ -37,54 +37,51 @@ def pool_bags(
     WIDTH: tl.constexpr,
     UNIT: tl.constexpr,
     DIVIDES: tl.constexpr,
-    BAGS: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    EVICT: tl.constexpr,
+    LANES: tl.constexpr,
+    TURNS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
     # Programs go feature by feature, so that a table's hot rows stay in the cache while it is read.
-    blocks = (batch + BAGS - 1) // BAGS
+    blocks = (batch + LANES * TURNS - 1) // (LANES * TURNS)
     about = features + tl.program_id(0) // blocks * 5
-    sample = lanes_from(tl.program_id(0) % blocks * BAGS, BAGS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     in_row = (column < DIM) | (DIM % COLUMNS == 0)
-
-    bag = tl.load(about) * batch + sample
-    start = tl.minimum(tl.maximum(tl.load(offsets + bag, sample < batch, 0), 0), capacity)
-    end = tl.minimum(tl.maximum(tl.load(offsets + bag + 1, sample < batch, 0), start), capacity)
+    bags = offsets + tl.load(about) * batch
     table = stack + tl.load(about + 1).to(tl.int64) * DIM + column
     height = tl.load(about + 2)
+    target = output + tl.load(about + 3).to(tl.int64) * UNIT + column
 
-    total = tl.zeros((BAGS, COLUMNS), tl.float32)
-    longest = end - start
-    if BAGS > 1:
-        longest = tl.max(longest)
-    if PREFETCH:
-        upcoming = _load_ids(ids, start, end - start, UNROLL)
-    for done in range(0, longest, UNROLL):
-        first = ids + start + done
-        if not PREFETCH:
-            upcoming = _load_ids(first, 0, end - start - done, UNROLL)
-        rows = ()
-        factors = ()
-        for u in tl.static_range(UNROLL):
-            valid = within(upcoming[u], height)
-            rows = rows + (tl.load(table + upcoming[u].to(tl.int64) * DIM, valid & in_row, 0.0),)
-            if weights is not None:
-                factors = factors + (tl.load(weights + start + done + u, valid, 0.0),)
-        if PREFETCH:
-            upcoming = _load_ids(first, UNROLL, end - start - done - UNROLL, UNROLL)
-        for u in tl.static_range(UNROLL):
-            if weights is not None:
-                total += rows[u].to(tl.float32) * factors[u]
-            else:
-                total += rows[u].to(tl.float32)
+    for turn in range(TURNS):
+        sample = lanes_from((tl.program_id(0) % blocks * TURNS + turn) * LANES, LANES)
+        start = tl.minimum(tl.maximum(tl.load(bags + sample, sample < batch, 0), 0), capacity)
+        length = tl.minimum(tl.maximum(tl.load(bags + sample + 1, sample < batch, 0), start), capacity) - start
+        longest = length
+        if LANES > 1:
+            longest = tl.max(length)
 
-    if DIVIDES:
-        total = divide_by_length(total, tl.load(about + 4), end - start)
-    target = output + sample.to(tl.int64) * WIDTH + tl.load(about + 3).to(tl.int64) * UNIT + column
-    tl.store(target, total.to(output.dtype.element_ty), within(sample, batch) & in_row, cache_modifier=EVICT)
+        total = tl.zeros((LANES, COLUMNS), tl.float32)
+        upcoming = _load_ids(ids + start, length, UNROLL)
+        for done in range(0, longest, UNROLL):
+            # All loads are issued before any is used, the next round's ids among them.
+            rows = ()
+            factors = ()
+            for u in tl.static_range(UNROLL):
+                valid = within(upcoming[u], height)
+                rows = rows + (tl.load(table + upcoming[u].to(tl.int64) * DIM, valid & in_row, 0.0),)
+                if weights is not None:
+                    factors = factors + (tl.load(weights + start + done + u, valid, 0.0),)
+            upcoming = _load_ids(ids + start + done + UNROLL, length - done - UNROLL, UNROLL)
+            for u in tl.static_range(UNROLL):
+                if weights is not None:
+                    total += rows[u].to(tl.float32) * factors[u]
+                else:
+                    total += rows[u].to(tl.float32)
+
+        if DIVIDES:
+            total = divide_by_length(total, tl.load(about + 4), length)
+        result = total.to(output.dtype.element_ty)
+        tl.store(target + sample.to(tl.int64) * WIDTH, result, within(sample, batch) & in_row)
 
 
 def pool(
@@ -107,10 +104,10 @@ def pool(
             for at, slot in enumerate(plan.slots)
             if slot.stack == index
         ]
-        config = tuning.pool_config(dim, stack.dtype.itemsize, len(ids) / bags)
+        config = tuning.pool_config(dim, len(features) * batch, len(ids) / bags)
         (output,) = launch(
             pool_bags,
-            (len(features) * triton.cdiv(batch, config.bags), triton.cdiv(dim, config.columns)),
+            (len(features) * triton.cdiv(batch, config.lanes * config.turns), triton.cdiv(dim, config.columns)),
             reads={
                 "stack": stack,
                 "ids": ids,
@@ -121,14 +118,13 @@ def pool(
                 "batch": batch,
             },
             writes={"output": output},
-            warps=config.warps,
+            warps=1,
             DIM=dim,
             WIDTH=plan.width,
             UNIT=plan.unit,
             DIVIDES=plan.divides,
-            BAGS=config.bags,
-            PREFETCH=config.prefetch,
-            EVICT=config.evict,
+            LANES=config.lanes,
+            TURNS=config.turns,
             COLUMNS=config.columns,
             UNROLL=config.unroll,
         )

@@ -1,4 +1,4 @@
-"""Block shapes for the kernels, as pure functions of shapes and dtypes. Measured on an H100."""
+"""Block shapes for the kernels, as pure functions of shapes. Measured on an H100."""
 
 from typing import NamedTuple
 
@@ -7,21 +7,18 @@ MAX_UPDATE_DIM = 16384  # one program holds a whole row of every array in regist
 
 
 class PoolConfig(NamedTuple):
-    bags: int  # per program
+    lanes: int  # bags that a program sums side by side
+    turns: int  # times it does so
     columns: int  # per program
     unroll: int  # rows of each bag in flight
-    warps: int
-    prefetch: bool = True
-    evict: str = ''
 
 
 class UpdateConfig(NamedTuple):
     lanes: int  # chunks that a program walks side by side
     chunk: int  # entries per chunk
     unroll: int  # entries of each chunk in flight
+    finish: int  # chunks per program of the last pass
     warps: int
-    prefetch: bool = True
-    evict: str = ''
 
 
 def power_of_two(x: float) -> int:
@@ -29,25 +26,30 @@ def power_of_two(x: float) -> int:
     return 1 << max(-int(-x // 1) - 1, 0).bit_length()
 
 
-def _rows_per_load(columns: int, itemsize: int) -> int:
-    """How many rows a warp covers when each thread loads 16 bytes."""
-    return min(max(WARP * 16 // (columns * itemsize), 1), WARP // 2)
+def _lanes(columns: int) -> int:
+    """How many rows a warp covers when each thread takes four numbers."""
+    return min(max(WARP * 4 // columns, 1), WARP // 2)
 
 
-def pool_config(dim: int, itemsize: int, ids_per_bag: float) -> PoolConfig:
+def pool_config(dim: int, bags: int, ids_per_bag: float) -> PoolConfig:
     columns = min(power_of_two(dim), 256)
-    rows = _rows_per_load(columns, itemsize)
+    lanes = _lanes(columns)
     if ids_per_bag < 2:
-        return PoolConfig(4 * rows, columns, 1, 1)
-    return PoolConfig(2 * rows, columns, 4, 1)
+        return PoolConfig(min(max(512 // columns, 1), WARP // 2), 1, columns, 1)
+    if ids_per_bag < 12:
+        # A GPU starts under two programs per nanosecond, which short bags would outrun.
+        return PoolConfig(lanes, 4 if bags // lanes >= 2**17 else 1, columns, 4)
+    return PoolConfig(lanes, 1, columns, 8 if columns <= 128 else 4)
 
 
-def update_config(dim: int, itemsize: int, entries: int) -> UpdateConfig:
+def update_config(dim: int, entries: int) -> UpdateConfig:
     columns = power_of_two(dim)
-    lanes = _rows_per_load(columns, itemsize)
+    finish = min(max(1024 // columns, 1), 16)
+    if columns <= 32:  # short chunks keep the lanes on nearby rows, which narrow rows need to use DRAM well
+        return UpdateConfig(_lanes(columns), 16, 1, finish, 1)
     # Long chunks leave fewer runs unfinished, but a small batch needs short ones to fill the GPU.
-    chunk = min(max(power_of_two(entries / (lanes * 16384)), 16), 64)
-    return UpdateConfig(lanes, chunk, 4, min(max(columns // 256, 1), 16))
+    chunk = 64 if entries >= 2**21 else 32 if entries >= 2**17 else 16
+    return UpdateConfig(1, chunk, 4 if columns <= 4096 else 1, finish, min(max(columns // 256, 1), 16))
 
 
 def rows_per_program(columns: int) -> int:

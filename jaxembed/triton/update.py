@@ -5,7 +5,7 @@ The sorted entries are cut into equal chunks, so that a hot row is shared out li
 1. `update_chunks` walks each chunk and updates the rows whose run of entries lies wholly inside it.
    Of a run that crosses an edge it saves the sum: the chunk's *head* if the run began earlier, its
    *tail* if the run begins here.
-2. `fold_heads` adds up each group of chunks that lies inside one run, so that no later loop is long.
+2. `fold_heads` gives each group of chunks a head likewise, so that no later loop is long.
 3. `finish_runs` adds each tail to the heads that follow it, and updates that row.
 
 Sums are taken in an order that depends on the entries alone, so results repeat bit for bit.
@@ -112,7 +112,6 @@ def update_chunks(
     WARPS: tl.constexpr,
     UNIT: tl.constexpr,
     LANES: tl.constexpr,
-    PREFETCH: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * (LANES * CHUNK)
@@ -127,15 +126,11 @@ def update_chunks(
     inherited = _row_at(keys, start - 1, count, first_key)
     row = _row_at(keys, start, count, first_key)
     has_head = within(row, height) & (row == inherited)
-    if PREFETCH:
-        following, at = _load_entries(keys, places, start, count, first_key, UNROLL)
+    following, at = _load_entries(keys, places, start, count, first_key, UNROLL)
     total = tl.zeros((LANES, COLUMNS), tl.float32)
     head = tl.zeros((LANES, COLUMNS), tl.float32)
 
     for done in range(0, CHUNK, UNROLL):
-        if not PREFETCH:
-            row = tl.load(keys + start + done, start + done < count, -1) - first_key
-            following, at = _load_entries(keys, places, start + done, count, first_key, UNROLL)
         rows = (row,) + following
         gradients = ()
         scales = ()
@@ -145,14 +140,15 @@ def update_chunks(
         for u in tl.static_range(UNROLL):
             mine = within(rows[u], height)
             source = cotangent + at[u].to(tl.int64) * UNIT + column
-            gradients = gradients + (tl.load(source, mine & (column < DIM), 0.0),)
+            # Each id of a bag reads the same cotangent, so that should outlast table rows in the cache.
+            gradient = tl.load(source, mine & (column < DIM), 0.0, eviction_policy="evict_last")
+            gradients = gradients + (gradient,)
             if factors is not None:
                 scales = scales + (tl.load(factors + start + done + u, mine, 0.0),)
             finishes = finishes + (mine & (rows[u] != rows[u + 1]) & (rows[u] != inherited),)
             olds = olds + (_load_rows(arrays, rows[u], finishes[u], column, DIM, WIDE),)
-        if PREFETCH:
-            following, at = _load_entries(keys, places, start + done + UNROLL, count, first_key, UNROLL)
-            row = rows[UNROLL]
+        following, at = _load_entries(keys, places, start + done + UNROLL, count, first_key, UNROLL)
+        row = rows[UNROLL]
 
         for u in tl.static_range(UNROLL):
             if factors is not None:
@@ -165,7 +161,6 @@ def update_chunks(
                 head = tl.where(ends & (rows[u] == inherited), total, head)
                 total = tl.where(ends, 0.0, total)
 
-    row = _row_at(keys, start + CHUNK, count, first_key)
     goes_on = within(row, height) & (row == _row_at(keys, start + CHUNK - 1, count, first_key))
     saved = chunk.to(tl.int64) * DIM + column
     tl.store(heads + saved, tl.where(row == inherited, total, head), has_head & (column < DIM))
@@ -179,31 +174,23 @@ def _sum_run(
     limit: tl.tensor,
     keys: tl.tensor,
     key: tl.tensor,
-    chunks: int,
     DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHUNK: tl.constexpr,
-    SPAN: tl.constexpr,
+    STRIDE: tl.constexpr,
     TILE: tl.constexpr,
-) -> tl.tuple:
-    """Adds `sums[first:limit]`, each covering `SPAN` chunks, as far as the run of `key` covers them.
-
-    Returns the total and the index at which it stopped.
-    """
+) -> tl.tensor:
+    """Adds `sums[i]` for `i` from `first` up to `limit`, as long as entry `i * STRIDE` has `key`."""
     column = tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((TILE, COLUMNS), tl.float32)
-    stop = first
-    goes_on = first < limit
-    while goes_on:
-        index = stop + tl.arange(0, TILE)[:, None]
-        last_chunk = index * SPAN + SPAN - 1
-        exists = (index < limit) & (last_chunk < chunks)
-        covered = tl.load(keys + last_chunk * CHUNK, exists, -1) == key
-        total += tl.load(sums + index.to(tl.int64) * DIM + column, covered & (column < DIM), 0.0)
-        taken = tl.sum(covered.to(tl.int32))
-        stop += taken
-        goes_on = (taken == TILE) & (stop < limit)
-    return tl.sum(total, 0, keep_dims=True), stop
+    start = first
+    while start < limit:
+        probe = start + tl.arange(0, 32)
+        stop = start + tl.sum((tl.load(keys + probe * STRIDE, probe < limit, -1) == key).to(tl.int32))
+        for done in range(start, stop, TILE):
+            index = done + tl.arange(0, TILE)[:, None]
+            total += tl.load(sums + index.to(tl.int64) * DIM + column, (index < stop) & (column < DIM), 0.0)
+        start = tl.where(stop == start + 32, stop, limit)
+    return tl.sum(total, 0, keep_dims=True)
 
 
 @triton.jit
@@ -221,15 +208,12 @@ def fold_heads(
     TILE: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * GROUP
-    row = _row_at(keys, first * CHUNK - 1, count, first_key)
-    if within(row, height) & (row == _row_at(keys, (first + GROUP - 1) * CHUNK, count, first_key)):
+    row = _row_at(keys, first * CHUNK, count, first_key)
+    if within(row, height) & (row == _row_at(keys, first * CHUNK - 1, count, first_key)):
+        limit = tl.minimum(first + GROUP, (count + CHUNK - 1) // CHUNK)
+        total = _sum_run(heads, first, limit, keys, row + first_key, DIM, COLUMNS, CHUNK, TILE)
         column = tl.arange(0, COLUMNS)[None, :]
-        total = tl.zeros((TILE, COLUMNS), tl.float32)
-        for done in range(0, GROUP, TILE):
-            chunk = first + done + tl.arange(0, TILE)[:, None]
-            total += tl.load(heads + chunk.to(tl.int64) * DIM + column, column < DIM, 0.0)
-        target = groups + tl.program_id(0).to(tl.int64) * DIM + column
-        tl.store(target, tl.sum(total, 0, keep_dims=True), column < DIM)
+        tl.store(groups + tl.program_id(0).to(tl.int64) * DIM + column, total, column < DIM)
 
 
 @triton.jit
@@ -252,30 +236,33 @@ def finish_runs(
     WARPS: tl.constexpr,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
-    chunk = tl.program_id(0)
+    chunk = tl.program_id(0) * LANES + tl.arange(0, LANES)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
     row = _row_at(keys, chunk * CHUNK + CHUNK - 1, count, first_key)
-    goes_on = row == _row_at(keys, chunk * CHUNK + CHUNK, count, first_key)
-    begins_here = row != _row_at(keys, chunk * CHUNK - 1, count, first_key)
-    is_long = row == _row_at(keys, chunk * CHUNK + 2 * CHUNK, count, first_key)
-    if within(row, height) & goes_on & begins_here:
-        column = tl.arange(0, COLUMNS)[None, :]
-        old = _load_rows(arrays, row, True, column, DIM, WIDE)
-        saved = chunk.to(tl.int64) * DIM + column
-        total = tl.load(tails + saved, column < DIM, 0.0) + tl.load(heads + saved + DIM, column < DIM, 0.0)
-        if is_long:
-            # Single chunks up to the edge of a group, then whole groups, then single chunks again.
-            key = row + first_key
-            chunks = (count + CHUNK - 1) // CHUNK
-            group = (chunk + 1) // GROUP + 1
-            part, stop = _sum_run(heads, chunk + 2, group * GROUP, keys, key, chunks, DIM, COLUMNS, CHUNK, 1, TILE)
-            total += part
-            if stop == group * GROUP:
-                part, group = _sum_run(groups, group, chunks, keys, key, chunks, DIM, COLUMNS, CHUNK, GROUP, TILE)
-                total += part
-                part, stop = _sum_run(heads, group * GROUP, chunks, keys, key, chunks, DIM, COLUMNS, CHUNK, 1, TILE)
-                total += part
-        _update_rows(arrays, old, total, row, True, column, scalars, seed, RULE, DIM, WIDE, WARPS)
+    has_tail = (
+        within(row, height)
+        & (row == _row_at(keys, chunk * CHUNK + CHUNK, count, first_key))
+        & (row != _row_at(keys, chunk * CHUNK - 1, count, first_key))
+    )
+    is_long = has_tail & (row == _row_at(keys, chunk * CHUNK + 2 * CHUNK, count, first_key))
+    old = _load_rows(arrays, row, has_tail, column, DIM, WIDE)
+    saved = chunk.to(tl.int64) * DIM + column
+    total = tl.load(tails + saved, has_tail & (column < DIM), 0.0)
+    total += tl.load(heads + saved + DIM, has_tail & ~is_long & (column < DIM), 0.0)
+
+    # Runs with several heads are taken in turn: the heads up to the next group, then those of the groups.
+    chunks = (count + CHUNK - 1) // CHUNK
+    owner = tl.max(tl.where(is_long, chunk, -1))
+    while owner >= 0:
+        key = tl.load(keys + owner * CHUNK + CHUNK)
+        group = owner // GROUP + 1
+        rest = _sum_run(heads, owner + 1, tl.minimum(group * GROUP, chunks), keys, key, DIM, COLUMNS, CHUNK, TILE)
+        rest += _sum_run(groups, group, (chunks + GROUP - 1) // GROUP, keys, key, DIM, COLUMNS, GROUP * CHUNK, TILE)
+        total += tl.where(chunk == owner, rest, 0.0)
+        owner = tl.max(tl.where(is_long & (chunk < owner), chunk, -1))
+    _update_rows(arrays, old, total, row, has_tail, column, scalars, seed, RULE, DIM, WIDE, WARPS)
 
 
 def update_rows(
@@ -293,7 +280,7 @@ def update_rows(
     if dim > tuning.MAX_UPDATE_DIM:
         raise NotImplementedError(f"the Triton update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}.")
     count, columns = len(entries.keys), tuning.power_of_two(dim)
-    config = tuning.update_config(dim, arrays[0].dtype.itemsize, count)
+    config = tuning.update_config(dim, count)
     chunks = triton.cdiv(count, config.chunk)
     group_count = triton.cdiv(chunks, _GROUP)
 
@@ -318,7 +305,6 @@ def update_rows(
         **rule_constants,
         UNIT=unit,
         LANES=config.lanes,
-        PREFETCH=config.prefetch,
         UNROLL=config.unroll,
     )
     (groups,) = launch(
@@ -326,11 +312,12 @@ def update_rows(
     )
     (updated,) = launch(
         finish_runs,
-        chunks,
+        triton.cdiv(chunks, config.finish),
         reads={**reads, **rule_reads, "heads": heads, "tails": tails, "groups": groups},
         writes={"arrays": updated},
         **shape,
         **rule_constants,
         **grouping,
+        LANES=config.finish,
     )
     return list(updated)

@@ -1,0 +1,1 @@
+"""Times jaxembed against FBGEMM_GPU and plain JAX. Run `python -m benchmarks --help`."""

@@ -1,0 +1,65 @@
+"""Times lookups and training steps of jaxembed, FBGEMM_GPU and plain JAX on the same inputs.
+
+Every contender is checked against a NumPy reference first. The workloads need about 50 GB of GPU memory.
+"""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import importlib
+import importlib.util
+import json
+import multiprocessing
+import pathlib
+import sys
+from typing import Any
+
+from benchmarks import report
+from benchmarks.problem import Problem
+from jaxembed.workloads.catalog import WORKLOADS, Workload
+
+CONTENDERS = {
+    "jaxembed": ("benchmarks.with_jax", "run_jaxembed"),
+    "fbgemm": ("benchmarks.with_fbgemm", "run_fbgemm"),
+    "plain-jax": ("benchmarks.with_jax", "run_plain_jax"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--output", type=pathlib.Path, default="benchmark.json", help="default: %(default)s")
+    parser.add_argument("--tiny", action="store_true", help="shrink the workloads, to try the command on a CPU")
+    args = parser.parse_args()
+    if not args.output.parent.is_dir():
+        parser.error(f"--output is in {args.output.parent}, which does not exist; create it first")
+    workloads = {name: WORKLOADS[name] for name in args.workloads}
+    if args.tiny:
+        workloads = {f"tiny {name}": _shrink(workload) for name, workload in workloads.items()}
+
+    results: dict[str, Any] = {"format": 1, "contenders": {}, "skipped": {}}
+    results["least_bytes"] = {name: work.least_bytes(work.draw(0)) for name, work in workloads.items()}
+    for contender in args.contenders:
+        if contender == "fbgemm" and importlib.util.find_spec("fbgemm_gpu") is None:
+            results["skipped"][contender] = "fbgemm-gpu is not installed"
+            continue
+        # A process each, so that every contender has the whole GPU and starts with cold caches.
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            results["contenders"][contender] = pool.submit(_run, contender, workloads).result()
+        args.output.write_text(json.dumps(results, indent=1))
+    print(report.render(results))
+
+
+def _shrink(work: Workload) -> Workload:
+    return dataclasses.replace(work, rows=tuple(min(rows, 1000) for rows in work.rows), batch=16)
+
+
+def _run(contender: str, workloads: dict[str, Workload]) -> dict[str, Any]:
+    module_name, function = CONTENDERS[contender]
+    module = importlib.import_module(module_name)
+    timings = {}
+    for name, workload in workloads.items():
+        print(f"{contender}: {name}", file=sys.stderr, flush=True)
+        timings[name] = getattr(module, function)(Problem(workload), calls=6 if contender == "plain-jax" else 30)
+    return module.describe() | {"workloads": timings}

@@ -1,0 +1,53 @@
+"""Turns the benchmark's JSON into Markdown tables."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+_TITLES = {"forward": "Lookup", "step": "Step from a given output gradient", "loss_step": "Step with a loss"}
+
+
+def render(results: dict[str, Any]) -> str:
+    contenders = results["contenders"]
+    lines = []
+    for name, about in contenders.items():
+        versions = ", ".join(f"{package} {version}" for package, version in about["versions"].items())
+        lines.append(f"- {name}: {about['device']}; {versions}")
+    lines += [f"- {name}: not run, because {reason}" for name, reason in results["skipped"].items()]
+    bandwidth = contenders.get("jaxembed", {}).get("copy_gb_per_s")
+    if bandwidth:
+        lines.append(f"- Copy bandwidth: {bandwidth:.0f} GB/s")
+    for measure, title in _TITLES.items():
+        rows, speedups = [], []
+        for workload, least_bytes in results["least_bytes"].items():
+            timings = {name: about["workloads"][workload][measure] for name, about in contenders.items()}
+            row = {"Workload": workload} | {name: _times(timing) for name, timing in timings.items()}
+            if ours := timings.get("jaxembed"):
+                if "fbgemm" in timings:
+                    speedups.append(_ms(timings["fbgemm"]) / _ms(ours))
+                    row["Over FBGEMM"] = f"{speedups[-1]:.2f}x"
+                if measure in least_bytes:
+                    row["Of bandwidth"] = f"{least_bytes[measure] / _ms(ours) / 1e6 / bandwidth:.0%}"
+                if "scratch_mib" in ours:
+                    row["Scratch"] = f"{ours['scratch_mib']:.0f} MiB"
+                    row["First call"] = f"{ours['first_call_s']:.1f} s"
+            rows.append(row)
+        if speedups:
+            rows.append({"Workload": "geometric mean", "Over FBGEMM": f"{statistics.geometric_mean(speedups):.2f}x"})
+        columns = list(rows[0])
+        lines += ["", f"{title}, device ms (wall ms):", "", _line(columns), _line("---" for _ in columns)]
+        lines += [_line(row.get(column, "") for column in columns) for row in rows]
+    return "\n".join(lines)
+
+
+def _ms(timing: dict[str, Any]) -> float:
+    return timing["device_ms"] or timing["wall_ms"]
+
+
+def _times(timing: dict[str, Any]) -> str:
+    device = "-" if timing["device_ms"] is None else f"{timing['device_ms']:.3f}"
+    return f"{device} ({timing['wall_ms']:.3f})"
+
+
+def _line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"

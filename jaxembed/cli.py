@@ -1,0 +1,70 @@
+"""The `jaxembed` command."""
+
+import argparse
+import importlib.metadata
+import json
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+import jaxembed
+from jaxembed import implementations
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="jaxembed", description=jaxembed.__doc__)
+    parser.add_argument("--version", action="version", version=f"jaxembed {jaxembed.__version__}")
+    commands = parser.add_subparsers(dest="command")
+    demo = commands.add_parser("demo", help="train a small DLRM-style model on generated clicks")
+    demo.add_argument("--steps", type=_positive, default=300, help="default: %(default)s")
+    info = commands.add_parser("info", help="say which implementations can run here, and why others cannot")
+    for command, run in ((demo, _demo), (info, _info)):
+        command.add_argument("--json", action="store_true", help="end the output with one line of JSON")
+        command.set_defaults(run=run)
+    args = parser.parse_args(argv)
+    if args.command is None:
+        parser.print_help()
+        return
+    result = args.run(args)
+    if args.json:
+        print(json.dumps(result))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, but got {text!r}")
+    return int(text)
+
+
+def _setting() -> dict[str, str]:
+    chosen = implementations.choose(implementations.default_platform())
+    return {"device": jax.devices()[0].device_kind, "implementation": chosen}
+
+
+def _demo(args: argparse.Namespace) -> dict[str, Any]:
+    from jaxembed import demo  # Flax takes a while to import
+
+    setting = _setting()
+    print("Training on {device} with the {implementation} implementation.".format(**setting), flush=True)
+    result = demo.train(args.steps)
+    print("{steps} steps in {seconds:.1f} s. Held-out loss {loss:.3f}, AUC {auc:.3f}.".format(**result))
+    return setting | result
+
+
+def _info(_: argparse.Namespace) -> dict[str, Any]:
+    versions = {"jaxembed": jaxembed.__version__, "python": platform.python_version()}
+    for package in ("jax", "flax", "optax", "triton", "jax-triton"):
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    setting, where = _setting(), implementations.default_platform()
+    obstacles = {name: implementations.obstacle(name, where) for name in implementations.NAMES}
+    print(", ".join(f"{package} {version}" for package, version in versions.items()))
+    print(f"Devices: {jax.device_count()} x {setting['device']}")
+    for name, obstacle in obstacles.items():
+        default = ", and is the default" if name == setting["implementation"] else ""
+        print(f"{name}: cannot run: {obstacle}." if obstacle else f"{name}: can run{default}.")
+    return setting | {"versions": versions, "obstacles": obstacles}

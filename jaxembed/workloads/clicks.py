@@ -1,0 +1,63 @@
+"""Generated clicks with planted structure, and the metric for predicting them."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxembed.jagged import Jagged, KeyedJagged
+
+USERS, ITEMS, TOPICS, DENSE_FEATURES = 10_000, 2_000, 8, 4
+_LONGEST_HISTORY = 12
+
+
+class Clicks(NamedTuple):
+    ids: KeyedJagged  # "user", "item", and "history": items the user saw before
+    dense: jax.Array | np.ndarray
+    labels: jax.Array | np.ndarray
+
+
+class ClickSource:
+    """Each user likes one topic, which most of their history shows. Whether they click depends on whether
+    the item is of that topic, on the item's appeal, on their own eagerness, and on the dense features.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._rng = rng = np.random.default_rng(seed)
+        self._liked_topic = rng.integers(TOPICS, size=USERS)
+        self._eagerness = rng.normal(0, 0.5, USERS)
+        self._appeal = rng.normal(0, 1, ITEMS)
+        self._dense_effect = rng.normal(0, 0.2, DENSE_FEATURES)
+
+    def draw(self, size: int) -> Clicks:
+        """A fresh batch. Batches of one size have one capacity."""
+        rng = self._rng
+        users = self._popular(USERS, size)
+        liked = self._liked_topic[users]
+        items = self._items(liked, 0.4)
+        lengths = rng.integers(_LONGEST_HISTORY + 1, size=size)
+        history = Jagged.from_lengths(self._items(np.repeat(liked, lengths), 0.8), lengths, size * _LONGEST_HISTORY)
+        dense = rng.standard_normal((size, DENSE_FEATURES), np.float32)
+        logits = 2.5 * (items % TOPICS == liked) + self._appeal[items] + self._eagerness[users] - 1.5
+        labels = rng.logistic(size=size) < logits + dense @ self._dense_effect
+        features = {"user": users, "item": items, "history": history}
+        return Clicks(KeyedJagged.from_dict(features, size * (_LONGEST_HISTORY + 2)), dense, labels.astype(np.float32))
+
+    def _popular(self, count: int, size: int) -> np.ndarray:
+        return (count * self._rng.random(size) ** 2).astype(np.int32)
+
+    def _items(self, topics: np.ndarray, loyalty: float) -> np.ndarray:
+        """One item for each topic: of that topic with probability `loyalty`, else of any."""
+        size = len(topics)
+        topics = np.where(self._rng.random(size) < loyalty, topics, self._rng.integers(TOPICS, size=size))
+        return self._popular(ITEMS // TOPICS, size) * TOPICS + topics
+
+
+def auc(labels: np.ndarray, scores: np.ndarray) -> float:
+    """The chance that a positive example scores above a negative one, a tie counting half."""
+    labels, scores = np.asarray(labels, bool), np.asarray(scores)
+    positives, negatives = scores[labels], np.sort(scores[~labels])
+    if not len(positives) or not len(negatives):
+        raise ValueError("AUC needs both positive and negative examples; use more data.")
+    beaten = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    return float(beaten.mean() / 2 / len(negatives))
