@@ -30,7 +30,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--output", type=pathlib.Path, default="benchmark.json", help="default: %(default)s")
-    parser.add_argument("--tiny", action="store_true", help="shrink the workloads, to try the command on a CPU")
+    parser.add_argument(
+        "--tiny", action="store_true", help="shrink the workloads, to try the command on a CPU"
+    )
     args = parser.parse_args()
     if not args.output.parent.is_dir():
         parser.error(f"--output is in {args.output.parent}, which does not exist; create it first")
@@ -61,5 +63,7 @@ def _run(contender: str, workloads: dict[str, Workload]) -> dict[str, Any]:
     timings = {}
     for name, workload in workloads.items():
         print(f"{contender}: {name}", file=sys.stderr, flush=True)
-        timings[name] = getattr(module, function)(Problem(workload), calls=6 if contender == "plain-jax" else 30)
+        timings[name] = getattr(module, function)(
+            Problem(workload), calls=6 if contender == "plain-jax" else 30
+        )
     return module.describe() | {"workloads": timings}

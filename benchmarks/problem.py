@@ -57,7 +57,9 @@ class Problem:
                 rows.append(sum(work.rows[:table]) + row)
                 expected.append(self._rows(table, np.array([row]))[0] - change)
         tolerance = 1e-5 if work.dtype == "float32" else 2.0**-11  # one float16 step near 0.5
-        np.testing.assert_allclose(read_rows(np.array(rows)), expected, atol=tolerance, err_msg="wrong update")
+        np.testing.assert_allclose(
+            read_rows(np.array(rows)), expected, atol=tolerance, err_msg="wrong update"
+        )
 
     def _rows(self, table: int, ids: np.ndarray) -> np.ndarray:
         rows = sum(self.workload.rows[:table]) + ids.astype(np.int64)

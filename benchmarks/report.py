@@ -33,7 +33,9 @@ def render(results: dict[str, Any]) -> str:
                     row["First call"] = f"{ours['first_call_s']:.1f} s"
             rows.append(row)
         if speedups:
-            rows.append({"Workload": "geometric mean", "Over FBGEMM": f"{statistics.geometric_mean(speedups):.2f}x"})
+            rows.append(
+                {"Workload": "geometric mean", "Over FBGEMM": f"{statistics.geometric_mean(speedups):.2f}x"}
+            )
         columns = list(rows[0])
         lines += ["", f"{title}, device ms (wall ms):", "", _line(columns), _line("---" for _ in columns)]
         lines += [_line(row.get(column, "") for column in columns) for row in rows]

@@ -22,7 +22,10 @@ def describe() -> dict[str, Any]:
 def run_fbgemm(problem: Problem, calls: int) -> dict[str, Any]:
     work = problem.workload
     module = training.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, work.dim, training.EmbeddingLocation.DEVICE, training.ComputeDevice.CUDA) for rows in work.rows],
+        [
+            (rows, work.dim, training.EmbeddingLocation.DEVICE, training.ComputeDevice.CUDA)
+            for rows in work.rows
+        ],
         optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         weights_precision=SparseType.FP32 if work.dtype == "float32" else SparseType.FP16,
         learning_rate=LR,
@@ -47,11 +50,16 @@ def run_fbgemm(problem: Problem, calls: int) -> dict[str, Any]:
         "loss_step": lambda number: torch.nn.functional.mse_loss(lookup(number), cotangent).backward(),
         "forward": torch.no_grad()(lookup),
     }
-    return {name: measure(call, lambda _: torch.cuda.synchronize(), _profile, calls) for name, call in timed.items()}
+    return {
+        name: measure(call, lambda _: torch.cuda.synchronize(), _profile, calls)
+        for name, call in timed.items()
+    }
 
 
 def _profile(run: Callable[[], None]) -> list[Kernel]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
     events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return [Kernel(event.time_range.start, event.name, event.time_range.elapsed_us() / 1e3) for event in events]
+    return [
+        Kernel(event.time_range.start, event.name, event.time_range.elapsed_us() / 1e3) for event in events
+    ]

@@ -56,7 +56,9 @@ def run_plain_jax(problem: Problem, calls: int) -> dict[str, Any]:
         return output, pullback(cotangent)[0]
 
     shape = jax.ShapeDtypeStruct((sum(work.rows), work.dim), work.dtype)
-    return _run(problem, calls, shape, lookup, gradient, jax.value_and_grad, je.optim.rowwise_adagrad(LR, EPS))
+    return _run(
+        problem, calls, shape, lookup, gradient, jax.value_and_grad, je.optim.rowwise_adagrad(LR, EPS)
+    )
 
 
 def _stack(work: Workload) -> jax.Array:
@@ -81,7 +83,9 @@ def _run(
     def loss_gradient(params: Any, ids: je.Jagged, target: jax.Array) -> tuple[jax.Array, Any]:
         return value_and_grad(lambda params: jnp.square(lookup(params, ids) - target).mean())(params)
 
-    def compile_step(differentiate: Callable[..., tuple[jax.Array, Any]]) -> tuple[Callable[[int], Any], dict[str, Any]]:
+    def compile_step(
+        differentiate: Callable[..., tuple[jax.Array, Any]],
+    ) -> tuple[Callable[[int], Any], dict[str, Any]]:
         def step(params: Any, state: Any, ids: je.Jagged, cotangent: jax.Array) -> tuple[Any, Any, jax.Array]:
             result, grads = differentiate(params, ids, cotangent)
             updates, state = tx.update(grads, state, params)

@@ -23,6 +23,7 @@ import jaxembed as je
 from jaxembed.workloads.clicks import auc
 
 DIM, BATCH, LONGEST_HISTORY = 32, 512, 50
+NAMES = {False: "jaxembed", True: "nnx.Embed twin"}
 
 
 class Batch(NamedTuple):
@@ -35,8 +36,14 @@ class Examples:
 
     def __init__(self, ratings: Ratings) -> None:
         order = np.lexsort((ratings.times, ratings.users))
-        self.users, self.items, self.liked = ratings.users[order], ratings.items[order], ratings.stars[order] >= 4
-        self.earlier = np.arange(len(order)) - np.searchsorted(self.users, self.users)  # ratings by the same user
+        self.users, self.items, self.liked = (
+            ratings.users[order],
+            ratings.items[order],
+            ratings.stars[order] >= 4,
+        )
+        self.earlier = np.arange(len(order)) - np.searchsorted(
+            self.users, self.users
+        )  # ratings by the same user
         is_test = self.earlier >= 0.8 * np.bincount(self.users)[self.users]
         self.train, self.test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
 
@@ -44,7 +51,9 @@ class Examples:
         for start in range(0, len(chosen), BATCH):
             at = chosen[start : start + BATCH]
             before = self.items[np.maximum(at[:, None] - 1 - np.arange(LONGEST_HISTORY), 0)]
-            history = je.Jagged.from_padded(before, np.minimum(self.earlier[at], LONGEST_HISTORY), capacity=before.size)
+            history = je.Jagged.from_padded(
+                before, np.minimum(self.earlier[at], LONGEST_HISTORY), capacity=before.size
+            )
             features = {"user": self.users[at], "item": self.items[at], "history": history}
             ids = je.KeyedJagged.from_dict(features, capacity=len(at) * (LONGEST_HISTORY + 2))
             yield Batch(ids, self.liked[at].astype(np.float32))
@@ -82,9 +91,16 @@ class DenseTwin(nnx.Module):
 
 def build(examples: Examples, twin: bool) -> tuple[Model, nnx.Optimizer]:
     tables = je.Tables.create(
-        [je.TableSpec("users", examples.users.max() + 1, DIM), je.TableSpec("items", examples.items.max() + 1, DIM)],
+        [
+            je.TableSpec("users", examples.users.max() + 1, DIM),
+            je.TableSpec("items", examples.items.max() + 1, DIM),
+        ],
         jax.random.key(0),
-        [je.FeatureSpec("user", "users"), je.FeatureSpec("item", "items"), je.FeatureSpec("history", "items", "mean")],
+        [
+            je.FeatureSpec("user", "users"),
+            je.FeatureSpec("item", "items"),
+            je.FeatureSpec("history", "items", "mean"),
+        ],
         init=nnx.initializers.normal(0.05),
     )
     sparse, dense = je.optim.rowwise_adagrad(0.02), optax.adam(2e-3)
@@ -113,7 +129,7 @@ def fit(examples: Examples, epochs: int, twin: bool) -> float:
 
     rng = np.random.default_rng(0)
     order = np.concatenate([rng.permutation(examples.train) for _ in range(epochs)])
-    for batch in tqdm(examples.batches(order), "nnx.Embed" if twin else "jaxembed", -(-len(order) // BATCH)):
+    for batch in tqdm(examples.batches(order), NAMES[twin], -(-len(order) // BATCH)):
         step(model, optimizer, batch)
     predict = nnx.jit(Model.__call__)
     scores = [predict(model, batch.ids) for batch in examples.batches(examples.test)]
@@ -122,7 +138,9 @@ def fit(examples: Examples, epochs: int, twin: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path", type=pathlib.Path, help="u.data, ratings.dat, ratings.csv, a .inter file, or its folder")
+    parser.add_argument(
+        "path", type=pathlib.Path, help="u.data, ratings.dat, ratings.csv, a .inter file, or its folder"
+    )
     parser.add_argument("--epochs", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--twin", action="store_true", help="also train the same model built from nnx.Embed")
     parser.add_argument("--json", action="store_true", help="end the output with one line of JSON")
@@ -135,13 +153,13 @@ def main() -> None:
         parser.exit(2, f"{error}\n")
     if len(set(examples.liked[examples.test])) < 2:
         parser.exit(2, f"{args.path} has too few ratings: those held out must include likes and dislikes.\n")
-    print(f"{len(examples.users):,} ratings by {examples.users.max() + 1:,} users of {examples.items.max() + 1:,} films")
+    print(f"Read {len(examples.users):,} ratings, of which {len(examples.test):,} are held out.")
 
     result = {"ratings": len(examples.users)}
     for twin in [False, True][: 1 + args.twin]:
         start = time.perf_counter()
         score = result["twin_auc" if twin else "auc"] = fit(examples, args.epochs, twin)
-        print(f"{'nnx.Embed' if twin else 'jaxembed'}: test AUC {score:.4f} after {time.perf_counter() - start:.1f} s")
+        print(f"{NAMES[twin]}: test AUC {score:.4f} after {time.perf_counter() - start:.1f} s")
     if args.json:
         print(json.dumps(result))
 

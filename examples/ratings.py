@@ -66,10 +66,16 @@ def _records(path: pathlib.Path) -> Iterator[tuple[int, list[str]]]:
     try:
         with path.open(encoding=_encoding(path), errors="surrogateescape") as file:
             head = list(itertools.islice(file, _HEAD))
-            delimiter, skipped, columns = _layout(path, head)
-            for line, cells in enumerate(_split(itertools.chain(head[skipped:], file), delimiter), skipped + 1):
-                if not any(cells) or cells[0].startswith("#") or (not cells[0].isdecimal() and _header(cells) == columns):
+            delimiter, skipped, width, columns = _layout(path, head)
+            for line, cells in enumerate(
+                _split(itertools.chain(head[skipped:], file), delimiter), skipped + 1
+            ):
+                if not any(cells) or cells[0].startswith("# "):
                     continue
+                if not cells[0].isdecimal() and _header(cells) == columns:  # files joined end to end
+                    continue
+                if any(cells[width:]):
+                    raise RatingsError(f"{path}, line {line}: too many fields in {cells}. {_FORMAT}")
                 if len(cells) <= max(columns):
                     raise RatingsError(f"{path}, line {line}: too few fields in {cells}. {_FORMAT}")
                 yield line, [cells[at] for at in columns]
@@ -95,21 +101,26 @@ def _split(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
         yield [cell.strip() for cell in cells]
 
 
-def _layout(path: pathlib.Path, head: list[str]) -> tuple[str, int, list[int]]:
-    """The delimiter, the number of lines before the data, and the positions of the four fields."""
-    readings = [(at, d, next(_split(iter([line]), d), [])) for at, line in enumerate(head) for d in _DELIMITERS]
+def _layout(path: pathlib.Path, head: list[str]) -> tuple[str, int, int, list[int]]:
+    """The delimiter, the number of lines before the data, the number of fields, and where the four are."""
+    readings = [
+        (at, d, next(_split(iter([line]), d), [])) for at, line in enumerate(head) for d in _DELIMITERS
+    ]
     for at, delimiter, cells in readings:
         if columns := _header(cells):
-            return delimiter, at + 1, columns
+            return delimiter, at + 1, len(cells), columns
         filled = [position for position, cell in enumerate(cells) if cell]
         if len(filled) == 4 and all(re.fullmatch(r"\d[\d.,]*", cells[position]) for position in filled[:3]):
             # A title may come first, but what starts like a rating is one, and must be read or refused.
-            return delimiter, min(at, *(n for n, line in enumerate([*head[:at], "0"]) if line[:1].isdecimal())), filled
+            first = next((n for n, line in enumerate(head[:at]) if line[:1].isdecimal()), at)
+            return delimiter, first, len(cells), filled
     raise RatingsError(f"{path} does not look like ratings: it starts with {''.join(head)[:60]!r}. {_FORMAT}")
 
 
 def _header(cells: list[str]) -> list[int] | None:
-    names = [re.sub(r"[^a-z]", "", cell.lower().partition(":")[0]) for cell in cells]  # RecBole: "user_id:token"
+    names = [
+        re.sub(r"[^a-z]", "", cell.lower().partition(":")[0]) for cell in cells
+    ]  # RecBole: "user_id:token"
     found = [[names.index(name) for name in spellings if name in names] for spellings in _COLUMNS.values()]
     return [positions[0] for positions in found] if all(found) else None
 
@@ -137,7 +148,9 @@ def _seconds(text: str) -> float:
     try:
         moment = datetime.datetime.fromisoformat(text)
     except ValueError:
-        raise ValueError(f"the timestamp is {text!r}, neither seconds nor a date like 1998-04-22 23:10") from None
+        raise ValueError(
+            f"the timestamp is {text!r}, neither seconds nor a date like 1998-04-22 23:10"
+        ) from None
     return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 
 

@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"jaxembed {jaxembed.__version__}")
     commands = parser.add_subparsers(dest="command")
     demo = commands.add_parser("demo", help="train a small DLRM-style model on generated clicks")
-    demo.add_argument("--steps", type=_positive, default=300, help="default: %(default)s")
+    demo.add_argument("--steps", type=_positive, default=500, help="default: %(default)s")
     info = commands.add_parser("info", help="say which implementations can run here, and why others cannot")
     for command, run in ((demo, _demo), (info, _info)):
         command.add_argument("--json", action="store_true", help="end the output with one line of JSON")

@@ -34,7 +34,9 @@ class Dlrm(nnx.Module):
         self.top = nnx.Linear(_HIDDEN, 1, rngs=rngs)
 
     def __call__(self, batch: clicks.Clicks) -> jax.Array:
-        joined = jnp.concatenate([self.bags(batch.ids), nnx.relu(self.bottom(jnp.asarray(batch.dense)))], axis=1)
+        joined = jnp.concatenate(
+            [self.bags(batch.ids), nnx.relu(self.bottom(jnp.asarray(batch.dense)))], axis=1
+        )
         vectors = joined.reshape(len(joined), -1, _DIM)
         dots = jnp.einsum("bid,bjd->bij", vectors, vectors)[:, *np.triu_indices(vectors.shape[1], 1)]
         return self.top(nnx.relu(self.hidden(jnp.concatenate([joined, dots], axis=1))))[:, 0]
@@ -58,7 +60,7 @@ def train(steps: int) -> dict[str, Any]:
     source = clicks.ClickSource(seed=0)
     held_out = source.draw(_HELD_OUT)
     model = nnx.jit(lambda: Dlrm(nnx.Rngs(0)))()
-    tx = je.optimizer(sparse=je.optim.rowwise_adagrad(0.05), dense=optax.adam(1e-2))
+    tx = je.optimizer(sparse=je.optim.rowwise_adagrad(0.5), dense=optax.adam(1e-2))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     with tqdm(range(steps), unit="step") as progress:
         for step in progress:

@@ -23,7 +23,7 @@ def hash_ids(ids: Any, rows: int) -> Any:
       An int32 NumPy array shaped like `ids`; for a list of lists, a list of such arrays.
 
     >>> hash_ids(["tea", "coffee", 2**40], rows=1000)
-    array([  0,   0,   0], dtype=int32)
+    array([732, 203, 641], dtype=int32)
     """
     rows = whole_number("rows", rows, 1)
     if rows >= 2**31:

@@ -57,7 +57,7 @@ class Jagged:
         values, lengths = _array("values", values), _array("lengths", lengths)
         packing.check_index_vector("lengths", lengths)
         if packing.is_traced(lengths):
-            offsets = jnp.cumulative_sum(lengths.astype(jnp.int32), include_initial=True)
+            offsets: Any = jnp.cumulative_sum(lengths.astype(jnp.int32), include_initial=True)
         else:
             packing.check_lengths(np.asarray(lengths))
             offsets = packing.offsets_of(np.asarray(lengths))

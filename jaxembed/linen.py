@@ -17,7 +17,7 @@ __all__ = ["EmbeddingBags"]
 
 
 class EmbeddingBags(nn.Module):
-    """A set of embedding tables, held as the parameter "tables". Differentiate with `jaxembed.value_and_grad`.
+    """Embedding tables, held as the parameter "tables". Differentiate with `jaxembed.value_and_grad`.
 
     The fields are the arguments of `Tables.create`, with `embedding_init` for its `init`.
 
@@ -41,13 +41,18 @@ class EmbeddingBags(nn.Module):
 
     def setup(self) -> None:
         def create() -> Tables:
-            return Tables.create(self.specs, self.make_rng("params"), self.features, self.dtype, init=self.embedding_init)
+            return Tables.create(
+                self.specs, self.make_rng("params"), self.features, self.dtype, init=self.embedding_init
+            )
 
         # `self.param` would compare leaves with those of fresh tables, and `value_and_grad` adds some.
         self.tables = self.variable("params", "tables", create).value
-        if not isinstance(self.tables, Tables) or (self.tables.specs, self.tables.features) != (self.specs, self.features):
+        if not isinstance(self.tables, Tables) or (self.tables.specs, self.tables.features) != (
+            self.specs,
+            self.features,
+        ):
             raise ValueError(
-                f'The parameter "tables" is {self.tables!r:.400}, which does not match the specs and features of '
+                f'The parameter "tables" is {self.tables!r:.400}, which does not match the specs of '
                 "this module; build it with Tables.from_arrays(arrays, features), in the order of the specs."
             )
 

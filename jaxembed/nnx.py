@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxembed.optim.fusion import HoldsStack
 from jaxembed.tables import autodiff
 from jaxembed.tables.gradient import for_stack
 from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.request import Ids
 from jaxembed.tables.specs import FeatureSpec, TableSpec
-from jaxembed.tables.storage import Initializer, Tables, scaled_normal
+from jaxembed.tables.storage import HoldsStack, Initializer, Tables, scaled_normal
 
 __all__ = ["EmbeddingBags", "TableParam", "value_and_grad"]
 
@@ -69,7 +68,9 @@ class EmbeddingBags(nnx.Module):
         return lookup_sequence(self.tables, ids, weights, **options)
 
 
-def value_and_grad(fun: Callable[..., Any], has_aux: bool = False, *, wrt: Any = nnx.Param) -> Callable[..., Any]:
+def value_and_grad(
+    fun: Callable[..., Any], has_aux: bool = False, *, wrt: Any = nnx.Param
+) -> Callable[..., Any]:
     """Like `nnx.value_and_grad`, but tables get sparse gradients.
 
     Differentiates with respect to the variables of the first argument that match the filter `wrt`.
@@ -80,10 +81,9 @@ def value_and_grad(fun: Callable[..., Any], has_aux: bool = False, *, wrt: Any =
     def run(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_has_state)
         nodes = (model, {at: x for at, x in enumerate(leaves) if _has_state(x)})
-        graph, trained, others = nnx.split(nodes, nnx.All(lambda path, _: path[0] == 0, wrt), ...)
-        variables = dict(nnx.to_flat_state(trained))
+        graph, *states = nnx.split(nodes, nnx.All(lambda path, _: path[0] == 0, wrt), ...)
         dense, stacks = {}, collections.defaultdict(list)
-        for path, variable in variables.items():
+        for path, variable in nnx.to_flat_state(states[0]):
             if isinstance(variable, TableParam):
                 stacks[path[:-1]].append(variable)
             else:
@@ -97,14 +97,16 @@ def value_and_grad(fun: Callable[..., Any], has_aux: bool = False, *, wrt: Any =
 
         def loss_of(params: tuple[list[Any], list[Tables]]) -> tuple[Any, Any]:
             state = as_state(params[0], (tables.stacks for tables in params[1]))
-            copies = nnx.merge(graph, state, others, copy=True)
+            copies = nnx.merge(graph, state, states[1], copy=True)
             args, kwargs = tree.unflatten(copies[1].get(at, x) for at, x in enumerate(leaves))
             loss, aux = autodiff.split_result(fun(copies[0], *args, **kwargs), has_aux)
             return loss, (aux, nnx.state(copies, nnx.Not(nnx.Any(wrt, TableParam))))
 
         dense_paths = list(dense)
         params = (list(dense.values()), [_as_tables(held) for held in stacks.values()])
-        (loss, (aux, changed)), (dense_grads, sparse_grads) = autodiff.value_and_grad(loss_of, has_aux=True)(params)
+        (loss, (aux, changed)), (dense_grads, sparse_grads) = autodiff.value_and_grad(loss_of, has_aux=True)(
+            params
+        )
         nnx.update(nodes, changed)
         by_stack = (
             [for_stack(grad, at) for at in range(len(held))]

@@ -82,7 +82,9 @@ def check_lengths(lengths: np.ndarray, longest: int | None = None) -> None:
     bad = (lengths < 0) | (lengths > (MAX_VALUES if longest is None else longest))
     if bad.any():
         at = int(bad.argmax())
-        bound = "count the values of its row" if longest is None else f"lie between 0 and the width, {longest}"
+        bound = (
+            "count the values of its row" if longest is None else f"lie between 0 and the width, {longest}"
+        )
         raise ValueError(f"`lengths[{at}]` is {lengths[at]}; each length must {bound}.")
 
 

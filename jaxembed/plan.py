@@ -71,7 +71,10 @@ class Plan:
 
     def slot_table(self) -> np.ndarray:
         """`[slots, 4]` int32: each slot's first key, height, column in units, and divisor."""
-        rows = [(self.first_keys[s.stack] + s.first_row, s.rows, s.column // self.unit, s.divisor) for s in self.slots]
+        rows = [
+            (self.first_keys[s.stack] + s.first_row, s.rows, s.column // self.unit, s.divisor)
+            for s in self.slots
+        ]
         return np.array(rows, np.int32)
 
 

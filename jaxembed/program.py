@@ -160,16 +160,20 @@ class _Translator:
         if aval.shape not in shapes or str(aval.dtype) not in _DTYPES:
             raise Untranslatable(f"a value of type {aval}")
 
-    def add(self, op: str, operands: Sequence[Any], dtype: Any, detail: Any = None, rounds: bool = True) -> _InProgram:
+    def add(
+        self, op: str, operands: Sequence[Any], dtype: Any, detail: Any = None, rounds: bool = True
+    ) -> _InProgram:
         narrow = str(dtype) in _NARROW_FLOATS
-        self.steps.append(Step(op, tuple(map(self.step_of, operands)), "float32" if narrow else str(dtype), detail))
+        self.steps.append(
+            Step(op, tuple(map(self.step_of, operands)), "float32" if narrow else str(dtype), detail)
+        )
         value = _InProgram(len(self.steps) - 1)
         return self.add("convert", [value], "float32", str(dtype)) if narrow and rounds else value
 
     def step_of(self, value: Any) -> int:
         if isinstance(value, _InProgram):
             return value.step
-        aval = value.aval if isinstance(value, Literal) else jax.typeof(value)
+        aval: Any = value.aval if isinstance(value, Literal) else jax.typeof(value)
         if aval.size != 1 or str(aval.dtype) not in _DTYPES:
             raise Untranslatable(f"a constant of type {aval}")
         if isinstance(value, Literal):

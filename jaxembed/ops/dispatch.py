@@ -59,7 +59,9 @@ class _Call:
         """The chosen implementation, over flat operands."""
         body = self.op.xla
         if implementation != "xla":
-            body = getattr(importlib.import_module(f"jaxembed.{implementation}.{self.op.module}"), body.__name__)
+            body = getattr(
+                importlib.import_module(f"jaxembed.{implementation}.{self.op.module}"), body.__name__
+            )
 
         def run(*leaves: jax.Array) -> Any:
             return body(*self.tree.unflatten(leaves), **dict(self.static))
@@ -75,14 +77,18 @@ class _Call:
 
 def _one_at_a_time(function: Callable[..., Any], mapped: Sequence[bool], *leaves: jax.Array) -> Any:
     def step(slices: list[jax.Array | None]) -> Any:
-        return function(*(whole if part is None else part for whole, part in zip(leaves, slices, strict=True)))
+        return function(
+            *(whole if part is None else part for whole, part in zip(leaves, slices, strict=True))
+        )
 
     return lax.map(step, [x if m else None for x, m in zip(leaves, mapped, strict=True)])
 
 
 @functools.lru_cache(maxsize=512)
 def _output_types(call: _Call, operands: tuple[tuple[Any, Any], ...]) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(jax.eval_shape(call.function("xla"), *(jax.ShapeDtypeStruct(*x) for x in operands)))
+    return jax.tree.flatten(
+        jax.eval_shape(call.function("xla"), *(jax.ShapeDtypeStruct(*x) for x in operands))
+    )
 
 
 def _with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
@@ -92,7 +98,10 @@ def _with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
 def _abstract_eval(*avals: Any, call: _Call) -> list[Any]:
     outputs, _ = _output_types(call, tuple((x.shape, x.dtype) for x in avals))
     varying = frozenset().union(*(x.manual_axis_type.varying for x in avals))
-    return [_with_varying_axes(jax.core.ShapedArray(x.shape, x.dtype), varying) for x in outputs]
+    whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    return [
+        _with_varying_axes(jax.core.ShapedArray(x.shape, x.dtype, sharding=whole), varying) for x in outputs
+    ]
 
 
 def _lower(ctx: Any, *operands: Any, call: _Call, platform: str | None) -> Any:
@@ -138,7 +147,9 @@ def _impl(*leaves: jax.Array, call: _Call) -> list[jax.Array]:
 
 
 def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], *, call: _Call) -> tuple[Any, list[int]]:
-    leading = [x if axis is None else jax.numpy.moveaxis(x, axis, 0) for x, axis in zip(leaves, axes, strict=True)]
+    leading = [
+        x if axis is None else jax.numpy.moveaxis(x, axis, 0) for x, axis in zip(leaves, axes, strict=True)
+    ]
     mapped = (*call.mapped, tuple(axis is not None for axis in axes))
     outputs = _op_p.bind(*leading, call=dataclasses.replace(call, mapped=mapped))
     return outputs, [0] * len(outputs)

@@ -25,7 +25,9 @@ def locate(ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, *, pla
     factors = weights
     if plan.divides:
         length = jnp.diff(jnp.clip(offsets, 0, len(ids)))[bag].astype(jnp.float32)
-        by = jnp.select([divisor == Divisor.LENGTH, divisor == Divisor.ROOT_OF_LENGTH], [length, length**0.5], 1)
+        by = jnp.select(
+            [divisor == Divisor.LENGTH, divisor == Divisor.ROOT_OF_LENGTH], [length, length**0.5], 1
+        )
         factors = 1 / by if weights is None else weights / by
     return Entries(
         jnp.where(valid, first_key + ids, plan.no_key),
@@ -88,7 +90,9 @@ def read_places(output: jax.Array, places: jax.Array, dim: int, unit: int) -> ja
     return pieces.reshape(len(places), dim).astype(jnp.float32)
 
 
-def _read_rows(stacks: Sequence[jax.Array], stack: int, keys: jax.Array, plan: Plan) -> tuple[jax.Array, jax.Array]:
+def _read_rows(
+    stacks: Sequence[jax.Array], stack: int, keys: jax.Array, plan: Plan
+) -> tuple[jax.Array, jax.Array]:
     """The float32 row of each key, zero for the keys outside this stack, and which keys are inside."""
     rows = keys - plan.first_keys[stack]
     mine = (rows >= 0) & (rows < len(stacks[stack]))

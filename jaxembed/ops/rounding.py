@@ -28,7 +28,9 @@ def round_stochastically(x: jax.Array, dtype: Any, rows: jax.Array, seed: jax.Ar
         rounded = _add_and_truncate(x, noise, 16)
     else:
         # Subnormals are spaced like the first normal binade, so they are rounded there and moved back.
-        shift = jnp.where(abs(x) < _SMALLEST_NORMAL_HALF, jnp.where(x < 0, -1.0, 1.0) * _SMALLEST_NORMAL_HALF, 0)
+        shift = jnp.where(
+            abs(x) < _SMALLEST_NORMAL_HALF, jnp.where(x < 0, -1.0, 1.0) * _SMALLEST_NORMAL_HALF, 0
+        )
         rounded = _add_and_truncate(x + shift.astype(jnp.float32), noise, 13) - shift.astype(jnp.float32)
     return jnp.where(jnp.isnan(x), x, rounded).astype(dtype)
 

@@ -29,7 +29,9 @@ def segment_sum(values: jax.Array, segments: jax.Array, count: int) -> jax.Array
 
     def as_tree() -> jax.Array:
         # A GPU scatters with atomic additions, whose order changes from run to run.
-        def add(a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def add(
+            a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]
+        ) -> tuple[jax.Array, jax.Array]:
             return jnp.where(b[1], b[0], a[0] + b[0]), a[1] | b[1]
 
         ends = run_ends(segments)

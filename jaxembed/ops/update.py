@@ -61,7 +61,9 @@ def apply_rule(
         row_program, scalars = program.translate(program.trace(rule, dim, arrays))
     except program.Untranslatable:
         rows, by_run = _by_run(gradient)
-        (sums,) = apply_rule(by_run, add_rows, [jnp.zeros((count, dim), jnp.float32)], implementation=implementation)
+        (sums,) = apply_rule(
+            by_run, add_rows, [jnp.zeros((count, dim), jnp.float32)], implementation=implementation
+        )
         return _write(arrays, rows, rule(sums, *_read(arrays, rows)), seed)
     return update_rows(
         list(arrays),

@@ -13,18 +13,18 @@ from jaxembed.ops.update import RowGradient, apply_rule
 from jaxembed.packing import whole_number
 from jaxembed.tables import gradient
 from jaxembed.tables.guards import Advising
-from jaxembed.tables.storage import Tables
+from jaxembed.tables.storage import HoldsStack, Tables
 
 _ONLY_TABLES = "send only tables to it, as jaxembed.optimizer(sparse=..., dense=...) does"
 
 
-class HoldsStack:
-    """Marks a container of one stack of a `Tables`, such as an NNX variable, for `labels`."""
+class _Fused(optax.GradientTransformationExtraArgs):
+    """What `fused` returns, told apart so that it is not fused again."""
 
 
 class FusedState(NamedTuple):
-    count: jax.Array  # updates applied
-    seed: jax.Array  # with the count, decides stochastic rounding
+    step: jax.Array  # updates applied
+    seed: jax.Array  # with the step, decides stochastic rounding
     inner: tuple[Any, ...]  # the transform's state for each leaf of the parameters
 
 
@@ -44,7 +44,9 @@ class UpdatedTable(metaclass=Advising):
 
     def __radd__(self, stack: Any) -> jax.Array:
         if stack is not self._old:
-            raise ValueError("optax.apply_updates got other tables than tx.update did; pass both the same `params`.")
+            raise ValueError(
+                "optax.apply_updates got other tables than tx.update did; pass both the same `params`."
+            )
         return self._new
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
@@ -84,13 +86,19 @@ def fused(
     seed = whole_number("seed", seed, 0) % 2**32
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"`tx` must be an Optax transform, such as jaxembed.optim.sgd(0.1), but got {tx!r}.")
+    if isinstance(tx, _Fused):
+        raise TypeError(
+            "The transform is already fused; pass the plain one, such as jaxembed.optim.sgd(0.1)."
+        )
     inner = optax.with_extra_args_support(tx)
 
     def init(params: Any) -> FusedState:
         stacks = jax.tree.leaves(params)
         for stack in stacks:
             if jnp.ndim(stack) != 2:
-                raise ValueError(f"jaxembed.fused got a parameter of shape {jnp.shape(stack)}; {_ONLY_TABLES}.")
+                raise ValueError(
+                    f"jaxembed.fused got a parameter of shape {jnp.shape(stack)}; {_ONLY_TABLES}."
+                )
             with contextlib.suppress(TypeError):  # it needs extra arguments, and is checked once it has them
                 _check_rows_are_independent(inner, stack.shape[1], {})
         # Under jit the float32 copy of a 16-bit table is never made.
@@ -105,15 +113,24 @@ def fused(
         enabled = jnp.array([gradient.is_enabled(leaf) for leaf in leaves], bool).all()
         updates, states = [], []
         for at, ((stack, rows), stack_state) in enumerate(zip(pairs, state.inner, strict=True)):
-            noise = scramble(scramble(scramble(state.seed) + at) + state.count.astype(jnp.uint32))
+            noise = scramble(scramble(scramble(state.seed) + at) + state.step.astype(jnp.uint32))
             new_stack, new_state = _update_stack(
-                inner, stack, stack_state, rows, enabled, noise if stochastic_rounding else None, implementation, extra
+                inner,
+                stack,
+                stack_state,
+                rows,
+                enabled,
+                noise if stochastic_rounding else None,
+                implementation,
+                extra,
             )
             updates.append(UpdatedTable(stack, new_stack))
             states.append(new_state)
-        return jax.tree.structure(params).unflatten(updates), FusedState(state.count + enabled, state.seed, tuple(states))
+        return jax.tree.structure(params).unflatten(updates), FusedState(
+            state.step + enabled, state.seed, tuple(states)
+        )
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return _Fused(init, update)
 
 
 def labels(tree: Any) -> Any:
@@ -171,7 +188,9 @@ def _pair_up(grads: Any, params: Any, implementation: str | None) -> list[tuple[
     return pairs
 
 
-def _check_rows_are_independent(tx: optax.GradientTransformationExtraArgs, dim: int, extra: dict[str, Any]) -> None:
+def _check_rows_are_independent(
+    tx: optax.GradientTransformationExtraArgs, dim: int, extra: dict[str, Any]
+) -> None:
     rows = jax.ShapeDtypeStruct((program.PROBE_ROWS, dim), jnp.float32)
     jaxpr = jax.make_jaxpr(lambda g, w: tx.update(g, tx.init(w), w, **extra))(rows, rows)
     if mixing := next(program.mixing_primitives(jaxpr), None):
@@ -196,16 +215,22 @@ def _update_stack(
     dim = stack.shape[1]
     _check_rows_are_independent(tx, dim, extra)
     leaves, tree = jax.tree.flatten(state)
-    probed = jax.tree.leaves(jax.eval_shape(tx.init, jax.ShapeDtypeStruct((program.PROBE_ROWS, dim), jnp.float32)))
+    probed = jax.tree.leaves(
+        jax.eval_shape(tx.init, jax.ShapeDtypeStruct((program.PROBE_ROWS, dim), jnp.float32))
+    )
     by_row = [at for at, x in enumerate(probed) if x.shape[:1] == (program.PROBE_ROWS,)]
-    if len(probed) != len(leaves) or any(leaves[at].shape != (len(stack), *probed[at].shape[1:]) for at in by_row):
+    if len(probed) != len(leaves) or any(
+        leaves[at].shape != (len(stack), *probed[at].shape[1:]) for at in by_row
+    ):
         raise ValueError(
-            f"`state` does not fit a table of shape {stack.shape}; make it with this optimizer's tx.init(params)."
+            f"`state` does not fit a table of shape {stack.shape}; make it with tx.init(params)."
         )
 
     def step(g: jax.Array, w: jax.Array, *row_state: jax.Array) -> tuple[jax.Array, list[Any]]:
         replaced = dict(zip(by_row, row_state, strict=True))
-        change, new = tx.update(g, tree.unflatten(replaced.get(at, x) for at, x in enumerate(leaves)), w, **extra)
+        change, new = tx.update(
+            g, tree.unflatten(replaced.get(at, x) for at, x in enumerate(leaves)), w, **extra
+        )
         return (w + change).astype(jnp.float32), jax.tree.leaves(new)
 
     def rule(*inputs: jax.Array) -> list[jax.Array]:

@@ -22,14 +22,18 @@ def global_norm(grads: Any, *, implementation: str | None = None) -> jax.Array:
     squares = [jnp.zeros((), jnp.float32)]
     for leaf in _leaves(grads):
         if is_sparse_grad(leaf):
-            squares += [squared_norm(rows, implementation) for rows in gradient.row_gradients(leaf, implementation)]
+            squares += [
+                squared_norm(rows, implementation) for rows in gradient.row_gradients(leaf, implementation)
+            ]
         else:
             squares.append(jnp.square(jnp.abs(leaf).astype(jnp.float32)).sum())
     return jnp.sqrt(sum(squares))
 
 
-def clip_by_global_norm(max_norm: float, *, implementation: str | None = None) -> optax.GradientTransformation:
-    """Scales the whole gradient down to a `global_norm` of at most `max_norm`. Chain it before the optimizer."""
+def clip_by_global_norm(
+    max_norm: float, *, implementation: str | None = None
+) -> optax.GradientTransformation:
+    """Scales the gradient down to a `global_norm` of at most `max_norm`. Chain it before the optimizer."""
     if isinstance(max_norm, int | float) and not max_norm > 0:
         raise ValueError(f"`max_norm` must be positive, but got {max_norm}.")
 
@@ -62,7 +66,8 @@ def apply_if_finite(
         grads = _map(lambda g: gradient.enable_if(g, apply) if is_sparse_grad(g) else g, grads)
         updates, inner_state = tx.update(grads, state.inner_state, params, **extra)
         updates = _map(
-            lambda u: u if isinstance(u, UpdatedTable) or is_sparse_grad(u) else jnp.where(apply, u, 0), updates
+            lambda u: u if isinstance(u, UpdatedTable) or is_sparse_grad(u) else jnp.where(apply, u, 0),
+            updates,
         )
         inner_state = jax.tree.map(
             lambda new, old: new if isinstance(new, FusedState) else jnp.where(apply, new, old),
@@ -73,7 +78,9 @@ def apply_if_finite(
         total = jnp.where(finite, state.total_notfinite, optax.safe_increment(state.total_notfinite))
         return updates, optax.ApplyIfFiniteState(errors, finite, total, inner_state)
 
-    return optax.GradientTransformationExtraArgs(optax.apply_if_finite(inner, max_consecutive_errors).init, update)
+    return optax.GradientTransformationExtraArgs(
+        optax.apply_if_finite(inner, max_consecutive_errors).init, update
+    )
 
 
 def mean_gradient(grads: Iterable[Any]) -> Any:
@@ -99,7 +106,7 @@ def accumulate(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
         counts = {jnp.shape(x)[:1] for x in jax.tree.leaves(batches)}
         if len(counts) != 1 or counts & {(), (0,)}:
             raise ValueError(
-                f"The batches must share a leading axis of microbatches, but have leading sizes {sorted(counts)}. "
+                f"The batches must share a leading axis of microbatches, but start with {sorted(counts)}. "
                 "Stack batches of one capacity with jax.tree.map(lambda *x: jnp.stack(x), *batches)."
             )
         ((count,),) = counts

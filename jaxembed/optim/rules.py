@@ -95,4 +95,6 @@ def adam(
 
 
 def _decay(rate: Any) -> optax.GradientTransformation:
-    return optax.identity() if isinstance(rate, int | float) and rate == 0 else optax.add_decayed_weights(rate)
+    return (
+        optax.identity() if isinstance(rate, int | float) and rate == 0 else optax.add_decayed_weights(rate)
+    )

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxembed.packing import is_traced
 from jaxembed.tables import gradient, tape
-from jaxembed.tables.storage import Tables
+from jaxembed.tables.storage import HoldsStack, Tables
 
 _LOST = (
     "Part of a table's gradient did not reach jaxembed.value_and_grad. If a lookup runs inside your own "
@@ -40,7 +40,9 @@ def value_and_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[.
             taped = [_tape(*pair, owner) for owner, pair in enumerate(zip(leaves, primals, strict=True))]
             return split_result(fun(tree.unflatten(taped), *args, **kwargs), has_aux)
 
-        tokens = [tape.vary_like(jnp.ones((), jnp.float32), *x.stacks) if _is_tables(x) else x for x in leaves]
+        tokens = [
+            tape.vary_like(jnp.ones((), jnp.float32), *x.stacks) if _is_tables(x) else x for x in leaves
+        ]
         loss, aux, grads, logs = _differentiate(loss_of, tokens)
         loss, aux, grads, logs = _finish_reading((loss, aux, grads, logs))
         for owner, tables in enumerate(leaves):
@@ -57,26 +59,44 @@ def _is_tables(x: Any) -> bool:
 
 
 def _check_differentiable(params: Any) -> None:
-    for path, leaf in jax.tree.leaves_with_path(params, is_leaf=lambda x: isinstance(x, tape.Taped)):
+    for path, leaf in jax.tree.leaves_with_path(
+        params, is_leaf=lambda x: isinstance(x, tape.Taped | HoldsStack)
+    ):
+        if isinstance(leaf, HoldsStack):
+            raise TypeError(
+                "`params` holds NNX variables; differentiate the model with jaxembed.nnx.value_and_grad."
+            )
         if isinstance(leaf, tape.Taped):
-            raise TypeError("jaxembed.value_and_grad cannot be nested over the same tables; use jax.grad for both.")
+            raise TypeError(
+                "jaxembed.value_and_grad cannot be nested over the same tables; use jax.grad for both."
+            )
         if not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
             raise TypeError(
                 f"`params{jax.tree_util.keystr(path)}` has dtype {jnp.result_type(leaf)} and cannot be "
-                "differentiated. Pass it as a later argument; for an NNX model, use jaxembed.nnx.value_and_grad."
+                "differentiated. Pass it as a later argument, or make it a float."
             )
 
 
 def _tape(leaf: Any, primal: Any, owner: int) -> Any:
-    return jax.tree.map(lambda stack: tape.Taped.wrap(stack, primal, owner), leaf) if _is_tables(leaf) else primal
+    return (
+        jax.tree.map(lambda stack: tape.Taped.wrap(stack, primal, owner), leaf)
+        if _is_tables(leaf)
+        else primal
+    )
 
 
 def split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
     """The loss and the aux, or None, of what a loss function returned."""
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise TypeError(f"With has_aux=True the function must return (loss, aux), but it returned {result!r:.80}.")
+        raise TypeError(
+            f"With has_aux=True the function must return (loss, aux), but it returned {result!r:.80}."
+        )
     loss, aux = result if has_aux else (result, None)
-    if isinstance(loss, tuple | list | dict) or jnp.shape(loss) or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
+    if (
+        isinstance(loss, tuple | list | dict)
+        or jnp.shape(loss)
+        or not jnp.issubdtype(jnp.result_type(loss), jnp.floating)
+    ):
         raise TypeError(
             f"The loss must be a float scalar, but got {loss!r:.80}. Take its mean or sum, and return other "
             "values with has_aux=True."
@@ -115,7 +135,9 @@ def _finish_reading(results: Any) -> Any:
     return tree.unflatten(arrays.get(at, x) for at, x in enumerate(leaves))
 
 
-def _sparse_grad(tables: Tables, logs: list[tape.Log], receipts: jax.Array) -> tuple[gradient.SparseGrad, jax.Array]:
+def _sparse_grad(
+    tables: Tables, logs: list[tape.Log], receipts: jax.Array
+) -> tuple[gradient.SparseGrad, jax.Array]:
     """The gradient, and whether the logs account for all of it."""
 
     def gather(log: tape.Log) -> tape.Log:

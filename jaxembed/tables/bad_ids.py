@@ -22,7 +22,7 @@ def report_bad_ids(request: Request, policy: Policy) -> None:
     if policy == "skip" or request.is_empty:
         return
     counts = _count(request)
-    names = [feature and feature.name for feature in request.inputs]
+    names = [None if feature is None else feature.name for feature in request.inputs]
     report = functools.partial(_report, policy, names, [slot.rows for slot in request.plan.slots])
     if is_traced(counts):
         jax.debug.callback(report, counts)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxembed.ops import lookup as ops
+from jaxembed.packing import is_traced
 from jaxembed.tables import tape
 from jaxembed.tables.gradient import Part, densify, sorted_gradients
 from jaxembed.tables.request import Request
@@ -45,6 +46,8 @@ def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: st
     """The output of `request`, from stacks that are arrays or `Taped`."""
     if request.is_empty:
         return jnp.zeros(request.output_shape, dtype)
+    # `custom_vjp` fails on a NumPy array that `vmap` has wrapped. A copy, free once compiled, converts it.
+    request = jax.tree.map(lambda x: jnp.copy(x) if is_traced(x) else x, request)
     source, owner = _Source(tuple(stacks), None), None
     if taped := [stack for stack in stacks if isinstance(stack, tape.Taped)]:
         tape.expire_traces()
@@ -103,10 +106,9 @@ def _weight_gradient_backward(how: _How, residuals: Any, weights: Any) -> tuple[
 
 def _wanted(how: _How, source: Any, operand: Any) -> _Wanted:
     # The key is made here because `cond` traces a backward rule twice, and needs the same key both times.
-    logged = how.owner is not None and source.token.perturbed
     return _Wanted(
         tuple(stack.perturbed for stack in source.stacks),
-        tape.new_log_key(how.owner) if logged else None,
+        tape.new_log_key(how.owner) if how.owner is not None and source.token.perturbed else None,
         operand is not None and operand.perturbed,
     )
 

@@ -172,14 +172,18 @@ def sorted_gradients(
 ) -> list[update.RowGradient]:
     """Merges `parts` with one sort, and gives each stack its view of the result."""
     nothing = jnp.zeros(0, jnp.int32)
-    gradients = [update.RowGradient(Entries(nothing, nothing, None), jnp.zeros(0), 1, 0, shape) for shape in shapes]
+    gradients = [
+        update.RowGradient(Entries(nothing, nothing, None), jnp.zeros(0), 1, 0, shape) for shape in shapes
+    ]
     if not parts:
         return gradients
     plan = parts[0].request.plan
     entries, cotangent = _merge(parts, implementation)
     entries = update.sort_entries(entries)
     for stack in {stack for part in parts for stack in part.request.plan.stacks_read}:
-        gradients[stack] = update.RowGradient(entries, cotangent, plan.unit, plan.first_keys[stack], shapes[stack])
+        gradients[stack] = update.RowGradient(
+            entries, cotangent, plan.unit, plan.first_keys[stack], shapes[stack]
+        )
     return gradients
 
 
@@ -197,7 +201,9 @@ def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
     (keys, places, factors), cotangent = _merge(parts, implementation)
     bad_units = ~jnp.isfinite(cotangent.reshape(-1, plan.unit)).all(1)
     bad_before = jnp.cumulative_sum(bad_units.astype(jnp.int32), include_initial=True)
-    stack = jnp.searchsorted(jnp.array(plan.first_keys[1:-1], jnp.int32), keys, side="right", method="compare_all")
+    stack = jnp.searchsorted(
+        jnp.array(plan.first_keys[1:-1], jnp.int32), keys, side="right", method="compare_all"
+    )
     ends = places + jnp.array([dim // plan.unit for _, dim in plan.shapes])[stack]
     bad = bad_before[ends] > bad_before[places]
     if factors is not None:
@@ -242,6 +248,9 @@ def _merge(parts: Sequence[Part], implementation: str | None) -> tuple[Entries, 
         located.append(entries._replace(places=entries.places + base))
         base += cotangent.size // unit
     if any(entries.factors is not None for entries in located):
-        located = [x._replace(factors=jnp.ones(len(x.keys), jnp.float32)) if x.factors is None else x for x in located]
+        located = [
+            x._replace(factors=jnp.ones(len(x.keys), jnp.float32)) if x.factors is None else x
+            for x in located
+        ]
     merged = jax.tree.map(lambda *pieces: jnp.concatenate(pieces), *located)
     return merged, jnp.concatenate([part.cotangent.ravel() for part in parts])

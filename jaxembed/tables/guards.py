@@ -20,7 +20,13 @@ class Seal:
             raise TypeError(advice)
 
         self._impl = jax.extend.random.define_prng_impl(
-            key_shape=(1,), seed=refuse, split=refuse, random_bits=refuse, fold_in=refuse, name=name, tag=advice
+            key_shape=(1,),
+            seed=refuse,
+            split=refuse,
+            random_bits=refuse,
+            fold_in=refuse,
+            name=name,
+            tag=advice,
         )
 
     def close(self, x: jax.Array) -> jax.Array:

@@ -78,7 +78,9 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
     return jax.tree.structure(ids).unflatten([rows, ids.offsets])
 
 
-def _run(tables: Tables, request: Request, output_dtype: Any, bad_ids: Policy, implementation: str | None) -> jax.Array:
+def _run(
+    tables: Tables, request: Request, output_dtype: Any, bad_ids: Policy, implementation: str | None
+) -> jax.Array:
     implementations.check_name(implementation)
     dtype = float_dtype("output_dtype", output_dtype)
     report_bad_ids(request, bad_ids)

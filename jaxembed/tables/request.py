@@ -56,7 +56,9 @@ class Request:
         return ops.locate(self.ids, self.offsets, self.weights, plan=self.plan, implementation=implementation)
 
 
-def make_request(tables: Tables, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool) -> Request:
+def make_request(
+    tables: Tables, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool
+) -> Request:
     """The request for these arguments of `lookup` or `lookup_sequence`."""
     _check_tables(tables)
     _check_ids(ids)
@@ -125,7 +127,9 @@ def _check_ids(ids: Any) -> None:
         )
 
 
-def _match(layout: Layout, ids: Ids, names: Iterable[str] | None, pooled: bool) -> tuple[Inputs, tuple[FeatureSpec, ...]]:
+def _match(
+    layout: Layout, ids: Ids, names: Iterable[str] | None, pooled: bool
+) -> tuple[Inputs, tuple[FeatureSpec, ...]]:
     """The features in the order of the input, and in the order of the output."""
     known = {feature.name: feature for feature in layout.features}
     if names is None:
@@ -152,7 +156,9 @@ def _match(layout: Layout, ids: Ids, names: Iterable[str] | None, pooled: bool) 
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(layout: Layout, inputs: Inputs, outputs: tuple[FeatureSpec, ...], pooled: bool, weighted: bool) -> Plan:
+def _plan(
+    layout: Layout, inputs: Inputs, outputs: tuple[FeatureSpec, ...], pooled: bool, weighted: bool
+) -> Plan:
     slots: dict[FeatureSpec | None, Slot] = {None: UNREAD}
     width = 0
     for feature in outputs:
@@ -168,7 +174,11 @@ def _flat_weights(weights: Any, ids: Ids) -> jax.Array:
     if isinstance(weights, Jagged | KeyedJagged):
         keys = [getattr(x, "keys", None) for x in (weights, ids)]
         same = keys[0] == keys[1] and weights.offsets.shape == ids.offsets.shape
-        if same and weights.offsets is not ids.offsets and not packing.is_traced(weights.offsets, ids.offsets):
+        if (
+            same
+            and weights.offsets is not ids.offsets
+            and not packing.is_traced(weights.offsets, ids.offsets)
+        ):
             same = np.array_equal(weights.offsets, ids.offsets)
         if not same:
             raise ValueError(
@@ -191,7 +201,9 @@ def _normalize(weights: jax.Array, offsets: jax.Array, inputs: Inputs) -> jax.Ar
     bags = len(offsets) - 1
 
     def bags_with(pooling: str) -> jax.Array:
-        return jnp.repeat(np.array([f is not None and f.pooling == pooling for f in inputs]), bags // len(inputs))
+        return jnp.repeat(
+            np.array([f is not None and f.pooling == pooling for f in inputs]), bags // len(inputs)
+        )
 
     by_norm = bags_with("sqrtn")
     divided = by_norm | bags_with("weighted_mean")

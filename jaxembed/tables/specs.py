@@ -24,7 +24,9 @@ class TableSpec:
     def __post_init__(self) -> None:
         _check_name("name", self.name)
         for field in ("rows", "dim"):
-            object.__setattr__(self, field, whole_number(f"{field} of {self.name!r}", getattr(self, field), 1))
+            object.__setattr__(
+                self, field, whole_number(f"{field} of {self.name!r}", getattr(self, field), 1)
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +123,9 @@ def _check_name(argument: str, value: Any) -> None:
 def _distinct[T: (TableSpec, FeatureSpec)](argument: str, specs: Iterable[T], kind: type[T]) -> tuple[T, ...]:
     found = tuple(specs) if isinstance(specs, Iterable) else ()
     if not found or not all(isinstance(spec, kind) for spec in found):
-        raise TypeError(f"`{argument}` must be a list of one or more {kind.__name__}, but got {specs!r:.120}.")
+        raise TypeError(
+            f"`{argument}` must be a list of one or more {kind.__name__}, but got {specs!r:.120}."
+        )
     name, count = collections.Counter(spec.name for spec in found).most_common(1)[0]
     if count > 1:
         raise ValueError(f"`{argument}` has the name {name!r} {count} times; give each its own name.")

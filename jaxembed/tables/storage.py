@@ -32,6 +32,10 @@ def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Arr
     return jax.random.normal(key, shape, dtype) / shape[1] ** 0.5
 
 
+class HoldsStack:
+    """Marks a container of one stack of a `Tables`: an NNX variable."""
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tables:
@@ -83,7 +87,7 @@ class Tables:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Any], features: Iterable[FeatureSpec] | None = None) -> Self:
-        """Copies `[rows, dim]` arrays into tables. 16-bit floats stay as they are; the rest become float32."""
+        """Copies `[rows, dim]` arrays into tables. 16-bit floats are kept; the rest become float32."""
         if not isinstance(arrays, Mapping) or not arrays:
             raise TypeError(f"`arrays` must be a dict from table names to arrays, but got {arrays!r:.80}.")
         checked = {name: _as_table(f"arrays[{name!r}]", array) for name, array in arrays.items()}

@@ -23,7 +23,8 @@ from jaxembed.tables.guards import Seal
 
 DENSE_USE = (
     "inside jaxembed.value_and_grad, tables can be read by lookup and lookup_sequence only: leave them "
-    "out of penalties and casts (use the optimizer's weight_decay and the lookup's output_dtype), or use jax.grad"
+    "out of penalties and casts (use the optimizer's weight_decay and the lookup's output_dtype), "
+    "or use jax.grad"
 )
 _SEAL = Seal("jaxembed_table", DENSE_USE)
 _RECEIPT = 2.0**-60  # so small that any other use of the token drowns it
@@ -39,7 +40,7 @@ class Taped:
     array: jax.Array
     token: jax.Array
     owner: int = dataclasses.field(metadata={"static": True})  # which Tables of the parameters
-    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -105,7 +106,9 @@ def watching() -> Iterator[set[str]]:
 # One cached `jit`, `scan` or `checkpoint` body that runs twice would log one key twice, which JAX refuses.
 # A user context is part of every tracing cache's key, so changing it after each lookup forces a new trace.
 _generation = jax.make_user_context(None)
-_contexts: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.ContextVar("contexts", default=None)
+_contexts: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.ContextVar(
+    "contexts", default=None
+)
 
 
 @contextlib.contextmanager

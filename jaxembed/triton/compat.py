@@ -9,4 +9,7 @@ if not hasattr(driver, "TMA_TF32"):
 
 from jax_triton import triton_call
 
-__all__ = ["triton_call"]
+# Triton labels its output for the assembler that it ships, but JAX uses its own, which may be older.
+PTX_VERSION = 88  # CUDA 12.9
+
+__all__ = ["PTX_VERSION", "triton_call"]

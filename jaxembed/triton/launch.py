@@ -9,7 +9,7 @@ import numpy as np
 import triton.language as tl
 
 from jaxembed.implementations import triton_is_interpreted
-from jaxembed.triton.compat import triton_call
+from jaxembed.triton.compat import PTX_VERSION, triton_call
 
 _INTERPRETER = threading.Lock()  # it keeps the current program's index in a global
 
@@ -48,6 +48,7 @@ def launch(
         name=kernel.__name__,
         num_warps=warps,
         num_stages=1,
+        backend_options={"ptx_version": PTX_VERSION},
         **reads,
         **refs,
         **constants,
@@ -69,7 +70,10 @@ def _interpret(
     def on_host(arrays: dict[str, Any]) -> list[Any]:
         buffers = jax.tree.map(lambda x: np.array(x, order="C"), arrays)
         # All bits set is NaN or -1, so that a value the kernel forgets to write shows.
-        buffers |= {name: np.full((x.size * x.dtype.itemsize), 255, np.uint8).view(x.dtype).reshape(x.shape) for name, x in new.items()}
+        buffers |= {
+            name: np.full((x.size * x.dtype.itemsize), 255, np.uint8).view(x.dtype).reshape(x.shape)
+            for name, x in new.items()
+        }
         with _INTERPRETER, np.errstate(all="ignore"):
             kernel[grid](**pointers_to(buffers), **numbers, **constants)
         return [buffers[name] for name in writes]

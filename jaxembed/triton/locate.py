@@ -20,7 +20,14 @@ def divide_by_length(x: tl.tensor, divisor: tl.tensor, length: tl.tensor) -> tl.
 
 
 @triton.jit
-def _narrow(offsets: tl.tensor, position: tl.tensor, low: tl.tensor, stride: tl.tensor, bags: int, PROBES: tl.constexpr) -> tl.tensor:
+def _narrow(
+    offsets: tl.tensor,
+    position: tl.tensor,
+    low: tl.tensor,
+    stride: tl.tensor,
+    bags: int,
+    PROBES: tl.constexpr,
+) -> tl.tensor:
     """The last of the bags `low, low + stride, ...` that starts at or before `position`."""
     step = tl.arange(0, PROBES) * stride
     inside = step < bags - low

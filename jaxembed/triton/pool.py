@@ -55,7 +55,9 @@ def pool_bags(
     for turn in range(TURNS):
         sample = lanes_from((tl.program_id(0) % blocks * TURNS + turn) * LANES, LANES)
         start = tl.minimum(tl.maximum(tl.load(bags + sample, sample < batch, 0), 0), capacity)
-        length = tl.minimum(tl.maximum(tl.load(bags + sample + 1, sample < batch, 0), start), capacity) - start
+        length = (
+            tl.minimum(tl.maximum(tl.load(bags + sample + 1, sample < batch, 0), start), capacity) - start
+        )
         longest = length
         if LANES > 1:
             longest = tl.max(length)
@@ -107,7 +109,10 @@ def pool(
         config = tuning.pool_config(dim, len(features) * batch, len(ids) / bags)
         (output,) = launch(
             pool_bags,
-            (len(features) * triton.cdiv(batch, config.lanes * config.turns), triton.cdiv(dim, config.columns)),
+            (
+                len(features) * triton.cdiv(batch, config.lanes * config.turns),
+                triton.cdiv(dim, config.columns),
+            ),
             reads={
                 "stack": stack,
                 "ids": ids,

@@ -14,7 +14,9 @@ from jaxembed.triton.launch import launch
 
 
 @triton.jit
-def _rows_of_block(keys: tl.tensor, capacity: int, first_key: int, height: int, ROWS: tl.constexpr) -> tl.tuple:
+def _rows_of_block(
+    keys: tl.tensor, capacity: int, first_key: int, height: int, ROWS: tl.constexpr
+) -> tl.tuple:
     """This program's positions, their rows in the stack, and which of those are in it."""
     position = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     row = tl.load(keys + position, position < capacity, -1) - first_key
@@ -113,4 +115,6 @@ def gather(stacks: Sequence[jax.Array], entries: Entries, *, plan: Plan, dtype: 
 
 def dots(stacks: Sequence[jax.Array], entries: Entries, cotangent: jax.Array, *, plan: Plan) -> jax.Array:
     output = jax.ShapeDtypeStruct((len(entries.keys),), jnp.float32)
-    return _each_stack(dot_rows, stacks, plan, output, {**entries._asdict(), "cotangent": cotangent}, UNIT=plan.unit)
+    return _each_stack(
+        dot_rows, stacks, plan, output, {**entries._asdict(), "cotangent": cotangent}, UNIT=plan.unit
+    )

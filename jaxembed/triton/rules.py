@@ -50,7 +50,10 @@ _EXPRESSIONS = {
 
 def pack_scalars(scalars: Sequence[jax.Array]) -> jax.Array | None:
     """A program's scalars in one int32 buffer, floats as their bits."""
-    words = [lax.bitcast_convert_type(x, jnp.int32) if x.dtype == jnp.float32 else x.astype(jnp.int32) for x in scalars]
+    words = [
+        lax.bitcast_convert_type(x, jnp.int32) if x.dtype == jnp.float32 else x.astype(jnp.int32)
+        for x in scalars
+    ]
     return jnp.stack(words) if words else None
 
 
@@ -83,5 +86,9 @@ def _expression(step: Step) -> str:
             return f"tl.full((1, 1), {int(number)}, {dtype})"
         return f"tl.full((1, 1), {number if math.isfinite(number) else f"float('{number}')"}, {dtype})"
     if step.op == "convert":
-        return f"{operands[0]} != 0" if step.dtype == "bool" else f"{operands[0]}.to(tl.{step.detail}).to({dtype})"
+        return (
+            f"{operands[0]} != 0"
+            if step.dtype == "bool"
+            else f"{operands[0]}.to(tl.{step.detail}).to({dtype})"
+        )
     return _EXPRESSIONS[step.op].format(*operands)

@@ -36,13 +36,20 @@ def _row_at(keys: tl.tensor, position: tl.tensor, count: int, first_key: int) ->
 
 @triton.jit
 def _load_rows(
-    arrays: tl.tuple, row: tl.tensor, mask: tl.tensor, column: tl.tensor, DIM: tl.constexpr, WIDE: tl.constexpr
+    arrays: tl.tuple,
+    row: tl.tensor,
+    mask: tl.tensor,
+    column: tl.tensor,
+    DIM: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> tl.tuple:
     """Bit `i` of `WIDE` says that array `i` has `DIM` numbers per row, rather than one."""
     loaded = ()
     for i in tl.static_range(len(arrays)):
         if (WIDE >> i) & 1:
-            loaded = loaded + (tl.load(arrays[i] + row.to(tl.int64) * DIM + column, mask & (column < DIM), 0),)
+            loaded = loaded + (
+                tl.load(arrays[i] + row.to(tl.int64) * DIM + column, mask & (column < DIM), 0),
+            )
         else:
             loaded = loaded + (tl.load(arrays[i] + row, mask, 0),)
     return loaded
@@ -157,7 +164,20 @@ def update_chunks(
                 total += gradients[u].to(tl.float32)
             ends = rows[u] != rows[u + 1]
             if LANES > 1 or ends:
-                _update_rows(arrays, olds[u], total, rows[u], finishes[u], column, scalars, seed, RULE, DIM, WIDE, WARPS)
+                _update_rows(
+                    arrays,
+                    olds[u],
+                    total,
+                    rows[u],
+                    finishes[u],
+                    column,
+                    scalars,
+                    seed,
+                    RULE,
+                    DIM,
+                    WIDE,
+                    WARPS,
+                )
                 head = tl.where(ends & (rows[u] == inherited), total, head)
                 total = tl.where(ends, 0.0, total)
 
@@ -258,8 +278,12 @@ def finish_runs(
     while owner >= 0:
         key = tl.load(keys + owner * CHUNK + CHUNK)
         group = owner // GROUP + 1
-        rest = _sum_run(heads, owner + 1, tl.minimum(group * GROUP, chunks), keys, key, DIM, COLUMNS, CHUNK, TILE)
-        rest += _sum_run(groups, group, (chunks + GROUP - 1) // GROUP, keys, key, DIM, COLUMNS, GROUP * CHUNK, TILE)
+        rest = _sum_run(
+            heads, owner + 1, tl.minimum(group * GROUP, chunks), keys, key, DIM, COLUMNS, CHUNK, TILE
+        )
+        rest += _sum_run(
+            groups, group, (chunks + GROUP - 1) // GROUP, keys, key, DIM, COLUMNS, GROUP * CHUNK, TILE
+        )
         total += tl.where(chunk == owner, rest, 0.0)
         owner = tl.max(tl.where(is_long & (chunk < owner), chunk, -1))
     _update_rows(arrays, old, total, row, has_tail, column, scalars, seed, RULE, DIM, WIDE, WARPS)
@@ -278,7 +302,9 @@ def update_rows(
     first_key: int,
 ) -> list[jax.Array]:
     if dim > tuning.MAX_UPDATE_DIM:
-        raise NotImplementedError(f"the Triton update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}.")
+        raise NotImplementedError(
+            f"the Triton update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}."
+        )
     count, columns = len(entries.keys), tuning.power_of_two(dim)
     config = tuning.update_config(dim, count)
     chunks = triton.cdiv(count, config.chunk)
@@ -299,7 +325,13 @@ def update_rows(
     updated, heads, tails = launch(
         update_chunks,
         triton.cdiv(chunks, config.lanes),
-        reads={**reads, **rule_reads, "places": entries.places, "factors": entries.factors, "cotangent": cotangent},
+        reads={
+            **reads,
+            **rule_reads,
+            "places": entries.places,
+            "factors": entries.factors,
+            "cotangent": cotangent,
+        },
         writes={"arrays": tuple(arrays), "heads": sums(chunks), "tails": sums(chunks)},
         **shape,
         **rule_constants,
@@ -308,7 +340,12 @@ def update_rows(
         UNROLL=config.unroll,
     )
     (groups,) = launch(
-        fold_heads, group_count, reads={**reads, "heads": heads}, writes={"groups": sums(group_count)}, **shape, **grouping
+        fold_heads,
+        group_count,
+        reads={**reads, "heads": heads},
+        writes={"groups": sums(group_count)},
+        **shape,
+        **grouping,
     )
     (updated,) = launch(
         finish_runs,

@@ -26,7 +26,7 @@ class ClickSource:
         self._rng = rng = np.random.default_rng(seed)
         self._liked_topic = rng.integers(TOPICS, size=USERS)
         self._eagerness = rng.normal(0, 0.5, USERS)
-        self._appeal = rng.normal(0, 1, ITEMS)
+        self._appeal = rng.normal(0, 1.3, ITEMS)
         self._dense_effect = rng.normal(0, 0.2, DENSE_FEATURES)
 
     def draw(self, size: int) -> Clicks:
@@ -36,12 +36,16 @@ class ClickSource:
         liked = self._liked_topic[users]
         items = self._items(liked, 0.4)
         lengths = rng.integers(_LONGEST_HISTORY + 1, size=size)
-        history = Jagged.from_lengths(self._items(np.repeat(liked, lengths), 0.8), lengths, size * _LONGEST_HISTORY)
+        history = Jagged.from_lengths(
+            self._items(np.repeat(liked, lengths), 0.8), lengths, size * _LONGEST_HISTORY
+        )
         dense = rng.standard_normal((size, DENSE_FEATURES), np.float32)
         logits = 2.5 * (items % TOPICS == liked) + self._appeal[items] + self._eagerness[users] - 1.5
         labels = rng.logistic(size=size) < logits + dense @ self._dense_effect
         features = {"user": users, "item": items, "history": history}
-        return Clicks(KeyedJagged.from_dict(features, size * (_LONGEST_HISTORY + 2)), dense, labels.astype(np.float32))
+        return Clicks(
+            KeyedJagged.from_dict(features, size * (_LONGEST_HISTORY + 2)), dense, labels.astype(np.float32)
+        )
 
     def _popular(self, count: int, size: int) -> np.ndarray:
         return (count * self._rng.random(size) ** 2).astype(np.int32)

@@ -52,7 +52,11 @@ def measure(
     by_name: dict[str, float] = collections.defaultdict(float)
     for kernel in kernels:
         by_name[kernel.name[:80]] += kernel.ms / calls
-    return {"wall_ms": statistics.median(rounds), "device_ms": per_call(kernels, calls), "kernels": dict(by_name)}
+    return {
+        "wall_ms": statistics.median(rounds),
+        "device_ms": per_call(kernels, calls),
+        "kernels": dict(by_name),
+    }
 
 
 def per_call(kernels: Sequence[Kernel], calls: int) -> float | None:
@@ -62,7 +66,9 @@ def per_call(kernels: Sequence[Kernel], calls: int) -> float | None:
     each, uneven = divmod(len(kernels), calls)
     if uneven:
         return sum(kernel.ms for kernel in kernels) / calls
-    return statistics.median(sum(k.ms for k in kernels[at : at + each]) for at in range(0, len(kernels), each))
+    return statistics.median(
+        sum(k.ms for k in kernels[at : at + each]) for at in range(0, len(kernels), each)
+    )
 
 
 def profile_jax(run: Callable[[], None]) -> list[Kernel]:

@@ -1,0 +1,42 @@
+# Every target sets up what it needs in $(VENV). Pass PYTHON=... to choose the interpreter.
+VENV ?= .venv
+# Extra requirements for the test environment, such as version pins.
+PINS ?=
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/installed
+	$(BIN)/jaxembed demo
+
+# Tests marked `gpu` time kernels and fill the card, so they run alone.
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(if $(CUDA),-m "not gpu")
+	$(if $(CUDA),$(BIN)/python -m pytest -q -m gpu)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/installed
+	$(BIN)/python -m benchmarks
+
+$(VENV)/created:
+	python=$$(PYTHON="$(PYTHON)" sh scripts/find-python.sh) && "$$python" -m venv $(VENV)
+	touch $@
+
+$(VENV)/installed: pyproject.toml $(VENV)/created
+	@echo "Installing jaxembed into $(VENV); this takes a minute the first time."
+	$(PIP) -e ".$(if $(CUDA),[cuda])"
+	touch $@
+
+# The CUDA plugin alone, without its large dependencies, lets the tests compile kernels with no GPU.
+$(VENV)/installed-dev: pyproject.toml $(VENV)/created
+	$(PIP) -e ".[dev$(CUDA:%=,%)]" $(PINS)
+	if [ "$$(uname)" = Linux ]; then \
+		$(PIP) --no-deps "jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')"; \
+	fi
+	touch $@

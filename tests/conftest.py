@@ -1,0 +1,69 @@
+"""Runs the suite over every implementation. Without a GPU, Triton's kernels run in its interpreter."""
+
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start other processes
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+from jaxembed import implementations
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")
+ON_GPU = implementations.default_platform() == "cuda"
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+    jax.config.update("jax_disable_most_optimizations", True)  # compiling takes far longer than running
+
+hypothesis.settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", params=["xla", "triton"])
+def implementation(request):
+    if reason := implementations.obstacle(request.param, implementations.default_platform()):
+        pytest.skip(f"{request.param} cannot run: {reason}")
+    if request.param == "triton" and not ON_GPU:
+        request.getfixturevalue("checked_memory")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def checked_memory():
+    """Makes every load and store of an interpreted kernel fail if it leaves the kernel's buffers."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from jaxembed.triton import launch
+
+    spans = []
+    pointers_to = launch.pointers_to
+
+    def remember(buffers):
+        spans[:] = [(x.ctypes.data, x.ctypes.data + x.nbytes) for x in jax.tree.leaves(buffers)]
+        return pointers_to(buffers)
+
+    def checked(access, mask_position):
+        def run(builder, pointers, *args):
+            addresses = pointers.data[
+                np.broadcast_to(args[mask_position].data.astype(bool), pointers.data.shape)
+            ]
+            if addresses.size:
+                low, high = addresses.min(), addresses.max()
+                assert any(start <= low and high < stop for start, stop in spans), "a stray memory access"
+            return access(builder, pointers, *args)
+
+        return run
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "pointers_to", remember)
+        for name, mask_position in (("create_masked_load", 0), ("create_masked_store", 1)):
+            patch.setattr(InterpreterBuilder, name, checked(getattr(InterpreterBuilder, name), mask_position))
+        yield

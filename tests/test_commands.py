@@ -1,0 +1,75 @@
+"""The command line, the benchmark, and the examples in the docs, run as a user would."""
+
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT, run_python
+
+from jaxembed import cli
+from jaxembed.workloads import clicks, timing
+
+DEFAULT = "triton" if jax.default_backend() == "gpu" else "xla"
+
+
+def test_the_demo_learns():
+    result = run_python("-m", "jaxembed", "demo", "--json")
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert report["auc"] > 0.7
+    assert report["loss"] < np.log(2)
+    assert report["implementation"] == DEFAULT
+    assert "100%" in result.stderr
+
+
+def test_info_explains_what_cannot_run():
+    *lines, last = run_python("-m", "jaxembed", "info", "--json").stdout.splitlines()
+    assert f"{DEFAULT}: can run, and is the default." in lines
+    obstacles = json.loads(last)["obstacles"]
+    assert obstacles["xla"] is None
+    assert DEFAULT == "triton" or "NVIDIA GPU" in obstacles["triton"]
+
+
+@pytest.mark.parametrize("steps", ["0", "-1", "many"])
+def test_bad_step_counts_are_refused(capsys, steps):
+    with pytest.raises(SystemExit):
+        cli.main(["demo", "--steps", steps])
+    assert "whole number from 1 up" in capsys.readouterr().err
+
+
+def test_auc_counts_pairs():
+    rng = np.random.default_rng(0)
+    labels, scores = rng.random(50) < 0.3, rng.integers(0, 5, 50)
+    pairs = [(p > n) + (p == n) / 2 for p in scores[labels] for n in scores[~labels]]
+    assert clicks.auc(labels, scores) == pytest.approx(np.mean(pairs))
+
+
+def test_device_time_is_the_median_call():
+    kernels = [timing.Kernel(at, "k", ms) for at, ms in enumerate([1, 2, 1, 3, 9, 9])]
+    assert timing.per_call(kernels, 3) == 4
+
+
+def test_the_benchmark_writes_json_and_a_table(tmp_path):
+    output = tmp_path / "results.json"
+    options = ["--tiny", "--workloads", "narrow", "--contenders", "jaxembed", "plain-jax", "--output", output]
+    assert "| tiny narrow |" in run_python("-m", "benchmarks", *options).stdout
+    for contender in json.loads(output.read_text())["contenders"].values():
+        assert contender["workloads"]["tiny narrow"]["step"]["wall_ms"] > 0
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if python_blocks(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_in_the_docs_run(page):
+    names = {"__name__": "__main__"}
+    for block in python_blocks(page):
+        exec(block, names)
+    assert "je" in names
+    if page.name == "README.md":
+        assert names["loss"] < 1e-3

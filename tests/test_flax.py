@@ -1,0 +1,171 @@
+"""The Flax modules, against twins built from `Embed` with dense gradients."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+from flax.training.train_state import TrainState
+from helpers import assert_close, assert_same_bits, random_arrays
+
+import jaxembed as je
+
+rng = np.random.default_rng(0)
+ARRAYS = random_arrays(rng, {"a": (6, 4), "b": (9, 2), "c": (3, 4)})
+SPECS = [je.TableSpec(name, *array.shape) for name, array in ARRAYS.items()]
+BATCHES = [{name: rng.integers(0, len(array), (5, 2)) for name, array in ARRAYS.items()} for _ in range(3)]
+# Adagrad leaves a row with no gradient alone, so its sparse and dense forms agree.
+RULE = je.optim.adagrad(0.1, eps=0.01)
+
+
+def keyed(batch):
+    return je.KeyedJagged.from_dict(batch)
+
+
+def sparse_optimizer(implementation):
+    clip = je.optim.clip_by_global_norm(0.5, implementation=implementation)
+    return optax.chain(clip, je.optimizer(RULE, implementation=implementation))
+
+
+DENSE_OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.5), RULE)
+
+
+class NnxModel(nnx.Module):
+    def __init__(self, implementation):
+        self.implementation = implementation
+        if implementation:
+            self.bags = je.nnx.EmbeddingBags.from_tables(je.Tables.from_arrays(ARRAYS))
+        else:
+            self.embeds = nnx.List(
+                nnx.Embed(*a.shape, embedding_init=lambda *_, a=a: jnp.array(a), rngs=nnx.Rngs(0))
+                for a in ARRAYS.values()
+            )
+        self.norm = nnx.BatchNorm(10, rngs=nnx.Rngs(0))
+        self.dropout = nnx.Dropout(0.2)
+        self.head = nnx.Linear(10, 1, rngs=nnx.Rngs(0))
+
+    def __call__(self, batch, rngs):
+        if self.implementation:
+            x = self.bags(keyed(batch), implementation=self.implementation)
+        else:
+            x = jnp.concatenate(
+                [embed(batch[name]).sum(1) for name, embed in zip(ARRAYS, self.embeds, strict=True)], 1
+            )
+        return ((self.head(self.dropout(self.norm(x), rngs=rngs)) - 1) ** 2).mean()
+
+
+def train_nnx(model, tx, value_and_grad):
+    optimizer, rngs = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.Rngs(1)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, rngs, batch):
+        loss, grads = value_and_grad(lambda model, batch, rngs: model(batch, rngs))(model, batch, rngs)
+        optimizer.update(model, grads)
+        return loss
+
+    losses = [step(model, optimizer, rngs, batch) for batch in BATCHES]
+    return losses, nnx.state(model.norm), nnx.state(model.head), rngs.default.count[...]
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_nnx_matches_its_twin(implementation, sparse):
+    model, twin = NnxModel(implementation), NnxModel(None)
+    how = (
+        (sparse_optimizer(implementation), je.nnx.value_and_grad)
+        if sparse
+        else (DENSE_OPTIMIZER, nnx.value_and_grad)
+    )
+    assert_close(train_nnx(model, *how), train_nnx(twin, DENSE_OPTIMIZER, nnx.value_and_grad))
+    assert_close(
+        list(model.bags.tables.to_arrays().values()), [embed.embedding[...] for embed in twin.embeds]
+    )
+
+
+@pytest.mark.parametrize(
+    ("tx", "value_and_grad", "cure"),
+    [
+        (je.optimizer(RULE), nnx.value_and_grad, "jaxembed.nnx.value_and_grad"),
+        (optax.adam(0.1), je.nnx.value_and_grad, r"jaxembed.optimizer\(sparse"),
+        (je.optimizer(RULE), je.value_and_grad, "jaxembed.nnx.value_and_grad"),
+    ],
+)
+def test_nnx_mistakes_name_the_cure(tx, value_and_grad, cure):
+    with pytest.raises((TypeError, ValueError), match=cure):
+        train_nnx(NnxModel("xla"), tx, value_and_grad)
+
+
+def test_nnx_tables_can_be_frozen():
+    model, dense_only = NnxModel("xla"), nnx.All(nnx.Param, nnx.Not(je.nnx.TableParam))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=dense_only)
+    _, grads = je.nnx.value_and_grad(NnxModel.__call__, wrt=dense_only)(model, BATCHES[0], rngs=nnx.Rngs(0))
+    optimizer.update(model, grads)
+    assert set(grads) == {"head", "norm"}
+    assert_same_bits(model.bags.tables.to_arrays(), ARRAYS)
+
+
+def test_nnx_sequences_with_aux_and_remat():
+    bags = je.nnx.EmbeddingBags(SPECS[:1], init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    rows = nnx.remat(lambda bags: bags.sequence(je.Jagged.from_lists([[1, 1], [4]])).values)
+    (loss, aux), grads = je.nnx.value_and_grad(lambda bags: (rows(bags).sum(), 7), has_aux=True)(bags)
+    assert (loss, aux) == (12, 7)
+    assert grads["stacks"][0].get_value().to_dense()[:, 0].tolist() == [0, 2, 0, 0, 1, 0]
+
+
+class LinenModel(nn.Module):
+    implementation: str | None
+
+    @nn.compact
+    def __call__(self, batch):
+        if self.implementation:
+            x = je.linen.EmbeddingBags(SPECS, name="bags")(keyed(batch), implementation=self.implementation)
+        else:
+            x = jnp.concatenate(
+                [nn.Embed(s.rows, s.dim, name=s.name)(batch[s.name]).sum(1) for s in SPECS], 1
+            )
+        return ((nn.Dense(1, name="head")(x) - 1) ** 2).mean()
+
+
+def train_linen(model, params, tx, value_and_grad):
+    @jax.jit
+    def step(state, batch):
+        _, grads = value_and_grad(lambda params: state.apply_fn({"params": params}, batch))(state.params)
+        return state.apply_gradients(grads=grads)
+
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+    for batch in BATCHES:
+        state = step(state, batch)
+    return state
+
+
+def test_linen_matches_its_twin(implementation):
+    def as_twin(params):
+        arrays = params["bags"]["tables"].to_arrays()
+        return {"head": params["head"]} | {name: {"embedding": array} for name, array in arrays.items()}
+
+    model = LinenModel(implementation)
+    params = model.init(jax.random.key(0), BATCHES[0])["params"]
+    trained = train_linen(model, params, sparse_optimizer(implementation), je.value_and_grad).params
+    twin = train_linen(LinenModel(None), as_twin(params), DENSE_OPTIMIZER, jax.value_and_grad).params
+    assert_close(as_twin(trained), twin)
+
+
+def test_linen_refuses_other_tables():
+    with pytest.raises(ValueError, match="does not match the specs"):
+        je.linen.EmbeddingBags(SPECS[:2]).apply(
+            {"params": {"tables": je.Tables.from_arrays(ARRAYS)}}, keyed(BATCHES[0])
+        )
+
+
+def test_a_train_state_survives_flax_and_orbax(tmp_path):
+    model = LinenModel("xla")
+    params = model.init(jax.random.key(0), BATCHES[0])["params"]
+    state = train_linen(model, params, je.optimizer(RULE), je.value_and_grad)
+    blank = jax.tree.map(jnp.zeros_like, state)
+    assert_same_bits(serialization.from_bytes(blank, serialization.to_bytes(state)), state)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        assert_same_bits(checkpointer.restore(tmp_path / "state", blank), state)

@@ -1,0 +1,110 @@
+"""Choosing an implementation, and compiling the kernels for an H100 without one."""
+
+import importlib.util
+import json
+import pathlib
+import subprocess
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT, column, run_python
+
+import jaxembed as je
+from jaxembed import implementations
+from jaxembed.ops import dispatch
+
+IDS = je.Jagged.from_lists([[0, 1]])
+KERNELS = {
+    "pool_bags",
+    "locate_entries",
+    "gather_rows",
+    "dot_rows",
+    "update_chunks",
+    "fold_heads",
+    "finish_runs",
+}
+
+
+def lowered(platform, **options):
+    return (
+        jax.jit(lambda t: je.lookup(t, IDS, **options))
+        .trace(column(1, 2))
+        .lower(lowering_platforms=(platform,))
+    )
+
+
+def test_importing_loads_no_kernel_compiler_and_touches_no_device():
+    check = "import sys, jaxembed; print({'triton', 'torch', 'flax'} & set(sys.modules))"
+    assert (
+        run_python("-c", check + "; jaxembed.nnx, jaxembed.linen", JAX_PLATFORMS="none").stdout == "set()\n"
+    )
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_other_platforms_get_xla(platform):
+    assert "custom_call" not in lowered(platform).as_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("triton", "need an NVIDIA GPU"), ("pallas", "no Pallas kernels")]
+)
+def test_a_named_implementation_runs_or_says_why_not(monkeypatch, name, reason):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(RuntimeError, match=reason):
+        lowered("cpu", implementation=name)
+
+
+def test_a_gpu_without_triton_warns_once_with_the_cure(monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *a: None if "triton" in name else find_spec(name, *a)
+    )
+    monkeypatch.setattr(
+        implementations, "_triton_import_failure", implementations._triton_import_failure.__wrapped__
+    )
+    dispatch._warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert (
+            "custom_call" not in lowered("cuda").as_text() + lowered("cuda", output_dtype="float16").as_text()
+        )
+    (warning,) = caught
+    assert "triton is not installed; install the `cuda` extra" in str(warning.message)
+
+
+def test_kernels_compile_for_an_h100(tmp_path):
+    if not any(importlib.util.find_spec(name) for name in ("jax_cuda13_plugin", "jax_cuda12_plugin")):
+        pytest.skip("compiling for a GPU needs jax-cuda13-plugin, which `make test` installs on Linux")
+    result = run_python(
+        ROOT / "tests/lower_for_h100.py", JAX_TRITON_DUMP_DIR=str(tmp_path), JAX_PLATFORMS="cpu"
+    )
+    assert all(calls >= 5 for calls in json.loads(result.stdout))
+    sources = list(tmp_path.rglob("*.ptx"))
+    assert {source.stem for source in sources} == KERNELS
+    ptxas = max(
+        pathlib.Path(importlib.util.find_spec("triton").origin).parent.glob("backends/nvidia/bin/ptxas*")
+    )
+    for source in sources:
+        assert "atom." not in source.read_text()
+        subprocess.run([ptxas, "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"], check=True)
+
+
+@pytest.mark.gpu
+def test_the_default_follows_the_arrays():
+    assert "triton_kernel_call" in lowered("cuda").as_text()
+    cpu = jax.devices("cpu")[0]
+    output = je.lookup(*jax.device_put((column(1, 2), IDS), cpu))
+    assert (output.item(), output.device) == (3, cpu)
+
+
+@pytest.mark.gpu
+def test_a_declined_case_moves_on_unless_named():
+    gradient = je.SparseGrad.from_cotangent(
+        je.Tables.from_arrays({"t": np.ones((2, 20_000))}), IDS, np.ones((1, 20_000))
+    )
+    with pytest.raises(NotImplementedError, match="dims up to"):
+        gradient.to_dense(implementation="triton")
+    with pytest.warns(RuntimeWarning, match="dims up to"):
+        assert (gradient.to_dense().stacks[0] == 1).all()

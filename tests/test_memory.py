@@ -1,0 +1,125 @@
+"""A compiled step never holds anything the size of a table. Nothing is allocated here: only compiled."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from helpers import apply
+
+import jaxembed as je
+
+KEY = jax.random.key(0)
+IDS = je.KeyedJagged.from_dict({"a": [[1, 2]] * 64, "b": [[3]] * 64})
+
+
+def specs(rows):
+    return [je.TableSpec("a", rows, 32), je.TableSpec("b", rows, 16)]
+
+
+def guarded():
+    inner = je.optimizer(je.optim.adam(optax.cosine_decay_schedule(0.1, 9)))
+    return je.optim.apply_if_finite(optax.chain(je.optim.clip_by_global_norm(1.0), inner), 3)
+
+
+def squares(p, ids):
+    return (je.lookup(p["tables"], ids, p["weights"]) ** 2).mean()
+
+
+def pure(value_and_grad, tx=None, dtype=jnp.float32):
+    tx = tx or je.optimizer(je.optim.rowwise_adagrad(0.1))
+
+    def build(rows):
+        params = {
+            "tables": je.Tables.create(specs(rows), KEY, dtype=dtype),
+            "weights": jnp.ones(IDS.capacity),
+        }
+        return params, tx.init(params)
+
+    def step(carry, ids):
+        value, grads = value_and_grad(carry[0], ids)
+        return apply(tx, *carry, grads), value
+
+    return build, step
+
+
+def explicit(p, ids):
+    output = je.lookup(p["tables"], ids)
+    gradient = je.SparseGrad.from_cotangent(p["tables"], ids, 2 * output)
+    return output, {"tables": gradient, "weights": p["weights"]}
+
+
+def accumulated(p, ids):
+    return je.optim.accumulate(je.value_and_grad(squares))(p, jax.tree.map(lambda x: jnp.stack([x, x]), ids))
+
+
+def with_nnx():
+    tx = guarded()
+
+    def build(rows):
+        model = nnx.Sequential(
+            je.nnx.EmbeddingBags(specs(rows), rngs=nnx.Rngs(0)), nnx.Linear(48, 1, rngs=nnx.Rngs(0))
+        )
+        return nnx.split((model, nnx.Optimizer(model, tx, wrt=nnx.Param)))
+
+    def step(carry, ids):
+        model, optimizer = nnx.merge(*carry)
+        loss, grads = je.nnx.value_and_grad(lambda model: (model(ids) ** 2).mean())(model)
+        optimizer.update(model, grads)
+        return nnx.split((model, optimizer)), loss
+
+    return build, step
+
+
+def with_linen():
+    def build(rows):
+        model = nn.Sequential([je.linen.EmbeddingBags(specs(rows)), nn.Dense(1)])
+        return TrainState.create(apply_fn=model.apply, params=model.init(KEY, IDS)["params"], tx=guarded())
+
+    def step(state, ids):
+        loss, grads = je.value_and_grad(lambda p: (state.apply_fn({"params": p}, ids) ** 2).mean())(
+            state.params
+        )
+        return state.apply_gradients(grads=grads), loss
+
+    return build, step
+
+
+STEPS = {
+    "pure": pure(je.value_and_grad(squares)),
+    "bfloat16": pure(je.value_and_grad(squares), dtype=jnp.bfloat16),
+    "float16": pure(je.value_and_grad(squares), dtype=jnp.float16),
+    "clipped and checked": pure(je.value_and_grad(squares), guarded()),
+    "untranslated rule": pure(
+        je.value_and_grad(squares), je.optimizer(optax.stateless(lambda g, _: jax.tree.map(jnp.tanh, g)))
+    ),
+    "linear loss": pure(je.value_and_grad(lambda p, ids: je.lookup(p["tables"], ids).sum())),
+    "lookup in aux": pure(
+        je.value_and_grad(
+            lambda p, ids: (squares(p, ids), je.lookup_sequence(p["tables"], ids)), has_aux=True
+        )
+    ),
+    "checkpoint": pure(je.value_and_grad(jax.checkpoint(squares))),
+    "accumulated": pure(accumulated),
+    "explicit": pure(explicit),
+    "nnx": with_nnx(),
+    "linen": with_linen(),
+}
+
+
+def scratch(build, step, rows):
+    carry = jax.eval_shape(lambda: build(rows))
+    return jax.jit(step, donate_argnums=0).lower(carry, IDS).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_scratch_does_not_grow_with_height(name):
+    small, large = (scratch(*STEPS[name], rows) for rows in (100_000, 10_000_000))
+    assert large <= small + 4096
+    assert large < 2**20
+
+
+def test_the_measure_does_see_a_dense_gradient():
+    assert scratch(*pure(jax.value_and_grad(squares), optax.adam(0.1)), 100_000) > 100_000 * 32 * 4
