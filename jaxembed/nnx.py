@@ -98,7 +98,7 @@ def value_and_grad(
         def loss_of(params: tuple[list[Any], list[Tables]]) -> tuple[Any, Any]:
             state = as_state(params[0], (tables.stacks for tables in params[1]))
             copies = nnx.merge(graph, state, states[1], copy=True)
-            args, kwargs = tree.unflatten(copies[1].get(at, x) for at, x in enumerate(leaves))
+            args, kwargs = jax.tree.unflatten(tree, [copies[1].get(at, x) for at, x in enumerate(leaves)])
             loss, aux = autodiff.split_result(fun(copies[0], *args, **kwargs), has_aux)
             return loss, (aux, nnx.state(copies, nnx.Not(nnx.Any(wrt, TableParam))))
 

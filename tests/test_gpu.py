@@ -56,7 +56,9 @@ def test_large_batches(implementation, dim, batch, longest):
     import scipy.sparse
 
     rng = np.random.default_rng(0)
-    array, cotangent = (rng.integers(-2, 3, (rows, dim)).astype("f") for rows in (20_000, batch))
+    array, cotangent = (
+        rng.integers(-2, 3, (rows, dim)).astype("f") for rows in (min(20_000, 2**23 // dim), batch)
+    )
     ids = skewed_ids(rng, len(array), batch, longest)
     count = int(ids.offsets[-1])
     matrix = scipy.sparse.csr_array(

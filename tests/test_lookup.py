@@ -19,6 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxembed as je
+from jaxembed.ops.segments import sum_without_atomics
 
 
 @pytest.fixture
@@ -223,6 +224,20 @@ def test_sequence_values_and_gradients(implementation, weighted):
         assert_close(grads[1], for_weights)
 
 
+@pytest.mark.parametrize("lengths", [[1], [16, 16], [0, 15, 2, 0, 40, 1], [700, 3, 130]], ids=str)
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_the_segment_sum_of_gpus(lengths, shape):
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    values = np.random.default_rng(0).integers(-9, 9, (len(owners), *shape)).astype("f")
+    expected = np.array([values[owners == at].sum(0) for at in range(len(lengths))])
+    for padding in (0, 5):
+        padded = np.pad(values, [(padding, padding)] + [(0, 0)] * len(shape), constant_values=np.nan)
+        segments = np.pad(owners, padding, constant_values=len(lengths))
+        assert_close(
+            jax.jit(sum_without_atomics, static_argnums=2)(padded, segments, len(lengths)), expected, 0
+        )
+
+
 def test_sequence_of_wide_rows(implementation):
     array = np.random.default_rng(0).standard_normal((4, 300)).astype(jnp.bfloat16)
     rows = je.lookup_sequence(
@@ -247,6 +262,7 @@ def test_bad_id_policies(implementation, function, wrap):
         run("warn", bad)
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
         run("error", bad)
+    run("error", {"a": [[2]], "b": [[4]]})
 
 
 IDS = je.Jagged.from_lists([[0], [1]])

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+_BLOCK = 16
+
 
 def row_of_each(offsets: jax.Array, capacity: int) -> jax.Array:
     """The row that each position belongs to. Padding gets the number of rows."""
@@ -27,22 +29,41 @@ def segment_sum(values: jax.Array, segments: jax.Array, count: int) -> jax.Array
     def in_order() -> jax.Array:
         return jax.ops.segment_sum(values, segments, count)
 
-    def as_tree() -> jax.Array:
-        # A GPU scatters with atomic additions, whose order changes from run to run.
-        def add(
-            a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, jax.Array]:
-            return jnp.where(b[1], b[0], a[0] + b[0]), a[1] | b[1]
-
-        ends = run_ends(segments)
-        starts = jnp.roll(ends, 1).reshape(-1, *(1,) * (values.ndim - 1))
-        sums, _ = lax.associative_scan(add, (values, starts))
-        empty = jnp.zeros((count, *values.shape[1:]), values.dtype)
-        return empty.at[jnp.where(ends, segments, count)].set(sums, mode="drop")
+    def by_scan() -> jax.Array:
+        return sum_without_atomics(values, segments, count)
 
     if len(values) == 0 or count == 0 or jax.default_backend() != "gpu":
         return in_order()
-    return lax.platform_dependent(cuda=as_tree, rocm=as_tree, default=in_order)
+    return lax.platform_dependent(cuda=by_scan, rocm=by_scan, default=in_order)
+
+
+def sum_without_atomics(values: jax.Array, segments: jax.Array, count: int) -> jax.Array:
+    """`segment_sum` for GPUs, whose scatters add in an order that changes from run to run.
+
+    Takes running sums within blocks, then across them. Both are loops, so compiling takes the same
+    short time at any size, which is not so for `lax.associative_scan`.
+    """
+    blocks = -(-len(values) // _BLOCK)
+    padding = blocks * _BLOCK - len(values)
+    segments = jnp.pad(segments, (0, padding), constant_values=count)
+    ends = jnp.where(run_ends(segments), segments, count).reshape(blocks, _BLOCK).T
+    owners = segments.reshape(blocks, _BLOCK, 1).swapaxes(0, 1)
+    rows = jnp.pad(values.reshape(len(values), -1), ((0, padding), (0, 0)))
+    rows = rows.reshape(blocks, _BLOCK, -1).swapaxes(0, 1)
+
+    def within_block(total: jax.Array, item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        total = item[0] + jnp.where(item[1], total, 0)
+        return total, total
+
+    def earlier(totals: jax.Array, distance: jax.Array | int, owner: jax.Array) -> jax.Array:
+        """The last total of the block `distance` before, where it belongs to `owner`."""
+        same = (jnp.arange(blocks)[:, None] >= distance) & (jnp.roll(owners[-1], distance, 0) == owner)
+        return jnp.where(same, jnp.roll(totals, distance, 0), 0)
+
+    last, sums = lax.scan(within_block, jnp.zeros_like(rows[0]), (rows, owners == jnp.roll(owners, 1, 0)))
+    last = lax.fori_loop(0, blocks.bit_length(), lambda i, x: x + earlier(x, 1 << i, owners[-1]), last)
+    totals = jnp.zeros((count, rows.shape[2]), values.dtype)
+    return totals.at[ends].set(sums + earlier(last, 1, owners), mode="drop").reshape(count, *values.shape[1:])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

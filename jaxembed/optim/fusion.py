@@ -126,7 +126,7 @@ def fused(
             )
             updates.append(UpdatedTable(stack, new_stack))
             states.append(new_state)
-        return jax.tree.structure(params).unflatten(updates), FusedState(
+        return jax.tree.unflatten(jax.tree.structure(params), updates), FusedState(
             state.step + enabled, state.seed, tuple(states)
         )
 
@@ -178,6 +178,7 @@ def _pair_up(grads: Any, params: Any, implementation: str | None) -> list[tuple[
     """Each stack of `params` with its gradient."""
     if params is None:
         raise ValueError("jaxembed.fused needs the parameters: call tx.update(grads, state, params).")
+    tree: Any
     leaves, tree = jax.tree.flatten(grads, is_leaf=gradient.is_sparse_grad)
     if not all(map(gradient.is_sparse_grad, leaves)):
         _refuse_dense_gradient()
@@ -229,7 +230,7 @@ def _update_stack(
     def step(g: jax.Array, w: jax.Array, *row_state: jax.Array) -> tuple[jax.Array, list[Any]]:
         replaced = dict(zip(by_row, row_state, strict=True))
         change, new = tx.update(
-            g, tree.unflatten(replaced.get(at, x) for at, x in enumerate(leaves)), w, **extra
+            g, jax.tree.unflatten(tree, [replaced.get(at, x) for at, x in enumerate(leaves)]), w, **extra
         )
         return (w + change).astype(jnp.float32), jax.tree.leaves(new)
 
@@ -243,6 +244,10 @@ def _update_stack(
     blank = jnp.zeros((1, dim), jnp.float32)
     _, shared = step(blank, blank, *(jnp.zeros((1, *x.shape[1:]), x.dtype) for x in arrays[1:]))
     updated = dict(zip(by_row, new_by_row, strict=True))
-    return new_stack, tree.unflatten(
-        updated[at] if at in updated else jnp.where(enabled, shared[at], old) for at, old in enumerate(leaves)
+    return new_stack, jax.tree.unflatten(
+        tree,
+        [
+            updated[at] if at in updated else jnp.where(enabled, shared[at], old)
+            for at, old in enumerate(leaves)
+        ],
     )

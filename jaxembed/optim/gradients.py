@@ -116,12 +116,12 @@ def accumulate(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
         # Dense gradients are summed as they come. Sparse ones are stacked, which means the same.
         def step(totals: dict[int, Any], batch: Any) -> tuple[Any, Any]:
             value, grads = value_and_grad(params, *batch)
-            sparse = dict(enumerate(tree.flatten_up_to(grads)))
+            sparse = dict(enumerate(_leaves(grads)))
             return {at: total + sparse.pop(at) for at, total in totals.items()}, (value, sparse)
 
         zeros = {at: jnp.zeros_like(x) for at, x in enumerate(leaves) if not isinstance(x, Tables)}
         totals, (values, sparse) = lax.scan(step, zeros, batches)
-        grads = tree.unflatten(total / count for _, total in sorted((totals | sparse).items()))
+        grads = jax.tree.unflatten(tree, [total / count for _, total in sorted((totals | sparse).items())])
         return ((values[0].mean(), values[1]) if isinstance(values, tuple) else values.mean()), grads
 
     return run

@@ -38,7 +38,7 @@ def value_and_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[.
 
         def loss_of(primals: list[Any]) -> tuple[Any, Any]:
             taped = [_tape(*pair, owner) for owner, pair in enumerate(zip(leaves, primals, strict=True))]
-            return split_result(fun(tree.unflatten(taped), *args, **kwargs), has_aux)
+            return split_result(fun(jax.tree.unflatten(tree, taped), *args, **kwargs), has_aux)
 
         tokens = [
             tape.vary_like(jnp.ones((), jnp.float32), *x.stacks) if _is_tables(x) else x for x in leaves
@@ -49,7 +49,7 @@ def value_and_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[.
             if _is_tables(tables):
                 grads[owner], whole = _sparse_grad(tables, tape.logs_of(owner, logs), grads[owner])
                 loss = _poison_unless(whole, loss)
-        return ((loss, aux) if has_aux else loss), tree.unflatten(grads)
+        return ((loss, aux) if has_aux else loss), jax.tree.unflatten(tree, grads)
 
     return run
 
@@ -132,7 +132,7 @@ def _finish_reading(results: Any) -> Any:
     leaves, tree = jax.tree.flatten(results)
     arrays = {at: x for at, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
     arrays = lax.optimization_barrier(arrays)
-    return tree.unflatten(arrays.get(at, x) for at, x in enumerate(leaves))
+    return jax.tree.unflatten(tree, [arrays.get(at, x) for at, x in enumerate(leaves)])
 
 
 def _sparse_grad(

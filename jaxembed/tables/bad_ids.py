@@ -1,5 +1,6 @@
 """Reports ids that lie outside their table."""
 
+import dataclasses
 import functools
 import warnings
 from typing import Literal
@@ -15,19 +16,26 @@ from jaxembed.tables.request import Request
 type Policy = Literal["skip", "warn", "error"]
 
 
-def report_bad_ids(request: Request, policy: Policy) -> None:
-    """Warns or raises if the policy asks for it: at once, or under `jit` when the lookup runs."""
+def report_bad_ids(request: Request, policy: Policy) -> Request:
+    """Warns or raises if the policy asks for it: at once, or under `jit` when the returned request runs."""
     if policy not in ("skip", "warn", "error"):
         raise ValueError(f'`bad_ids` must be "skip", "warn" or "error", but got {policy!r}.')
     if policy == "skip" or request.is_empty:
-        return
+        return request
     counts = _count(request)
     names = [None if feature is None else feature.name for feature in request.inputs]
     report = functools.partial(_report, policy, names, [slot.rows for slot in request.plan.slots])
-    if is_traced(counts):
+    if not is_traced(counts):
+        report(counts)
+    elif policy == "warn":
         jax.debug.callback(report, counts)
     else:
-        report(counts)
+        # The error of a callback with effects would be raised again by every later `effects_barrier`.
+        zero = jax.pure_callback(
+            lambda counts: report(counts) or np.int32(0), np.int32(0), counts, vmap_method="sequential"
+        )
+        return dataclasses.replace(request, offsets=request.offsets + zero)
+    return request
 
 
 def _count(request: Request) -> jax.Array:

@@ -75,7 +75,7 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
     """
     request = make_request(tables, ids, weights, features, pooled=False)
     rows = _run(tables, request, output_dtype, bad_ids, implementation)
-    return jax.tree.structure(ids).unflatten([rows, ids.offsets])
+    return jax.tree.unflatten(jax.tree.structure(ids), [rows, ids.offsets])
 
 
 def _run(
@@ -83,5 +83,4 @@ def _run(
 ) -> jax.Array:
     implementations.check_name(implementation)
     dtype = float_dtype("output_dtype", output_dtype)
-    report_bad_ids(request, bad_ids)
-    return read(tables.stacks, request, dtype, implementation)
+    return read(tables.stacks, report_bad_ids(request, bad_ids), dtype, implementation)
