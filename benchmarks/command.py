@@ -1,6 +1,7 @@
 """Times lookups and training steps of jaxembed, FBGEMM_GPU and plain JAX on the same inputs.
 
-Every contender is checked against a NumPy reference first. The workloads need about 50 GB of GPU memory.
+Every contender is checked against a NumPy reference first. The workloads need about 55 GB of GPU memory.
+Plain JAX, and the step with a loss, are timed on the five headline workloads only.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from typing import Any
 
 from benchmarks import report
 from benchmarks.problem import Problem
-from jaxembed.workloads.catalog import WORKLOADS, Workload
+from jaxembed.workloads.catalog import HEADLINE, WORKLOADS, Workload
 
 CONTENDERS = {
     "jaxembed": ("benchmarks.with_jax", "run_jaxembed"),
@@ -62,8 +63,9 @@ def _run(contender: str, workloads: dict[str, Workload]) -> dict[str, Any]:
     module = importlib.import_module(module_name)
     timings = {}
     for name, workload in workloads.items():
-        print(f"{contender}: {name}", file=sys.stderr, flush=True)
-        timings[name] = getattr(module, function)(
-            Problem(workload), calls=6 if contender == "plain-jax" else 30
-        )
+        is_headline = name.removeprefix("tiny ") in HEADLINE
+        if is_headline or contender != "plain-jax":
+            print(f"{contender}: {name}", file=sys.stderr, flush=True)
+            calls = 6 if contender == "plain-jax" else 30
+            timings[name] = getattr(module, function)(Problem(workload), calls, with_loss=is_headline)
     return module.describe() | {"workloads": timings}

@@ -28,39 +28,60 @@ class Problem:
 
     @functools.cached_property
     def cotangent(self) -> np.ndarray:
-        """The output gradient of a step, and the target of the loss."""
-        shape = (self.workload.batch, len(self.workload.rows) * self.workload.dim)
-        return np.random.default_rng(0).standard_normal(shape, np.float32)
+        """The flat output gradient of a step, and the target of the loss. Smaller outputs use its start."""
+        size = max(map(self.workload.output_size, self.batches))
+        return np.random.default_rng(0).standard_normal(size, np.float32)
+
+    def first_row(self, table: int) -> int:
+        """Among the tables of its dim."""
+        work = self.workload
+        return sum(work.rows[at] for at in range(table) if work.dims[at] == work.dims[table])
 
     def check_output(self, output: np.ndarray) -> None:
-        """Compares a sample of the first batch's pooled output."""
-        work, (ids, offsets) = self.workload, self.batches[0]
-        output = output.reshape(work.batch, len(work.rows), work.dim)
-        for table in range(len(work.rows)):
-            for sample in np.linspace(0, work.batch - 1, 16, dtype=int):
-                bag = table * work.batch + sample
-                expected = self._rows(table, ids[offsets[bag] : offsets[bag + 1]]).sum(0)
-                np.testing.assert_allclose(output[sample, table], expected, atol=1e-4, err_msg="wrong lookup")
+        """Compares a sample of the first batch's output."""
+        for table, dim in enumerate(self.workload.dims):
+            ids, weights, places = self._entries(table)
+            for place in places[:: len(places) // 16 + 1]:
+                expected = weights[places == place] @ self._rows(table, ids[places == place])
+                actual = output.ravel()[place : place + dim]
+                np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg="wrong lookup")
 
-    def check_update(self, read_rows: Callable[[np.ndarray], np.ndarray]) -> None:
+    def check_update(self, read_rows: Callable[[int, np.ndarray], np.ndarray]) -> None:
         """Compares rows of every table, the hottest among them, after one step on the first batch."""
-        work, (ids, offsets) = self.workload, self.batches[0]
-        cotangent = self.cotangent.reshape(work.batch, len(work.rows), work.dim)
-        rows, expected = [], []
-        for table in range(len(work.rows)):
-            edges = offsets[table * work.batch : (table + 1) * work.batch + 1]
-            mine = ids[edges[0] : edges[-1]]
-            samples = np.repeat(np.arange(work.batch), np.diff(edges))
-            for row in {np.bincount(mine).argmax(), *mine[:: len(mine) // 8 + 1]}:
-                gradient = cotangent[samples[mine == row], table].sum(0, np.float64)
-                change = LR * gradient / (np.sqrt(np.mean(gradient**2)) + EPS)
-                rows.append(sum(work.rows[:table]) + row)
-                expected.append(self._rows(table, np.array([row]))[0] - change)
+        work = self.workload
         tolerance = 1e-5 if work.dtype == "float32" else 2.0**-11  # one float16 step near 0.5
-        np.testing.assert_allclose(
-            read_rows(np.array(rows)), expected, atol=tolerance, err_msg="wrong update"
-        )
+        for table, dim in enumerate(work.dims):
+            ids, weights, places = self._entries(table)
+            rows = np.array([np.bincount(ids).argmax(), *ids[np.linspace(0, len(ids) - 1, 8, dtype=int)]])
+            gradients = np.array(
+                [
+                    weights[ids == row] @ self.cotangent[places[ids == row, None] + np.arange(dim)]
+                    for row in rows
+                ]
+            )
+            squares = gradients**2 if work.rule == "adam" else np.mean(gradients**2, 1, keepdims=True)
+            expected = self._rows(table, rows) - LR * gradients / (np.sqrt(squares) + EPS)
+            np.testing.assert_allclose(
+                read_rows(table, rows), expected, atol=tolerance, err_msg="wrong update"
+            )
+
+    def _entries(self, table: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A table's ids in the first batch, their weights, and each one's place in the flat output."""
+        work, batch = self.workload, self.batches[0]
+        dims, sizes = np.array(work.dims), batch.sizes[table]
+        edges = batch.offsets[batch.sizes[:table].sum() :][: sizes.sum() + 1]
+        positions = np.arange(edges[0], edges[-1])
+        if not work.pooled:
+            places = positions * dims[table]
+        elif work.ranks:
+            blocks = np.pad(np.cumsum(batch.sizes.T * dims), (1, 0))[table : -1 : len(dims)]
+            bags = [first + np.arange(size) * dims[table] for first, size in zip(blocks, sizes, strict=True)]
+            places = np.repeat(np.concatenate(bags), np.diff(edges))
+        else:
+            places = np.repeat(np.arange(work.batch) * dims.sum() + dims[:table].sum(), np.diff(edges))
+        weights = np.ones(len(positions)) if batch.weights is None else batch.weights[positions].astype(float)
+        return batch.ids[positions], weights, places
 
     def _rows(self, table: int, ids: np.ndarray) -> np.ndarray:
-        rows = sum(self.workload.rows[:table]) + ids.astype(np.int64)
-        return initial_weights(rows[:, None], np.arange(self.workload.dim))
+        rows = self.first_row(table) + ids.astype(np.int64)
+        return initial_weights(rows[:, None], np.arange(self.workload.dims[table]))

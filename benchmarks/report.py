@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
+from jaxembed.workloads.catalog import HEADLINE
+
 _TITLES = {"forward": "Lookup", "step": "Step from a given output gradient", "loss_step": "Step with a loss"}
 
 
@@ -20,12 +22,17 @@ def render(results: dict[str, Any]) -> str:
     for measure, title in _TITLES.items():
         rows, speedups = [], []
         for workload, least_bytes in results["least_bytes"].items():
-            timings = {name: about["workloads"][workload][measure] for name, about in contenders.items()}
+            timings = {
+                name: about["workloads"].get(workload, {}).get(measure) for name, about in contenders.items()
+            }
+            if not (timings := {name: timing for name, timing in timings.items() if timing}):
+                continue
             row = {"Workload": workload} | {name: _times(timing) for name, timing in timings.items()}
             if ours := timings.get("jaxembed"):
                 if "fbgemm" in timings:
-                    speedups.append(_ms(timings["fbgemm"]) / _ms(ours))
-                    row["Over FBGEMM"] = f"{speedups[-1]:.2f}x"
+                    speedup = _ms(timings["fbgemm"]) / _ms(ours)
+                    speedups += [speedup] if workload in HEADLINE else []
+                    row["Over FBGEMM"] = f"{speedup:.2f}x"
                 if measure in least_bytes:
                     row["Of bandwidth"] = f"{least_bytes[measure] / _ms(ours) / 1e6 / bandwidth:.0%}"
                 if "scratch_mib" in ours:
@@ -34,9 +41,14 @@ def render(results: dict[str, Any]) -> str:
             rows.append(row)
         if speedups:
             rows.append(
-                {"Workload": "geometric mean", "Over FBGEMM": f"{statistics.geometric_mean(speedups):.2f}x"}
+                {
+                    "Workload": "geometric mean of the headline ones",
+                    "Over FBGEMM": f"{statistics.geometric_mean(speedups):.2f}x",
+                }
             )
-        columns = list(rows[0])
+        if not rows:
+            continue
+        columns = list(dict.fromkeys(column for row in rows for column in row))
         lines += ["", f"{title}, device ms (wall ms):", "", _line(columns), _line("---" for _ in columns)]
         lines += [_line(row.get(column, "") for column in columns) for row in rows]
     return "\n".join(lines)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import fbgemm_gpu
+import numpy as np
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
@@ -19,41 +20,61 @@ def describe() -> dict[str, Any]:
     return {"device": torch.cuda.get_device_name(), "versions": versions}
 
 
-def run_fbgemm(problem: Problem, calls: int) -> dict[str, Any]:
+def run_fbgemm(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
     work = problem.workload
     module = training.SplitTableBatchedEmbeddingBagsCodegen(
         [
-            (rows, work.dim, training.EmbeddingLocation.DEVICE, training.ComputeDevice.CUDA)
-            for rows in work.rows
+            (rows, dim, training.EmbeddingLocation.DEVICE, training.ComputeDevice.CUDA)
+            for rows, dim in zip(work.rows, work.dims, strict=True)
         ],
-        optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        optimizer=EmbOptimType.ADAM if work.rule == "adam" else EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         weights_precision=SparseType.FP32 if work.dtype == "float32" else SparseType.FP16,
+        pooling_mode=training.PoolingMode.SUM if work.pooled else training.PoolingMode.NONE,
         learning_rate=LR,
         eps=EPS,
     )
-    stack = module.weights_dev.detach().view(-1, work.dim)
-    for first in range(0, len(stack), _BLOCK):
-        rows = torch.arange(first, min(first + _BLOCK, len(stack)), device="cuda")
-        stack[first : first + _BLOCK] = initial_weights(rows[:, None], torch.arange(work.dim, device="cuda"))
-    batches = [[torch.from_numpy(array).cuda() for array in batch] for batch in problem.batches]
-    cotangent = torch.from_numpy(problem.cotangent).cuda()
+    tables = module.split_embedding_weights()
+    for at, table in enumerate(tables):
+        columns = torch.arange(table.shape[1], device="cuda")
+        for first in range(0, len(table), _BLOCK):
+            rows = torch.arange(first, min(first + _BLOCK, len(table)), device="cuda") + problem.first_row(at)
+            table[first : first + _BLOCK] = initial_weights(rows[:, None], columns)
+    batches = [
+        {
+            "indices": _on_gpu(batch.ids),
+            "offsets": _on_gpu(batch.offsets),
+            "per_sample_weights": _on_gpu(batch.weights),
+            "batch_size_per_feature_per_rank": batch.sizes.tolist() if work.ranks else None,
+        }
+        for batch in problem.batches
+    ]
+    cotangent = _on_gpu(problem.cotangent)
 
     def lookup(number: int) -> torch.Tensor:
-        return module(*batches[number % len(batches)])
+        return module(**batches[number % len(batches)])
 
-    output = lookup(0)
-    output.backward(cotangent)
-    problem.check_output(output.detach().cpu().numpy())
-    problem.check_update(lambda rows: stack[torch.from_numpy(rows).cuda()].float().cpu().numpy())
-    timed = {
-        "step": lambda number: lookup(number).backward(cotangent),
-        "loss_step": lambda number: torch.nn.functional.mse_loss(lookup(number), cotangent).backward(),
-        "forward": torch.no_grad()(lookup),
-    }
+    def step(number: int) -> torch.Tensor:
+        output = lookup(number)
+        output.backward(cotangent[: output.numel()].view_as(output))
+        return output
+
+    def loss_step(number: int) -> None:
+        output = lookup(number)
+        torch.nn.functional.mse_loss(output, cotangent[: output.numel()].view_as(output)).backward()
+
+    problem.check_output(step(0).detach().cpu().numpy())
+    problem.check_update(lambda table, rows: tables[table][_on_gpu(rows)].float().cpu().numpy())
+    timed = {"step": step, "forward": torch.no_grad()(lookup)} | (
+        {"loss_step": loss_step} if with_loss else {}
+    )
     return {
         name: measure(call, lambda _: torch.cuda.synchronize(), _profile, calls)
         for name, call in timed.items()
     }
+
+
+def _on_gpu(array: np.ndarray | None) -> Any:
+    return None if array is None else torch.from_numpy(array).cuda()
 
 
 def _profile(run: Callable[[], None]) -> list[Kernel]:

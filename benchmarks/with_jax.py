@@ -3,7 +3,7 @@
 import importlib.metadata
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ import optax
 
 import jaxembed as je
 from benchmarks.problem import EPS, LR, Problem, initial_weights
-from jaxembed.workloads.catalog import Workload
 from jaxembed.workloads.timing import measure_jax
 
 
@@ -29,40 +28,73 @@ def describe() -> dict[str, Any]:
     }
 
 
-def run_jaxembed(problem: Problem, calls: int) -> dict[str, Any]:
+class _Inputs(NamedTuple):
+    ids: je.Jagged
+    weights: jax.Array | None
+    sizes: jax.Array | None
+
+
+def run_jaxembed(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
     work = problem.workload
-    specs = [je.TableSpec(f"table{at}", rows, work.dim) for at, rows in enumerate(work.rows)]
+    specs = [
+        je.TableSpec(f"table{at}", *shape) for at, shape in enumerate(zip(work.rows, work.dims, strict=True))
+    ]
     shapes = jax.eval_shape(lambda: je.Tables.create(specs, jax.random.key(0), dtype=work.dtype))
 
-    def gradient(tables: je.Tables, ids: je.Jagged, cotangent: jax.Array) -> tuple[jax.Array, Any]:
-        return je.lookup(tables, ids), je.SparseGrad.from_cotangent(tables, ids, cotangent)
+    def lookup(tables: je.Tables, x: _Inputs) -> jax.Array:
+        if work.ranks:
+            capacity = len(problem.cotangent)
+            return je.lookup_variable_batch(tables, x.ids, x.sizes, x.weights, capacity=capacity).values
+        if work.pooled:
+            return je.lookup(tables, x.ids, x.weights)
+        return je.lookup_sequence(tables, x.ids, x.weights).values
 
-    tx = je.fused(je.optim.rowwise_adagrad(LR, EPS))
-    return _run(problem, calls, shapes, je.lookup, gradient, je.value_and_grad, tx)
+    def gradient(tables: je.Tables, x: _Inputs, cotangent: jax.Array) -> tuple[jax.Array, Any]:
+        given = cotangent if work.pooled else je.Jagged(cotangent, x.ids.offsets)
+        grads = je.SparseGrad.from_cotangent(tables, x.ids, given, x.weights, batch_sizes=x.sizes)
+        return lookup(tables, x), grads
+
+    tx = je.fused(getattr(je.optim, work.rule)(LR, eps=EPS))
+    return _run(problem, calls, shapes, lookup, gradient, je.value_and_grad if with_loss else None, tx)
 
 
-def run_plain_jax(problem: Problem, calls: int) -> dict[str, Any]:
+def run_plain_jax(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
+    """For the headline workloads."""
     work = problem.workload
-    tables, first_rows = len(work.rows), np.cumsum([0, *work.rows[:-1]])
+    tables, dim, first_rows = len(work.rows), work.dims[0], np.cumsum([0, *work.rows[:-1]])
 
-    def lookup(stack: jax.Array, ids: je.Jagged) -> jax.Array:
-        bag = jnp.cumsum(jnp.zeros(ids.capacity, jnp.int32).at[ids.offsets[1:]].add(1, mode="drop"))
-        rows = stack[ids.values + jnp.asarray(first_rows)[bag // work.batch]].astype(jnp.float32)
+    def lookup(stack: jax.Array, x: _Inputs) -> jax.Array:
+        bag = jnp.cumsum(jnp.zeros(x.ids.capacity, jnp.int32).at[x.ids.offsets[1:]].add(1, mode="drop"))
+        rows = stack[x.ids.values + jnp.asarray(first_rows)[bag // work.batch]].astype(jnp.float32)
         sums = jax.ops.segment_sum(rows, bag, tables * work.batch, indices_are_sorted=True)
-        return sums.reshape(tables, work.batch, work.dim).swapaxes(0, 1).reshape(work.batch, -1)
+        return sums.reshape(tables, work.batch, dim).swapaxes(0, 1).reshape(work.batch, -1)
 
-    def gradient(stack: jax.Array, ids: je.Jagged, cotangent: jax.Array) -> tuple[jax.Array, Any]:
-        output, pullback = jax.vjp(lambda stack: lookup(stack, ids), stack)
+    def gradient(stack: jax.Array, x: _Inputs, cotangent: jax.Array) -> tuple[jax.Array, Any]:
+        output, pullback = jax.vjp(lambda stack: lookup(stack, x), stack)
         return output, pullback(cotangent)[0]
 
-    shape = jax.ShapeDtypeStruct((sum(work.rows), work.dim), work.dtype)
-    return _run(
-        problem, calls, shape, lookup, gradient, jax.value_and_grad, je.optim.rowwise_adagrad(LR, EPS)
-    )
+    shape, tx = jax.ShapeDtypeStruct((sum(work.rows), dim), work.dtype), je.optim.rowwise_adagrad(LR, EPS)
+    return _run(problem, calls, shape, lookup, gradient, jax.value_and_grad if with_loss else None, tx)
 
 
-def _stack(work: Workload) -> jax.Array:
-    return initial_weights(jnp.arange(sum(work.rows))[:, None], jnp.arange(work.dim)).astype(work.dtype)
+@jax.jit(static_argnums=0)
+def _stack(like: jax.ShapeDtypeStruct) -> jax.Array:
+    return initial_weights(jnp.arange(like.shape[0])[:, None], jnp.arange(like.shape[1])).astype(like.dtype)
+
+
+def _inputs(problem: Problem) -> list[_Inputs]:
+    """The batches, padded to the same shapes."""
+    capacity, bags = (max(len(batch[at]) for batch in problem.batches) for at in (0, 1))
+    return [
+        _Inputs(
+            je.Jagged(
+                np.pad(ids, (0, capacity - len(ids))), np.pad(offsets, (0, bags - len(offsets)), "edge")
+            ),
+            None if weights is None else jnp.asarray(np.pad(weights, (0, capacity - len(ids)))),
+            jnp.asarray(sizes) if problem.workload.ranks else None,
+        )
+        for ids, offsets, weights, sizes in problem.batches
+    ]
 
 
 def _run(
@@ -71,23 +103,22 @@ def _run(
     shapes: Any,
     lookup: Callable[..., jax.Array],
     gradient: Callable[..., tuple[jax.Array, Any]],
-    value_and_grad: Callable[..., Any],
+    value_and_grad: Callable[..., Any] | None,
     tx: optax.GradientTransformation,
 ) -> dict[str, Any]:
-    capacity = max(len(batch.ids) for batch in problem.batches)
-    batches = [je.Jagged.from_lengths(ids, np.diff(offsets), capacity) for ids, offsets in problem.batches]
-    cotangent = jnp.asarray(problem.cotangent)
-    params = jax.tree.map(lambda _: jax.jit(_stack, static_argnums=0)(problem.workload), shapes)
+    batches, params = _inputs(problem), jax.tree.map(_stack, shapes)
+    cotangent = jnp.asarray(problem.cotangent.reshape(jax.eval_shape(lookup, params, batches[0]).shape))
     state = tx.init(params)
 
-    def loss_gradient(params: Any, ids: je.Jagged, target: jax.Array) -> tuple[jax.Array, Any]:
-        return value_and_grad(lambda params: jnp.square(lookup(params, ids) - target).mean())(params)
+    def read_rows(table: int, rows: np.ndarray) -> np.ndarray:
+        (stack,) = (x for x in jax.tree.leaves(params) if x.shape[1] == problem.workload.dims[table])
+        return np.asarray(jnp.take(stack, problem.first_row(table) + rows, axis=0), np.float32)
 
     def compile_step(
         differentiate: Callable[..., tuple[jax.Array, Any]],
     ) -> tuple[Callable[[int], Any], dict[str, Any]]:
-        def step(params: Any, state: Any, ids: je.Jagged, cotangent: jax.Array) -> tuple[Any, Any, jax.Array]:
-            result, grads = differentiate(params, ids, cotangent)
+        def step(params: Any, state: Any, x: _Inputs, cotangent: jax.Array) -> tuple[Any, Any, jax.Array]:
+            result, grads = differentiate(params, x, cotangent)
             updates, state = tx.update(grads, state, params)
             return optax.apply_updates(params, updates), state, result
 
@@ -103,11 +134,16 @@ def _run(
         costs = {"first_call_s": time.perf_counter() - start}
         if result.ndim:
             problem.check_output(np.asarray(result))
-            problem.check_update(lambda rows: np.asarray(jax.tree.leaves(params)[0][rows], np.float32))
+            problem.check_update(read_rows)
         return call, costs | {"scratch_mib": compiled.memory_analysis().temp_size_in_bytes / 2**20}
 
+    steps = {"step": gradient}
+    if value_and_grad is not None:
+        steps["loss_step"] = value_and_grad(
+            lambda params, x, target: jnp.square(lookup(params, x) - target).mean()
+        )
     results = {}
-    for name, differentiate in (("step", gradient), ("loss_step", loss_gradient)):
+    for name, differentiate in steps.items():
         call, costs = compile_step(differentiate)
         results[name] = measure_jax(call, calls) | costs
     forward = jax.jit(lookup)

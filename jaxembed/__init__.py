@@ -3,18 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxembed import optim
+from jaxembed import ops, optim
 from jaxembed.hashing import hash_ids
 from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.memory import memory_report
 from jaxembed.optim.fusion import fused, labels, optimizer
 from jaxembed.tables.autodiff import value_and_grad
 from jaxembed.tables.gradient import SparseGrad
-from jaxembed.tables.lookup import lookup, lookup_sequence
+from jaxembed.tables.lookup import lookup, lookup_sequence, lookup_variable_batch
 from jaxembed.tables.specs import FeatureSpec, TableSpec
 from jaxembed.tables.storage import Tables
 
 if TYPE_CHECKING:
-    from jaxembed import linen, nnx
+    from jaxembed import checkpoint, linen, nnx
 
 __version__ = "0.1.0"
 
@@ -25,13 +26,17 @@ __all__ = [
     "SparseGrad",
     "TableSpec",
     "Tables",
+    "checkpoint",
     "fused",
     "hash_ids",
     "labels",
     "linen",
     "lookup",
     "lookup_sequence",
+    "lookup_variable_batch",
+    "memory_report",
     "nnx",
+    "ops",
     "optim",
     "optimizer",
     "value_and_grad",
@@ -39,6 +44,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("linen", "nnx"):  # Flax takes a while to import
+    if name in ("checkpoint", "linen", "nnx"):  # Orbax and Flax take a while to import
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

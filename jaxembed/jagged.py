@@ -64,7 +64,7 @@ class Jagged:
         if capacity is None:
             return cls(values, offsets)
         if packing.is_traced(values, lengths):
-            return cls(*_concatenate([cls(values, offsets)], capacity))
+            return cls(*concatenate([cls(values, offsets)], capacity))
         packing.check_offsets(offsets, len(values))
         return cls(packing.join([np.asarray(values)[: offsets[-1]]], capacity), offsets)
 
@@ -194,7 +194,7 @@ class KeyedJagged:
                     "give every key one row per sample, empty where it has no values."
                 )
         if packing.is_traced(*held):
-            return cls(list(parts), *_concatenate([Jagged(*part) for part in parts.values()], capacity))
+            return cls(list(parts), *concatenate([Jagged(*part) for part in parts.values()], capacity))
         host = [(np.asarray(values), np.asarray(offsets)) for values, offsets in parts.values()]
         for values, offsets in host:
             packing.check_offsets(offsets, len(values))
@@ -222,7 +222,7 @@ class KeyedJagged:
             raise KeyError(f"{key!r} is not one of the keys {list(self.keys)}.")
         first = self.keys.index(key) * self.batch_size
         rows = Jagged.tree_unflatten(None, (self.values, self.offsets[first : first + self.batch_size + 1]))
-        return Jagged.tree_unflatten(None, _concatenate([rows], None))
+        return Jagged.tree_unflatten(None, concatenate([rows], None))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys)
@@ -318,7 +318,7 @@ def _kept(padded: Any, lengths: Any, padding_value: Any, xp: Any) -> Any:
     return ~is_padding.all(tuple(range(2, padded.ndim)))
 
 
-def _concatenate(parts: Sequence[Jagged], capacity: Capacity) -> tuple[jax.Array, jax.Array]:
+def concatenate(parts: Sequence[Jagged], capacity: Capacity) -> tuple[jax.Array, jax.Array]:
     """Joins the rows of `parts` on the device, closing the gaps that their padding would leave."""
     capacities = [part.capacity for part in parts]
     size = packing.choose_capacity(sum(capacities), capacity, may_overflow=True)

@@ -1,5 +1,6 @@
 """Embedding tables for Flax Linen, trained by the stock `TrainState`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import serialization
 
+from jaxembed.optim.state import FusedState
 from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.request import Ids
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
@@ -65,12 +67,18 @@ class EmbeddingBags(nn.Module):
         return lookup_sequence(self.tables, ids, weights, **options)
 
 
-def _to_state_dict(tables: Tables) -> dict[str, Any]:
-    return {"stacks": serialization.to_state_dict(tables.stacks)}
+def _register_for_serialization(kind: type, *fields: str) -> None:
+    def to_state_dict(node: Any) -> dict[str, Any]:
+        return {field: serialization.to_state_dict(getattr(node, field)) for field in fields}
+
+    def from_state_dict(target: Any, state: dict[str, Any]) -> Any:
+        values = {
+            field: serialization.from_state_dict(getattr(target, field), state[field]) for field in fields
+        }
+        return dataclasses.replace(target, **values)
+
+    serialization.register_serialization_state(kind, to_state_dict, from_state_dict)
 
 
-def _from_state_dict(target: Tables, state: dict[str, Any]) -> Tables:
-    return Tables(serialization.from_state_dict(target.stacks, state["stacks"]), target.layout)
-
-
-serialization.register_serialization_state(Tables, _to_state_dict, _from_state_dict)
+_register_for_serialization(Tables, "stacks")
+_register_for_serialization(FusedState, "step", "rounding_seed", "inner")

@@ -2,13 +2,15 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxembed import optim
 from jaxembed.tables import autodiff
 from jaxembed.tables.gradient import for_stack
 from jaxembed.tables.lookup import lookup, lookup_sequence
@@ -16,7 +18,7 @@ from jaxembed.tables.request import Ids
 from jaxembed.tables.specs import FeatureSpec, TableSpec
 from jaxembed.tables.storage import HoldsStack, Initializer, Tables, scaled_normal
 
-__all__ = ["EmbeddingBags", "TableParam", "value_and_grad"]
+__all__ = ["EmbeddingBags", "TableParam", "reset_rows", "restore", "value_and_grad"]
 
 
 class TableParam(nnx.Param, HoldsStack):
@@ -52,7 +54,9 @@ class EmbeddingBags(nnx.Module):
 
     def _hold(self, tables: Tables) -> None:
         # `nnx.Optimizer` needs a plain array in each variable.
-        self.stacks = nnx.List([TableParam(stack, layout=tables.layout) for stack in tables.stacks])
+        self.stacks = nnx.List(
+            [TableParam(x, layout=tables.layout, stack=at) for at, x in enumerate(tables.stacks)]
+        )
 
     @property
     def tables(self) -> Tables:
@@ -66,6 +70,11 @@ class EmbeddingBags(nnx.Module):
     def sequence(self, ids: Any, weights: Any = None, **options: Any) -> Any:
         """`jaxembed.lookup_sequence` on these tables."""
         return lookup_sequence(self.tables, ids, weights, **options)
+
+    def assign(self, table: str, ids: Any, rows: Any) -> None:
+        """`Tables.assign`, which changes this module."""
+        for variable, stack in zip(self.stacks, self.tables.assign(table, ids, rows).stacks, strict=True):
+            variable.set_value(stack)
 
 
 def value_and_grad(
@@ -115,6 +124,40 @@ def value_and_grad(
         return ((loss, aux) if has_aux else loss), as_state(dense_grads, by_stack).get(0, nnx.State({}))
 
     return run
+
+
+def reset_rows(
+    model: Any,
+    optimizer: nnx.Optimizer[Any],
+    ids: Mapping[str, Any],
+    key: jax.Array | None = None,
+    *,
+    init: Initializer = scaled_normal,
+) -> None:
+    """`jaxembed.optim.reset_rows`, which changes `model` and `optimizer`."""
+    params = nnx.state(model, optimizer.wrt)
+    params, state = optim.reset_rows(optimizer.tx, params, optimizer.opt_state, ids, key, init=init)
+    nnx.update(model, params)
+    nnx.update(optimizer.opt_state, nnx.state(state))
+
+
+def restore(directory: str | os.PathLike[str], target: Any, **options: Any) -> None:
+    """`jaxembed.checkpoint.restore` into `target`, such as `(model, optimizer)`, in place."""
+    from jaxembed import checkpoint  # Orbax takes a while to import
+
+    def variables(tree: Any) -> list[Any]:
+        return jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+
+    held = variables(target)
+    if others := [x for x in held if not isinstance(x, nnx.Variable)]:
+        raise TypeError(
+            f"`target` holds a {type(others[0]).__name__} outside any variable, which cannot be changed in "
+            "place. Wrap it in nnx.Variable, or use jaxembed.checkpoint.restore."
+        )
+    for variable, restored in zip(
+        held, variables(checkpoint.restore(directory, target, **options)), strict=True
+    ):
+        variable.set_value(restored.get_value())
 
 
 def _has_state(x: Any) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 type Capacity = int | Literal["bucket"] | None
@@ -119,6 +120,13 @@ def check_no_wrap(values: np.ndarray, start: int, stop: int) -> None:
             f"`values[{start + at[0]}]` is {live[at]}, which does not fit in 32 bits. "
             "Map wide ids to table rows with jaxembed.hash_ids."
         )
+
+
+def narrow_ids(ids: Any) -> jax.Array:
+    """Integer ids as int32. One that does not fit becomes negative, so a bad id."""
+    ids = jnp.asarray(ids)
+    narrow = ids.astype(jnp.int32)
+    return jnp.where(narrow == ids, narrow, -1) if ids.dtype.itemsize > 4 else narrow
 
 
 def offsets_of(lengths: Any) -> np.ndarray:

@@ -38,13 +38,15 @@ class Plan:
 
     A *stack* is one array holding all tables of one dim and dtype. A *key* numbers a row across all
     stacks, so that one sort serves them all. The output has `width` columns, and a row per sample when
-    `pooled`, else per id.
+    `pooled`, else per id. With variable batch sizes it is instead flat, as `flat_rows` rows of one unit,
+    and a `Placement` says where each bag goes.
     """
 
     slots: tuple[Slot, ...]
     shapes: tuple[tuple[int, int], ...]  # of the stacks
     width: int
     pooled: bool
+    flat_rows: int | None = None
 
     @functools.cached_property
     def first_keys(self) -> tuple[int, ...]:
@@ -76,6 +78,14 @@ class Plan:
             for s in self.slots
         ]
         return np.array(rows, np.int32)
+
+
+class Placement(NamedTuple):
+    """The bags of a lookup in which each feature has its own number of them."""
+
+    edges: jax.Array  # [slots + 1]: the first bag of each slot
+    slots: jax.Array  # [bags]
+    places: jax.Array  # [bags], as in `Entries`; -1 for a bag that is padding or does not fit
 
 
 class Entries(NamedTuple):

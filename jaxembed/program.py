@@ -107,10 +107,18 @@ class Untranslatable(Exception):
     """The rule uses something that row programs cannot express."""
 
 
+def is_narrow(dtype: Any) -> bool:
+    return str(dtype) in _NARROW_FLOATS
+
+
+def widened(dtype: Any) -> Any:
+    """The dtype in which a rule sees stored values."""
+    return jnp.float32 if is_narrow(dtype) else dtype
+
+
 def trace(rule: Rule, dim: int, arrays: Sequence[Any]) -> Any:
-    """The jaxpr of `rule(gradient, *rows)` at `PROBE_ROWS`. The gradient and the first array are float32."""
-    dtypes = [jnp.float32, *(x.dtype for x in arrays[1:])]
-    types = [jax.ShapeDtypeStruct((PROBE_ROWS, *x.shape[1:]), t) for x, t in zip(arrays, dtypes, strict=True)]
+    """The jaxpr of `rule(gradient, *rows)` at `PROBE_ROWS`."""
+    types = [jax.ShapeDtypeStruct((PROBE_ROWS, *x.shape[1:]), widened(x.dtype)) for x in arrays]
     return jax.make_jaxpr(rule)(jax.ShapeDtypeStruct((PROBE_ROWS, dim), jnp.float32), *types)
 
 
@@ -163,7 +171,7 @@ class _Translator:
     def add(
         self, op: str, operands: Sequence[Any], dtype: Any, detail: Any = None, rounds: bool = True
     ) -> _InProgram:
-        narrow = str(dtype) in _NARROW_FLOATS
+        narrow = is_narrow(dtype)
         self.steps.append(
             Step(op, tuple(map(self.step_of, operands)), "float32" if narrow else str(dtype), detail)
         )

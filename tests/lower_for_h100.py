@@ -13,19 +13,14 @@ import optax
 import jaxembed as je
 
 
-def count_kernels(dim, dtype, rule, pooling, ids_per_bag, weighted=False, sequence=False):
+def count_kernels(dim, dtype, rule, pooling, ids_per_bag, weighted=False, lookup=je.lookup):
     specs, features = [je.TableSpec("t", 10**7, dim)], [je.FeatureSpec("f", "t", pooling)]
     tables = jax.eval_shape(lambda: je.Tables.create(specs, jax.random.key(0), features, dtype))
     ids = je.Jagged.from_lengths(jnp.zeros(2**17 * ids_per_bag, int), jnp.full(2**17, ids_per_bag))
     params, tx = (tables, jnp.ones(ids.capacity) if weighted else None), je.optimizer(rule)
 
     def loss(params, ids):
-        output = (
-            je.lookup_sequence(params[0], ids, params[1]).values
-            if sequence
-            else je.lookup(params[0], ids, params[1])
-        )
-        return (output**2).sum()
+        return (lookup(params[0], ids, params[1]) ** 2).sum()
 
     def step(params, state, ids):
         updates, state = tx.update(je.value_and_grad(loss)(params, ids)[1], state, params)
@@ -35,16 +30,28 @@ def count_kernels(dim, dtype, rule, pooling, ids_per_bag, weighted=False, sequen
     return traced.lower(lowering_platforms=("cuda",)).as_text().count("@triton_kernel_call")
 
 
+def sequence(*arguments):
+    return je.lookup_sequence(*arguments).values
+
+
+def variable(tables, ids, weights):
+    return je.lookup_variable_batch(tables, ids, [[2**16, 2**16]], weights).values
+
+
 if __name__ == "__main__":
     from jaxembed.triton import launch
 
     launch.triton_call = functools.partial(launch.triton_call, compute_capability=90)
+    counting = je.optim.counter_adagrad(0.1, 1e-8, 0.1, "adagradw", rate_mode="tail_increase", halflife=9)
+    lazy = je.optim.with_lazy_decay(je.optim.adam(0.1, rowwise_bias_correction=True), 0.1, 0.1)
     counts = [
         count_kernels(128, jnp.float32, je.optim.rowwise_adagrad(0.1), "sum", 16),
         count_kernels(
             32, jnp.float16, je.optim.adam(optax.cosine_decay_schedule(0.1, 9)), "mean", 4, weighted=True
         ),
         count_kernels(1280, jnp.bfloat16, optax.lion(0.1), "sqrtn", 1),
-        count_kernels(5, jnp.bfloat16, optax.radam(0.1), "sum", 1, weighted=True, sequence=True),
+        count_kernels(5, jnp.bfloat16, optax.radam(0.1), "sum", 1, weighted=True, lookup=sequence),
+        count_kernels(128, jnp.float32, counting, "mean", 1, lookup=variable),
+        count_kernels(24, jnp.float32, je.optim.with_state_dtype(lazy), "sum", 4, lookup=variable),
     ]
     print(json.dumps(counts))

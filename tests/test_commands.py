@@ -51,9 +51,10 @@ def test_device_time_is_the_median_call():
 
 
 def test_the_benchmark_writes_json_and_a_table(tmp_path):
-    output = tmp_path / "results.json"
-    options = ["--tiny", "--workloads", "narrow", "--contenders", "jaxembed", "plain-jax", "--output", output]
-    assert "| tiny narrow |" in run_python("-m", "benchmarks", *options).stdout
+    output, names = tmp_path / "results.json", ["narrow", "adam", "weighted", "variable", "sequence"]
+    options = ["--tiny", "--workloads", *names, "--contenders", "jaxembed", "plain-jax", "--output", output]
+    table = run_python("-m", "benchmarks", *options).stdout
+    assert all(f"| tiny {name} |" in table for name in names)
     for contender in json.loads(output.read_text())["contenders"].values():
         assert contender["workloads"]["tiny narrow"]["step"]["wall_ms"] > 0
 

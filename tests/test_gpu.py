@@ -78,6 +78,27 @@ def test_large_batches(implementation, dim, batch, longest):
     assert_close((tables.stacks[0], state.inner[0]), (array + matrix.T @ cotangent, matrix.sum(0) > 0), 0)
 
 
+@pytest.mark.parametrize("dim", [8, 128])
+def test_a_rule_whose_tables_have_nearly_all_ids(dim):
+    """Its share of the grid is then too small, so programs take several turns. So do those of the lookup."""
+    rng, sizes = np.random.default_rng(0), [5, 2_000_000, 3]
+    tables = je.Tables.from_arrays({name: np.zeros((100_000, dim), "f") for name in "abc"})
+    rules = {name: je.optim.sgd(-rate) for name, rate in zip("abc", (1, 2, 3), strict=True)}
+    tx, rows = je.fused(je.optim.per_table(rules)), (100_000 * rng.random(sum(sizes)) ** 4).astype(int)
+    ids = je.Jagged.from_padded(rows[:, None])
+
+    @jax.jit
+    def step(tables, ids):
+        _, grads = je.value_and_grad(lambda t: je.lookup_variable_batch(t, ids, sizes).values.sum())(tables)
+        tables, _ = apply(tx, tables, tx.init(tables), grads)
+        return tables.stacks[0], je.lookup_variable_batch(tables, ids, sizes).values.reshape(-1, dim).min(1)
+
+    keys = rows + np.repeat([0, 100_000, 200_000], sizes)
+    expected = np.bincount(keys, minlength=300_000) * np.repeat([1, 2, 3], 100_000)
+    stack, output = step(tables, ids)
+    assert_close((stack.min(1), stack.max(1), output), (expected, expected, expected[keys]), 0)
+
+
 def test_hot_rows_are_no_slower_than_uniform_ids():
     rng, rows, batch = np.random.default_rng(0), 2_000_000, 32768
     tx, cotangent = (

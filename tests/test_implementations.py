@@ -21,6 +21,7 @@ KERNELS = {
     "locate_entries",
     "gather_rows",
     "dot_rows",
+    "find_bounds",
     "update_chunks",
     "fold_heads",
     "finish_runs",

@@ -12,11 +12,11 @@ from helpers import apply
 import jaxembed as je
 
 KEY = jax.random.key(0)
-IDS = je.KeyedJagged.from_dict({"a": [[1, 2]] * 64, "b": [[3]] * 64})
+IDS = je.KeyedJagged.from_dict({"a": [[1, 2]] * 64, "b": [[3]] * 64, "c": [[]] * 64})
 
 
 def specs(rows):
-    return [je.TableSpec("a", rows, 32), je.TableSpec("b", rows, 16)]
+    return [je.TableSpec("a", rows, 32), je.TableSpec("b", rows, 16), je.TableSpec("c", rows, 32)]
 
 
 def guarded():
@@ -60,7 +60,7 @@ def with_nnx():
 
     def build(rows):
         model = nnx.Sequential(
-            je.nnx.EmbeddingBags(specs(rows), rngs=nnx.Rngs(0)), nnx.Linear(48, 1, rngs=nnx.Rngs(0))
+            je.nnx.EmbeddingBags(specs(rows), rngs=nnx.Rngs(0)), nnx.Linear(80, 1, rngs=nnx.Rngs(0))
         )
         return nnx.split((model, nnx.Optimizer(model, tx, wrt=nnx.Param)))
 
@@ -87,6 +87,38 @@ def with_linen():
     return build, step
 
 
+def with_lazy_decay():
+    tx = je.optimizer(je.optim.with_lazy_decay(je.optim.rowwise_adagrad(0.1), 0.1, 0.1))
+
+    def step(carry, ids):
+        decay = je.optim.pending_decay(carry[1])
+        value, grads = je.value_and_grad(lambda p: (je.lookup(p["tables"], ids, decay=decay) ** 2).sum())(
+            carry[0]
+        )
+        return apply(tx, *carry, grads), value
+
+    return pure(None, tx)[0], step
+
+
+def writing_rows():
+    tx = je.optimizer(optax.adagrad(0.1))
+
+    def step(carry, ids):
+        params, state = je.optim.reset_rows(tx, *carry, {"a": ids.values, "c": ids.values}, KEY)
+        return params | {
+            "tables": params["tables"].assign("b", ids.values, jnp.ones((ids.capacity, 16)))
+        }, state
+
+    return pure(None, tx)[0], step
+
+
+BY_TABLE = je.optim.per_table(
+    {
+        "a": je.optim.with_state_dtype(je.optim.lamb(0.1)),
+        "b": None,
+        "c": je.optim.counter_adagrad(0.1, rate_mode="tail_increase"),
+    }
+)
 STEPS = {
     "pure": pure(je.value_and_grad(squares)),
     "bfloat16": pure(je.value_and_grad(squares), dtype=jnp.bfloat16),
@@ -104,6 +136,9 @@ STEPS = {
     "checkpoint": pure(je.value_and_grad(jax.checkpoint(squares))),
     "accumulated": pure(accumulated),
     "explicit": pure(explicit),
+    "rules by table": pure(je.value_and_grad(squares), je.optimizer(BY_TABLE, optax.sgd(0.1))),
+    "lazy decay": with_lazy_decay(),
+    "writing rows": writing_rows(),
     "nnx": with_nnx(),
     "linen": with_linen(),
 }

@@ -105,7 +105,7 @@ MISTAKES = {
     "missing aux": (lambda: je.value_and_grad(loss, has_aux=True)(params()), r"\(loss, aux\)"),
     "integer parameter": (lambda: je.value_and_grad(loss)(params() | {"n": 3}), r"params\['n'\]"),
     "wrong cotangent": (lambda: je.SparseGrad.from_cotangent(column(1), IDS, jnp.ones((3, 1))), r"\(2, 1\)"),
-    "decay mode": (lambda: je.optim.rowwise_adagrad(0.1, decay_mode="L2"), '"decoupled" or "l2"'),
+    "decay mode": (lambda: je.optim.rowwise_adagrad(0.1, decay_mode="L2"), "'decoupled', 'l2'"),
     "uncalled rule": (lambda: je.fused(je.optim.sgd), "must be an Optax transform"),
 }
 

@@ -1,26 +1,18 @@
-"""The fused update, against a NumPy oracle, recorded FBGEMM outputs, and dense Optax."""
+"""The fused update, against FBGEMM's CPU build, exact sums, and dense Optax."""
 
-import collections
 import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import oracle
 import pytest
 from helpers import (
-    FEATURES,
     ROOT,
     apply,
     assert_close,
-    assert_same_bits,
     column,
     explicit_step,
-    pack,
-    random_arrays,
-    random_bags,
-    random_weights,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,44 +22,6 @@ from jaxembed import program
 
 RECORDED = np.load(ROOT / "tests/fixtures/fbgemm_training.npz")
 ABOUT = json.loads(RECORDED["about"].item())
-
-
-@pytest.mark.parametrize(
-    ("rule", "options"),
-    [
-        ("sgd", {}),
-        ("adagrad", {"eps": 0.1}),
-        ("rowwise_adagrad", {}),
-        ("rowwise_adagrad", {"eps": 0.1, "weight_decay": 0.3, "decay_mode": "l2"}),
-        ("rowwise_adagrad", {"weight_decay": 0.3}),
-        ("adam", {"b1": 0.8, "b2": 0.9, "eps": 1e-3, "weight_decay": 0.3}),
-    ],
-)
-def test_rules_match_the_oracle_with_a_schedule(implementation, rule, options):
-    rng = np.random.default_rng(0)
-    arrays = random_arrays(rng)
-    tables = je.Tables.from_arrays(arrays, FEATURES)
-    tx = je.fused(
-        getattr(je.optim, rule)(lambda count: 0.2 / (count + 1), **options), implementation=implementation
-    )
-    state, step = tx.init(tables), explicit_step(tx)
-    expected = {name: array.astype(np.float64) for name, array in arrays.items()}
-    states = collections.defaultdict(lambda: collections.defaultdict(float))
-    for t in range(1, 5):
-        bags = random_bags(rng, arrays)
-        weights, cotangent = (
-            random_weights(rng, bags),
-            rng.standard_normal((3, tables.output_dim)).astype("f"),
-        )
-        tables, state = step(tables, state, pack(bags, 0), cotangent, pack(weights, np.nan))
-        for (name, row), g in oracle.row_gradients(arrays, FEATURES, bags, cotangent, weights).items():
-            expected[name][row] = getattr(oracle, rule)(
-                expected[name][row], g, states[name, row], t, 0.2 / t, **options
-            )
-    assert_close(tables.to_arrays(), expected)
-    untouched = [row for row in range(30) if ("c", row) not in states]
-    assert untouched
-    assert_same_bits(tables.to_arrays()["c"][np.array(untouched)], arrays["c"][untouched])
 
 
 @pytest.mark.parametrize("name", ABOUT["cases"])

@@ -9,19 +9,26 @@ import numpy as np
 
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.segments import row_of_each, segment_sum
-from jaxembed.plan import Divisor, Entries, Plan
+from jaxembed.plan import Divisor, Entries, Placement, Plan
 
 
 @op("locate")
-def locate(ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, *, plan: Plan) -> Entries:
+def locate(
+    ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, placement: Placement | None, *, plan: Plan
+) -> Entries:
     """Works out, for each position, the row it reads, where that goes, and with what factor."""
     bags = len(offsets) - 1
     batch = bags // len(plan.slots)
     owner = row_of_each(offsets, len(ids))
     bag = jnp.minimum(owner, bags - 1)
-    first_key, rows, column, divisor = jnp.asarray(plan.slot_table())[bag // batch].T
-    valid = (owner < bags) & (ids >= 0) & (ids < rows)
-    output_row = bag % batch if plan.pooled else jnp.arange(len(ids), dtype=jnp.int32)
+    slot = bag // batch if placement is None else placement.slots[bag]
+    first_key, rows, column, divisor = jnp.asarray(plan.slot_table())[slot].T
+    if placement is None:
+        output_row = bag % batch if plan.pooled else jnp.arange(len(ids), dtype=jnp.int32)
+        places = output_row * (plan.width // plan.unit) + column
+    else:
+        places = placement.places[bag]
+    valid = (owner < bags) & (ids >= 0) & (ids < rows) & (places >= 0)
     factors = weights
     if plan.divides:
         length = jnp.diff(jnp.clip(offsets, 0, len(ids)))[bag].astype(jnp.float32)
@@ -31,7 +38,7 @@ def locate(ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, *, pla
         factors = 1 / by if weights is None else weights / by
     return Entries(
         jnp.where(valid, first_key + ids, plan.no_key),
-        jnp.where(valid, output_row * (plan.width // plan.unit) + column, 0),
+        jnp.where(valid, places, 0),
         None if factors is None else jnp.where(valid, factors, 0),
     )
 
@@ -42,25 +49,42 @@ def pool(
     ids: jax.Array,
     offsets: jax.Array,
     weights: jax.Array | None,
+    placement: Placement | None,
     *,
     plan: Plan,
     dtype: Any,
 ) -> jax.Array:
-    """Sums the rows of each bag in float32, giving `[batch, plan.width]`."""
-    batch = (len(offsets) - 1) // len(plan.slots)
-    keys, _, factors = locate.xla(ids, offsets, weights, plan=plan)
+    """Sums the rows of each bag in float32, giving the output that `Plan` describes."""
+    keys, _, factors = locate.xla(ids, offsets, weights, placement, plan=plan)
     bag = row_of_each(offsets, len(ids))
-    blocks, columns = [], []
+    sums = {}
     for stack in plan.stacks_read:
         rows, _ = _read_rows(stacks, stack, keys, plan)
-        sums = segment_sum(rows if factors is None else rows * factors[:, None], bag, len(offsets) - 1)
+        sums[stack] = segment_sum(rows if factors is None else rows * factors[:, None], bag, len(offsets) - 1)
+    return (_side_by_side(sums, plan) if placement is None else _placed(sums, placement, plan)).astype(dtype)
+
+
+def _placed(sums_by_stack: dict[int, jax.Array], placement: Placement, plan: Plan) -> jax.Array:
+    output = jnp.zeros((plan.flat_rows, plan.unit), jnp.float32)
+    stack_of = jnp.array([slot.stack for slot in plan.slots])[placement.slots]
+    for stack, sums in sums_by_stack.items():
+        first = jnp.where((stack_of == stack) & (placement.places >= 0), placement.places, len(output))
+        rows = first[:, None] + np.arange(sums.shape[1] // plan.unit)
+        output = output.at[rows].set(sums.reshape(*rows.shape, plan.unit), mode="drop")
+    return output
+
+
+def _side_by_side(sums_by_stack: dict[int, jax.Array], plan: Plan) -> jax.Array:
+    blocks, columns = [], []
+    for stack, sums in sums_by_stack.items():
+        batch, dim = len(sums) // len(plan.slots), sums.shape[1]
         mine = [at for at, slot in enumerate(plan.slots) if slot.stack == stack]
         sums = sums.reshape(len(plan.slots), batch, -1)
         sums = sums if len(mine) == len(plan.slots) else sums[np.array(mine)]
         blocks.append(sums.swapaxes(0, 1).reshape(batch, -1))
-        columns += [plan.slots[at].column + np.arange(rows.shape[1]) for at in mine]
+        columns += [plan.slots[at].column + np.arange(dim) for at in mine]
     output, order = jnp.concatenate(blocks, axis=1), np.argsort(np.concatenate(columns))
-    return (output if (np.diff(order) == 1).all() else output[:, order]).astype(dtype)
+    return output if (np.diff(order) == 1).all() else output[:, order]
 
 
 @op("rows")

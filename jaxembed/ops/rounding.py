@@ -17,12 +17,12 @@ def scramble(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def round_stochastically(x: jax.Array, dtype: Any, rows: jax.Array, seed: jax.Array) -> jax.Array:
+def round_stochastically(x: jax.Array, dtype: Any, rows: jax.Array, seed: jax.Array, array: int) -> jax.Array:
     """Rounds `x`, the new values of `rows`, up or down with odds that keep its expected value.
 
-    The noise depends on the seed, the row and the column alone, and not on the order of the batch.
+    The noise depends on the seed, the array's number, the row and the column, not on the order of the batch.
     """
-    columns = jnp.arange(x.shape[1], dtype=jnp.uint32) * np.uint32(0x9E3779B9)
+    columns = (jnp.arange(x.shape[1], dtype=jnp.uint32) + array * x.shape[1]) * np.uint32(0x9E3779B9)
     noise = scramble(scramble(rows.astype(jnp.uint32) ^ seed)[:, None] + columns)
     if dtype == jnp.bfloat16:
         rounded = _add_and_truncate(x, noise, 16)

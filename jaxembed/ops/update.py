@@ -17,13 +17,23 @@ from jaxembed.program import RowProgram, Rule
 
 
 class RowGradient(NamedTuple):
-    """The gradient of one stack, not yet summed: the entries whose keys fall in the stack."""
+    """The gradient of a stack, or of adjacent rows of one, not yet summed: the entries with their keys."""
 
     entries: Entries  # sorted by key
     cotangent: jax.Array
     unit: int
     first_key: int
     shape: tuple[int, int]
+    sharers: int = 1  # about how many gradients have entries in this list; a hint for the kernel
+    first_row: int = 0  # within the stack
+
+    def of_rows(self, first_row: int, rows: int, sharers: int) -> "RowGradient":
+        return self._replace(
+            first_key=self.first_key + first_row,
+            shape=(rows, self.shape[1]),
+            sharers=max(sharers, self.sharers),
+            first_row=first_row,
+        )
 
 
 def sort_entries(entries: Entries) -> Entries:
@@ -48,15 +58,15 @@ def apply_rule(
 
     Args:
       gradient: also says which rows are touched.
-      rule: treats rows independently. It sees the first array, the table, in float32.
-      arrays: each has one row per row of the stack.
-      seed: a uint32 for rounding stochastically into a 16-bit table; None rounds to nearest.
+      rule: treats rows independently. It sees 16-bit floats as float32.
+      arrays: the whole stack, then any arrays with one row per row of the gradient.
+      seed: a uint32 for rounding stochastically into 16-bit rows; None rounds to nearest.
       implementation: as everywhere.
     """
     count, dim = len(gradient.entries.keys), gradient.shape[1]
     if count == 0:
         return list(arrays)
-    seed = seed if arrays[0].dtype.itemsize == 2 else None
+    seed = seed if any(program.is_narrow(x.dtype) for x in arrays) else None
     try:
         row_program, scalars = program.translate(program.trace(rule, dim, arrays))
     except program.Untranslatable:
@@ -64,7 +74,7 @@ def apply_rule(
         (sums,) = apply_rule(
             by_run, add_rows, [jnp.zeros((count, dim), jnp.float32)], implementation=implementation
         )
-        return _write(arrays, rows, rule(sums, *_read(arrays, rows)), seed)
+        return _rewrite(arrays, rows, gradient.first_row, gradient.shape[0], lambda *x: rule(sums, *x), seed)
     return update_rows(
         list(arrays),
         gradient.entries,
@@ -72,9 +82,11 @@ def apply_rule(
         scalars,
         seed,
         rule=row_program,
-        dim=dim,
+        shape=gradient.shape,
         unit=gradient.unit,
         first_key=gradient.first_key,
+        first_row=gradient.first_row,
+        sharers=gradient.sharers,
         implementation=implementation,
     )
 
@@ -82,6 +94,11 @@ def apply_rule(
 def add_rows(gradient: jax.Array, rows: jax.Array) -> list[jax.Array]:
     """The rule that accumulates a gradient."""
     return [rows + gradient]
+
+
+def densify(gradient: RowGradient, implementation: str | None) -> jax.Array:
+    zeros = jnp.zeros(gradient.shape, jnp.float32)
+    return apply_rule(gradient, add_rows, [zeros], implementation=implementation)[0]
 
 
 def squared_norm(gradient: RowGradient, implementation: str | None) -> jax.Array:
@@ -101,17 +118,19 @@ def update_rows(
     seed: jax.Array | None,
     *,
     rule: RowProgram,
-    dim: int,
+    shape: tuple[int, int],
     unit: int,
     first_key: int,
+    first_row: int,
+    sharers: int,
 ) -> list[jax.Array]:
     """`apply_rule` for a rule that has been translated."""
-    rows, runs = _number_runs(entries.keys - first_key, len(arrays[0]))
-    gradients = read_places(cotangent, entries.places, dim, unit)
+    rows, runs = _number_runs(entries.keys - first_key, shape[0])
+    gradients = read_places(cotangent, entries.places, shape[1], unit)
     if entries.factors is not None:
         gradients *= entries.factors[:, None]
     sums = segment_sum(gradients, jnp.where(runs < 0, len(rows), runs), len(rows))
-    return _write(arrays, rows, rule.run(scalars, sums, *_read(arrays, rows)), seed)
+    return _rewrite(arrays, rows, first_row, shape[0], lambda *x: rule.run(scalars, sums, *x), seed)
 
 
 def _number_runs(rows: jax.Array, height: int) -> tuple[jax.Array, jax.Array]:
@@ -130,17 +149,27 @@ def _by_run(gradient: RowGradient) -> tuple[jax.Array, RowGradient]:
     """The touched rows, and the same gradient for an array that holds just those."""
     rows, runs = _number_runs(gradient.entries.keys - gradient.first_key, gradient.shape[0])
     entries = gradient.entries._replace(keys=runs)
-    return rows, gradient._replace(entries=entries, first_key=0, shape=(len(rows), gradient.shape[1]))
+    return rows, gradient._replace(
+        entries=entries, first_key=0, first_row=0, shape=(len(rows), gradient.shape[1])
+    )
 
 
-def _read(arrays: Sequence[jax.Array], rows: jax.Array) -> list[jax.Array]:
-    table, *others = (x.at[rows].get(mode="clip") for x in arrays)
-    return [table.astype(jnp.float32), *others]
-
-
-def _write(
-    arrays: Sequence[jax.Array], rows: jax.Array, values: Sequence[jax.Array], seed: jax.Array | None
+def _rewrite(
+    arrays: Sequence[jax.Array],
+    rows: jax.Array,
+    first_row: int,
+    height: int,
+    rule: Rule,
+    seed: jax.Array | None,
 ) -> list[jax.Array]:
-    if seed is not None:
-        values = [round_stochastically(values[0], arrays[0].dtype, rows, seed), *values[1:]]
-    return [x.at[rows].set(new.astype(x.dtype), mode="drop") for x, new in zip(arrays, values, strict=True)]
+    """Passes `rows`, padded with `height`, through `rule`. In the stack they lie `first_row` further on."""
+    indices = [jnp.where(rows < height, rows + first_row, len(arrays[0])), *(rows for _ in arrays[1:])]
+    old = [x.at[index].get(mode="clip") for x, index in zip(arrays, indices, strict=True)]
+    # Every read comes before every write, or XLA copies an array whose new rows do not depend on its old.
+    new = lax.optimization_barrier(rule(*(x.astype(program.widened(x.dtype)) for x in old)))
+    written = []
+    for at, (x, index, value) in enumerate(zip(arrays, indices, new, strict=True)):
+        if seed is not None and program.is_narrow(x.dtype) and x.shape[1:] == arrays[0].shape[1:]:
+            value = round_stochastically(value.astype(jnp.float32), x.dtype, rows, seed, at)
+        written.append(x.at[index].set(value.astype(x.dtype), mode="drop"))
+    return written

@@ -1,18 +1,28 @@
 """Runs an Optax transform on just the rows that a batch touched, in place."""
 
+import collections
 import contextlib
-from typing import Any, ClassVar, NamedTuple, NoReturn
+import dataclasses
+import functools
+import itertools
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxembed import implementations, program
+from jaxembed import implementations
 from jaxembed.ops.rounding import scramble
-from jaxembed.ops.update import RowGradient, apply_rule
+from jaxembed.ops.update import RowGradient
+from jaxembed.optim import lifting
+from jaxembed.optim.assignment import PerTable, check_is_rule
+from jaxembed.optim.counters import refresh_largest_count
+from jaxembed.optim.state import FusedState, Group
 from jaxembed.packing import whole_number
 from jaxembed.tables import gradient
 from jaxembed.tables.guards import Advising
+from jaxembed.tables.search import find_stacks
+from jaxembed.tables.specs import Layout
 from jaxembed.tables.storage import HoldsStack, Tables
 
 _ONLY_TABLES = "send only tables to it, as jaxembed.optimizer(sparse=..., dense=...) does"
@@ -20,12 +30,6 @@ _ONLY_TABLES = "send only tables to it, as jaxembed.optimizer(sparse=..., dense=
 
 class _Fused(optax.GradientTransformationExtraArgs):
     """What `fused` returns, told apart so that it is not fused again."""
-
-
-class FusedState(NamedTuple):
-    step: jax.Array  # updates applied
-    seed: jax.Array  # with the step, decides stochastic rounding
-    inner: tuple[Any, ...]  # the transform's state for each leaf of the parameters
 
 
 class UpdatedTable(metaclass=Advising):
@@ -61,7 +65,7 @@ class UpdatedTable(metaclass=Advising):
 
 
 def fused(
-    tx: optax.GradientTransformation,
+    tx: optax.GradientTransformation | PerTable,
     *,
     stochastic_rounding: bool = True,
     seed: int = 0,
@@ -76,59 +80,62 @@ def fused(
     Args:
       tx: any transform that treats rows independently, such as those in `jaxembed.optim`,
         `optax.adam` or `optax.lion`. It sees one float32 `[rows, dim]` array at a time. One that mixes
-        rows is refused.
-      stochastic_rounding: whether to round stochastically into 16-bit tables, so that updates too
-        small for them still count on average.
+        rows is refused. For a rule per table, pass `jaxembed.optim.per_table(...)`.
+      stochastic_rounding: whether to round stochastically into 16-bit tables and state, so that
+        updates too small for them still count on average.
       seed: for stochastic rounding.
       implementation: "xla" or "triton"; None picks the fastest that can run.
     """
     implementations.check_name(implementation)
     seed = whole_number("seed", seed, 0) % 2**32
-    if not (hasattr(tx, "init") and hasattr(tx, "update")):
-        raise TypeError(f"`tx` must be an Optax transform, such as jaxembed.optim.sgd(0.1), but got {tx!r}.")
-    if isinstance(tx, _Fused):
+    if not isinstance(tx, PerTable):
+        check_is_rule("tx", tx)
+    assignment = tx if isinstance(tx, PerTable) else PerTable({}, tx)
+    if any(isinstance(rule, _Fused) for rule in assignment.rules):
         raise TypeError(
             "The transform is already fused; pass the plain one, such as jaxembed.optim.sgd(0.1)."
         )
-    inner = optax.with_extra_args_support(tx)
+    rules = [optax.with_extra_args_support(rule) for rule in assignment.rules]
 
     def init(params: Any) -> FusedState:
+        groups = _make_groups(params, assignment, rules)
+
+        @jax.jit  # so that no slice or float32 copy of a table is made
+        def init_groups(stacks: list[jax.Array]) -> tuple[Any, ...]:
+            parts = [stacks[g.leaf][g.span.first_row : g.span.first_row + g.span.rows] for g in groups]
+            return tuple(
+                rules[g.rule].init(x.astype(jnp.float32)) for g, x in zip(groups, parts, strict=True)
+            )
+
         stacks = jax.tree.leaves(params)
-        for stack in stacks:
-            if jnp.ndim(stack) != 2:
-                raise ValueError(
-                    f"jaxembed.fused got a parameter of shape {jnp.shape(stack)}; {_ONLY_TABLES}."
-                )
-            with contextlib.suppress(TypeError):  # it needs extra arguments, and is checked once it has them
-                _check_rows_are_independent(inner, stack.shape[1], {})
-        # Under jit the float32 copy of a 16-bit table is never made.
-        states = jax.jit(lambda stacks: tuple(inner.init(x.astype(jnp.float32)) for x in stacks))(stacks)
-        return FusedState(jnp.zeros((), jnp.int32), jnp.array(seed, jnp.uint32), states)
+        states = init_groups(stacks)
+        return FusedState(jnp.zeros((), jnp.int32), jnp.array(seed, jnp.uint32), states, groups, len(stacks))
 
     def update(grads: Any, state: FusedState, params: Any = None, **extra: Any) -> tuple[Any, FusedState]:
-        pairs = _pair_up(grads, params, implementation)
-        if len(pairs) != len(state.inner):
-            raise ValueError("`state` was made for other tables; call tx.init on the same `params`.")
+        gradients, stacks = _row_gradients(grads, params, implementation), jax.tree.leaves(params)
+        _check_state(state, [layout for layout, _ in gradients], rules)
         leaves = jax.tree.leaves(grads, is_leaf=gradient.is_sparse_grad)
         enabled = jnp.array([gradient.is_enabled(leaf) for leaf in leaves], bool).all()
-        updates, states = [], []
-        for at, ((stack, rows), stack_state) in enumerate(zip(pairs, state.inner, strict=True)):
-            noise = scramble(scramble(scramble(state.seed) + at) + state.step.astype(jnp.uint32))
-            new_stack, new_state = _update_stack(
-                inner,
-                stack,
-                stack_state,
-                rows,
-                enabled,
+        sharers = collections.Counter(group.span.owner for group in state.groups)
+        new_stacks, states = list(stacks), []
+        for at, (group, old, ready) in enumerate(
+            zip(state.groups, state.inner, _prepare(state), strict=True)
+        ):
+            span = group.span
+            noise = scramble(scramble(scramble(state.rounding_seed) + at) + state.step.astype(jnp.uint32))
+            new_stacks[group.leaf], new = lifting.update_group(
+                rules[group.rule],
+                group,
+                new_stacks[group.leaf],
+                ready,
+                gradients[group.leaf][1].of_rows(span.first_row, span.rows, sharers[span.owner]),
                 noise if stochastic_rounding else None,
                 implementation,
                 extra,
             )
-            updates.append(UpdatedTable(stack, new_stack))
-            states.append(new_state)
-        return jax.tree.unflatten(jax.tree.structure(params), updates), FusedState(
-            state.step + enabled, state.seed, tuple(states)
-        )
+            states.append(_unless_skipped(enabled, group, new, old))
+        updates = jax.tree.unflatten(jax.tree.structure(params), list(map(UpdatedTable, stacks, new_stacks)))
+        return updates, dataclasses.replace(state, step=state.step + enabled, inner=tuple(states))
 
     return _Fused(init, update)
 
@@ -143,7 +150,7 @@ def labels(tree: Any) -> Any:
 
 
 def optimizer(
-    sparse: optax.GradientTransformation,
+    sparse: optax.GradientTransformation | PerTable,
     dense: optax.GradientTransformation | None = None,
     *,
     stochastic_rounding: bool = True,
@@ -153,14 +160,18 @@ def optimizer(
     """One transform for a whole model: `fused(sparse)` for its tables and `dense` for the rest.
 
     Short for `optax.partition({"sparse": fused(sparse), "dense": dense}, labels)`. Without `dense`, the
-    rest is trained by `sparse` too, in the ordinary way. The keywords go to `fused`.
+    rest is trained by `sparse` (or by its default rule) in the ordinary way. The keywords go to `fused`.
     """
     tables = fused(sparse, stochastic_rounding=stochastic_rounding, seed=seed, implementation=implementation)
-    both = optax.partition({"sparse": tables, "dense": sparse if dense is None else dense}, labels)
+    if dense is None:
+        dense = sparse.default if isinstance(sparse, PerTable) else sparse
+    if dense is None or dense is ...:
+        dense = optax.GradientTransformation(_nothing_dense, optax.identity().update)
+    both = optax.partition({"sparse": tables, "dense": dense}, labels)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         # NNX strips the markers off a dense gradient, which would reach `dense` with no state to match.
-        if state.inner_states["sparse"].inner_state.inner and "sparse" not in jax.tree.leaves(labels(grads)):
+        if state.inner_states["sparse"].inner_state.stacks and "sparse" not in jax.tree.leaves(labels(grads)):
             _refuse_dense_gradient()
         return both.update(grads, state, params, **extra)
 
@@ -174,80 +185,72 @@ def _refuse_dense_gradient() -> NoReturn:
     )
 
 
-def _pair_up(grads: Any, params: Any, implementation: str | None) -> list[tuple[jax.Array, RowGradient]]:
-    """Each stack of `params` with its gradient."""
+def _nothing_dense(params: Any) -> optax.EmptyState:
+    if jax.tree.leaves(params):
+        raise ValueError("The parameters hold more than tables, and `sparse` has no default; pass `dense`.")
+    return optax.EmptyState()
+
+
+def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[Group, ...]:
+    stacks = find_stacks(params)
+    for at, leaf in enumerate(jax.tree.leaves(params)):
+        if at >= len(stacks) or stacks[at].leaf != at:
+            raise ValueError(f"jaxembed.fused got a parameter of shape {jnp.shape(leaf)}; {_ONLY_TABLES}.")
+    rule_of = assignment.indices(table.name for _, span in stacks for table in span.tables)
+
+    @functools.cache
+    def describe(rule: int, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
+        with contextlib.suppress(TypeError):  # it needs extra arguments, and is checked once it has them
+            lifting.check_rows_are_independent(rules[rule], dim, {})
+        return lifting.describe_state(rules[rule], dim)
+
+    return tuple(
+        Group(dataclasses.replace(span, tables=tuple(tables)), leaf, rule, *describe(rule, span.dim))
+        for leaf, span in stacks
+        for rule, tables in itertools.groupby(span.tables, lambda table: rule_of[table.name])
+        if rule is not None
+    )
+
+
+def _row_gradients(grads: Any, params: Any, implementation: str | None) -> list[tuple[Layout, RowGradient]]:
+    """The layout and the gradient of each stack of `params`."""
     if params is None:
         raise ValueError("jaxembed.fused needs the parameters: call tx.update(grads, state, params).")
     tree: Any
     leaves, tree = jax.tree.flatten(grads, is_leaf=gradient.is_sparse_grad)
     if not all(map(gradient.is_sparse_grad, leaves)):
         _refuse_dense_gradient()
-    pairs: list[tuple[jax.Array, RowGradient]] = []
+    found = []
     for leaf, tables in zip(leaves, tree.flatten_up_to(params), strict=True):
         gradient.check_belongs(leaf, tables)
-        pairs += zip(jax.tree.leaves(tables), gradient.row_gradients(leaf, implementation), strict=True)
-    return pairs
+        found += [(gradient.layout_of(leaf), rows) for rows in gradient.row_gradients(leaf, implementation)]
+    return found
 
 
-def _check_rows_are_independent(
-    tx: optax.GradientTransformationExtraArgs, dim: int, extra: dict[str, Any]
-) -> None:
-    rows = jax.ShapeDtypeStruct((program.PROBE_ROWS, dim), jnp.float32)
-    jaxpr = jax.make_jaxpr(lambda g, w: tx.update(g, tx.init(w), w, **extra))(rows, rows)
-    if mixing := next(program.mixing_primitives(jaxpr), None):
-        raise ValueError(
-            f"jaxembed.fused cannot run this transform, because it mixes rows (through `{mixing}`), as LAMB, "
-            "LARS, Adafactor and norm clipping do. Use a transform that treats each row alone; to clip, put "
-            "jaxembed.optim.clip_by_global_norm before the optimizer."
-        )
-
-
-def _update_stack(
-    tx: optax.GradientTransformationExtraArgs,
-    stack: jax.Array,
-    state: Any,
-    rows: RowGradient,
-    enabled: jax.Array,
-    seed: jax.Array | None,
-    implementation: str | None,
-    extra: dict[str, Any],
-) -> tuple[jax.Array, Any]:
-    """The new stack and state. State with a row per table row is updated sparsely; the rest is shared."""
-    dim = stack.shape[1]
-    _check_rows_are_independent(tx, dim, extra)
-    leaves, tree = jax.tree.flatten(state)
-    probed = jax.tree.leaves(
-        jax.eval_shape(tx.init, jax.ShapeDtypeStruct((program.PROBE_ROWS, dim), jnp.float32))
+def _check_state(state: FusedState, layouts: list[Layout], rules: list[Any]) -> None:
+    fits = len(layouts) == state.stacks and all(
+        layouts[group.leaf].positions == group.span.layout.positions
+        and group.rule < len(rules)
+        and lifting.describe_state(rules[group.rule], group.span.dim) == (group.names, group.by_row)
+        for group in state.groups
     )
-    by_row = [at for at, x in enumerate(probed) if x.shape[:1] == (program.PROBE_ROWS,)]
-    if len(probed) != len(leaves) or any(
-        leaves[at].shape != (len(stack), *probed[at].shape[1:]) for at in by_row
-    ):
-        raise ValueError(
-            f"`state` does not fit a table of shape {stack.shape}; make it with tx.init(params)."
-        )
+    if not fits:
+        raise ValueError("`state` was made for other tables or rules; make it with tx.init(params).")
 
-    def step(g: jax.Array, w: jax.Array, *row_state: jax.Array) -> tuple[jax.Array, list[Any]]:
-        replaced = dict(zip(by_row, row_state, strict=True))
-        change, new = tx.update(
-            g, jax.tree.unflatten(tree, [replaced.get(at, x) for at, x in enumerate(leaves)]), w, **extra
-        )
-        return (w + change).astype(jnp.float32), jax.tree.leaves(new)
 
-    def rule(*inputs: jax.Array) -> list[jax.Array]:
-        w, new = step(*inputs)
-        return [w, *(new[at] for at in by_row)]
+def _prepare(state: FusedState) -> list[Any]:
+    """Each group's state, with what its rule needs to know of all its tables."""
+    by_rule: dict[int, dict[int, Any]] = collections.defaultdict(dict)
+    for at, group in enumerate(state.groups):
+        by_rule[group.rule][at] = state.inner[at]
+    refreshed = {rule: refresh_largest_count(states) for rule, states in by_rule.items()}
+    return [refreshed[group.rule][at] for at, group in enumerate(state.groups)]
 
-    arrays = [stack, *(leaves[at] for at in by_row)]
-    new_stack, *new_by_row = apply_rule(rows, rule, arrays, seed=seed, implementation=implementation)
-    # Shared state cannot depend on the rows, so a blank row advances it.
-    blank = jnp.zeros((1, dim), jnp.float32)
-    _, shared = step(blank, blank, *(jnp.zeros((1, *x.shape[1:]), x.dtype) for x in arrays[1:]))
-    updated = dict(zip(by_row, new_by_row, strict=True))
-    return new_stack, jax.tree.unflatten(
-        tree,
-        [
-            updated[at] if at in updated else jnp.where(enabled, shared[at], old)
-            for at, old in enumerate(leaves)
-        ],
+
+def _unless_skipped(enabled: jax.Array, group: Group, new: list[jax.Array], old: Any) -> Any:
+    """The new state. A skipped step has touched no row, but would still advance what the rows share."""
+    leaves, tree = jax.tree.flatten(old)
+    pairs = enumerate(zip(new, leaves, strict=True))
+    return jax.tree.unflatten(
+        tree, [a if at in group.by_row else jnp.where(enabled, a, b) for at, (a, b) in pairs]
     )

@@ -1,4 +1,4 @@
-"""Clipping, accumulation and skipping, for gradient trees that hold `SparseGrad`s among dense arrays."""
+"""Tools for gradient trees that hold `SparseGrad`s among dense arrays."""
 
 import functools
 import operator
@@ -11,9 +11,11 @@ import optax
 from jax import lax
 
 from jaxembed.ops.update import squared_norm
-from jaxembed.optim.fusion import FusedState, UpdatedTable
+from jaxembed.optim.fusion import UpdatedTable
+from jaxembed.optim.state import FusedState
 from jaxembed.tables import gradient
 from jaxembed.tables.gradient import is_sparse_grad
+from jaxembed.tables.specs import abridge
 from jaxembed.tables.storage import Tables
 
 
@@ -81,6 +83,38 @@ def apply_if_finite(
     return optax.GradientTransformationExtraArgs(
         optax.apply_if_finite(inner, max_consecutive_errors).init, update
     )
+
+
+def first_occurrence(
+    features: Iterable[str] | None = None, *, implementation: str | None = None
+) -> optax.GradientTransformation:
+    """Gives each row the gradient of its first occurrence alone. Chain it before the optimizer.
+
+    This is FBGEMM's writeback: with `sgd(1.0)` and a gradient of `old - new`, a row becomes `new`.
+    Occurrences are ordered by lookup, then by position in the ids, whichever feature they are in.
+
+    Args:
+      features: the features that may write; the others become read-only. By default, all.
+      implementation: "xla" or "triton"; None picks the fastest that can run.
+    """
+    if isinstance(features, str):
+        raise TypeError(f"`features` must be a list of names, but got {features!r}; pass [{features!r}].")
+    names = None if features is None else tuple(features)
+
+    def update(grads: Any, state: optax.EmptyState, params: Any = None) -> tuple[Any, optax.EmptyState]:
+        known = [f.name for g in _leaves(grads) if is_sparse_grad(g) for f in gradient.layout_of(g).features]
+        if not known:
+            raise TypeError("first_occurrence got no SparseGrad; differentiate with jaxembed.value_and_grad.")
+        if unknown := [name for name in names or () if name not in known]:
+            raise ValueError(
+                f"`features` names {unknown}, but the features are {abridge(dict.fromkeys(known))}."
+            )
+        keep = functools.partial(
+            gradient.keep_first_occurrences, features=names, implementation=implementation
+        )
+        return _map(lambda g: keep(g) if is_sparse_grad(g) else g, grads), state
+
+    return optax.GradientTransformation(optax.init_empty_state, update)
 
 
 def mean_gradient(grads: Iterable[Any]) -> Any:

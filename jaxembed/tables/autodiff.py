@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxembed.ops.varying import vary_like, varying_axes
 from jaxembed.packing import is_traced
 from jaxembed.tables import gradient, tape
 from jaxembed.tables.storage import HoldsStack, Tables
@@ -40,9 +41,7 @@ def value_and_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[.
             taped = [_tape(*pair, owner) for owner, pair in enumerate(zip(leaves, primals, strict=True))]
             return split_result(fun(jax.tree.unflatten(tree, taped), *args, **kwargs), has_aux)
 
-        tokens = [
-            tape.vary_like(jnp.ones((), jnp.float32), *x.stacks) if _is_tables(x) else x for x in leaves
-        ]
+        tokens = [vary_like(jnp.ones((), jnp.float32), *x.stacks) if _is_tables(x) else x for x in leaves]
         loss, aux, grads, logs = _differentiate(loss_of, tokens)
         loss, aux, grads, logs = _finish_reading((loss, aux, grads, logs))
         for owner, tables in enumerate(leaves):
@@ -142,7 +141,7 @@ def _sparse_grad(
 
     def gather(log: tape.Log) -> tape.Log:
         # Tables that `shard_map` replicates get every shard's part, as dense parameters get a sum.
-        axes = tuple(sorted(tape.varying_axes(log.receipt) - tape.varying_axes(receipts)))
+        axes = tuple(sorted(varying_axes(log.receipt) - varying_axes(receipts)))
         return lax.all_gather(log, axes, to="invarying") if axes else log
 
     logs = [gather(log) for log in logs]
@@ -153,6 +152,6 @@ def _sparse_grad(
 
 
 def _poison_unless(whole: jax.Array, loss: jax.Array) -> jax.Array:
-    if axes := tuple(sorted(tape.varying_axes(whole) - tape.varying_axes(loss))):
+    if axes := tuple(sorted(varying_axes(whole) - varying_axes(loss))):
         whole = lax.pmin(whole.astype(jnp.int32), axes)
     return jnp.where(whole, loss, jnp.nan)

@@ -41,7 +41,7 @@ def report_bad_ids(request: Request, policy: Policy) -> Request:
 def _count(request: Request) -> jax.Array:
     """The number of bad ids of each feature."""
     ids = request.ids
-    edges = jnp.clip(request.offsets[:: request.batch], 0, len(ids))
+    edges = jnp.clip(request.feature_offsets(), 0, len(ids))
     heights = jnp.array([slot.rows for slot in request.plan.slots]).at[row_of_each(edges, len(ids))]
     bad = (ids < 0) | (ids >= heights.get(mode="clip"))
     return jnp.diff(jnp.cumulative_sum(bad.astype(jnp.int32), include_initial=True)[edges])

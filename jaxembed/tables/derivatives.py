@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxembed.ops import lookup as ops
-from jaxembed.packing import is_traced
+from jaxembed.ops import varying
+from jaxembed.ops.update import densify
 from jaxembed.tables import tape
-from jaxembed.tables.gradient import Part, densify, sorted_gradients
+from jaxembed.tables.gradient import Part, sorted_gradients
 from jaxembed.tables.request import Request
 
 
@@ -46,16 +47,13 @@ def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: st
     """The output of `request`, from stacks that are arrays or `Taped`."""
     if request.is_empty:
         return jnp.zeros(request.output_shape, dtype)
-    # `custom_vjp` fails on a NumPy array that `vmap` has wrapped. A copy, free once compiled, converts it.
-    request = jax.tree.map(lambda x: jnp.copy(x) if is_traced(x) else x, request)
+    request = varying.as_device_values(request)
     source, owner = _Source(tuple(stacks), None), None
     if taped := [stack for stack in stacks if isinstance(stack, tape.Taped)]:
         tape.expire_traces()
         source, owner = _Source(tuple(stack.unwrap() for stack in taped), taped[0].token), taped[0].owner
         request = dataclasses.replace(request, offsets=tape.force_mapped(request.offsets))
-    # Under `shard_map` each cotangent must vary as its primal does, so all are made to vary alike.
-    operands = jax.tree.leaves((source, request))
-    source, request = jax.tree.map(lambda x: tape.vary_like(x, *operands), (source, request))
+    source, request = varying.vary_alike((source, request))
     return _read(_How(dtype, tuple(stack.dtype for stack in stacks), implementation, owner), source, request)
 
 
@@ -63,7 +61,9 @@ def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: st
 def _read(how: _How, source: _Source, request: Request) -> jax.Array:
     settings = {"plan": request.plan, "dtype": how.dtype, "implementation": how.implementation}
     if request.plan.pooled:
-        return ops.pool(source.stacks, request.ids, request.offsets, request.weights, **settings)
+        return ops.pool(
+            source.stacks, request.ids, request.offsets, request.factors, request.placement, **settings
+        )
     return ops.gather(source.stacks, request.entries(how.implementation), **settings)
 
 
@@ -81,7 +81,8 @@ def _read_backward(how: _How, residuals: Any, cotangent: Any) -> tuple[Any, Any]
     for_weights = None
     if wanted.operand:
         for_weights = _weight_gradient(how, source, dataclasses.replace(request, weights=None), cotangent)
-    return (for_source, dataclasses.replace(request, ids=None, offsets=None, weights=for_weights)), logs
+    nothing: Any = None
+    return (for_source, Request(nothing, nothing, for_weights, request.plan, request.inputs)), logs
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -114,6 +115,7 @@ def _wanted(how: _How, source: Any, operand: Any) -> _Wanted:
 
 
 def _source_gradient(how: _How, wanted: _Wanted, part: Part) -> tuple[_Source, Any]:
+    part = part._replace(request=dataclasses.replace(part.request, decay=None))
     receipt, logs = (None, None) if wanted.log_key is None else tape.make_log(wanted.log_key, part)
     dense: list[Any] = [None] * len(wanted.stacks)
     if any(wanted.stacks):

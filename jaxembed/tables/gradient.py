@@ -2,17 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops import update
+from jaxembed.ops.segments import run_ends
 from jaxembed.plan import Entries
 from jaxembed.tables.guards import Advising, Seal
-from jaxembed.tables.request import Ids, Request, check_addressable, make_request
+from jaxembed.tables.request import Ids, Request, check_addressable, make_request, make_variable_request
 from jaxembed.tables.specs import Layout
 from jaxembed.tables.storage import Tables
 
@@ -56,15 +59,18 @@ class SparseGrad(metaclass=Advising):
         weights: Any = None,
         *,
         features: Iterable[str] | None = None,
+        batch_sizes: Any = None,
     ) -> "SparseGrad":
         """The gradient of `tables`, given that of a lookup's output.
 
         Args:
           tables: as given to the lookup.
           ids: as given to the lookup.
-          cotangent: an array for `lookup`; a `Jagged` or `KeyedJagged` for `lookup_sequence`.
+          cotangent: an array for `lookup`; a `Jagged` or `KeyedJagged` for `lookup_sequence`; for
+            `lookup_variable_batch`, a `Jagged` or just its values.
           weights: as given to the lookup.
           features: as given to the lookup.
+          batch_sizes: as given to `lookup_variable_batch`.
 
         >>> tables = Tables.from_arrays({"item": jnp.zeros((3, 1))})
         >>> ids = Jagged.from_lists([[0, 2], [2]])
@@ -73,8 +79,14 @@ class SparseGrad(metaclass=Advising):
         Array([ 1.,  0., 11.], dtype=float32)
         """
         pooled = not isinstance(cotangent, Jagged | KeyedJagged)
-        request = make_request(tables, ids, weights, features, pooled)
         values = jnp.asarray(cotangent if pooled else cotangent.values)
+        if batch_sizes is None:
+            request = make_request(tables, ids, weights, features, pooled)
+        elif values.ndim != 1:
+            raise ValueError(f"With `batch_sizes`, `cotangent` must be flat, but has shape {values.shape}.")
+        else:
+            request, _, _ = make_variable_request(tables, ids, batch_sizes, weights, features, len(values))
+            values = jnp.pad(values, (0, -len(values) % request.plan.unit)).reshape(request.output_shape)
         if values.shape != request.output_shape:
             raise ValueError(
                 f"`cotangent` has shape {values.shape}, but the lookup's output has {request.output_shape}. "
@@ -86,7 +98,7 @@ class SparseGrad(metaclass=Advising):
 
     def to_dense(self, *, implementation: str | None = None) -> Any:
         """The same gradient as float32 `Tables`, or for an NNX `TableParam`, as an array."""
-        stacks = tuple(densify(rows, implementation) for rows in row_gradients(self, implementation))
+        stacks = tuple(update.densify(rows, implementation) for rows in row_gradients(self, implementation))
         return Tables(stacks, self._layout) if self._only is None else stacks[0]
 
     def __add__(self, other: Any) -> "SparseGrad":
@@ -180,16 +192,12 @@ def sorted_gradients(
     plan = parts[0].request.plan
     entries, cotangent = _merge(parts, implementation)
     entries = update.sort_entries(entries)
-    for stack in {stack for part in parts for stack in part.request.plan.stacks_read}:
+    read = {stack for part in parts for stack in part.request.plan.stacks_read}
+    for stack in read:
         gradients[stack] = update.RowGradient(
-            entries, cotangent, plan.unit, plan.first_keys[stack], shapes[stack]
+            entries, cotangent, plan.unit, plan.first_keys[stack], shapes[stack], len(read)
         )
     return gradients
-
-
-def densify(gradient: update.RowGradient, implementation: str | None) -> jax.Array:
-    zeros = jnp.zeros(gradient.shape, jnp.float32)
-    return update.apply_rule(gradient, update.add_rows, [zeros], implementation=implementation)[0]
 
 
 def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
@@ -209,6 +217,42 @@ def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
     if factors is not None:
         bad |= ~jnp.isfinite(factors)
     return ~(bad & (keys != plan.no_key)).any()
+
+
+def keep_first_occurrences(
+    gradient: SparseGrad, features: Container[str] | None, implementation: str | None
+) -> SparseGrad:
+    """Turns into bad ids all but the first of each row's ids in `features`."""
+    parts = [_only_features(part, features) for part in gradient._parts]
+    if not parts:
+        return gradient
+    (keys, _, _), _ = _merge([_map_weights(lambda _: None, part) for part in parts], implementation)
+    keys, order = lax.sort_key_val(keys, lax.iota(jnp.int32, len(keys)))
+    first = jnp.zeros(len(keys), bool).at[order].set(jnp.roll(run_ends(keys), 1), unique_indices=True)
+    masks = jnp.split(first, np.cumsum([part.request.ids.size for part in parts[:-1]], dtype=int))
+    kept = [
+        Part(cotangent, dataclasses.replace(x, ids=jnp.where(mask.reshape(x.ids.shape), x.ids, -1)))
+        for (cotangent, x), mask in zip(parts, masks, strict=True)
+    ]
+    return dataclasses.replace(gradient, _parts=tuple(kept))
+
+
+def layout_of(gradient: SparseGrad) -> Layout:
+    return gradient._layout
+
+
+def _only_features(part: Part, features: Container[str] | None) -> Part:
+    """The part in which every id of other features is bad."""
+    request = part.request
+    slots = tuple(
+        slot
+        if features is None or (feature is not None and feature.name in features)
+        else slot._replace(rows=0)
+        for slot, feature in zip(request.plan.slots, request.inputs, strict=True)
+    )
+    return part._replace(
+        request=dataclasses.replace(request, plan=dataclasses.replace(request.plan, slots=slots))
+    )
 
 
 def _stacks(gradient: SparseGrad) -> Sequence[int]:

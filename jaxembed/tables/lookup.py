@@ -1,4 +1,4 @@
-"""The two lookups."""
+"""The lookups."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,9 +8,11 @@ import jax.numpy as jnp
 
 from jaxembed import implementations
 from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.packing import Capacity
 from jaxembed.tables.bad_ids import Policy, report_bad_ids
+from jaxembed.tables.decay import PendingDecay, with_decay
 from jaxembed.tables.derivatives import read
-from jaxembed.tables.request import Ids, Request, make_request
+from jaxembed.tables.request import Ids, Request, make_request, make_variable_request
 from jaxembed.tables.storage import Tables, float_dtype
 
 
@@ -22,6 +24,7 @@ def lookup(
     features: Iterable[str] | None = None,
     output_dtype: Any = jnp.float32,
     bad_ids: Policy = "skip",
+    decay: PendingDecay | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Pools the rows of each bag, for all features at once.
@@ -38,6 +41,7 @@ def lookup(
       bad_ids: an id that is negative or past its table adds nothing and trains nothing, but counts in
         its bag's divisor. "skip" says nothing; "warn" and "error" name the feature and the count, at
         the price of a call to the host.
+      decay: from `jaxembed.optim.pending_decay`, for tables trained with lazy weight decay.
       implementation: "xla" or "triton"; None picks the fastest that can run.
 
     Returns:
@@ -48,7 +52,7 @@ def lookup(
     Array([6., 0., 9.], dtype=float32)
     """
     request = make_request(tables, ids, weights, features, pooled=True)
-    return _run(tables, request, output_dtype, bad_ids, implementation)
+    return _run(tables, request, output_dtype, bad_ids, decay, implementation)
 
 
 def lookup_sequence[T: (Jagged, KeyedJagged)](
@@ -59,6 +63,7 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
     features: Iterable[str] | None = None,
     output_dtype: Any = jnp.float32,
     bad_ids: Policy = "skip",
+    decay: PendingDecay | None = None,
     implementation: str | None = None,
 ) -> T:
     """Replaces each id by its row, without pooling.
@@ -74,13 +79,55 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
     [[[1.0], [5.0]], [], [[9.0]]]
     """
     request = make_request(tables, ids, weights, features, pooled=False)
-    rows = _run(tables, request, output_dtype, bad_ids, implementation)
+    rows = _run(tables, request, output_dtype, bad_ids, decay, implementation)
     return jax.tree.unflatten(jax.tree.structure(ids), [rows, ids.offsets])
 
 
+def lookup_variable_batch(
+    tables: Tables,
+    ids: Jagged,
+    batch_sizes: Any,
+    weights: Any = None,
+    *,
+    capacity: Capacity = None,
+    features: Iterable[str] | None = None,
+    output_dtype: Any = jnp.float32,
+    bad_ids: Policy = "skip",
+    decay: PendingDecay | None = None,
+    implementation: str | None = None,
+) -> Jagged:
+    """`lookup` for features that each have their own number of bags, from each of several ranks.
+
+    Args:
+      tables: as in `lookup`, as are the arguments not listed here.
+      ids: the bags, ordered by feature, rank, sample. Any after the last are padding.
+      batch_sizes: `[features, ranks]` integers, or `[features]` for one rank. They may be traced, so
+        that one compiled step serves any sizes.
+      capacity: the size of the output. Required when `batch_sizes` is traced; `offsets[-1] > capacity`
+        then means that bags were left out.
+
+    Returns:
+      A `Jagged` with a row for each rank and feature, in that order, holding its `[batch size, dim]`
+      block flattened. So `values` is FBGEMM's output.
+
+    >>> tables = Tables.from_arrays({"user": jnp.array([[1.0, 2.0]]), "item": jnp.array([[5.0], [9.0]])})
+    >>> lookup_variable_batch(tables, Jagged.from_lists([[0], [0], [1], [0, 1]]), [1, 3]).to_lists()
+    [[1.0, 2.0], [5.0, 9.0, 14.0]]
+    """
+    request, blocks, size = make_variable_request(tables, ids, batch_sizes, weights, features, capacity)
+    output = _run(tables, request, output_dtype, bad_ids, decay, implementation)
+    return Jagged.tree_unflatten(None, (output.ravel()[:size], blocks))
+
+
 def _run(
-    tables: Tables, request: Request, output_dtype: Any, bad_ids: Policy, implementation: str | None
+    tables: Tables,
+    request: Request,
+    output_dtype: Any,
+    bad_ids: Policy,
+    decay: Any,
+    implementation: str | None,
 ) -> jax.Array:
     implementations.check_name(implementation)
     dtype = float_dtype("output_dtype", output_dtype)
-    return read(tables.stacks, report_bad_ids(request, bad_ids), dtype, implementation)
+    request = with_decay(report_bad_ids(request, bad_ids), tables.layout, decay, implementation)
+    return read(tables.stacks, request, dtype, implementation)

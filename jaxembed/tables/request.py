@@ -13,7 +13,9 @@ from jaxembed import packing
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops import lookup as ops
 from jaxembed.ops.segments import row_of_each, segment_sum, spread
-from jaxembed.plan import UNREAD, Divisor, Entries, Plan, Slot
+from jaxembed.packing import narrow_ids
+from jaxembed.plan import UNREAD, Divisor, Entries, Placement, Plan, Slot
+from jaxembed.tables import batch_sizes as sizing
 from jaxembed.tables.specs import FeatureSpec, Layout, abridge
 from jaxembed.tables.storage import Tables, float_dtype
 
@@ -39,21 +41,39 @@ class Request:
     weights: jax.Array | None
     plan: Plan = dataclasses.field(metadata={"static": True})
     inputs: Inputs = dataclasses.field(metadata={"static": True})
+    placement: Placement | None = None  # for variable batch sizes
+    decay: jax.Array | None = None  # scales each id's row as it is read, but not that row's gradient
 
     @property
-    def batch(self) -> int:
-        return (self.offsets.shape[-1] - 1) // len(self.inputs)
+    def bags(self) -> int:
+        return self.offsets.shape[-1] - 1
 
     @property
     def output_shape(self) -> tuple[int, int]:
-        return (self.batch if self.plan.pooled else self.ids.shape[-1], self.plan.width)
+        if self.plan.flat_rows is not None:
+            return self.plan.flat_rows, self.plan.width
+        return (self.bags // len(self.inputs) if self.plan.pooled else self.ids.shape[-1], self.plan.width)
 
     @property
     def is_empty(self) -> bool:
-        return self.batch == 0 or self.ids.size == 0
+        return 0 in (self.bags, self.ids.size, self.output_shape[0])
+
+    @property
+    def factors(self) -> jax.Array | None:
+        """What each id's row is multiplied by, before its bag's divisor."""
+        if self.decay is None:
+            return self.weights
+        return self.decay if self.weights is None else self.weights * self.decay
+
+    def feature_offsets(self) -> jax.Array:
+        """Where each input's ids start, and where the last one's stop."""
+        if self.placement is None:
+            return self.offsets[:: self.bags // len(self.inputs)]
+        return self.offsets[self.placement.edges]
 
     def entries(self, implementation: str | None) -> Entries:
-        return ops.locate(self.ids, self.offsets, self.weights, plan=self.plan, implementation=implementation)
+        operands = (self.ids, self.offsets, self.factors, self.placement)
+        return ops.locate(*operands, plan=self.plan, implementation=implementation)
 
 
 def make_request(
@@ -70,18 +90,45 @@ def make_request(
             "Pass every feature's bags in turn, or a KeyedJagged, or choose features with `features=`."
         )
     plan = _plan(tables.layout, inputs, outputs, pooled, weights is not None)
-    values, offsets = jnp.asarray(ids.values), jnp.asarray(ids.offsets, jnp.int32)
-    if values.dtype.itemsize > 4:
-        values = jnp.where(values.astype(jnp.int32) == values, values.astype(jnp.int32), -1)
-    if not pooled and batch:
-        offsets = offsets[::batch]
-    if weights is not None:
-        weights = _flat_weights(weights, ids)
-        if pooled and batch and any(f.pooling in _DIVIDED_BY_WEIGHTS for f in outputs):
-            weights = _normalize(weights, offsets, inputs)
-    request = Request(values.astype(jnp.int32), offsets, weights, plan, inputs)
+    offsets = jnp.asarray(ids.offsets, jnp.int32)
+    offsets = offsets[::batch] if batch and not pooled else offsets
+    request = Request(narrow_ids(ids.values), offsets, None, plan, inputs)
     check_addressable(request.output_shape[0] * plan.width, plan.unit)
-    return request
+    return _with_weights(request, weights, ids)
+
+
+def make_variable_request(
+    tables: Tables, ids: Ids, batch_sizes: Any, weights: Any, features: Iterable[str] | None, capacity: Any
+) -> tuple[Request, jax.Array, int]:
+    """The request for `lookup_variable_batch`, the offsets of the output's blocks, and its capacity."""
+    _check_tables(tables)
+    _check_ids(ids)
+    if isinstance(ids, KeyedJagged):
+        raise TypeError(
+            "`ids` is a KeyedJagged, whose keys all have one batch size. Pass a Jagged of every feature's "
+            "bags in turn, as from Jagged.from_lists(user_bags + item_bags)."
+        )
+    inputs, outputs = _match(tables.layout, ids, features, pooled=True)
+    plan = _plan(tables.layout, inputs, outputs, True, weights is not None)
+    dims, bags = tuple(plan.shapes[slot.stack][1] for slot in plan.slots), len(ids.offsets) - 1
+    sizes, capacity = sizing.check(batch_sizes, dims, bags, capacity)
+    placement, blocks = sizing.place(sizes, dims, plan.unit, bags, capacity)
+    slots = tuple(slot._replace(column=0) for slot in plan.slots)
+    plan = dataclasses.replace(plan, slots=slots, width=plan.unit, flat_rows=-(-capacity // plan.unit))
+    # The bags after the last are emptied, so that their ids and weights are ordinary padding.
+    offsets = jnp.asarray(ids.offsets, jnp.int32)[jnp.minimum(jnp.arange(bags + 1), placement.edges[-1])]
+    request = Request(narrow_ids(ids.values), offsets, None, plan, inputs, placement)
+    return _with_weights(request, weights, ids), blocks, capacity
+
+
+def _with_weights(request: Request, weights: Any, ids: Ids) -> Request:
+    if weights is None:
+        return request
+    weights = _flat_weights(weights, ids)
+    divided = any(f is not None and f.pooling in _DIVIDED_BY_WEIGHTS for f in request.inputs)
+    if request.plan.pooled and request.bags and divided:
+        weights = _normalize(weights, request)
+    return dataclasses.replace(request, weights=weights)
 
 
 def check_addressable(size: int, unit: int) -> None:
@@ -196,14 +243,15 @@ def _flat_weights(weights: Any, ids: Ids) -> jax.Array:
     return jnp.asarray(weights, jnp.float32)
 
 
-def _normalize(weights: jax.Array, offsets: jax.Array, inputs: Inputs) -> jax.Array:
+def _normalize(weights: jax.Array, request: Request) -> jax.Array:
     """Divides the weights of "weighted_mean" and "sqrtn" bags by their total or their norm."""
-    bags = len(offsets) - 1
+    offsets, inputs, bags = request.offsets, request.inputs, request.bags
 
     def bags_with(pooling: str) -> jax.Array:
-        return jnp.repeat(
-            np.array([f is not None and f.pooling == pooling for f in inputs]), bags // len(inputs)
-        )
+        slots = jnp.array([f is not None and f.pooling == pooling for f in inputs])
+        if request.placement is None:
+            return jnp.repeat(slots, bags // len(inputs))
+        return slots[request.placement.slots]
 
     by_norm = bags_with("sqrtn")
     divided = by_norm | bags_with("weighted_mean")

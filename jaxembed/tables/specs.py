@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self, get_args
 
@@ -105,8 +106,47 @@ class Layout:
             heights[stack] += table.rows
         return positions
 
+    def position(self, argument: str, name: Any) -> tuple[TableSpec, int, int]:
+        """`positions[name]`, for a name that a user gave."""
+        if not isinstance(name, str) or name not in self.positions:
+            raise ValueError(f"`{argument}` names {name!r}, but the tables are {abridge(self.positions)}.")
+        return self.positions[name]
+
     def __repr__(self) -> str:
         return f"Layout(tables={abridge(table.name for table in self.tables)})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Span:
+    """Adjacent tables of one stack."""
+
+    owner: str  # the path of their `Tables` in the parameters
+    layout: Layout
+    tables: tuple[TableSpec, ...]
+
+    @property
+    def stack(self) -> int:
+        return self.layout.positions[self.tables[0].name][1]
+
+    @property
+    def first_row(self) -> int:
+        return self.layout.positions[self.tables[0].name][2]
+
+    @property
+    def rows(self) -> int:
+        return sum(table.rows for table in self.tables)
+
+    @property
+    def dim(self) -> int:
+        return self.tables[0].dim
+
+    def slices(self) -> list[tuple[TableSpec, slice]]:
+        """Each table, with its rows in an array that covers the span."""
+        edges = itertools.pairwise([0, *itertools.accumulate(table.rows for table in self.tables)])
+        return [(table, slice(*edge)) for table, edge in zip(self.tables, edges, strict=True)]
+
+    def __repr__(self) -> str:
+        return f"Span({abridge(table.name for table in self.tables)})"
 
 
 def abridge(names: Iterable[str], most: int = 12) -> str:

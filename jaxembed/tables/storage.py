@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxembed.packing import as_numbers
+from jaxembed.tables.rows import checked_ids, put_rows
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
 
 type Initializer = Callable[[jax.Array, tuple[int, int], Any], jax.Array]
@@ -30,6 +31,27 @@ def float_dtype(argument: str, dtype: Any) -> np.dtype:
 def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
     """The default initializer: normal, with rows of length about 1."""
     return jax.random.normal(key, shape, dtype) / shape[1] ** 0.5
+
+
+def check_key(key: Any) -> jax.Array:
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"`key` must be a JAX random key, but got {key!r}; pass jax.random.key(seed).")
+    return key
+
+
+def table_keys(key: jax.Array, tables: Iterable[TableSpec]) -> jax.Array:
+    """A key for each table, which depends on its name."""
+    digests = b"".join(hashlib.blake2b(table.name.encode(), digest_size=4).digest() for table in tables)
+    return jax.vmap(lambda name: jax.random.fold_in(key, name))(np.frombuffer(digests, "<u4"))
+
+
+def initial_rows(keys: jax.Array, rows: jax.Array, dim: int, init: Initializer) -> jax.Array:
+    """Fresh float32 rows, given each one's number and the key of its table."""
+
+    def make_row(key: jax.Array, row: jax.Array) -> jax.Array:
+        return init(jax.random.fold_in(key, row), (1, dim), jnp.float32).reshape(dim)
+
+    return jax.vmap(make_row)(keys, rows)
 
 
 class HoldsStack:
@@ -80,9 +102,7 @@ class Tables:
             normal with standard deviation `dim ** -0.5`.
         """
         layout = Layout.build(specs, features)
-        if not hasattr(key, "dtype"):
-            raise TypeError(f"`key` must be a JAX random key, but got {key!r}; pass jax.random.key(seed).")
-        dtype = float_dtype("dtype", dtype)
+        key, dtype = check_key(key), float_dtype("dtype", dtype)
         return cls(tuple(_create_stack(key, tables, dtype, init) for tables in layout.members), layout)
 
     @classmethod
@@ -103,6 +123,27 @@ class Tables:
             # A slice of everything is the stack itself, which the next step may donate.
             arrays[name] = rows.copy() if rows.shape == self.stacks[stack].shape else rows
         return arrays
+
+    def assign(self, table: str, ids: Any, rows: Any) -> Self:
+        """Tables in which rows `ids` of `table` hold `rows`. Under `jit` with donation, it works in place.
+
+        Of equal ids the first wins. Entries of -1 are padding. Other bad ids are an error, or under
+        `jit`, skipped.
+
+        >>> tables = Tables.from_arrays({"item": jnp.zeros((3, 1))})
+        >>> tables.assign("item", [2, 0, 2], [[5], [6], [7]]).to_arrays()["item"].ravel()
+        Array([6., 0., 5.], dtype=float32)
+        """
+        spec, stack, first_row = self.layout.position("table", table)
+        ids, values = checked_ids("ids", ids, spec), _as_table("rows", rows)
+        if values.shape != (len(ids), spec.dim):
+            raise ValueError(
+                f"`rows` has shape {values.shape}; "
+                f"pass a row of table {table!r} for each id: {(len(ids), spec.dim)}."
+            )
+        stacks = list(self.stacks)
+        stacks[stack] = put_rows(stacks[stack], first_row, ids, jnp.asarray(values))
+        return dataclasses.replace(self, stacks=tuple(stacks))
 
     @property
     def specs(self) -> tuple[TableSpec, ...]:
@@ -136,17 +177,14 @@ def _create_stack(key: jax.Array, tables: tuple[TableSpec, ...], dtype: Any, ini
     starts = np.cumsum([0, *(table.rows for table in tables)], dtype=np.int32)
     height = int(starts[-1])
     block = min(max(_BLOCK // dim, 1), height)
-    digests = b"".join(hashlib.blake2b(table.name.encode(), digest_size=4).digest() for table in tables)
-    table_keys = jax.vmap(lambda name: jax.random.fold_in(key, name))(np.frombuffer(digests, "<u4"))
-
-    def make_row(row: jax.Array) -> jax.Array:
-        table = jnp.searchsorted(starts, row, side="right") - 1
-        row_key = jax.random.fold_in(table_keys[table], row - jnp.asarray(starts)[table])
-        return init(row_key, (1, dim), jnp.float32).reshape(dim).astype(dtype)
+    keys = table_keys(key, tables)
 
     def fill(index: jax.Array, stack: jax.Array) -> jax.Array:
         first = jnp.minimum(index * block, height - block)  # the last block overlaps the one before
-        return lax.dynamic_update_slice_in_dim(stack, jax.vmap(make_row)(first + jnp.arange(block)), first, 0)
+        rows = first + jnp.arange(block)
+        table = jnp.searchsorted(starts, rows, side="right") - 1
+        values = initial_rows(keys[table], rows - jnp.asarray(starts)[table], dim, init)
+        return lax.dynamic_update_slice_in_dim(stack, values.astype(dtype), first, 0)
 
     return lax.fori_loop(0, -(-height // block), fill, jnp.zeros((height, dim), dtype))
 

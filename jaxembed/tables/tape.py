@@ -18,6 +18,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jaxembed.ops.varying import vary_like
 from jaxembed.tables.gradient import Part
 from jaxembed.tables.guards import Seal
 
@@ -123,16 +124,6 @@ def retracing() -> Iterator[None]:
 def expire_traces() -> None:
     if (contexts := _contexts.get()) is not None:
         contexts.enter_context(_generation(next(_counter)))
-
-
-def varying_axes(x: Any) -> frozenset[Any]:
-    """The mesh axes over which `x` differs, under `shard_map`."""
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def vary_like(x: jax.Array, *others: Any) -> jax.Array:
-    missing = frozenset().union(*map(varying_axes, others)) - varying_axes(x)
-    return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
 def force_mapped(x: jax.Array) -> jax.Array:

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.plan import Entries, Plan
+from jaxembed.plan import Entries, Placement, Plan
 from jaxembed.triton.launch import launch
+from jaxembed.triton.search import PROBES, narrow, top_stride
 
 _BLOCK = 256
-_PROBES = 32
 
 
 @triton.jit
@@ -20,25 +20,8 @@ def divide_by_length(x: tl.tensor, divisor: tl.tensor, length: tl.tensor) -> tl.
 
 
 @triton.jit
-def _narrow(
-    offsets: tl.tensor,
-    position: tl.tensor,
-    low: tl.tensor,
-    stride: tl.tensor,
-    bags: int,
-    PROBES: tl.constexpr,
-) -> tl.tensor:
-    """The last of the bags `low, low + stride, ...` that starts at or before `position`."""
-    step = tl.arange(0, PROBES) * stride
-    inside = step < bags - low
-    passed = inside & (tl.load(offsets + low + step, inside, 0) <= position)
-    return low + tl.max(tl.where(passed, step, 0))
-
-
-@triton.jit
-def _describe(slots: tl.tensor, bag: tl.tensor, batch: int, BLOCK: tl.constexpr) -> tl.tuple:
-    """The first bag, first key, height and column of the slot that `bag` is in, for each position."""
-    slot = bag // batch
+def _describe(slots: tl.tensor, slot: tl.tensor, batch: int, BLOCK: tl.constexpr) -> tl.tuple:
+    """The first bag, first key, height and column of `slot`, for each position."""
     about = slots + slot * 4
     each = tl.zeros((BLOCK,), tl.int32)
     return each + slot * batch, each + tl.load(about), each + tl.load(about + 1), each + tl.load(about + 2)
@@ -50,11 +33,13 @@ def locate_entries(
     offsets: tl.tensor,
     weights: tl.tensor,
     slots: tl.tensor,
+    bag_slots: tl.tensor,
+    bag_places: tl.tensor,
     capacity: int,
     bags: int,
     batch: int,
     no_key: int,
-    top_stride: int,
+    first_stride: int,
     keys: tl.tensor,
     places: tl.tensor,
     factors: tl.tensor,
@@ -72,10 +57,10 @@ def locate_entries(
     # A wide search brackets the whole block in a few rounds; a binary one then places each position.
     low = first * 0
     high = first * 0
-    stride = first * 0 + top_stride
+    stride = first * 0 + first_stride
     while stride > 0:
-        low = _narrow(offsets, first, low, stride, bags, PROBES)
-        high = _narrow(offsets, first + BLOCK - 1, high, stride, bags, PROBES)
+        low = narrow(offsets, first, low, stride, bags, PROBES)
+        high = narrow(offsets, first + BLOCK - 1, high, stride, bags, PROBES)
         stride = stride // PROBES
     bag = low + tl.zeros((BLOCK,), tl.int32)
     span = high - low + 1
@@ -86,42 +71,51 @@ def locate_entries(
 
     start = tl.load(offsets + bag)
     end = tl.load(offsets + bag + 1)
-    if low // batch == high // batch:  # as nearly always; it saves a division and three loads per position
-        first_bag, first_key, height, column = _describe(slots, low, batch, BLOCK)
+    if bag_slots is not None:
+        slot = tl.load(bag_slots + bag)
+        first_bag, first_key, height, column = _describe(slots, slot, batch, BLOCK)
+        place = tl.load(bag_places + bag)
     else:
-        first_bag, first_key, height, column = _describe(slots, bag, batch, BLOCK)
-    valid = (start <= position) & (position < end) & (row >= 0) & (row < height)
-    if POOLED:
-        output_row = bag - first_bag
-    else:
-        output_row = position
+        slot = bag // batch
+        if (
+            low // batch == high // batch
+        ):  # as nearly always; it saves a division and three loads per position
+            first_bag, first_key, height, column = _describe(slots, low // batch, batch, BLOCK)
+        else:
+            first_bag, first_key, height, column = _describe(slots, slot, batch, BLOCK)
+        if POOLED:
+            place = (bag - first_bag) * ROW_UNITS + column
+        else:
+            place = position * ROW_UNITS
+    valid = (start <= position) & (position < end) & (row >= 0) & (row < height) & (place >= 0)
     tl.store(keys + position, tl.where(valid, first_key + row, no_key), exists)
-    tl.store(places + position, tl.where(valid, output_row * ROW_UNITS + column, 0), exists)
+    tl.store(places + position, tl.where(valid, place, 0), exists)
     if factors is not None:
         factor = valid.to(tl.float32)
         if weights is not None:
             factor = tl.load(weights + position, valid, 0.0)
         if DIVIDES:
             length = tl.minimum(end, capacity) - tl.maximum(start, 0)
-            factor = divide_by_length(factor, tl.load(slots + bag // batch * 4 + 3), length)
+            factor = divide_by_length(factor, tl.load(slots + slot * 4 + 3), length)
         tl.store(factors + position, factor, exists)
 
 
-def locate(ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, *, plan: Plan) -> Entries:
+def locate(
+    ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, placement: Placement | None, *, plan: Plan
+) -> Entries:
     capacity, bags = len(ids), len(offsets) - 1
-    top_stride = 1
-    while top_stride * _PROBES < bags:
-        top_stride *= _PROBES
     reads = {
         "ids": ids,
         "offsets": offsets,
         "weights": weights,
         "slots": jnp.asarray(plan.slot_table()),
+        "bag_slots": placement and placement.slots,
+        "bag_places": placement and placement.places,
         "capacity": capacity,
         "bags": bags,
         "batch": bags // len(plan.slots),
         "no_key": plan.no_key,
-        "top_stride": top_stride,
+        "first_stride": top_stride(bags),
     }
     writes = dict.fromkeys(("keys", "places"), jax.ShapeDtypeStruct((capacity,), jnp.int32))
     if weights is not None or plan.divides:
@@ -138,6 +132,6 @@ def locate(ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, *, pla
         POOLED=plan.pooled,
         DIVIDES=plan.divides,
         BLOCK=_BLOCK,
-        PROBES=_PROBES,
+        PROBES=PROBES,
     )
     return Entries(keys, places, factors[0] if factors else None)

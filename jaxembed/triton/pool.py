@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.plan import Plan
+from jaxembed.plan import Placement, Plan
 from jaxembed.triton import tuning
 from jaxembed.triton.lanes import lanes_from, within
 from jaxembed.triton.launch import launch
@@ -30,6 +30,8 @@ def pool_bags(
     offsets: tl.tensor,
     weights: tl.tensor,
     features: tl.tensor,
+    edges: tl.tensor,
+    places: tl.tensor,
     capacity: int,
     batch: int,
     output: tl.tensor,
@@ -47,17 +49,23 @@ def pool_bags(
     about = features + tl.program_id(0) // blocks * 5
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     in_row = (column < DIM) | (DIM % COLUMNS == 0)
-    bags = offsets + tl.load(about) * batch
+    if edges is None:
+        first = tl.load(about) * batch
+        size = batch
+        turns = TURNS
+    else:  # `batch` is only typical, so a feature with more bags takes more turns
+        first = tl.load(edges + tl.load(about))
+        size = tl.load(edges + tl.load(about) + 1) - first
+        turns = tl.cdiv(size, blocks * LANES)
+    bags = offsets + first
     table = stack + tl.load(about + 1).to(tl.int64) * DIM + column
     height = tl.load(about + 2)
     target = output + tl.load(about + 3).to(tl.int64) * UNIT + column
 
-    for turn in range(TURNS):
-        sample = lanes_from((tl.program_id(0) % blocks * TURNS + turn) * LANES, LANES)
-        start = tl.minimum(tl.maximum(tl.load(bags + sample, sample < batch, 0), 0), capacity)
-        length = (
-            tl.minimum(tl.maximum(tl.load(bags + sample + 1, sample < batch, 0), start), capacity) - start
-        )
+    for turn in range(turns):
+        sample = lanes_from((tl.program_id(0) % blocks * turns + turn) * LANES, LANES)
+        start = tl.minimum(tl.maximum(tl.load(bags + sample, sample < size, 0), 0), capacity)
+        length = tl.minimum(tl.maximum(tl.load(bags + sample + 1, sample < size, 0), start), capacity) - start
         longest = length
         if LANES > 1:
             longest = tl.max(length)
@@ -83,7 +91,11 @@ def pool_bags(
         if DIVIDES:
             total = divide_by_length(total, tl.load(about + 4), length)
         result = total.to(output.dtype.element_ty)
-        tl.store(target + sample.to(tl.int64) * WIDTH, result, within(sample, batch) & in_row)
+        if edges is None:
+            tl.store(target + sample.to(tl.int64) * WIDTH, result, within(sample, size) & in_row)
+        else:
+            place = tl.load(places + first + sample, sample < size, -1)
+            tl.store(target + place.to(tl.int64) * UNIT, result, within(place, 2**31 - 1) & in_row)
 
 
 def pool(
@@ -91,13 +103,16 @@ def pool(
     ids: jax.Array,
     offsets: jax.Array,
     weights: jax.Array | None,
+    placement: Placement | None,
     *,
     plan: Plan,
     dtype: Any,
 ) -> jax.Array:
     bags = len(offsets) - 1
-    batch = bags // len(plan.slots)
+    batch = triton.cdiv(bags, len(plan.slots))
     output: Any = jax.ShapeDtypeStruct((batch, plan.width), dtype)
+    if placement is not None:
+        output = jnp.zeros((plan.flat_rows, plan.width), dtype)
     for index in plan.stacks_read:  # each launch fills its own columns
         stack = stacks[index]
         dim = stack.shape[1]
@@ -119,6 +134,8 @@ def pool(
                 "offsets": offsets,
                 "weights": weights,
                 "features": jnp.array(features, jnp.int32),
+                "edges": placement and placement.edges,
+                "places": placement and placement.places,
                 "capacity": len(ids),
                 "batch": batch,
             },

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 WARP = 32
+_FULL_GRID = 4096  # about as many one-warp programs as are resident at once
 MAX_UPDATE_DIM = 16384  # one program holds a whole row of every array in registers
 
 
@@ -50,6 +51,11 @@ def update_config(dim: int, entries: int) -> UpdateConfig:
     # Long chunks leave fewer runs unfinished, but a small batch needs short ones to fill the GPU.
     chunk = 64 if entries >= 2**21 else 32 if entries >= 2**17 else 16
     return UpdateConfig(1, chunk, 4 if columns <= 4096 else 1, finish, min(max(columns // 256, 1), 16))
+
+
+def shared_grid(blocks: int, sharers: int) -> int:
+    """Programs for a launch whose share of `blocks` is unknown: an equal one, but enough to fill the GPU."""
+    return min(blocks, max(-(-blocks // sharers), _FULL_GRID))
 
 
 def rows_per_program(columns: int) -> int:

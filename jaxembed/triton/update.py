@@ -1,6 +1,7 @@
 """The fused update: sum the gradient of each distinct row and apply the rule, in place, without atomics.
 
-The sorted entries are cut into equal chunks, so that a hot row is shared out like any other work.
+The sorted entries are cut into equal chunks, so that a hot row is shared out like any other work. How
+many belong to these rows is known on the device alone, so the programs of a grid take turns at them.
 
 1. `update_chunks` walks each chunk and updates the rows whose run of entries lies wholly inside it.
    Of a run that crosses an edge it saves the sum: the chunk's *head* if the run began earlier, its
@@ -19,19 +20,39 @@ import triton
 import triton.language as tl
 
 from jaxembed.plan import Entries
-from jaxembed.program import RowProgram
+from jaxembed.program import RowProgram, is_narrow
 from jaxembed.triton import rules, tuning
 from jaxembed.triton.lanes import lanes_from, within
 from jaxembed.triton.launch import launch
 from jaxembed.triton.rounding import round_stochastically
+from jaxembed.triton.search import bounds_of
 
 _GROUP = 32  # chunks
 
 
 @triton.jit
 def _row_at(keys: tl.tensor, position: tl.tensor, count: int, first_key: int) -> tl.tensor:
-    """The row of the entry at `position`. It is outside the stack for other stacks, padding and no entry."""
+    """The row of the entry at `position`. It is negative where there is none."""
     return tl.load(keys + position, (position >= 0) & (position < count), -1) - first_key
+
+
+@triton.jit
+def _exists(row: tl.tensor) -> tl.tensor:
+    return within(row, 2**31 - 1)
+
+
+@triton.jit
+def _start_and_count(bounds: tl.tensor) -> tl.tuple:
+    return tl.load(bounds), tl.load(bounds + 1) - tl.load(bounds)
+
+
+@triton.jit
+def _from_row(arrays: tl.tuple, first_row: int, DIM: tl.constexpr) -> tl.tuple:
+    """Moves the stack's pointer to the row at which the other arrays start."""
+    moved = (arrays[0] + tl.cast(first_row, tl.int64) * DIM,)
+    for i in tl.static_range(1, len(arrays)):
+        moved = moved + (arrays[i],)
+    return moved
 
 
 @triton.jit
@@ -68,6 +89,7 @@ def _update_rows(
     RULE: tl.constexpr,
     DIM: tl.constexpr,
     WIDE: tl.constexpr,
+    ROUNDED: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
     new = RULE((gradient,) + old, scalars, column < DIM)
@@ -75,8 +97,10 @@ def _update_rows(
         tl.debug_barrier()  # every warp reads a per-row number before one of them overwrites it
     for i in tl.static_range(len(arrays)):
         value = new[i]
-        if i == 0 and seed is not None:
-            value = round_stochastically(value, arrays[0].dtype.element_ty, row, column, tl.load(seed))
+        if (ROUNDED >> i) & 1:
+            value = round_stochastically(
+                value, arrays[i].dtype.element_ty, row, column + i * DIM, tl.load(seed)
+            )
         value = value.to(arrays[i].dtype.element_ty)
         if (WIDE >> i) & 1:
             tl.store(arrays[i] + row.to(tl.int64) * DIM + column, value, mask & (column < DIM))
@@ -105,15 +129,16 @@ def update_chunks(
     cotangent: tl.tensor,
     scalars: tl.tensor,
     seed: tl.tensor,
-    count: int,
+    bounds: tl.tensor,
     first_key: int,
-    height: int,
+    first_row: int,
     arrays: tl.tuple,
     heads: tl.tensor,
     tails: tl.tensor,
     RULE: tl.constexpr,
     DIM: tl.constexpr,
     WIDE: tl.constexpr,
+    ROUNDED: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
     WARPS: tl.constexpr,
@@ -121,70 +146,73 @@ def update_chunks(
     LANES: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0) * (LANES * CHUNK)
-    lowest = _row_at(keys, first, count, first_key)
-    highest = _row_at(keys, tl.minimum(first + LANES * CHUNK, count) - 1, count, first_key)
-    if (lowest >= height) | (highest < 0):
-        return
+    skipped, count = _start_and_count(bounds)
+    keys += skipped
+    places += skipped
+    if factors is not None:
+        factors += skipped
+    arrays = _from_row(arrays, first_row, DIM)
 
-    chunk = lanes_from(tl.program_id(0) * LANES, LANES)
-    column = tl.arange(0, COLUMNS)[None, :]
-    start = chunk * CHUNK
-    inherited = _row_at(keys, start - 1, count, first_key)
-    row = _row_at(keys, start, count, first_key)
-    has_head = within(row, height) & (row == inherited)
-    following, at = _load_entries(keys, places, start, count, first_key, UNROLL)
-    total = tl.zeros((LANES, COLUMNS), tl.float32)
-    head = tl.zeros((LANES, COLUMNS), tl.float32)
+    for block in range(tl.program_id(0), tl.cdiv(count, LANES * CHUNK), tl.num_programs(0)):
+        chunk = lanes_from(block * LANES, LANES)
+        column = tl.arange(0, COLUMNS)[None, :]
+        start = chunk * CHUNK
+        inherited = _row_at(keys, start - 1, count, first_key)
+        row = _row_at(keys, start, count, first_key)
+        has_head = _exists(row) & (row == inherited)
+        following, at = _load_entries(keys, places, start, count, first_key, UNROLL)
+        total = tl.zeros((LANES, COLUMNS), tl.float32)
+        head = tl.zeros((LANES, COLUMNS), tl.float32)
 
-    for done in range(0, CHUNK, UNROLL):
-        rows = (row,) + following
-        gradients = ()
-        scales = ()
-        olds = ()
-        finishes = ()
-        # All loads are issued before any is used, the next round's entries among them.
-        for u in tl.static_range(UNROLL):
-            mine = within(rows[u], height)
-            source = cotangent + at[u].to(tl.int64) * UNIT + column
-            # Each id of a bag reads the same cotangent, so that should outlast table rows in the cache.
-            gradient = tl.load(source, mine & (column < DIM), 0.0, eviction_policy="evict_last")
-            gradients = gradients + (gradient,)
-            if factors is not None:
-                scales = scales + (tl.load(factors + start + done + u, mine, 0.0),)
-            finishes = finishes + (mine & (rows[u] != rows[u + 1]) & (rows[u] != inherited),)
-            olds = olds + (_load_rows(arrays, rows[u], finishes[u], column, DIM, WIDE),)
-        following, at = _load_entries(keys, places, start + done + UNROLL, count, first_key, UNROLL)
-        row = rows[UNROLL]
+        for done in range(0, CHUNK, UNROLL):
+            rows = (row,) + following
+            gradients = ()
+            scales = ()
+            olds = ()
+            finishes = ()
+            # All loads are issued before any is used, the next round's entries among them.
+            for u in tl.static_range(UNROLL):
+                mine = _exists(rows[u])
+                source = cotangent + at[u].to(tl.int64) * UNIT + column
+                # Each id of a bag reads the same cotangent, so that should outlast table rows in the cache.
+                gradient = tl.load(source, mine & (column < DIM), 0.0, eviction_policy="evict_last")
+                gradients = gradients + (gradient,)
+                if factors is not None:
+                    scales = scales + (tl.load(factors + start + done + u, mine, 0.0),)
+                finishes = finishes + (mine & (rows[u] != rows[u + 1]) & (rows[u] != inherited),)
+                olds = olds + (_load_rows(arrays, rows[u], finishes[u], column, DIM, WIDE),)
+            following, at = _load_entries(keys, places, start + done + UNROLL, count, first_key, UNROLL)
+            row = rows[UNROLL]
 
-        for u in tl.static_range(UNROLL):
-            if factors is not None:
-                total += gradients[u].to(tl.float32) * scales[u]
-            else:
-                total += gradients[u].to(tl.float32)
-            ends = rows[u] != rows[u + 1]
-            if LANES > 1 or ends:
-                _update_rows(
-                    arrays,
-                    olds[u],
-                    total,
-                    rows[u],
-                    finishes[u],
-                    column,
-                    scalars,
-                    seed,
-                    RULE,
-                    DIM,
-                    WIDE,
-                    WARPS,
-                )
-                head = tl.where(ends & (rows[u] == inherited), total, head)
-                total = tl.where(ends, 0.0, total)
+            for u in tl.static_range(UNROLL):
+                if factors is not None:
+                    total += gradients[u].to(tl.float32) * scales[u]
+                else:
+                    total += gradients[u].to(tl.float32)
+                ends = rows[u] != rows[u + 1]
+                if LANES > 1 or ends:
+                    _update_rows(
+                        arrays,
+                        olds[u],
+                        total,
+                        rows[u],
+                        finishes[u],
+                        column,
+                        scalars,
+                        seed,
+                        RULE,
+                        DIM,
+                        WIDE,
+                        ROUNDED,
+                        WARPS,
+                    )
+                    head = tl.where(ends & (rows[u] == inherited), total, head)
+                    total = tl.where(ends, 0.0, total)
 
-    goes_on = within(row, height) & (row == _row_at(keys, start + CHUNK - 1, count, first_key))
-    saved = chunk.to(tl.int64) * DIM + column
-    tl.store(heads + saved, tl.where(row == inherited, total, head), has_head & (column < DIM))
-    tl.store(tails + saved, total, goes_on & (row != inherited) & (column < DIM))
+        goes_on = _exists(row) & (row == _row_at(keys, start + CHUNK - 1, count, first_key))
+        saved = tl.cast(chunk, tl.int64) * DIM + column
+        tl.store(heads + saved, tl.where(row == inherited, total, head), has_head & (column < DIM))
+        tl.store(tails + saved, total, goes_on & (row != inherited) & (column < DIM))
 
 
 @triton.jit
@@ -217,9 +245,8 @@ def _sum_run(
 def fold_heads(
     keys: tl.tensor,
     heads: tl.tensor,
-    count: int,
+    bounds: tl.tensor,
     first_key: int,
-    height: int,
     groups: tl.tensor,
     DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -227,13 +254,16 @@ def fold_heads(
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0) * GROUP
-    row = _row_at(keys, first * CHUNK, count, first_key)
-    if within(row, height) & (row == _row_at(keys, first * CHUNK - 1, count, first_key)):
-        limit = tl.minimum(first + GROUP, (count + CHUNK - 1) // CHUNK)
-        total = _sum_run(heads, first, limit, keys, row + first_key, DIM, COLUMNS, CHUNK, TILE)
-        column = tl.arange(0, COLUMNS)[None, :]
-        tl.store(groups + tl.program_id(0).to(tl.int64) * DIM + column, total, column < DIM)
+    skipped, count = _start_and_count(bounds)
+    keys += skipped
+    for block in range(tl.program_id(0), tl.cdiv(count, GROUP * CHUNK), tl.num_programs(0)):
+        first = block * GROUP
+        row = _row_at(keys, first * CHUNK, count, first_key)
+        if _exists(row) & (row == _row_at(keys, first * CHUNK - 1, count, first_key)):
+            limit = tl.minimum(first + GROUP, (count + CHUNK - 1) // CHUNK)
+            total = _sum_run(heads, first, limit, keys, row + first_key, DIM, COLUMNS, CHUNK, TILE)
+            column = tl.arange(0, COLUMNS)[None, :]
+            tl.store(groups + tl.cast(block, tl.int64) * DIM + column, total, column < DIM)
 
 
 @triton.jit
@@ -244,13 +274,14 @@ def finish_runs(
     groups: tl.tensor,
     scalars: tl.tensor,
     seed: tl.tensor,
-    count: int,
+    bounds: tl.tensor,
     first_key: int,
-    height: int,
+    first_row: int,
     arrays: tl.tuple,
     RULE: tl.constexpr,
     DIM: tl.constexpr,
     WIDE: tl.constexpr,
+    ROUNDED: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
     WARPS: tl.constexpr,
@@ -258,35 +289,42 @@ def finish_runs(
     TILE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    chunk = tl.program_id(0) * LANES + tl.arange(0, LANES)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    row = _row_at(keys, chunk * CHUNK + CHUNK - 1, count, first_key)
-    has_tail = (
-        within(row, height)
-        & (row == _row_at(keys, chunk * CHUNK + CHUNK, count, first_key))
-        & (row != _row_at(keys, chunk * CHUNK - 1, count, first_key))
-    )
-    is_long = has_tail & (row == _row_at(keys, chunk * CHUNK + 2 * CHUNK, count, first_key))
-    old = _load_rows(arrays, row, has_tail, column, DIM, WIDE)
-    saved = chunk.to(tl.int64) * DIM + column
-    total = tl.load(tails + saved, has_tail & (column < DIM), 0.0)
-    total += tl.load(heads + saved + DIM, has_tail & ~is_long & (column < DIM), 0.0)
+    skipped, count = _start_and_count(bounds)
+    keys += skipped
+    arrays = _from_row(arrays, first_row, DIM)
 
-    # Runs with several heads are taken in turn: the heads up to the next group, then those of the groups.
-    chunks = (count + CHUNK - 1) // CHUNK
-    owner = tl.max(tl.where(is_long, chunk, -1))
-    while owner >= 0:
-        key = tl.load(keys + owner * CHUNK + CHUNK)
-        group = owner // GROUP + 1
-        rest = _sum_run(
-            heads, owner + 1, tl.minimum(group * GROUP, chunks), keys, key, DIM, COLUMNS, CHUNK, TILE
+    for block in range(tl.program_id(0), tl.cdiv(count, LANES * CHUNK), tl.num_programs(0)):
+        chunk = block * LANES + tl.arange(0, LANES)[:, None]
+        column = tl.arange(0, COLUMNS)[None, :]
+        row = _row_at(keys, chunk * CHUNK + CHUNK - 1, count, first_key)
+        has_tail = (
+            _exists(row)
+            & (row == _row_at(keys, chunk * CHUNK + CHUNK, count, first_key))
+            & (row != _row_at(keys, chunk * CHUNK - 1, count, first_key))
         )
-        rest += _sum_run(
-            groups, group, (chunks + GROUP - 1) // GROUP, keys, key, DIM, COLUMNS, GROUP * CHUNK, TILE
+        is_long = has_tail & (row == _row_at(keys, chunk * CHUNK + 2 * CHUNK, count, first_key))
+        old = _load_rows(arrays, row, has_tail, column, DIM, WIDE)
+        saved = tl.cast(chunk, tl.int64) * DIM + column
+        total = tl.load(tails + saved, has_tail & (column < DIM), 0.0)
+        total += tl.load(heads + saved + DIM, has_tail & ~is_long & (column < DIM), 0.0)
+
+        # Runs with several heads are taken in turn: the heads up to the next group, then those of the groups.
+        chunks = (count + CHUNK - 1) // CHUNK
+        owner = tl.max(tl.where(is_long, chunk, -1))
+        while owner >= 0:
+            key = tl.load(keys + owner * CHUNK + CHUNK)
+            group = owner // GROUP + 1
+            rest = _sum_run(
+                heads, owner + 1, tl.minimum(group * GROUP, chunks), keys, key, DIM, COLUMNS, CHUNK, TILE
+            )
+            rest += _sum_run(
+                groups, group, (chunks + GROUP - 1) // GROUP, keys, key, DIM, COLUMNS, GROUP * CHUNK, TILE
+            )
+            total += tl.where(chunk == owner, rest, 0.0)
+            owner = tl.max(tl.where(is_long & (chunk < owner), chunk, -1))
+        _update_rows(
+            arrays, old, total, row, has_tail, column, scalars, seed, RULE, DIM, WIDE, ROUNDED, WARPS
         )
-        total += tl.where(chunk == owner, rest, 0.0)
-        owner = tl.max(tl.where(is_long & (chunk < owner), chunk, -1))
-    _update_rows(arrays, old, total, row, has_tail, column, scalars, seed, RULE, DIM, WIDE, WARPS)
 
 
 def update_rows(
@@ -297,10 +335,13 @@ def update_rows(
     seed: jax.Array | None,
     *,
     rule: RowProgram,
-    dim: int,
+    shape: tuple[int, int],
     unit: int,
     first_key: int,
+    first_row: int,
+    sharers: int,
 ) -> list[jax.Array]:
+    height, dim = shape
     if dim > tuning.MAX_UPDATE_DIM:
         raise NotImplementedError(
             f"the Triton update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}."
@@ -313,18 +354,28 @@ def update_rows(
     def sums(rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, dim), jnp.float32)
 
-    reads = {"keys": entries.keys, "count": count, "first_key": first_key, "height": len(arrays[0])}
-    shape = {"warps": config.warps, "DIM": dim, "COLUMNS": columns, "CHUNK": config.chunk}
+    reads = {
+        "keys": entries.keys,
+        "bounds": bounds_of(entries.keys, first_key, height),
+        "first_key": first_key,
+    }
+    sizes = {"warps": config.warps, "DIM": dim, "COLUMNS": columns, "CHUNK": config.chunk}
     grouping = {"GROUP": _GROUP, "TILE": min(max(1024 * config.warps // columns, 1), _GROUP // 2)}
-    rule_reads = {"scalars": rules.pack_scalars(scalars), "seed": None if seed is None else seed.reshape(1)}
+    rule_reads = {
+        "scalars": rules.pack_scalars(scalars),
+        "seed": None if seed is None else seed.reshape(1),
+        "first_row": first_row,
+    }
+    wide = sum((x.shape[1:] == (dim,)) << i for i, x in enumerate(arrays))
     rule_constants = {
         "RULE": rules.as_function(rule),
-        "WIDE": sum((x.shape[1:] == (dim,)) << i for i, x in enumerate(arrays)),
+        "WIDE": wide,
+        "ROUNDED": 0 if seed is None else wide & sum(is_narrow(x.dtype) << i for i, x in enumerate(arrays)),
         "WARPS": config.warps,
     }
     updated, heads, tails = launch(
         update_chunks,
-        triton.cdiv(chunks, config.lanes),
+        tuning.shared_grid(triton.cdiv(chunks, config.lanes), sharers),
         reads={
             **reads,
             **rule_reads,
@@ -333,7 +384,7 @@ def update_rows(
             "cotangent": cotangent,
         },
         writes={"arrays": tuple(arrays), "heads": sums(chunks), "tails": sums(chunks)},
-        **shape,
+        **sizes,
         **rule_constants,
         UNIT=unit,
         LANES=config.lanes,
@@ -341,18 +392,18 @@ def update_rows(
     )
     (groups,) = launch(
         fold_heads,
-        group_count,
+        tuning.shared_grid(group_count, sharers),
         reads={**reads, "heads": heads},
         writes={"groups": sums(group_count)},
-        **shape,
+        **sizes,
         **grouping,
     )
     (updated,) = launch(
         finish_runs,
-        triton.cdiv(chunks, config.finish),
+        tuning.shared_grid(triton.cdiv(chunks, config.finish), sharers),
         reads={**reads, **rule_reads, "heads": heads, "tails": tails, "groups": groups},
         writes={"arrays": updated},
-        **shape,
+        **sizes,
         **rule_constants,
         **grouping,
         LANES=config.finish,

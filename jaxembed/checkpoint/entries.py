@@ -1,0 +1,100 @@
+"""Cuts a pytree into the named arrays that a checkpoint holds. The names are part of the stored format."""
+
+import collections
+import urllib.parse
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxembed.optim.state import Group, fused_states, groups_in
+from jaxembed.tables.search import find_stacks, path_name
+
+
+class Entry(NamedTuple):
+    """One stored array: a whole leaf, or one table's rows of a leaf."""
+
+    leaf: int
+    path: str  # of the leaf, of its `Tables`, or of its `FusedState`
+    rows: slice | None = None
+    table: str | None = None
+    group: Group | None = None  # for the state of a fused rule, with
+    field: str | None = None  # the name of this part of it
+
+    @property
+    def key(self) -> str:
+        """Escaped, so that no name can collide with another or mean anything to the storage."""
+        if self.table is None:
+            parts = ["array", self.path]
+        elif self.group is None:
+            parts = ["table", self.path, self.table]
+        else:
+            parts = ["state", self.path, self.group.span.owner, self.table, str(self.field)]
+        return ":".join(urllib.parse.quote(part, safe="").replace(".", "%2E") for part in parts)
+
+    def __str__(self) -> str:
+        if self.table is None:
+            return f"the array {self.path!r}"
+        table = f"table {self.table!r}" + (f" in {self.path!r}" if self.path and not self.group else "")
+        return table if self.group is None else f"the optimizer state {self.field!r} of {table}"
+
+
+def entries_of(argument: str, tree: Any) -> list[Entry]:
+    """The entries of `tree`. Those of one leaf are in the order of their rows."""
+    entries = [
+        Entry(leaf, span.owner, rows, table.name)
+        for leaf, span in find_stacks(tree)
+        for table, rows in span.slices()
+    ]
+    # What a group's tables share, such as Adam's step, is stored with each, so any of them can bring it back.
+    entries += [
+        Entry(leaf, path, rows if at in group.by_row else None, table.name, group, field)
+        for path, group, leaves in groups_in(tree)
+        for at, (leaf, field) in enumerate(zip(leaves, group.names, strict=True))
+        for table, rows in group.span.slices()
+    ]
+    named = {entry.leaf for entry in entries}
+    seeds = {leaf + 1 for _, leaf, _ in fused_states(tree)}
+    for leaf, (path, value) in enumerate(jax.tree.leaves_with_path(tree)):
+        name = path_name(path)
+        if not (
+            is_number(value) or isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+        ) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSUTMm"):
+            raise TypeError(
+                f"`{argument}` holds {value!r:.60} at {name!r}; keep only arrays and numbers in it."
+            )
+        if "rounding_seed" in name.split("/") and leaf not in seeds:
+            raise TypeError(
+                f"`{argument}` holds optimizer state that has lost its tables' names, at {name!r}. "
+                "Pass the optimizer itself, and not its nnx.state or state dict."
+            )
+        if leaf not in named:
+            entries.append(Entry(leaf, name))
+    counts = collections.Counter(entry.key for entry in entries)
+    if twice := [entry for entry in entries if counts[entry.key] > 1]:
+        raise ValueError(f"`{argument}` has two places that are both named {twice[0].path!r}; rename one.")
+    return entries
+
+
+def feature_orders(tree: Any) -> dict[str, list[str]]:
+    """For each `Tables`, the order of the features in its output."""
+    return {span.owner: [f.name for f in span.layout.features] for _, span in find_stacks(tree)}
+
+
+def is_number(leaf: Any) -> bool:
+    return isinstance(leaf, bool | int | float) and not isinstance(leaf, np.generic)
+
+
+def is_key(leaf: Any) -> bool:
+    return not is_number(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def describe(entry: Entry, leaf: Any) -> dict[str, Any]:
+    """What the manifest says of an entry. A Python number has no dtype."""
+    shape = [] if is_number(leaf) else list(leaf.shape)
+    if entry.rows is not None:
+        shape[0] = entry.rows.stop - entry.rows.start
+    about = {"shape": shape, "dtype": None if is_number(leaf) else str(leaf.dtype)}
+    return about | (
+        {"owner": entry.path, "table": entry.table} if entry.table is not None and not entry.group else {}
+    )

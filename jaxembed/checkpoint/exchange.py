@@ -1,0 +1,192 @@
+"""Tables as safetensors files, with one tensor per table."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import pathlib
+import re
+import tempfile
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge
+from jaxembed.tables.storage import Tables
+
+type Path = str | os.PathLike[str]
+
+FORMAT = 1
+_METADATA = "jaxembed"
+_TORCHREC = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
+_FLOATS = ("F64", "F32", "BF16", "F16")
+
+
+def save_safetensors(path: Path, tables: Tables, *, key: str = "{name}") -> None:
+    """Writes each table as one tensor. An existing file is replaced only once the new one is whole.
+
+    Args:
+      path: the file.
+      tables: their order and features are stored too, as metadata that other programs ignore.
+      key: the name of a table's tensor. TorchRec's is like "embedding_bags.{name}.weight".
+    """
+    if not isinstance(tables, Tables):
+        raise TypeError(
+            f"`tables` must be a Tables, but got {type(tables).__name__}; for NNX, pass bags.tables."
+        )
+    keys, path = _keys(key, tables.specs), pathlib.Path(path).expanduser()
+    if "__metadata__" in keys.values():
+        raise ValueError('safetensors reserves the name "__metadata__"; pass a `key` like "{name}.weight".')
+    if not path.parent.is_dir() or path.is_dir():
+        raise FileNotFoundError(f"`path` is {path}, but must name a file in a folder that exists.")
+    stacks = [np.ascontiguousarray(stack) for stack in jax.device_get(tables.stacks)]
+    tensors = {
+        keys[name]: stacks[stack][first : first + table.rows]
+        for name, (table, stack, first) in tables.layout.positions.items()
+    }
+    features = [dataclasses.asdict(feature) for feature in tables.features]
+    about = {"format": FORMAT, "tables": list(keys.items()), "features": features}
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
+        draft = pathlib.Path(folder, "draft")
+        draft.touch()
+        mode = (path if path.exists() else draft).stat().st_mode  # safetensors makes its files private
+        safetensors.numpy.save_file(tensors, draft, {_METADATA: json.dumps(about)})
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(path)
+
+
+def load_safetensors(
+    path: Path | Iterable[Path],
+    specs: Iterable[TableSpec] | None = None,
+    features: Iterable[FeatureSpec] | None = None,
+    *,
+    key: str | None = None,
+) -> Tables:
+    """Reads tables from a file of `save_safetensors`, or from a PyTorch or TorchRec state dict.
+
+    Args:
+      path: a file, or a list of the files of one sharded state dict.
+      specs: the tables to read, in order; a missing one or a wrong shape is an error. By default: what
+        `save_safetensors` wrote; else every `embedding_bags.<name>.weight` and `embeddings.<name>.weight`;
+        else every tensor. Other programs' files record no order, so those tables are sorted by name.
+      features: as in `Tables.create`. Without `specs`, the default is what `save_safetensors` stored.
+      key: the name of a table's tensor, like "sparse.{name}.weight". By default it is `<name>`, or ends
+        in `<name>.weight`.
+
+    Returns:
+      Tables that keep 16-bit dtypes, and are float32 otherwise.
+    """
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    with contextlib.ExitStack() as files:
+        opened = [files.enter_context(_open(pathlib.Path(x).expanduser())) for x in paths]
+        homes: dict[str, Any] = {}
+        for file in opened:
+            if twice := [name for name in file.keys() if name in homes]:  # noqa: SIM118 (no dict)
+                raise ValueError(f"Two of the files hold {twice[0]!r}; pass the files of one state dict.")
+            homes |= dict.fromkeys(file.keys(), file)
+        stored_keys, stored_features = _stored(opened)
+        shapes: dict[str, list[int]] = {}
+        if specs is None:
+            keys = stored_keys if stored_keys and key is None else _discover(homes, key)
+            features = stored_features if features is None and keys is stored_keys else features
+        else:
+            specs = Layout.build(specs, None).tables
+            shapes = {table.name: [table.rows, table.dim] for table in specs}
+            keys = _keys(key, specs) if key else {x: stored_keys.get(x) or _find(x, homes) for x in shapes}
+        for name, tensor in keys.items():
+            _check_tensor(name, tensor, homes, shapes.get(name))
+        return Tables.from_arrays({name: homes[x].get_tensor(x) for name, x in keys.items()}, features)
+
+
+def _check_template(key: Any) -> None:
+    if not isinstance(key, str) or key.count("{name}") != 1:
+        raise ValueError(f'`key` must hold "{{name}}" once, as in "{{name}}.weight", but got {key!r}.')
+
+
+def _keys(key: str, specs: Iterable[TableSpec]) -> dict[str, str]:
+    _check_template(key)
+    return {table.name: key.replace("{name}", table.name) for table in specs}
+
+
+def _open(path: pathlib.Path) -> Any:
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"`path` is {path}, which is not a file; pass a safetensors file, or a list of them."
+        )
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is not a whole safetensors file ({error}). A file from torch.save is a pickle, which is "
+            "never read here; convert it in PyTorch with safetensors.torch.save_file."
+        ) from error
+
+
+def _stored(files: list[Any]) -> tuple[dict[str, str], list[FeatureSpec]]:
+    """The tensor of each table, and the features, that `save_safetensors` recorded."""
+    keys: dict[str, str] = {}
+    features = []
+    for text in filter(None, ((file.metadata() or {}).get(_METADATA) for file in files)):
+        try:
+            about = json.loads(text)
+            if (version := about["format"]) == FORMAT:
+                keys |= {str(name): str(key) for name, key in about["tables"]}
+                features += [FeatureSpec(**feature) for feature in about["features"]]
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"The file's jaxembed metadata is damaged ({error!r}); save it again."
+            ) from error
+        if version != FORMAT:
+            raise ValueError(
+                f"The file has format {version!r}, and this jaxembed reads {FORMAT}; upgrade jaxembed."
+            )
+    return keys, features
+
+
+def _discover(tensors: Mapping[str, Any], key: str | None) -> dict[str, str]:
+    pattern = _TORCHREC
+    if key is not None:
+        _check_template(key)
+        pattern = re.compile("^{}$".format("(.+)".join(map(re.escape, key.split("{name}")))), re.DOTALL)
+    found = [(match[1], tensor) for tensor in tensors if (match := pattern.search(tensor))]
+    if not found and key is None:
+        found = [(tensor.removesuffix(".weight"), tensor) for tensor in tensors]
+    if not found or len(dict(found)) < len(found):
+        raise ValueError(
+            f"The tensors {abridge(tensors)} do not name one set of tables. "
+            'Say which are tables, with a `key` like "sparse.embedding_bags.{name}.weight".'
+        )
+    return dict(sorted(found))
+
+
+def _find(name: str, tensors: Mapping[str, Any]) -> str:
+    found = [x for x in tensors if f".{x}".endswith(f".{name}.weight")]
+    found = [x for x in found if _TORCHREC.search(x)] or found
+    if len(found) > 1 and name not in tensors:
+        raise ValueError(f"Table {name!r} could be any of {abridge(found)}; choose with `key`.")
+    return name if name in tensors or not found else found[0]
+
+
+def _check_tensor(name: str, tensor: str, homes: Mapping[str, Any], shape: list[int] | None) -> None:
+    if tensor not in homes:
+        raise ValueError(
+            f"Table {name!r} is not in the file, whose tensors are {abridge(homes)}. "
+            "Leave it out of `specs`, or give the form of the tensors' names as `key`."
+        )
+    header = homes[tensor].get_slice(tensor)
+    if header.get_dtype() not in _FLOATS or len(header.get_shape()) != 2:
+        raise ValueError(
+            f"Table {name!r} is {header.get_dtype()}{header.get_shape()} in the file, but must be [rows, "
+            "dim] "
+            "floats. Choose the tables with `specs` or `key`, and dequantize any that are quantized."
+        )
+    if shape is not None and header.get_shape() != shape:
+        raise ValueError(
+            f"Table {name!r} has shape {header.get_shape()} in the file, but {shape} in `specs`."
+        )

@@ -1,0 +1,153 @@
+"""Matches the entries of a checkpoint to those of a target, and assembles the result."""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed.checkpoint.entries import Entry, describe, feature_orders, is_key, is_number
+from jaxembed.tables.specs import abridge
+
+
+@dataclasses.dataclass(frozen=True)
+class Skipped:
+    """What the user asked not to restore."""
+
+    tables: tuple[str, ...]
+    state: tuple[str, ...]
+    paths: tuple[str, ...]
+
+    def __contains__(self, entry: Entry) -> bool:
+        if entry.table is None:
+            return any(f"/{path}/" in f"/{entry.path}/" for path in self.paths)
+        return entry.table in self.tables or (entry.group is not None and entry.table in self.state)
+
+
+def names_of(argument: str, names: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(names, str):
+        raise TypeError(f"`{argument}` must be a list of names, but got {names!r}; pass [{names!r}].")
+    return tuple(names)
+
+
+def check(manifest: Mapping[str, Any], target: Any, entries: list[Entry], skipped: Skipped) -> None:
+    """Raises one error that lists what cannot be restored."""
+    stored, leaves = manifest["arrays"], jax.tree.leaves(target)
+    places = {(x["owner"], x["table"]): None for x in stored.values() if "table" in x}
+    wanted = {(x.path, x.table): None for x in entries if x.table is not None and x.group is None}
+    known = dict.fromkeys(name for _, name in places | wanted)
+    if unknown := [name for name in skipped.tables + skipped.state if name not in known]:
+        raise ValueError(f"Cannot skip {unknown}: the tables are {abridge(known)}.")
+
+    faults = [
+        _fault(entry, describe(entry, leaves[entry.leaf]), stored.get(entry.key), places)
+        for entry in entries
+        if entry not in skipped
+    ]
+    owners = {owner for owner, _ in wanted}
+    faults += [
+        f"table {name!r} is in the checkpoint but not in `target`; to drop it, pass skip_tables=[{name!r}]"
+        for owner, name in places
+        if owner in owners and (owner, name) not in wanted and name not in skipped.tables
+    ]
+    if found := list(dict.fromkeys(filter(None, faults))):
+        more = [f"and {len(found) - 8} more"] if len(found) > 8 else []
+        raise ValueError("\n- ".join(["The checkpoint does not fit `target`:", *found[:8], *more]))
+
+    if any(x.table is None and x not in skipped and np.ndim(leaves[x.leaf]) for x in entries):
+        for owner, now in feature_orders(target).items():
+            before = manifest["features"].get(owner, now)
+            if now[: len(before)] != before[: len(now)]:
+                warnings.warn(
+                    f"The features were saved in the order {abridge(before)} and are now {abridge(now)}, so "
+                    "restored layers get other columns of the pooled output. "
+                    "Pass `features` in the old order.",
+                    stacklevel=3,
+                )
+
+
+def _fault(
+    entry: Entry, ours: dict[str, Any], theirs: dict[str, Any] | None, tables: Mapping[Any, Any]
+) -> str | None:
+    option, name = ("skip_paths", entry.path) if entry.table is None else ("skip_tables", entry.table)
+    if entry.group is not None:
+        if tables and not any(table == entry.table for _, table in tables):
+            return None  # the table's own fault says it
+        option = "skip_state"
+    cure = f"to keep the target's, pass {option}=[{name!r}]"
+    if theirs is None:
+        if entry.table is not None and entry.group is None:
+            others = abridge(f"{owner}/{table}".lstrip("/") for owner, table in tables)
+            return f"{entry} is not in the checkpoint, whose tables are {others}; {cure}"
+        return f"{entry} is not in the checkpoint; {cure}"
+    if theirs["shape"] != ours["shape"] or (
+        theirs["dtype"] and ours["dtype"] and theirs["dtype"] != ours["dtype"]
+    ):
+        saved, now = (f"{x['dtype'] or 'a number'}{x['shape']}" for x in (theirs, ours))
+        return f"{entry} was saved as {saved}, but is {now} in `target`; make them agree, or {cure}"
+    return None
+
+
+def assemble(target: Any, entries: list[Entry], arrays: dict[str, np.ndarray]) -> Any:
+    """`target` with the entries that `arrays` has replaced. Empties `arrays`, to free memory as it goes."""
+    leaves, tree = jax.tree.flatten(target)
+    by_leaf, by_rule = collections.defaultdict(list), {}
+    for entry in entries:
+        by_leaf[entry.leaf].append(entry)
+        if entry.group is not None and entry.rows is None and entry.key in arrays:
+            by_rule[entry.path, entry.group.rule, entry.field, arrays[entry.key].shape] = arrays[entry.key]
+    for leaf, parts in by_leaf.items():
+        first, old = parts[0], leaves[leaf]
+        found = {part.key: arrays.pop(part.key) for part in parts if part.key in arrays}
+        if first.rows is not None and found:
+            pieces = [found[x.key] if x.key in found else np.asarray(_kept(x, old)[x.rows]) for x in parts]
+            leaves[leaf] = _like(old, np.concatenate(pieces) if len(pieces) > 1 else pieces[0])
+        elif found:
+            leaves[leaf] = _like(old, _agreed([x for x in parts if x.key in found], found))
+        elif (
+            first.group is not None
+            and (kind := (first.path, first.group.rule, first.field, old.shape)) in by_rule
+        ):
+            leaves[leaf] = _like(old, by_rule[kind])  # new tables join their rule at its current step
+        else:
+            leaves[leaf] = _kept(first, old)
+    return jax.tree.unflatten(tree, leaves)
+
+
+def _agreed(parts: list[Entry], found: dict[str, np.ndarray]) -> np.ndarray:
+    value = found[parts[0].key]
+    for part in parts[1:]:
+        if found[part.key].tobytes() != value.tobytes():
+            raise ValueError(
+                f"{parts[0]} and that of {part.table!r} were saved with different values, but `target` "
+                f"shares one between them. Give each table its own rule, or pass skip_state=[{part.table!r}]."
+            )
+    return value
+
+
+def _kept(entry: Entry, leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise ValueError(f"`target` has only a shape for {entry}, which is skipped; give it real values.")
+    return leaf
+
+
+def _like(old: Any, value: np.ndarray) -> Any:
+    """`value` as the same kind of leaf, in the same place."""
+    if is_number(old):
+        return value.item()
+    if isinstance(old, np.ndarray | np.generic):
+        return np.array(value, old.dtype)
+    # A copy, because on a CPU JAX may share a NumPy buffer, which then cannot be donated.
+    sharding = old.sharding if getattr(old, "committed", True) else None
+    placed = isinstance(sharding, jax.sharding.Sharding) and not isinstance(
+        getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
+    )
+    if is_key(old):
+        key = jax.random.wrap_key_data(jnp.array(value), dtype=old.dtype)
+        return jax.device_put(key, sharding) if placed else key
+    value = value.astype(old.dtype, copy=False)
+    return jax.device_put(value, sharding, may_alias=False) if placed else jnp.array(value)

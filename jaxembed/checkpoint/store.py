@@ -1,0 +1,148 @@
+"""Checkpoints on Orbax. Each step's folder holds a JSON manifest and a flat dict of arrays."""
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from jaxembed.checkpoint import matching
+from jaxembed.checkpoint.entries import describe, entries_of, feature_orders, is_key
+from jaxembed.packing import whole_number
+
+type Directory = str | os.PathLike[str]
+
+FORMAT = 1
+_MANIFEST = "jaxembed"
+
+
+def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None) -> None:
+    """Saves a pytree, with tables and their optimizer state stored by table name.
+
+    It returns once the checkpoint is whole. If it is interrupted, earlier checkpoints stay as they were.
+    The host needs memory for one copy of the tree; the device needs none.
+
+    Args:
+      directory: holds a folder for each step, and is created if need be.
+      step: must be later than any saved there.
+      tree: arrays, numbers and random keys, such as `{"params": params, "state": state}`, a `TrainState`,
+        or an NNX `(model, optimizer)`.
+      keep: how many checkpoints to keep, deleting the oldest after this one is whole. By default, all.
+    """
+    step, keep = whole_number("step", step, 0), None if keep is None else whole_number("keep", keep, 1)
+    entries, leaves = entries_of("tree", tree), jax.tree.leaves(tree)
+    if not entries or any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise ValueError(f"`tree` must hold arrays with values, but got {tree!r:.120}.")
+    path = _path(directory)
+    steps = _steps(path)
+    if foreign := [at for at in steps if not _is_ours(path, at)]:
+        raise ValueError(
+            f"{path} holds step_{foreign[0]}, which is no jaxembed checkpoint; use another directory."
+        )
+    if steps and step <= steps[-1]:
+        raise ValueError(
+            f"`step` is {step}, but {path} already has step {steps[-1]}; save a later step, or elsewhere."
+        )
+
+    on_host = [np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf) for leaf in leaves]
+    arrays = {x.key: on_host[x.leaf] if x.rows is None else on_host[x.leaf][x.rows] for x in entries}
+    manifest = {
+        "format": FORMAT,
+        "arrays": {entry.key: describe(entry, leaves[entry.leaf]) for entry in entries},
+        "features": feature_orders(tree),
+    }
+    items: dict[str, Any] = {_MANIFEST: ocp.args.JsonSave(manifest)}
+    if filled := {key: array for key, array in arrays.items() if array.size}:  # Orbax refuses empty ones
+        items["arrays"] = ocp.args.PyTreeSave(filled)
+    with _manager(path, max_to_keep=keep, cleanup_tmp_directories=True) as manager:
+        manager.save(step, args=ocp.args.Composite(**items), force=True)
+
+
+def restore(
+    directory: Directory,
+    target: Any,
+    *,
+    step: int | None = None,
+    skip_tables: Iterable[str] = (),
+    skip_state: Iterable[str] = (),
+    skip_paths: Iterable[str] = (),
+) -> Any:
+    """Returns `target` with the saved values. Tables are matched by name, in whatever order they now are.
+
+    A wrong shape or dtype is an error naming the array, and so is a table that only one side has.
+
+    Args:
+      directory: as given to `save`.
+      target: a tree like the saved one, or the same with parts left out. To avoid holding two sets of
+        tables on the device, make it with `jax.eval_shape`.
+      step: by default, the latest.
+      skip_tables: tables that were added, which keep the values of `target`, or removed.
+      skip_state: tables whose rule has changed. Their optimizer state stays that of `target`.
+      skip_paths: other arrays that keep the values of `target`. "head" skips "params/head/kernel" and its
+        optimizer state, as is needed when a new table widens a layer's input.
+    """
+    skipped = matching.Skipped(
+        matching.names_of("skip_tables", skip_tables),
+        matching.names_of("skip_state", skip_state),
+        matching.names_of("skip_paths", skip_paths),
+    )
+    entries, path = entries_of("target", target), _path(directory)
+    steps = [at for at in _steps(path) if _is_ours(path, at)]
+    if not steps:
+        raise FileNotFoundError(
+            f"{path} has no jaxembed checkpoint; pass the directory that `save` was given."
+        )
+    step = steps[-1] if step is None else whole_number("step", step, 0)
+    if step not in steps:
+        raise FileNotFoundError(f"`step` is {step}, but the latest steps in {path} are {steps[-12:]}.")
+
+    with _manager(path, read_only=True, create=False) as manager:
+        manifest = manager.restore(step, args=ocp.args.Composite(**{_MANIFEST: ocp.args.JsonRestore()}))[
+            _MANIFEST
+        ]
+        if manifest.get("format") != FORMAT:
+            raise ValueError(
+                f"Step {step} in {path} has format {manifest.get('format')!r}, and this jaxembed reads "
+                f"{FORMAT}; "
+                "upgrade jaxembed."
+            )
+        matching.check(manifest, target, entries, skipped)
+        shapes = {x.key: manifest["arrays"][x.key]["shape"] for x in entries if x not in skipped}
+        arrays = {key: np.zeros(shape) for key, shape in shapes.items() if not math.prod(shape)}
+        if wanted := {key: ocp.RestoreArgs(np.ndarray) for key in shapes if key not in arrays}:
+            how = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
+            arrays |= manager.restore(step, args=ocp.args.Composite(arrays=how))["arrays"]
+    return matching.assemble(target, entries, arrays)
+
+
+def latest_step(directory: Directory) -> int | None:
+    """The last step that was saved whole, or None if there is none."""
+    path = _path(directory)
+    return max((step for step in _steps(path) if _is_ours(path, step)), default=None)
+
+
+def _path(directory: Directory) -> epath.Path:
+    text = os.fspath(directory)
+    path = epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"`directory` is the file {path}; for safetensors, use load_safetensors.")
+    return path
+
+
+def _steps(path: epath.Path) -> list[int]:
+    if not path.exists():
+        return []
+    return sorted(found.step for found in ocp.step.standard_name_format(step_prefix="step").find_all(path))
+
+
+def _is_ours(path: epath.Path, step: int) -> bool:
+    return (path / f"step_{step}" / _MANIFEST).exists()
+
+
+def _manager(path: epath.Path, **options: Any) -> ocp.CheckpointManager:
+    settings = ocp.CheckpointManagerOptions(step_prefix="step", enable_async_checkpointing=False, **options)
+    return ocp.CheckpointManager(path, options=settings)

@@ -1,0 +1,188 @@
+"""How much memory tables, their optimizer and a compiled step take, and whether the step copies a table."""
+
+import collections
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import humanize
+import jax
+import numpy as np
+
+from jaxembed.optim.state import groups_in
+from jaxembed.tables.search import find_stacks
+from jaxembed.tables.specs import Span, abridge
+
+_SHOWN = 20  # tables, largest first
+_HLO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int32": "s32"}
+
+
+class TableBytes(NamedTuple):
+    weights: int
+    optimizer_state: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class MemoryReport:
+    """Sizes in bytes. Print it for a table.
+
+    Attributes:
+      tables: each table's `weights` and `optimizer_state`, by its name, or path if two share a name.
+      other: the same for the rest of the parameters and of the state.
+      scratch: the temporary buffers of the step, or None if no step was given.
+      problems: a sentence, with the cure, for each way in which the step holds a table twice.
+    """
+
+    tables: Mapping[str, TableBytes]
+    other: TableBytes
+    scratch: int | None
+    problems: tuple[str, ...]
+
+    @property
+    def weights(self) -> int:
+        """Of all tables."""
+        return sum(table.weights for table in self.tables.values())
+
+    @property
+    def optimizer_state(self) -> int:
+        """Of all tables, per-row counters included."""
+        return sum(table.optimizer_state for table in self.tables.values())
+
+    @property
+    def total(self) -> int:
+        """Everything above. The step's batch and outputs come on top, undonated tables among them."""
+        return self.weights + self.optimizer_state + sum(self.other) + (self.scratch or 0)
+
+    def __repr__(self) -> str:
+        largest = sorted(self.tables.items(), key=lambda item: -sum(item[1]))
+        rows: list[tuple[str, Any]] = [(repr(name), sizes) for name, sizes in largest[:_SHOWN]]
+        if rest := [sizes for _, sizes in largest[_SHOWN:]]:
+            rows.append((f"{len(rest)} more tables", [sum(column) for column in zip(*rest, strict=True)]))
+        rows.append(("other parameters", self.other))
+        width = max(len(label) for label, _ in rows)
+        lines = [f"{'':{width}}  {'weights':>10}  optimizer state"]
+        lines += [f"{label:{width}}  {_size(a):>10}  {_size(b):>15}" for label, (a, b) in rows]
+        if self.scratch is not None:
+            lines.append(f"Scratch of the step: {_size(self.scratch)}")
+        return "\n".join([*lines, f"Total: {_size(self.total)}", *(f"Problem: {x}" for x in self.problems)])
+
+
+def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryReport:
+    """Counts the memory of tables and their optimizer, and checks that a step updates them in place.
+
+    Nothing is run or allocated, so shapes from `jax.eval_shape` do as well as arrays.
+
+    Args:
+      params: a pytree that holds tables, or an NNX model.
+      state: the optimizer's state, or an `nnx.Optimizer`.
+      step: a jitted training step, lowered for its arguments: `step.lower(params, state, batch)`.
+    """
+    weights, states = jax.tree.leaves(params), jax.tree.leaves(state)
+    stacks = [(weights[leaf], span) for leaf, span in find_stacks(params)]
+    if not stacks:
+        raise ValueError(
+            f"`params` holds no tables, but is {params!r:.80}; pass the tree that has the Tables."
+        )
+    by_row = [
+        (states[leaves[at]], group.span) for _, group, leaves in groups_in(state) for at in group.by_row
+    ]
+    by_row += [(states[leaf], span) for leaf, span in find_stacks(state)]  # that of a dense optimizer
+
+    counts = collections.Counter(table.name for _, span in stacks for table in span.tables)
+    owners = {span.owner for _, span in stacks}
+    sizes: dict[str, list[int]] = collections.defaultdict(lambda: [0, 0])
+    for column, arrays in enumerate((stacks, by_row)):
+        for array, span in arrays:
+            # State mirrors the parameters, so its path ends as theirs does.
+            owner = max(
+                (x for x in owners if f"/{span.owner}".endswith(f"/{x}")), key=len, default=span.owner
+            )
+            for table in span.tables:
+                name = table.name if counts[table.name] < 2 else f"{owner}/{table.name}"
+                sizes[name][column] += _bytes(array) // span.rows * table.rows
+    other = [
+        sum(map(_bytes, every)) - sum(_bytes(x) for x, _ in some)
+        for every, some in ((weights, stacks), (states, by_row))
+    ]
+    scratch, problems = (None, []) if step is None else _inspect(step, stacks, by_row)
+    return MemoryReport(
+        {name: TableBytes(*x) for name, x in sizes.items()}, TableBytes(*other), scratch, tuple(problems)
+    )
+
+
+def _inspect(
+    step: Any, stacks: list[tuple[Any, Span]], by_row: list[tuple[Any, Span]]
+) -> tuple[int, list[str]]:
+    compiled = step.compile() if hasattr(step, "compile") else step
+    compiled = getattr(compiled, "compiled", compiled)  # NNX wraps it
+    if not hasattr(compiled, "memory_analysis"):
+        raise TypeError(
+            f"`step` must be lowered, but got {step!r:.80}; "
+            "pass jax.jit(step, ...).lower(params, state, batch)."
+        )
+    scratch, text = compiled.memory_analysis().temp_size_in_bytes, compiled.as_text()
+    arguments = jax.tree.leaves(compiled.args_info)
+    taken = collections.Counter(map(_kind, arguments))
+    donated = collections.Counter(_kind(x) for x in arguments if x.donated)
+    returned = collections.Counter(map(_kind, jax.tree.leaves(compiled.out_info)))
+
+    faults: dict[tuple[str, str], dict[str, None]] = collections.defaultdict(dict)
+    for what, arrays in (("the tables", stacks), ("the optimizer state of", by_row)):
+        for array, span in arrays:
+            kind, fault = _kind(array), None
+            # Small copies are no concern, and a small array's shape may be an activation's by chance.
+            is_large = scratch >= _bytes(array) >= 2**20
+            if arrays is stacks and not taken[kind]:
+                fault = "closed"
+            elif donated[kind] < min(taken[kind], returned[kind]):
+                fault = "kept"
+            elif is_large and _makes(text, "copy", array.shape, str(array.dtype)):
+                fault = "copied"
+            elif is_large and arrays is stacks and _makes(text, "broadcast", array.shape, "float32"):
+                fault = "dense"
+            if fault:
+                faults[fault, what] |= dict.fromkeys(table.name for table in span.tables)
+    return scratch, [
+        _ADVICE[fault].format(f"{what} {abridge(names)}") for (fault, what), names in faults.items()
+    ]
+
+
+_ADVICE = {
+    "closed": (
+        "The step does not take {} as an argument. If it closes over them, they are compiled into it as "
+        "constants; pass them in."
+    ),
+    "kept": (
+        "The step returns {} without having them donated, so it copies them on every call. "
+        "Name those arguments in jit's `donate_argnums`."
+    ),
+    "copied": (
+        "The step copies {}, because old values are needed after the update. Keep lookups inside the loss, "
+        "return no old values, and skip steps with jaxembed.optim.apply_if_finite."
+    ),
+    "dense": (
+        "The step fills an array the size of {}, such as a dense gradient. "
+        "Use jaxembed.value_and_grad and jaxembed.optimizer."
+    ),
+}
+
+
+def _makes(text: str, opcode: str, shape: tuple[int, ...], dtype: str) -> bool:
+    """Whether compiled HLO has an instruction of this kind and type."""
+    result = re.escape(f"{_HLO_TYPES.get(dtype, dtype)}[{','.join(map(str, shape))}]")
+    return re.search(rf"= {result}\S* {opcode}\(", text) is not None
+
+
+def _kind(x: Any) -> tuple[tuple[int, ...], str]:
+    return tuple(x.shape), str(x.dtype)
+
+
+def _bytes(x: Any) -> int:
+    x = x if hasattr(x, "dtype") else np.asarray(x)
+    return math.prod(x.shape) * x.dtype.itemsize
+
+
+def _size(count: int) -> str:
+    return humanize.naturalsize(count, binary=True)

@@ -1,0 +1,111 @@
+"""Tables of dim 1, one set for each of several tasks."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import implementations, packing
+from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.ops import lookup, update, varying
+from jaxembed.ops.segments import row_of_each
+from jaxembed.plan import Divisor, Plan, Slot
+
+
+def batched_unary_embeddings(
+    weight: jax.Array, table_offsets: Any, ids: Jagged | KeyedJagged, *, implementation: str | None = None
+) -> jax.Array:
+    """For each task, sample and table, sums the one number that each id of the bag has.
+
+    The gradient of `weight` is dense, as in FBGEMM, and has the same bits on every run. Bad ids add nothing.
+
+    Args:
+      weight: `[tasks, rows]` or `[tasks, rows, 1]`, the tables one after another.
+      table_offsets: the first row of each table, and then `rows`.
+      ids: every table's bags in turn.
+      implementation: "xla" or "triton"; None picks the fastest that can run.
+
+    Returns:
+      `[tasks, batch, tables]`.
+
+    >>> weight = jnp.array([[1.0, 2.0, 30.0]])
+    >>> batched_unary_embeddings(weight, [0, 2, 3], Jagged.from_lists([[0, 1], [0]]))
+    Array([[[ 3., 30.]]], dtype=float32)
+    """
+    implementations.check_name(implementation)
+    weight = jnp.asarray(weight)
+    if (
+        weight.ndim < 2
+        or weight.shape[2:] not in ((), (1,))
+        or not jnp.issubdtype(weight.dtype, jnp.floating)
+    ):
+        raise ValueError(f"`weight` must be floats of shape [tasks, rows], but is {jax.typeof(weight)}.")
+    if not isinstance(ids, Jagged | KeyedJagged):
+        raise TypeError(
+            f"`ids` must be a Jagged, but got {type(ids).__name__}; pass Jagged(indices, offsets)."
+        )
+    packing.check_index_vector("ids.values", ids.values)
+    (tasks, rows), bags = weight.shape[:2], len(ids.offsets) - 1
+    edges = _checked_edges(table_offsets, rows, bags)
+    tables = len(edges) - 1
+    batch = bags // tables
+    if 0 in (tasks, rows, batch, ids.capacity):
+        return jnp.zeros((tasks, batch, tables), weight.dtype)
+
+    # The tasks become the columns of one table, which one feature reads.
+    local, table = packing.narrow_ids(ids.values), row_of_each(ids.offsets[::batch], ids.capacity)
+    first, stop = (edges.at[table + side].get(mode="clip") for side in (0, 1))
+    joint = jnp.where((local >= 0) & (local < stop - first), first + local, -1)
+    plan = Plan((Slot(0, 0, rows, 0, Divisor.ONE),), ((rows, tasks),), tasks, pooled=True)
+    operands = (
+        weight.reshape(tasks, rows).T.astype(jnp.float32),
+        joint,
+        varying.as_device_values(ids.offsets),
+    )
+    sums = _pool(plan, implementation, *varying.vary_alike(operands))
+    return sums.reshape(tables, batch, tasks).T.astype(weight.dtype)
+
+
+def _checked_edges(table_offsets: Any, rows: int, bags: int) -> jax.Array:
+    traced = packing.is_traced(table_offsets)
+    edges = table_offsets if traced else packing.as_numbers("table_offsets", table_offsets)
+    packing.check_index_vector("table_offsets", edges)
+    if len(edges) < 2 or not (
+        traced or (edges[0] >= 0 and (edges[1:] >= edges[:-1]).all() and edges[-1] == rows)
+    ):
+        raise ValueError(
+            f"`table_offsets` is {np.asarray(edges).tolist() if not traced else edges!r:.80}, but must rise "
+            "from "
+            f"the first row of each table to {rows}, the rows of `weight`."
+        )
+    if bags % (len(edges) - 1):
+        raise ValueError(f"`ids` has {bags} bags for {len(edges) - 1} tables; pass equally many for each.")
+    return jnp.asarray(edges, jnp.int32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _pool(
+    plan: Plan, implementation: str | None, table: jax.Array, ids: jax.Array, offsets: jax.Array
+) -> jax.Array:
+    return lookup.pool(
+        [table], ids, offsets, None, None, plan=plan, dtype=table.dtype, implementation=implementation
+    )
+
+
+def _pool_forward(
+    plan: Plan, implementation: str | None, table: jax.Array, *bags: jax.Array
+) -> tuple[Any, Any]:
+    return _pool(plan, implementation, table, *bags), bags
+
+
+def _pool_backward(
+    plan: Plan, implementation: str | None, bags: Any, cotangent: jax.Array
+) -> tuple[Any, ...]:
+    entries = update.sort_entries(lookup.locate(*bags, None, None, plan=plan, implementation=implementation))
+    gradient = update.RowGradient(entries, cotangent.ravel(), plan.unit, 0, plan.shapes[0])
+    return update.densify(gradient, implementation), None, None
+
+
+_pool.defvjp(_pool_forward, _pool_backward)

@@ -1,0 +1,74 @@
+"""SGD, and Adagrad per element and per row."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxembed.optim import rowwise
+
+
+class AdagradState(NamedTuple):
+    sum_of_squares: optax.Updates
+
+
+class RowwiseAdagradState(NamedTuple):
+    sum_of_mean_squares: optax.Updates  # one float32 per row
+
+
+def sgd(lr: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    """`w -= lr * g`."""
+    return optax.scale_by_learning_rate(lr)
+
+
+def adagrad(lr: optax.ScalarOrSchedule, eps: float = 1e-8) -> optax.GradientTransformation:
+    """`v += g**2`, then `w -= lr * g / (sqrt(v) + eps)`.
+
+    `optax.adagrad` differs: it starts `v` at 0.1 and adds `eps` inside the root.
+    """
+    rowwise.check_range(eps=eps)
+
+    def init(params: optax.Params) -> AdagradState:
+        return AdagradState(rowwise.zero_per_element(params))
+
+    def update(grads: optax.Updates, state: AdagradState, params: Any = None) -> tuple[Any, AdagradState]:
+        sums = jax.tree.map(lambda v, g: v + jnp.square(g.astype(v.dtype)), state.sum_of_squares, grads)
+        return jax.tree.map(lambda g, v: g / (jnp.sqrt(v) + eps), grads, sums), AdagradState(sums)
+
+    return optax.chain(optax.GradientTransformation(init, update), sgd(lr))
+
+
+def rowwise_adagrad(
+    lr: optax.ScalarOrSchedule,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    decay_mode: Literal["decoupled", "l2"] = "decoupled",
+) -> optax.GradientTransformation:
+    """Adagrad with one accumulator per row: `v += mean(g**2)`, then `w -= lr * g / (sqrt(v) + eps)`.
+
+    Args:
+      lr: the learning rate.
+      eps: keeps the divisor above zero.
+      weight_decay: applies to a row when it is updated.
+      decay_mode: "decoupled" also subtracts `lr * weight_decay * w`; "l2" first adds
+        `weight_decay * w` to `g`. For FBGEMM's other modes, see `counter_adagrad`, `cowclip_adagrad`
+        and `with_lazy_decay`.
+    """
+    rowwise.check_choice("decay_mode", decay_mode, ("decoupled", "l2"))
+    rowwise.check_range(eps=eps, weight_decay=weight_decay)
+
+    def init(params: optax.Params) -> RowwiseAdagradState:
+        return RowwiseAdagradState(rowwise.zero_per_row(params))
+
+    def update(grads: optax.Updates, state: RowwiseAdagradState, params: Any = None) -> tuple[Any, Any]:
+        sums = jax.tree.map(lambda v, g: v + rowwise.mean_square(g), state.sum_of_mean_squares, grads)
+        scaled = jax.tree.map(lambda g, v: rowwise.scale(g, 1 / (jnp.sqrt(v) + eps)), grads, sums)
+        return scaled, RowwiseAdagradState(sums)
+
+    return optax.chain(
+        rowwise.add_decay(weight_decay if decay_mode == "l2" else 0.0),
+        optax.GradientTransformation(init, update),
+        rowwise.add_decay(weight_decay if decay_mode == "decoupled" else 0.0),
+        sgd(lr),
+    )

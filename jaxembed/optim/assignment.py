@@ -1,0 +1,68 @@
+"""Which rule trains which table."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from types import EllipsisType
+from typing import Any
+
+import optax
+
+from jaxembed.tables.specs import abridge
+
+type Choice = optax.GradientTransformation | None
+
+
+@dataclasses.dataclass(frozen=True)
+class PerTable:
+    """What `per_table` returns."""
+
+    named: Mapping[str, Choice]
+    default: Choice | EllipsisType
+
+    @property
+    def rules(self) -> list[optax.GradientTransformation]:
+        """The distinct rules."""
+        every = [*self.named.values(), self.default]
+        return list({id(rule): rule for rule in every if rule is not None and rule is not ...}.values())
+
+    def indices(self, tables: Iterable[str]) -> dict[str, int | None]:
+        """Each table's index in `rules`, or None if it is frozen."""
+        chosen = {name: self.named.get(name, self.default) for name in tables}
+        if unknown := [name for name in self.named if name not in chosen]:
+            raise ValueError(f"`rules` names {abridge(unknown)}, but the tables are {abridge(chosen)}.")
+        if missing := [name for name, rule in chosen.items() if rule is ...]:
+            raise ValueError(
+                f"`rules` has nothing for the tables {abridge(missing)}. "
+                "Give each a rule, or None to freeze it, or pass `default`."
+            )
+        index = {id(rule): at for at, rule in enumerate(self.rules)}
+        return {name: index.get(id(rule)) for name, rule in chosen.items()}
+
+
+def per_table(rules: Mapping[str, Choice], default: Choice | EllipsisType = ...) -> PerTable:
+    """Different rules for different tables, to pass to `fused` or as the `sparse` of `optimizer`.
+
+    Each rule keeps state for its own tables only. Tables that share a dim and one rule object are
+    updated in one launch where their specs are adjacent.
+
+    Args:
+      rules: for a table's name, its rule, or None to freeze it.
+      default: the same, for the tables that are not named. Without it, all must be.
+    """
+    if not isinstance(rules, Mapping):
+        raise TypeError(f"`rules` must be a dict from table names to rules, but got {rules!r:.80}.")
+    for name, rule in rules.items():
+        if rule is not None:
+            check_is_rule(f"rules[{name!r}]", rule)
+    if default is not None and default is not ...:
+        check_is_rule("default", default)
+    return PerTable(dict(rules), default)
+
+
+def check_is_rule(argument: str, tx: Any) -> None:
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        advice = " For a rule per table, use jaxembed.optim.per_table." if isinstance(tx, Mapping) else ""
+        raise TypeError(
+            f"`{argument}` must be an Optax transform, such as jaxembed.optim.sgd(0.1), but got "
+            f"{tx!r:.80}.{advice}"
+        )

@@ -1,0 +1,72 @@
+"""Turns an Optax transform over whole arrays into an update of the touched rows of one group."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxembed import program
+from jaxembed.ops.update import RowGradient, apply_rule
+from jaxembed.optim.counters import refresh_largest_count
+from jaxembed.optim.state import Group, leaf_names
+
+
+def describe_state(tx: optax.GradientTransformation, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """The `names` and `by_row` of a `Group`."""
+    state = jax.eval_shape(tx.init, _probe(dim))
+    by_row = [at for at, x in enumerate(jax.tree.leaves(state)) if x.shape[:1] == (program.PROBE_ROWS,)]
+    return leaf_names(state), tuple(by_row)
+
+
+def check_rows_are_independent(
+    tx: optax.GradientTransformationExtraArgs, dim: int, extra: dict[str, Any]
+) -> None:
+    rows = _probe(dim)
+    state = jax.eval_shape(lambda w: refresh_largest_count(tx.init(w)), rows)
+    jaxpr = jax.make_jaxpr(lambda g, s, w: (tx.update(g, s, w, **extra), tx.init(w)))(rows, state, rows)
+    if mixing := next(program.mixing_primitives(jaxpr), None):
+        raise ValueError(
+            f"jaxembed.fused cannot run this transform, because it mixes rows (through `{mixing}`), as "
+            "Optax's "
+            "LAMB, LARS, Adafactor and norm clipping do. Use one that treats each row alone, such as "
+            "jaxembed.optim.lamb; to clip, put jaxembed.optim.clip_by_global_norm before the optimizer."
+        )
+
+
+def update_group(
+    tx: optax.GradientTransformationExtraArgs,
+    group: Group,
+    stack: jax.Array,
+    state: Any,
+    rows: RowGradient,
+    seed: jax.Array | None,
+    implementation: str | None,
+    extra: dict[str, Any],
+) -> tuple[jax.Array, list[jax.Array]]:
+    """The new stack, and the leaves of the new state. State that is per row is updated sparsely."""
+    dim = group.span.dim
+    check_rows_are_independent(tx, dim, extra)
+    leaves, tree = jax.tree.flatten(state)
+
+    def step(g: jax.Array, w: jax.Array, *row_state: jax.Array) -> tuple[jax.Array, list[Any]]:
+        replaced = dict(zip(group.by_row, row_state, strict=True))
+        old = jax.tree.unflatten(tree, [replaced.get(at, x) for at, x in enumerate(leaves)])
+        change, new = tx.update(g, old, w, **extra)
+        return (w + change).astype(jnp.float32), jax.tree.leaves(new)
+
+    def rule(*inputs: jax.Array) -> list[jax.Array]:
+        w, new = step(*inputs)
+        return [w, *(new[at] for at in group.by_row)]
+
+    arrays = [stack, *(leaves[at] for at in group.by_row)]
+    new_stack, *new_by_row = apply_rule(rows, rule, arrays, seed=seed, implementation=implementation)
+    # Shared state cannot depend on the rows, so a blank row advances it.
+    blanks = [jnp.zeros((1, *x.shape[1:]), program.widened(x.dtype)) for x in arrays]
+    _, shared = step(blanks[0], *blanks)
+    updated = dict(zip(group.by_row, new_by_row, strict=True))
+    return new_stack, [updated.get(at, x) for at, x in enumerate(shared)]
+
+
+def _probe(dim: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((program.PROBE_ROWS, dim), jnp.float32)

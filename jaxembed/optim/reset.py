@@ -1,0 +1,78 @@
+"""Giving rows a fresh start, as when an id is retired and its row reused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxembed.optim.state import groups_in
+from jaxembed.tables.rows import checked_ids, put_rows
+from jaxembed.tables.search import find_stacks
+from jaxembed.tables.specs import abridge
+from jaxembed.tables.storage import Initializer, check_key, initial_rows, scaled_normal, table_keys
+
+
+def reset_rows(
+    tx: optax.GradientTransformation,
+    params: Any,
+    state: Any,
+    ids: Mapping[str, Any],
+    key: jax.Array | None = None,
+    *,
+    init: Initializer = scaled_normal,
+) -> tuple[Any, Any]:
+    """Resets chosen rows and their optimizer state. Under `jit` with donation, it works in place.
+
+    Args:
+      tx: the optimizer. The rows' state becomes what its `init` gives; step counts are kept.
+      params: a pytree that holds the tables.
+      state: the state of `tx`.
+      ids: for a table's name, its rows to reset. Entries of -1 are padding.
+      key: the rows become what `Tables.create` gives with this key and `init`; without one, zeros.
+      init: as in `Tables.create`.
+
+    Returns:
+      The new `params` and `state`.
+    """
+    if not isinstance(ids, Mapping):
+        raise TypeError(f"`ids` must be a dict from table names to row numbers, but got {ids!r:.80}.")
+    leaves, tree = jax.tree.flatten(params)
+    places = [(leaf, *pair) for leaf, span in find_stacks(params) for pair in span.slices()]
+    names, chosen = [table.name for _, table, _ in places], {}
+    for name in ids:
+        if names.count(name) != 1:
+            raise ValueError(f"`ids` names {name!r}, which must be just one of the tables: {abridge(names)}.")
+        leaf, table, rows = places[names.index(name)]
+        chosen[name] = checked_ids(f"ids[{name!r}]", ids[name], table)
+        values = jnp.zeros((len(chosen[name]), table.dim), jnp.float32)
+        if key is not None:
+            keys = table_keys(check_key(key), [table]).repeat(len(values), axis=0)
+            values = initial_rows(keys, chosen[name], table.dim, init)
+        leaves[leaf] = put_rows(leaves[leaf], rows.start, chosen[name], values)
+    params = jax.tree.unflatten(tree, leaves)
+    return params, _reset_state(tx, params, state, chosen)
+
+
+def _reset_state(tx: optax.GradientTransformation, params: Any, state: Any, ids: dict[str, jax.Array]) -> Any:
+    by_row = [(stack.leaf, stack.span) for stack in find_stacks(state)]  # that of a dense optimizer
+    by_row += [(indices[at], group.span) for _, group, indices in groups_in(state) for at in group.by_row]
+    targets = [
+        (leaf, rows.start, ids[table.name])
+        for leaf, span in by_row
+        for table, rows in span.slices()
+        if table.name in ids
+    ]
+    leaves, tree = jax.tree.flatten(state)
+
+    @jax.jit  # so that only these rows of the fresh state are made
+    def fresh_rows(params: Any) -> list[jax.Array]:
+        fresh = jax.tree.leaves(tx.init(params))
+        if [jnp.shape(x) for x in fresh] != [jnp.shape(x) for x in leaves]:
+            raise ValueError("`state` is not that of `tx` for these `params`; make it with tx.init(params).")
+        return [fresh[leaf].at[rows + first].get(mode="clip") for leaf, first, rows in targets]
+
+    for (leaf, first, rows), values in zip(targets, fresh_rows(params), strict=True):
+        leaves[leaf] = put_rows(leaves[leaf], first, rows, values)
+    return jax.tree.unflatten(tree, leaves)

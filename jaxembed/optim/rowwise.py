@@ -1,0 +1,76 @@
+"""What the rules share. A *row* is a parameter's last axis, so the rules also work on dense parameters."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+
+def zero_per_row(params: optax.Params, dtype: Any = jnp.float32) -> Any:
+    return jax.tree.map(lambda w: jnp.zeros(jnp.shape(w)[:-1], dtype), params)
+
+
+def zero_per_element(params: optax.Params) -> Any:
+    return jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), params)
+
+
+def mean_square(x: jax.Array) -> jax.Array:
+    return jnp.square(jnp.atleast_1d(x).astype(jnp.float32)).mean(-1)
+
+
+def norm(x: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.square(jnp.atleast_1d(x).astype(jnp.float32)).sum(-1))
+
+
+def scale(x: jax.Array, factors: jax.Array) -> jax.Array:
+    """Multiplies each row of `x` by its own factor."""
+    return (x * jnp.asarray(factors)[..., None]).reshape(jnp.shape(x))
+
+
+def ratio(above: jax.Array, below: jax.Array) -> jax.Array:
+    """`above / below`, or 1 where either is 0, so that a row of zeros moves and stays finite."""
+    either = (above == 0) | (below == 0)
+    return jnp.where(either, 1, above / jnp.where(either, 1, below))
+
+
+def map_to_several(function: Callable[..., tuple[Any, ...]], count: int, tree: Any, *rest: Any) -> list[Any]:
+    """`jax.tree.map` for a function with `count` results, giving a tree of each."""
+    results = jax.tree.map(function, tree, *rest)
+    return [jax.tree.map(lambda _, several, at=at: several[at], tree, results) for at in range(count)]
+
+
+def rate_at(lr: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
+    return jnp.asarray(lr(count) if callable(lr) else lr, jnp.float32)
+
+
+def required(params: Any, rule: str) -> Any:
+    if params is None:
+        raise ValueError(f"jaxembed.optim.{rule} needs the parameters: call tx.update(grads, state, params).")
+    return params
+
+
+def check_range(below: float = math.inf, **values: Any) -> None:
+    """Checks that each value lies in `[0, below)`. Arrays, as from `optax.inject_hyperparams`, pass."""
+    for name, value in values.items():
+        if isinstance(value, jax.Array):
+            continue
+        if not hasattr(value, "__float__") or not 0 <= value < below:
+            bound = "from 0 up" if below == math.inf else f"from 0 up to, but not including, {below}"
+            raise ValueError(f"`{name}` must be a number {bound}, but got {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {choices}, but got {value!r}.")
+
+
+def is_zero(value: Any) -> bool:
+    """Whether a hyperparameter is known to be zero, so that its term can be left out."""
+    return not isinstance(value, jax.Array) and value == 0
+
+
+def add_decay(rate: Any) -> optax.GradientTransformation:
+    return optax.identity() if is_zero(rate) else optax.add_decayed_weights(rate)

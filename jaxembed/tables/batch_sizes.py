@@ -1,0 +1,71 @@
+"""Variable batch sizes: bags arrive ordered by feature, rank, sample, and leave by rank, feature, sample."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxembed import packing
+from jaxembed.plan import Placement
+
+
+def check(batch_sizes: Any, dims: tuple[int, ...], bags: int, capacity: Any) -> tuple[jax.Array, int]:
+    """The sizes as `[features, ranks]`, and the size of the output."""
+    traced = packing.is_traced(*jax.tree.leaves(batch_sizes))
+    try:
+        sizes = jnp.asarray(batch_sizes) if traced else np.asarray(batch_sizes)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`batch_sizes` is {batch_sizes!r:.80}; give each feature a size for every rank, even if 0."
+        ) from error
+    if sizes.ndim not in (1, 2) or len(sizes) != len(dims) or sizes.size == 0:
+        raise ValueError(
+            f"`batch_sizes` has shape {sizes.shape}, but there are {len(dims)} features. "
+            f"Pass [{len(dims)}, ranks] sizes, or one size per feature."
+        )
+    if not np.issubdtype(sizes.dtype, np.integer):
+        raise TypeError(f"`batch_sizes` must be integers, but has dtype {sizes.dtype}; cast it to int32.")
+    sizes = sizes.reshape(len(dims), -1)
+    if traced:
+        if capacity is None or isinstance(capacity, str):
+            raise ValueError(
+                f"`batch_sizes` is traced, so `capacity` must be an int, but got {capacity!r}. "
+                "Pass the most numbers that the output can need: the sum of batch size times dim."
+            )
+        return jnp.asarray(sizes, jnp.int32), packing.choose_capacity(0, capacity)
+    if sizes.min() < 0 or sizes.max() > bags or sizes.sum() > bags:
+        raise ValueError(
+            f"`batch_sizes` is {sizes.tolist()!r:.120}, but `ids` has {bags} bags. "
+            "Sizes start at 0, and add up to the number of bags, or to less if the last bags are padding."
+        )
+    needed = int(sizes.sum(1, np.int64) @ np.array(dims))
+    return jnp.asarray(sizes, jnp.int32), packing.choose_capacity(needed, capacity)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def place(
+    sizes: jax.Array, dims: tuple[int, ...], unit: int, bags: int, capacity: int
+) -> tuple[Placement, jax.Array]:
+    """Where each bag goes, and the offsets of the output's blocks. Any sizes give places inside it."""
+    # Given constant sizes, XLA would compute all this while compiling, and slowly.
+    sizes = jnp.clip(lax.optimization_barrier(sizes), 0, bags)
+    features, ranks = sizes.shape
+    widths = jnp.array(dims, jnp.int32) // unit
+    first_bags = _offsets(sizes.ravel(), bags)
+    first_places = _offsets((sizes.T * widths).ravel(), (2**31 - 1) // unit)
+
+    bag = jnp.arange(bags, dtype=jnp.int32)
+    block = jnp.searchsorted(first_bags[1:-1], bag, side="right", method="scan_unrolled").astype(jnp.int32)
+    slot, rank = block // ranks, block % ranks
+    places = first_places[rank * features + slot] + (bag - first_bags[block]) * widths[slot]
+    fits = (bag < first_bags[-1]) & (places >= 0) & (places <= capacity // unit - widths[slot])
+    return Placement(first_bags[::ranks], slot, jnp.where(fits, places, -1)), first_places * unit
+
+
+def _offsets(lengths: jax.Array, most: int) -> jax.Array:
+    """Running sums from 0, which stay at `most` once they pass it or wrap around."""
+    sums = jnp.cumulative_sum(lengths, include_initial=True)
+    return lax.cummax(jnp.where(sums < 0, most, jnp.minimum(sums, most)))

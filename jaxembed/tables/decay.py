@@ -1,0 +1,61 @@
+"""Weight decay that rows have missed since their last update, applied as a lookup reads them."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxembed.tables.request import Request
+from jaxembed.tables.specs import Layout, Span
+
+
+class Backlog(NamedTuple):
+    """What decides how far rows have decayed by one step."""
+
+    step: jax.Array
+    log_kept: jax.Array  # of the share of a row that one step's decay leaves
+    lower_bound: jax.Array
+
+    def factor(self, last_step: jax.Array) -> jax.Array:
+        """For rows last updated at `last_step`, which is 0 if never."""
+        missed = jnp.where(last_step == 0, 0, self.step - last_step - 1)
+        kept = jnp.exp(missed.astype(jnp.float32) * self.log_kept)
+        return jnp.where(missed > 0, jnp.maximum(kept, self.lower_bound), 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PendingDecay:
+    """What `jaxembed.optim.pending_decay` returns, for the `decay` argument of a lookup."""
+
+    backlogs: tuple[Backlog, ...]
+    last_steps: tuple[jax.Array, ...]
+    spans: tuple[Span, ...] = dataclasses.field(metadata={"static": True})
+
+
+def with_decay(request: Request, layout: Layout, decay: Any, implementation: str | None) -> Request:
+    """The request that reads each row as if it had decayed on every step."""
+    if decay is None:
+        return request
+    if not isinstance(decay, PendingDecay):
+        raise TypeError(
+            f"`decay` must come from jaxembed.optim.pending_decay(state), but got {type(decay).__name__}."
+        )
+    mine = [at for at, span in enumerate(decay.spans) if span.layout == layout]
+    if len(owners := {decay.spans[at].owner for at in mine}) != 1:
+        raise ValueError(
+            f"`decay` is for {len(owners)} sets of tables like {layout!r}, but must be for one. Take it from "
+            "the state of their optimizer, and give tables in different places different names."
+        )
+    if request.is_empty:
+        return request
+    keys = dataclasses.replace(request, weights=None).entries(implementation).keys
+    factors = jnp.ones(len(keys), jnp.float32)
+    for at in mine:
+        span = decay.spans[at]
+        rows = keys - (request.plan.first_keys[span.stack] + span.first_row)
+        factor = decay.backlogs[at].factor(decay.last_steps[at].at[rows].get(mode="clip"))
+        factors = jnp.where((rows >= 0) & (rows < span.rows), factor, factors)
+    return dataclasses.replace(request, decay=lax.stop_gradient(factors))

@@ -1,0 +1,42 @@
+"""Finds tables in any pytree, whether a `Tables` holds them or NNX variables do."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxembed.tables.specs import Layout, Span
+from jaxembed.tables.storage import Tables
+
+
+class Stack(NamedTuple):
+    """An array with a row for each row of some tables."""
+
+    leaf: int  # its index in `jax.tree.leaves` of the tree
+    span: Span
+
+
+def path_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def find_stacks(tree: Any) -> list[Stack]:
+    """The stacks in `tree`, in order. Dense optimizer state that mirrors tables counts too."""
+    stacks, leaf = [], 0
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: _layout(x) is not None):
+        arrays, layout = jax.tree.leaves(node), _layout(node)
+        if layout is not None:
+            whole = isinstance(node, Tables)
+            owner = path_name(path if whole else path[:-1])
+            for at, array in enumerate(arrays):
+                span = Span(owner, layout, layout.members[at if whole else node.get_metadata("stack")])
+                if getattr(array, "shape", ())[:1] == (span.rows,):
+                    stacks.append(Stack(leaf + at, span))
+        leaf += len(arrays)
+    return stacks
+
+
+def _layout(node: Any) -> Layout | None:
+    if isinstance(node, Tables):
+        return node.layout
+    layout = node.get_metadata().get("layout") if hasattr(type(node), "get_metadata") else None
+    return layout if isinstance(layout, Layout) else None
