@@ -80,7 +80,7 @@ def test_large_batches(implementation, dim, batch, longest):
 
 @pytest.mark.parametrize("dim", [8, 128])
 def test_a_rule_whose_tables_have_nearly_all_ids(dim):
-    """Its share of the grid is then too small, so programs take several turns. So do those of the lookup."""
+    """Its share of the grid is then too small, so its chunks grow, and the lookup takes more turns."""
     rng, sizes = np.random.default_rng(0), [5, 2_000_000, 3]
     tables = je.Tables.from_arrays({name: np.zeros((100_000, dim), "f") for name in "abc"})
     rules = {name: je.optim.sgd(-rate) for name, rate in zip("abc", (1, 2, 3), strict=True)}

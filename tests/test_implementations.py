@@ -21,7 +21,7 @@ KERNELS = {
     "locate_entries",
     "gather_rows",
     "dot_rows",
-    "find_bounds",
+    "find_cut",
     "update_chunks",
     "fold_heads",
     "finish_runs",

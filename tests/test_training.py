@@ -117,6 +117,23 @@ def test_hot_rows(implementation, counts):
     check_runs(implementation, counts, 8, sum(counts))
 
 
+@pytest.mark.parametrize("dim", [3, 64])
+def test_a_table_with_more_than_its_share_of_ids(implementation, dim, monkeypatch):
+    monkeypatch.setattr("jaxembed.triton.tuning.FULL_GRID", 0)  # so that the chunks grow at this size
+    rng, rules = np.random.default_rng(0), {name: je.optim.sgd(-1.0) for name in "abcd"}
+    bags = {"a": [[1]], "b": [(9 * rng.random(300) ** 3).astype(int)], "c": [[]], "d": [[8, 0, 8]]}
+    tables = je.Tables.from_arrays(dict.fromkeys(bags, np.zeros((9, dim))))
+    tx = je.fused(je.optim.per_table(rules), implementation=implementation)
+    tables, _ = explicit_step(tx)(
+        tables, tx.init(tables), je.KeyedJagged.from_dict(bags), jnp.ones((1, 4 * dim))
+    )
+    counts = {
+        name: np.bincount(np.array(bag, int), minlength=9)[:, None].repeat(dim, 1)
+        for name, (bag,) in bags.items()
+    }
+    assert_close(tables.to_arrays(), counts, 0)
+
+
 STOCK = {
     name: getattr(optax, name)(0.05)
     for name in [

@@ -30,31 +30,42 @@ def narrow(
 
 
 @triton.jit
-def find_bounds(
+def find_cut(
     keys: tl.tensor,
-    count: int,
+    capacity: int,
     first_key: int,
     height: int,
     first_stride: int,
-    bounds: tl.tensor,
+    shortest: int,
+    most: int,
+    cut: tl.tensor,
     PROBES: tl.constexpr,
 ) -> None:
-    last_before = first_key + tl.program_id(0) * height - 1
-    low = last_before * 0
+    low = tl.program_id(0)  # zero
+    high = low
     stride = low + first_stride
     while stride > 0:
-        low = narrow(keys, last_before, low, stride, count, PROBES)
+        low = narrow(keys, first_key - 1, low, stride, capacity, PROBES)
+        high = narrow(keys, first_key + height - 1, high, stride, capacity, PROBES)
         stride = stride // PROBES
-    tl.store(bounds + tl.program_id(0), low + (tl.load(keys + low) <= last_before).to(tl.int32))
+    skipped = low + (tl.load(keys + low) < first_key).to(tl.int32)
+    count = high + (tl.load(keys + high) < first_key + height).to(tl.int32) - skipped
+    length = tl.maximum(tl.cdiv(count, most) + 7, shortest) // 8 * 8  # a multiple of every unrolling
+    tl.store(cut, skipped)
+    tl.store(cut + 1, count)
+    tl.store(cut + 2, length)
+    tl.store(cut + 3, tl.cdiv(count, length))
 
 
-def bounds_of(keys: jax.Array, first_key: int, height: int) -> jax.Array:
-    """Where the sorted keys from `first_key` up to `first_key + height` start and stop."""
-    numbers = {
-        "count": len(keys),
-        "first_key": first_key,
-        "height": height,
-        "first_stride": top_stride(len(keys)),
-    }
-    writes = {"bounds": jax.ShapeDtypeStruct((2,), jnp.int32)}
-    return launch(find_bounds, 2, reads={"keys": keys, **numbers}, writes=writes, warps=1, PROBES=PROBES)[0]
+@triton.jit
+def read_cut(cut: tl.tensor) -> tl.tuple:
+    """How many entries come first, how many are cut, the length of a chunk, and the number of chunks."""
+    return tl.load(cut), tl.load(cut + 1), tl.load(cut + 2), tl.load(cut + 3)
+
+
+def cut_entries(keys: jax.Array, first_key: int, height: int, shortest: int, most: int) -> jax.Array:
+    """Cuts the sorted keys of `height` rows into at most `most` chunks, no shorter than `shortest`."""
+    reads = {"keys": keys, "capacity": len(keys), "first_key": first_key, "height": height}
+    reads |= {"first_stride": top_stride(len(keys)), "shortest": shortest, "most": most}
+    writes = {"cut": jax.ShapeDtypeStruct((4,), jnp.int32)}
+    return launch(find_cut, 1, reads=reads, writes=writes, warps=1, PROBES=PROBES)[0]

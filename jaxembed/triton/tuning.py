@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 WARP = 32
-_FULL_GRID = 4096  # about as many one-warp programs as are resident at once
+FULL_GRID = 4096  # about as many one-warp programs as are resident at once
 MAX_UPDATE_DIM = 16384  # one program holds a whole row of every array in registers
 
 
@@ -53,9 +53,13 @@ def update_config(dim: int, entries: int) -> UpdateConfig:
     return UpdateConfig(1, chunk, 4 if columns <= 4096 else 1, finish, min(max(columns // 256, 1), 16))
 
 
-def shared_grid(blocks: int, sharers: int) -> int:
-    """Programs for a launch whose share of `blocks` is unknown: an equal one, but enough to fill the GPU."""
-    return min(blocks, max(-(-blocks // sharers), _FULL_GRID))
+def most_chunks(entries: int, sharers: int, config: UpdateConfig) -> int:
+    """The chunks to launch for one of several updates that share `entries`, in shares that are not known.
+
+    It is somewhat more than an equal share needs, and enough to fill the GPU. A larger gets longer chunks.
+    """
+    every = -(-entries // config.chunk)
+    return min(every, max(every * 3 // (2 * sharers), FULL_GRID * config.lanes))
 
 
 def rows_per_program(columns: int) -> int:

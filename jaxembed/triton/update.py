@@ -1,7 +1,7 @@
 """The fused update: sum the gradient of each distinct row and apply the rule, in place, without atomics.
 
 The sorted entries are cut into equal chunks, so that a hot row is shared out like any other work. How
-many belong to these rows is known on the device alone, so the programs of a grid take turns at them.
+many belong to these rows is known on the device alone, so that is where `cut_entries` sizes the chunks.
 
 1. `update_chunks` walks each chunk and updates the rows whose run of entries lies wholly inside it.
    Of a run that crosses an edge it saves the sum: the chunk's *head* if the run began earlier, its
@@ -25,7 +25,7 @@ from jaxembed.triton import rules, tuning
 from jaxembed.triton.lanes import lanes_from, within
 from jaxembed.triton.launch import launch
 from jaxembed.triton.rounding import round_stochastically
-from jaxembed.triton.search import bounds_of
+from jaxembed.triton.search import cut_entries, read_cut
 
 _GROUP = 32  # chunks
 
@@ -39,11 +39,6 @@ def _row_at(keys: tl.tensor, position: tl.tensor, count: int, first_key: int) ->
 @triton.jit
 def _exists(row: tl.tensor) -> tl.tensor:
     return within(row, 2**31 - 1)
-
-
-@triton.jit
-def _start_and_count(bounds: tl.tensor) -> tl.tuple:
-    return tl.load(bounds), tl.load(bounds + 1) - tl.load(bounds)
 
 
 @triton.jit
@@ -129,7 +124,7 @@ def update_chunks(
     cotangent: tl.tensor,
     scalars: tl.tensor,
     seed: tl.tensor,
-    bounds: tl.tensor,
+    cut: tl.tensor,
     first_key: int,
     first_row: int,
     arrays: tl.tuple,
@@ -140,79 +135,79 @@ def update_chunks(
     WIDE: tl.constexpr,
     ROUNDED: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHUNK: tl.constexpr,
     WARPS: tl.constexpr,
     UNIT: tl.constexpr,
     LANES: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    skipped, count = _start_and_count(bounds)
+    skipped, count, length, chunks = read_cut(cut)
     keys += skipped
     places += skipped
     if factors is not None:
         factors += skipped
     arrays = _from_row(arrays, first_row, DIM)
 
-    for block in range(tl.program_id(0), tl.cdiv(count, LANES * CHUNK), tl.num_programs(0)):
-        chunk = lanes_from(block * LANES, LANES)
-        column = tl.arange(0, COLUMNS)[None, :]
-        start = chunk * CHUNK
-        inherited = _row_at(keys, start - 1, count, first_key)
-        row = _row_at(keys, start, count, first_key)
-        has_head = _exists(row) & (row == inherited)
-        following, at = _load_entries(keys, places, start, count, first_key, UNROLL)
-        total = tl.zeros((LANES, COLUMNS), tl.float32)
-        head = tl.zeros((LANES, COLUMNS), tl.float32)
+    if tl.program_id(0) * LANES >= chunks:
+        return
+    chunk = lanes_from(tl.program_id(0) * LANES, LANES)
+    column = tl.arange(0, COLUMNS)[None, :]
+    start = chunk * length
+    inherited = _row_at(keys, start - 1, count, first_key)
+    row = _row_at(keys, start, count, first_key)
+    has_head = _exists(row) & (row == inherited)
+    following, at = _load_entries(keys, places, start, count, first_key, UNROLL)
+    total = tl.zeros((LANES, COLUMNS), tl.float32)
+    head = tl.zeros((LANES, COLUMNS), tl.float32)
 
-        for done in range(0, CHUNK, UNROLL):
-            rows = (row,) + following
-            gradients = ()
-            scales = ()
-            olds = ()
-            finishes = ()
-            # All loads are issued before any is used, the next round's entries among them.
-            for u in tl.static_range(UNROLL):
-                mine = _exists(rows[u])
-                source = cotangent + at[u].to(tl.int64) * UNIT + column
-                # Each id of a bag reads the same cotangent, so that should outlast table rows in the cache.
-                gradient = tl.load(source, mine & (column < DIM), 0.0, eviction_policy="evict_last")
-                gradients = gradients + (gradient,)
-                if factors is not None:
-                    scales = scales + (tl.load(factors + start + done + u, mine, 0.0),)
-                finishes = finishes + (mine & (rows[u] != rows[u + 1]) & (rows[u] != inherited),)
-                olds = olds + (_load_rows(arrays, rows[u], finishes[u], column, DIM, WIDE),)
-            following, at = _load_entries(keys, places, start + done + UNROLL, count, first_key, UNROLL)
-            row = rows[UNROLL]
+    for done in range(0, length, UNROLL):
+        rows = (row,) + following
+        gradients = ()
+        scales = ()
+        olds = ()
+        finishes = ()
+        # All loads are issued before any is used, the next round's entries among them.
+        for u in tl.static_range(UNROLL):
+            mine = _exists(rows[u])
+            source = cotangent + at[u].to(tl.int64) * UNIT + column
+            # Each id of a bag reads the same cotangent, so that should outlast table rows in the cache.
+            gradient = tl.load(source, mine & (column < DIM), 0.0, eviction_policy="evict_last")
+            gradients = gradients + (gradient,)
+            if factors is not None:
+                scales = scales + (tl.load(factors + start + done + u, mine, 0.0),)
+            finishes = finishes + (mine & (rows[u] != rows[u + 1]) & (rows[u] != inherited),)
+            olds = olds + (_load_rows(arrays, rows[u], finishes[u], column, DIM, WIDE),)
+        following, at = _load_entries(keys, places, start + done + UNROLL, count, first_key, UNROLL)
+        row = rows[UNROLL]
 
-            for u in tl.static_range(UNROLL):
-                if factors is not None:
-                    total += gradients[u].to(tl.float32) * scales[u]
-                else:
-                    total += gradients[u].to(tl.float32)
-                ends = rows[u] != rows[u + 1]
-                if LANES > 1 or ends:
-                    _update_rows(
-                        arrays,
-                        olds[u],
-                        total,
-                        rows[u],
-                        finishes[u],
-                        column,
-                        scalars,
-                        seed,
-                        RULE,
-                        DIM,
-                        WIDE,
-                        ROUNDED,
-                        WARPS,
-                    )
-                    head = tl.where(ends & (rows[u] == inherited), total, head)
-                    total = tl.where(ends, 0.0, total)
+        for u in tl.static_range(UNROLL):
+            if factors is not None:
+                total += gradients[u].to(tl.float32) * scales[u]
+            else:
+                total += gradients[u].to(tl.float32)
+            ends = rows[u] != rows[u + 1]
+            if LANES > 1 or ends:
+                _update_rows(
+                    arrays,
+                    olds[u],
+                    total,
+                    rows[u],
+                    finishes[u],
+                    column,
+                    scalars,
+                    seed,
+                    RULE,
+                    DIM,
+                    WIDE,
+                    ROUNDED,
+                    WARPS,
+                )
+                head = tl.where(ends & (rows[u] == inherited), total, head)
+                total = tl.where(ends, 0.0, total)
 
-        goes_on = _exists(row) & (row == _row_at(keys, start + CHUNK - 1, count, first_key))
-        saved = tl.cast(chunk, tl.int64) * DIM + column
-        tl.store(heads + saved, tl.where(row == inherited, total, head), has_head & (column < DIM))
-        tl.store(tails + saved, total, goes_on & (row != inherited) & (column < DIM))
+    goes_on = _exists(row) & (row == _row_at(keys, start + length - 1, count, first_key))
+    saved = chunk.to(tl.int64) * DIM + column
+    tl.store(heads + saved, tl.where(row == inherited, total, head), has_head & (column < DIM))
+    tl.store(tails + saved, total, goes_on & (row != inherited) & (column < DIM))
 
 
 @triton.jit
@@ -224,16 +219,16 @@ def _sum_run(
     key: tl.tensor,
     DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STRIDE: tl.constexpr,
+    stride: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Adds `sums[i]` for `i` from `first` up to `limit`, as long as entry `i * STRIDE` has `key`."""
+    """Adds `sums[i]` for `i` from `first` up to `limit`, as long as entry `i * stride` has `key`."""
     column = tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((TILE, COLUMNS), tl.float32)
     start = first
     while start < limit:
         probe = start + tl.arange(0, 32)
-        stop = start + tl.sum((tl.load(keys + probe * STRIDE, probe < limit, -1) == key).to(tl.int32))
+        stop = start + tl.sum((tl.load(keys + probe * stride, probe < limit, -1) == key).to(tl.int32))
         for done in range(start, stop, TILE):
             index = done + tl.arange(0, TILE)[:, None]
             total += tl.load(sums + index.to(tl.int64) * DIM + column, (index < stop) & (column < DIM), 0.0)
@@ -245,25 +240,25 @@ def _sum_run(
 def fold_heads(
     keys: tl.tensor,
     heads: tl.tensor,
-    bounds: tl.tensor,
+    cut: tl.tensor,
     first_key: int,
     groups: tl.tensor,
     DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    skipped, count = _start_and_count(bounds)
+    skipped, count, length, chunks = read_cut(cut)
     keys += skipped
-    for block in range(tl.program_id(0), tl.cdiv(count, GROUP * CHUNK), tl.num_programs(0)):
-        first = block * GROUP
-        row = _row_at(keys, first * CHUNK, count, first_key)
-        if _exists(row) & (row == _row_at(keys, first * CHUNK - 1, count, first_key)):
-            limit = tl.minimum(first + GROUP, (count + CHUNK - 1) // CHUNK)
-            total = _sum_run(heads, first, limit, keys, row + first_key, DIM, COLUMNS, CHUNK, TILE)
-            column = tl.arange(0, COLUMNS)[None, :]
-            tl.store(groups + tl.cast(block, tl.int64) * DIM + column, total, column < DIM)
+    if tl.program_id(0) * GROUP >= chunks:
+        return
+    first = tl.program_id(0) * GROUP
+    row = _row_at(keys, first * length, count, first_key)
+    if _exists(row) & (row == _row_at(keys, first * length - 1, count, first_key)):
+        limit = tl.minimum(first + GROUP, chunks)
+        total = _sum_run(heads, first, limit, keys, row + first_key, DIM, COLUMNS, length, TILE)
+        column = tl.arange(0, COLUMNS)[None, :]
+        tl.store(groups + tl.program_id(0).to(tl.int64) * DIM + column, total, column < DIM)
 
 
 @triton.jit
@@ -274,7 +269,7 @@ def finish_runs(
     groups: tl.tensor,
     scalars: tl.tensor,
     seed: tl.tensor,
-    bounds: tl.tensor,
+    cut: tl.tensor,
     first_key: int,
     first_row: int,
     arrays: tl.tuple,
@@ -283,48 +278,45 @@ def finish_runs(
     WIDE: tl.constexpr,
     ROUNDED: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHUNK: tl.constexpr,
     WARPS: tl.constexpr,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    skipped, count = _start_and_count(bounds)
+    skipped, count, length, chunks = read_cut(cut)
     keys += skipped
     arrays = _from_row(arrays, first_row, DIM)
 
-    for block in range(tl.program_id(0), tl.cdiv(count, LANES * CHUNK), tl.num_programs(0)):
-        chunk = block * LANES + tl.arange(0, LANES)[:, None]
-        column = tl.arange(0, COLUMNS)[None, :]
-        row = _row_at(keys, chunk * CHUNK + CHUNK - 1, count, first_key)
-        has_tail = (
-            _exists(row)
-            & (row == _row_at(keys, chunk * CHUNK + CHUNK, count, first_key))
-            & (row != _row_at(keys, chunk * CHUNK - 1, count, first_key))
-        )
-        is_long = has_tail & (row == _row_at(keys, chunk * CHUNK + 2 * CHUNK, count, first_key))
-        old = _load_rows(arrays, row, has_tail, column, DIM, WIDE)
-        saved = tl.cast(chunk, tl.int64) * DIM + column
-        total = tl.load(tails + saved, has_tail & (column < DIM), 0.0)
-        total += tl.load(heads + saved + DIM, has_tail & ~is_long & (column < DIM), 0.0)
+    if tl.program_id(0) * LANES >= chunks:
+        return
+    chunk = tl.program_id(0) * LANES + tl.arange(0, LANES)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    row = _row_at(keys, chunk * length + length - 1, count, first_key)
+    has_tail = (
+        _exists(row)
+        & (row == _row_at(keys, chunk * length + length, count, first_key))
+        & (row != _row_at(keys, chunk * length - 1, count, first_key))
+    )
+    is_long = has_tail & (row == _row_at(keys, chunk * length + 2 * length, count, first_key))
+    old = _load_rows(arrays, row, has_tail, column, DIM, WIDE)
+    saved = chunk.to(tl.int64) * DIM + column
+    total = tl.load(tails + saved, has_tail & (column < DIM), 0.0)
+    total += tl.load(heads + saved + DIM, has_tail & ~is_long & (column < DIM), 0.0)
 
-        # Runs with several heads are taken in turn: the heads up to the next group, then those of the groups.
-        chunks = (count + CHUNK - 1) // CHUNK
-        owner = tl.max(tl.where(is_long, chunk, -1))
-        while owner >= 0:
-            key = tl.load(keys + owner * CHUNK + CHUNK)
-            group = owner // GROUP + 1
-            rest = _sum_run(
-                heads, owner + 1, tl.minimum(group * GROUP, chunks), keys, key, DIM, COLUMNS, CHUNK, TILE
-            )
-            rest += _sum_run(
-                groups, group, (chunks + GROUP - 1) // GROUP, keys, key, DIM, COLUMNS, GROUP * CHUNK, TILE
-            )
-            total += tl.where(chunk == owner, rest, 0.0)
-            owner = tl.max(tl.where(is_long & (chunk < owner), chunk, -1))
-        _update_rows(
-            arrays, old, total, row, has_tail, column, scalars, seed, RULE, DIM, WIDE, ROUNDED, WARPS
+    # Runs with several heads are taken in turn: the heads up to the next group, then those of the groups.
+    owner = tl.max(tl.where(is_long, chunk, -1))
+    while owner >= 0:
+        key = tl.load(keys + owner * length + length)
+        group = owner // GROUP + 1
+        rest = _sum_run(
+            heads, owner + 1, tl.minimum(group * GROUP, chunks), keys, key, DIM, COLUMNS, length, TILE
         )
+        rest += _sum_run(
+            groups, group, (chunks + GROUP - 1) // GROUP, keys, key, DIM, COLUMNS, GROUP * length, TILE
+        )
+        total += tl.where(chunk == owner, rest, 0.0)
+        owner = tl.max(tl.where(is_long & (chunk < owner), chunk, -1))
+    _update_rows(arrays, old, total, row, has_tail, column, scalars, seed, RULE, DIM, WIDE, ROUNDED, WARPS)
 
 
 def update_rows(
@@ -347,8 +339,9 @@ def update_rows(
             f"the Triton update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}."
         )
     count, columns = len(entries.keys), tuning.power_of_two(dim)
-    config = tuning.update_config(dim, count)
-    chunks = triton.cdiv(count, config.chunk)
+    config = tuning.update_config(dim, count // sharers)
+    chunks = tuning.most_chunks(count, sharers, config)
+    cut = cut_entries(entries.keys, first_key, height, config.chunk, chunks)
     group_count = triton.cdiv(chunks, _GROUP)
 
     def sums(rows: int) -> jax.ShapeDtypeStruct:
@@ -356,10 +349,10 @@ def update_rows(
 
     reads = {
         "keys": entries.keys,
-        "bounds": bounds_of(entries.keys, first_key, height),
+        "cut": cut,
         "first_key": first_key,
     }
-    sizes = {"warps": config.warps, "DIM": dim, "COLUMNS": columns, "CHUNK": config.chunk}
+    sizes = {"warps": config.warps, "DIM": dim, "COLUMNS": columns}
     grouping = {"GROUP": _GROUP, "TILE": min(max(1024 * config.warps // columns, 1), _GROUP // 2)}
     rule_reads = {
         "scalars": rules.pack_scalars(scalars),
@@ -375,7 +368,7 @@ def update_rows(
     }
     updated, heads, tails = launch(
         update_chunks,
-        tuning.shared_grid(triton.cdiv(chunks, config.lanes), sharers),
+        triton.cdiv(chunks, config.lanes),
         reads={
             **reads,
             **rule_reads,
@@ -392,7 +385,7 @@ def update_rows(
     )
     (groups,) = launch(
         fold_heads,
-        tuning.shared_grid(group_count, sharers),
+        group_count,
         reads={**reads, "heads": heads},
         writes={"groups": sums(group_count)},
         **sizes,
@@ -400,7 +393,7 @@ def update_rows(
     )
     (updated,) = launch(
         finish_runs,
-        tuning.shared_grid(triton.cdiv(chunks, config.finish), sharers),
+        triton.cdiv(chunks, config.finish),
         reads={**reads, **rule_reads, "heads": heads, "tails": tails, "groups": groups},
         writes={"arrays": updated},
         **sizes,
