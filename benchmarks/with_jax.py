@@ -50,9 +50,11 @@ def run_jaxembed(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any
         return je.lookup_sequence(tables, x.ids, x.weights).values
 
     def gradient(tables: je.Tables, x: _Inputs, cotangent: jax.Array) -> tuple[jax.Array, Any]:
+        # A real output gradient depends on the output. Unordered, XLA may update first and read a copy.
+        output, cotangent = jax.lax.optimization_barrier((lookup(tables, x), cotangent))
         given = cotangent if work.pooled else je.Jagged(cotangent, x.ids.offsets)
         grads = je.SparseGrad.from_cotangent(tables, x.ids, given, x.weights, batch_sizes=x.sizes)
-        return lookup(tables, x), grads
+        return output, grads
 
     tx = je.fused(getattr(je.optim, work.rule)(LR, eps=EPS))
     return _run(problem, calls, shapes, lookup, gradient, je.value_and_grad if with_loss else None, tx)

@@ -1,6 +1,7 @@
 """The command line, the benchmark, and the examples in the docs, run as a user would."""
 
 import json
+import operator
 import re
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, run_python
 
+import jaxembed as je
 from jaxembed import cli
 from jaxembed.workloads import clicks, timing
 
@@ -74,3 +76,14 @@ def test_the_examples_in_the_docs_run(page):
     assert "je" in names
     if page.name == "README.md":
         assert names["loss"] < 1e-3
+
+
+def test_every_name_in_the_migration_tables_exists():
+    rows = [
+        line.split(" | ")[-1]
+        for line in (ROOT / "docs/migrating.md").read_text().splitlines()
+        if " | " in line
+    ]
+    names = set(re.findall(r"`((?:optim|ops|checkpoint|nnx|linen|Tables)\.\w+|lookup\w*)", " ".join(rows)))
+    assert len(names) > 30
+    assert all(callable(operator.attrgetter(name)(je)) for name in names)

@@ -100,8 +100,8 @@ def trained(tx, value_and_grad=je.value_and_grad):
     return apply(tx, params, tx.init(params), grads)
 
 
-@pytest.mark.parametrize("key", [None, KEY])
-def test_reset_rows_are_as_new_and_the_rest_keep_their_bits(key):
+@pytest.mark.parametrize(("key", "wrap"), [(None, jax.jit), (KEY, jax.jit), (KEY, lambda f: f)])
+def test_reset_rows_are_as_new_and_the_rest_keep_their_bits(key, wrap):
     tx = je.optimizer(je.optim.per_table({"a": je.optim.adam(0.1)}, optax.adagrad(0.1)))
     params, state = trained(tx)
     fresh = je.Tables.create(SPECS, KEY).to_arrays()
@@ -110,8 +110,8 @@ def test_reset_rows_are_as_new_and_the_rest_keep_their_bits(key):
         weights[name][rows] = 0 if key is None else fresh[name][np.array(rows)]
     states["a"]["mu"][1] = states["a"]["nu"][1] = 0
     states["b"]["sum_of_squares"][[0, 3]] = 0.1
-    reset = jax.jit(lambda p, s, ids: je.optim.reset_rows(tx, p, s, ids, key))
-    params, state = reset(params, state, {"a": np.array([1, -1]), "b": np.array([3, 0, 3, 4])})
+    reset = wrap(lambda p, s, ids: je.optim.reset_rows(tx, p, s, ids, key))
+    params, state = reset(params, state, {"a": np.array([1, -1]), "b": np.array([3, 0, 3, -1])})
     assert_close(params["tables"].to_arrays(), weights, 1e-7)
     assert_same_bits(je.optim.state_by_table(state), states)
 

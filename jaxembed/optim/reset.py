@@ -48,7 +48,7 @@ def reset_rows(
         chosen[name] = checked_ids(f"ids[{name!r}]", ids[name], table)
         values = jnp.zeros((len(chosen[name]), table.dim), jnp.float32)
         if key is not None:
-            keys = table_keys(check_key(key), [table]).repeat(len(values), axis=0)
+            keys = table_keys(check_key(key), [table])[jnp.zeros(len(values), int)]
             values = initial_rows(keys, chosen[name], table.dim, init)
         leaves[leaf] = put_rows(leaves[leaf], rows.start, chosen[name], values)
     params = jax.tree.unflatten(tree, leaves)
