@@ -2,8 +2,10 @@
 VENV ?= .venv
 # Extra requirements for the test environment, such as version pins.
 PINS ?=
+# Arguments for pytest, such as the files to run. By default, everything.
+TESTS ?=
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
 .PHONY: demo test lint bench
@@ -13,8 +15,8 @@ demo: $(VENV)/installed
 
 # Tests marked `gpu` time kernels and fill the card, so they run alone.
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(if $(CUDA),-m "not gpu")
-	$(if $(CUDA),$(BIN)/python -m pytest -q -m gpu)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(if $(CUDA),-m "not gpu") $(TESTS)
+	$(if $(CUDA),$(BIN)/python -m pytest -q -m gpu $(TESTS))
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

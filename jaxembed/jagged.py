@@ -35,7 +35,7 @@ class Jagged:
     offsets: jax.Array  # [rows + 1], int32
 
     def __init__(self, values: Any, offsets: Any) -> None:
-        values, offsets = _array("values", values), _array("offsets", offsets)
+        values, offsets = packing.as_array("values", values), packing.as_array("offsets", offsets)
         packing.check_index_vector("offsets", offsets)
         if values.ndim == 0:
             raise ValueError("`values` is a scalar; pass the values of all rows, one after another.")
@@ -54,7 +54,7 @@ class Jagged:
     @classmethod
     def from_lengths(cls, values: Any, lengths: Any, capacity: Capacity = None) -> Self:
         """Packs concatenated rows, given their lengths. By default `values` keeps its size."""
-        values, lengths = _array("values", values), _array("lengths", lengths)
+        values, lengths = packing.as_array("values", values), packing.as_array("lengths", lengths)
         packing.check_index_vector("lengths", lengths)
         if packing.is_traced(lengths):
             offsets: Any = jnp.cumulative_sum(lengths.astype(jnp.int32), include_initial=True)
@@ -92,13 +92,13 @@ class Jagged:
         >>> Jagged.from_padded([[5, 7, -1], [2, -1, -1]], padding_value=-1).to_lists()
         [[5, 7], [2]]
         """
-        padded = _array("padded", padded)
+        padded = packing.as_array("padded", padded)
         if padded.ndim < 2:
             raise ValueError(
                 f"`padded` must be [rows, width, ...], but has shape {padded.shape}. "
                 "For one value per row, pass padded[:, None]."
             )
-        lengths = None if lengths is None else _array("lengths", lengths)
+        lengths = None if lengths is None else packing.as_array("lengths", lengths)
         traced = packing.is_traced(padded, lengths, padding_value)
         keep = _kept(padded, lengths, padding_value, jnp if traced else np)
         if not traced:
@@ -254,10 +254,6 @@ class KeyedJagged:
         return self
 
 
-def _array(name: str, data: Any) -> Any:
-    return data if isinstance(data, jax.Array) else packing.as_numbers(name, data)
-
-
 def _take(values: Any, positions: jax.Array) -> jax.Array:
     """`values[positions]`, with zeros for positions past the end."""
     if len(values) == 0:
@@ -287,7 +283,7 @@ def _rows_of(name: str, entry: Any) -> tuple[Any, Any]:
     if isinstance(entry, Jagged):
         return entry.values, entry.offsets
     if getattr(entry, "dtype", object) is not object and entry.dtype != object:
-        array = _array(name, entry)
+        array = packing.as_array(name, entry)
     elif isinstance(entry, Iterable) and all(map(np.isscalar, entry := list(entry))):
         array = packing.as_numbers(name, entry)
     else:

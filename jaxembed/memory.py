@@ -76,9 +76,12 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
 
     Args:
       params: a pytree that holds tables, or an NNX model.
-      state: the optimizer's state, or an `nnx.Optimizer`.
+      state: the optimizer's state, or a `TrainState` or `nnx.Optimizer` that holds it.
       step: a jitted training step, lowered for its arguments: `step.lower(params, state, batch)`.
     """
+    state = (
+        getattr(state, "opt_state", state) if hasattr(state, "params") else state
+    )  # a TrainState holds both
     weights, states = jax.tree.leaves(params), jax.tree.leaves(state)
     stacks = [(weights[leaf], span) for leaf, span in find_stacks(params)]
     if not stacks:

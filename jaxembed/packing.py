@@ -26,6 +26,11 @@ def whole_number(name: str, value: Any, least: int) -> int:
     """Returns `value` as an int, or explains why it is not one of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"`{name}` must be an int, but got {value!r}.")
+    if is_traced(value):
+        raise TypeError(
+            f"`{name}` must be known while tracing, but is {value!r}. Make it a static argument of jit; for "
+            "optax.inject_hyperparams, wrap a function of the injected values alone."
+        )
     if value < least:
         raise ValueError(f"`{name}` must be at least {least}, but got {value}.")
     return operator.index(value)
@@ -68,6 +73,23 @@ def as_numbers(name: str, data: Any) -> np.ndarray:
             f"(dtype {array.dtype}). Turn strings and very wide ids into rows with jaxembed.hash_ids."
         )
     return array.astype(np.int32) if array.size == 0 and not hasattr(data, "dtype") else array
+
+
+def as_array(name: str, data: Any) -> Any:
+    """A JAX array if `data` is one or holds traced values, as a list does that passed through `jit`."""
+    if isinstance(data, jax.Array):
+        return data
+    try:
+        return as_numbers(name, data)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(data)
+
+
+def as_indices(name: str, data: Any) -> Any:
+    """`as_array` for a vector of integers."""
+    array = as_array(name, data)
+    check_index_vector(name, array)
+    return array
 
 
 def check_index_vector(name: str, array: Any) -> None:

@@ -1,5 +1,6 @@
 """Runs the suite over every implementation. Without a GPU, Triton's kernels run in its interpreter."""
 
+import dataclasses
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start other processes
@@ -33,7 +34,32 @@ def implementation(request):
         pytest.skip(f"{request.param} cannot run: {reason}")
     if request.param == "triton" and not ON_GPU:
         request.getfixturevalue("checked_memory")
+        request.getfixturevalue("quick_interpreter")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def quick_interpreter():
+    """Spares the interpreter overflow checks that nothing reads, and patching `tl` anew on each call."""
+    from triton.runtime import interpreter
+
+    patch_lang, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def once_per_module(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_lang(function)
+        return scopes[function.__module__]
+
+    def run(*args, **kwargs):
+        scopes.clear()
+        return launch(*args, **kwargs)
+
+    builder = interpreter.interpreter_builder
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", once_per_module)
+        patch.setattr(interpreter.GridExecutor, "__call__", run)
+        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        yield
 
 
 @pytest.fixture(scope="session")

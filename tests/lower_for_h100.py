@@ -17,7 +17,7 @@ def count_kernels(dim, dtype, rule, pooling, ids_per_bag, weighted=False, lookup
     specs, features = [je.TableSpec("t", 10**7, dim)], [je.FeatureSpec("f", "t", pooling)]
     tables = jax.eval_shape(lambda: je.Tables.create(specs, jax.random.key(0), features, dtype))
     ids = je.Jagged.from_lengths(jnp.zeros(2**17 * ids_per_bag, int), jnp.full(2**17, ids_per_bag))
-    params, tx = (tables, jnp.ones(ids.capacity) if weighted else None), je.optimizer(rule)
+    params, tx = (tables, jnp.ones(ids.capacity) if weighted else None), je.optimizer(rule, optax.sgd(0.1))
 
     def loss(params, ids):
         return (lookup(params[0], ids, params[1]) ** 2).sum()

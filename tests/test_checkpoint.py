@@ -36,7 +36,9 @@ def schedule(count):
 class Run:
     def __init__(self, specs=(A, B, C), rule=None, dtype=jnp.float32, seed=0, implementation=None):
         self.specs = specs
-        self.tx = je.optimizer(rule or je.optim.adam(schedule), seed=seed, implementation=implementation)
+        self.tx = je.optimizer(
+            rule or je.optim.adam(schedule), optax.adam(0.1), seed=seed, implementation=implementation
+        )
         params = {
             "tables": je.Tables.create(specs, jax.random.key(seed), dtype=dtype),
             "scale": jnp.float32(1),
@@ -149,6 +151,7 @@ def test_a_part_can_be_restored_to_the_host(saved):
         (lambda: Run().start | {"extra": jnp.ones(2)}, {}, r"skip_paths=\['extra'\]"),
         (lambda: Run().start, {"skip_tables": ["z"]}, r"Cannot skip \['z'\]"),
         (lambda: Run().start, {"skip_tables": "a"}, r"pass \['a'\]"),
+        (lambda: Run().start, {"skip_paths": ["sclae"]}, r"`skip_paths` names \['sclae'\]"),
         (lambda: Run().start, {"step": 1}, r"`step` is 1.*\[2\]"),
     ],
 )
@@ -210,6 +213,42 @@ def test_steps_are_kept_in_order(tmp_path, monkeypatch):
     assert sorted(x.name for x in (tmp_path / "run").iterdir()) == ["step_10", "step_9"]
     assert latest_step("run") == 10
     assert_same_bits([restore("run", column(0)), restore("run", column(0), step=9)], [column(10), column(9)])
+
+
+def test_a_skipped_path_is_skipped_whole(saved):
+    start = Run().start
+    assert_same_bits(restore(saved[0], start, skip_paths=["state"]), saved[1] | {"state": start["state"]})
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit", "arrays", "arrays/ocdbt.process_0", "jaxembed/metadata"])
+def test_damage_is_reported_with_the_steps_that_remain(tmp_path, damage):
+    tables = je.Tables.create([je.TableSpec("t", 3000, 8)], KEY)
+    for step in (1, 2):
+        save(tmp_path, step, tables)
+    if damage == "a flipped bit":
+        largest = max(tmp_path.glob("step_2/arrays/ocdbt.process_0/d/*"), key=lambda x: x.stat().st_size)
+        content = bytearray(largest.read_bytes())
+        content[len(content) // 2] ^= 1
+        largest.write_bytes(content)
+    else:
+        (tmp_path / "step_2" / damage).rename(tmp_path / "lost")
+    with pytest.raises(ValueError, match=r"(?s)Step 2 .* is damaged.*one of \[1\]"):
+        restore(tmp_path, tables)
+    assert_same_bits(restore(tmp_path, tables, step=1), tables)
+
+
+def test_a_path_that_orbax_would_misread_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="cannot save under a path with"):
+        save(tmp_path / "layers=[64, 32]" / "run", 0, column(1))
+    save(tmp_path / "lr=0.1, {ü} #1 50%", 0, column(1))
+    assert_same_bits(restore(tmp_path / "lr=0.1, {ü} #1 50%", column(0)), column(1))
+
+
+@pytest.mark.parametrize("number", [0.7, 2**40])
+def test_a_number_is_never_cut_to_fit(tmp_path, number):
+    save(tmp_path, 0, {"n": number})
+    with pytest.raises(ValueError, match="int32 cannot hold"):
+        restore(tmp_path, {"n": jnp.int32(0)})
 
 
 def test_other_programs_checkpoints_are_never_deleted(tmp_path):
@@ -274,9 +313,9 @@ class Model(nnx.Module):
         self.tied = self.head
 
 
-def nnx_run(seed, specs=(A, B, C), tx=None):
+def nnx_run(seed, specs=(A, B, C)):
     model = Model(specs, seed)
-    return model, nnx.Optimizer(model, tx or je.optimizer(je.optim.adam(schedule)), wrt=nnx.Param)
+    return model, nnx.Optimizer(model, je.optimizer(je.optim.adam(schedule), optax.adam(0.1)), wrt=nnx.Param)
 
 
 @nnx.jit(donate_argnums=(0, 1))
@@ -305,7 +344,9 @@ def test_linen(tmp_path):
     def start(seed):
         model = nn.Sequential([je.linen.EmbeddingBags([A, B, C]), nn.Dense(1)])
         params = model.init(jax.random.key(seed), batch(0))
-        return TrainState.create(apply_fn=model.apply, params=params, tx=je.optimizer(je.optim.adam(0.1)))
+        return TrainState.create(
+            apply_fn=model.apply, params=params, tx=je.optimizer(je.optim.adam(0.1), optax.adam(0.1))
+        )
 
     @jax.jit
     def step(state):

@@ -27,7 +27,7 @@ def keyed(batch):
 
 def sparse_optimizer(implementation):
     clip = je.optim.clip_by_global_norm(0.5, implementation=implementation)
-    return optax.chain(clip, je.optimizer(RULE, implementation=implementation))
+    return optax.chain(clip, je.optimizer(RULE, RULE, implementation=implementation))
 
 
 DENSE_OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.5), RULE)
@@ -87,14 +87,25 @@ def test_nnx_matches_its_twin(implementation, sparse):
 @pytest.mark.parametrize(
     ("tx", "value_and_grad", "cure"),
     [
-        (je.optimizer(RULE), nnx.value_and_grad, "jaxembed.nnx.value_and_grad"),
+        (je.optimizer(RULE, RULE), nnx.value_and_grad, "jaxembed.nnx.value_and_grad"),
         (optax.adam(0.1), je.nnx.value_and_grad, r"jaxembed.optimizer\(sparse"),
-        (je.optimizer(RULE), je.value_and_grad, "jaxembed.nnx.value_and_grad"),
+        (je.optimizer(RULE, RULE), je.value_and_grad, "jaxembed.nnx.value_and_grad"),
     ],
 )
 def test_nnx_mistakes_name_the_cure(tx, value_and_grad, cure):
     with pytest.raises((TypeError, ValueError), match=cure):
         train_nnx(NnxModel("xla"), tx, value_and_grad)
+
+
+def test_nnx_gradients_accumulate():
+    bags = je.nnx.EmbeddingBags.from_tables(je.Tables.from_arrays({"t": np.zeros((2, 1))}))
+    gradient = je.nnx.value_and_grad(lambda bags, ids: bags(ids).sum())
+    batches = [je.Jagged.from_lists([ids]) for ids in ([0, 1], [1, 1])]
+    optimizer = nnx.Optimizer(bags, je.optimizer(optax.sgd(1.0)), wrt=nnx.Param)
+    optimizer.update(bags, je.optim.mean_gradient(gradient(bags, ids)[1] for ids in batches))
+    assert bags.tables.stacks[0].ravel().tolist() == [-0.5, -1.5]
+    with pytest.raises(TypeError, match="mean_gradient"):
+        je.optim.accumulate(gradient)(bags, jax.tree.map(lambda *x: jnp.stack(x), *batches))
 
 
 def test_nnx_tables_can_be_frozen():
@@ -162,7 +173,7 @@ def test_linen_refuses_other_tables():
 def test_a_train_state_survives_flax_and_orbax(tmp_path):
     model = LinenModel("xla")
     params = model.init(jax.random.key(0), BATCHES[0])["params"]
-    state = train_linen(model, params, je.optimizer(RULE), je.value_and_grad)
+    state = train_linen(model, params, je.optimizer(RULE, RULE), je.value_and_grad)
     blank = jax.tree.map(jnp.zeros_like, state)
     assert_same_bits(serialization.from_bytes(blank, serialization.to_bytes(state)), state)
     with ocp.StandardCheckpointer() as checkpointer:

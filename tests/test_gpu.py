@@ -30,7 +30,9 @@ def test_two_runs_give_the_same_bits(implementation, dtype):
     def train():
         rng = np.random.default_rng(0)
         clip = je.optim.clip_by_global_norm(1.0, implementation=implementation)
-        tx = optax.chain(clip, je.optimizer(je.optim.adam(0.01), implementation=implementation))
+        tx = optax.chain(
+            clip, je.optimizer(je.optim.adam(0.01), optax.adam(0.01), implementation=implementation)
+        )
 
         def loss(params, ids):
             return jnp.sin(je.lookup(params[0], ids, params[1], implementation=implementation)).sum()

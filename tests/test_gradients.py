@@ -63,7 +63,7 @@ def test_clipping_uses_the_norm_of_summed_rows(implementation, max_norm):
     norm = np.sqrt(25 + sum((g**2).sum() for g in dense(1, 1).values()))
     assert_close(je.optim.global_norm(grads, implementation=implementation), norm)
     clip = je.optim.clip_by_global_norm(max_norm, implementation=implementation)
-    tx = optax.chain(clip, je.optimizer(optax.sgd(1.0), implementation=implementation))
+    tx = optax.chain(clip, je.optimizer(optax.sgd(1.0), optax.sgd(1.0), implementation=implementation))
     (trained, bias), _ = jax.jit(lambda p, g: apply(tx, p, tx.init(p), g))(params, grads)
     factor = min(1, max_norm / norm)
     assert_close(trained.to_arrays(), {name: ARRAYS[name] - g for name, g in dense(factor, factor).items()})
@@ -93,7 +93,7 @@ def test_accumulation_gives_the_mean_gradient(implementation):
 
 @pytest.mark.parametrize("fault", ["cotangent", "weight", "dense"])
 def test_a_non_finite_step_changes_nothing(implementation, fault):
-    inner = je.optimizer(je.optim.adam(0.1, weight_decay=0.1), implementation=implementation)
+    inner = je.optimizer(je.optim.adam(0.1, weight_decay=0.1), optax.adam(0.1), implementation=implementation)
     clip = je.optim.clip_by_global_norm(1.0, implementation=implementation)
     tx = je.optim.apply_if_finite(optax.chain(clip, inner), 1, implementation=implementation)
 

@@ -11,7 +11,7 @@ from helpers import apply
 
 import jaxembed as je
 
-KEY = jax.random.key(0)
+KEY, SGD = jax.random.key(0), optax.sgd(0.1)
 IDS = je.KeyedJagged.from_dict({"a": [[1, 2]] * 64, "b": [[3]] * 64, "c": [[]] * 64})
 
 
@@ -20,7 +20,7 @@ def specs(rows):
 
 
 def guarded():
-    inner = je.optimizer(je.optim.adam(optax.cosine_decay_schedule(0.1, 9)))
+    inner = je.optimizer(je.optim.adam(optax.cosine_decay_schedule(0.1, 9)), optax.adam(0.1))
     return je.optim.apply_if_finite(optax.chain(je.optim.clip_by_global_norm(1.0), inner), 3)
 
 
@@ -29,7 +29,7 @@ def squares(p, ids):
 
 
 def pure(value_and_grad, tx=None, dtype=jnp.float32):
-    tx = tx or je.optimizer(je.optim.rowwise_adagrad(0.1))
+    tx = tx or je.optimizer(je.optim.rowwise_adagrad(0.1), SGD)
 
     def build(rows):
         params = {
@@ -88,7 +88,7 @@ def with_linen():
 
 
 def with_lazy_decay():
-    tx = je.optimizer(je.optim.with_lazy_decay(je.optim.rowwise_adagrad(0.1), 0.1, 0.1))
+    tx = je.optimizer(je.optim.with_lazy_decay(je.optim.rowwise_adagrad(0.1), 0.1, 0.1), SGD)
 
     def step(carry, ids):
         decay = je.optim.pending_decay(carry[1])
@@ -101,7 +101,7 @@ def with_lazy_decay():
 
 
 def writing_rows():
-    tx = je.optimizer(optax.adagrad(0.1))
+    tx = je.optimizer(optax.adagrad(0.1), SGD)
 
     def step(carry, ids):
         params, state = je.optim.reset_rows(tx, *carry, {"a": ids.values, "c": ids.values}, KEY)
@@ -125,7 +125,7 @@ STEPS = {
     "float16": pure(je.value_and_grad(squares), dtype=jnp.float16),
     "clipped and checked": pure(je.value_and_grad(squares), guarded()),
     "untranslated rule": pure(
-        je.value_and_grad(squares), je.optimizer(optax.stateless(lambda g, _: jax.tree.map(jnp.tanh, g)))
+        je.value_and_grad(squares), je.optimizer(optax.stateless(lambda g, _: jax.tree.map(jnp.tanh, g)), SGD)
     ),
     "linear loss": pure(je.value_and_grad(lambda p, ids: je.lookup(p["tables"], ids).sum())),
     "lookup in aux": pure(
@@ -136,7 +136,7 @@ STEPS = {
     "checkpoint": pure(je.value_and_grad(jax.checkpoint(squares))),
     "accumulated": pure(accumulated),
     "explicit": pure(explicit),
-    "rules by table": pure(je.value_and_grad(squares), je.optimizer(BY_TABLE, optax.sgd(0.1))),
+    "rules by table": pure(je.value_and_grad(squares), je.optimizer(BY_TABLE, SGD)),
     "lazy decay": with_lazy_decay(),
     "writing rows": writing_rows(),
     "nnx": with_nnx(),

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 from helpers import apply
 
 import jaxembed as je
@@ -104,6 +105,11 @@ def test_tables_of_one_name_are_told_apart():
     for tx, state_bytes in ((je.fused(je.optim.rowwise_adagrad(0.1)), 40), (optax.adam(0.1), 320)):
         found = je.memory_report(params, jax.eval_shape(tx.init, params)).tables
         assert (len(found), found["a/tag"], found["b/tag"]) == (6, (160, state_bytes), (160, state_bytes))
+
+
+def test_a_train_states_weights_are_counted_once():
+    state = TrainState(0, None, PARAMS, TX, STATE)
+    assert je.memory_report(state.params, state) == je.memory_report(PARAMS, STATE)
 
 
 def test_bad_arguments_are_explained():

@@ -117,6 +117,15 @@ def test_clipping_comes_before_weights_and_duplicates(implementation):
     assert (value, for_tables.to_dense().stacks[0][1], for_weights.tolist()) == (140, 7, [10, 5])
 
 
+def test_constants_and_lists_under_jit():
+    bound, offsets, ids = jnp.array(0.5), jnp.array([0, 2]), jnp.array([1, 7])
+    assert jax.jit(jax.grad(lambda x: ops.clip_gradient(x, bound)))(1.0) == 0.5
+    assert jax.jit(lambda x: ops.tbe_input_combine([x], [offsets], capacity=3))(ids)[0].tolist() == [1, 7, 0]
+    assert jax.jit(ops.bounds_check_indices)([5], ids, [0, 2]).indices.tolist() == [1, -1]
+    assert jax.jit(ops.batched_unary_embeddings)(jnp.ones((1, 2)), [0, 2], je.Jagged(ids, offsets)) == 1
+    assert jax.jit(lambda t, rows: t.assign("t", rows, [[5]]))(column(1, 2), [1]).stacks[0][1] == 5
+
+
 IDS = je.Jagged.from_lists([[0]])
 
 
@@ -124,6 +133,7 @@ IDS = je.Jagged.from_lists([[0]])
     ("mistake", "message"),
     [
         (lambda: ops.bounds_check_indices([3, 3], [0], [0, 1]), "2 entries for the 2 features"),
+        (lambda: ops.bounds_check_indices([3, 3], [0], [0, 1], batch_sizes=[-1, 1]), "Sizes start at 0"),
         (lambda: ops.bounds_check_indices([3], [0.5], [0, 1]), "`indices` must be integers"),
         (lambda: ops.bounds_check_indices([3], [0], [0, 1], replacement=2), "-1 or 0"),
         (lambda: ops.tbe_input_combine([[0], [2**32 + 5]], [[0, 1]] * 2), "input 1.*does not fit in 32 bits"),

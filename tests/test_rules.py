@@ -289,6 +289,13 @@ def test_hyperparameters_can_be_injected(implementation):
     assert_close(results, [column(0.9, 2)] * 2)
 
 
+def test_max_norm_holds_after_a_huge_step(implementation):
+    tx = je.fused(optim.with_max_norm(optim.sgd(1e8), 1.0), implementation=implementation)
+    tables = je.Tables.from_arrays({"t": [[0.5, 0.25]]})
+    tables, _ = explicit_step(tx)(tables, tx.init(tables), je.Jagged([0], [0, 1]), jnp.array([[3.0, 4.0]]))
+    assert_close(tables.stacks[0], np.array([[-0.6, -0.8]]))
+
+
 SGD = optim.sgd(0.1)
 
 
@@ -308,14 +315,17 @@ def decay_of(params):
         (lambda: optim.with_state_dtype(optim.adam(0.1), fields=["m"]), r"\['mu', 'nu'\]"),
         (lambda: optim.with_state_dtype(optim.rowwise_adagrad(0.1)), "use `tx` as it is"),
         (lambda: optim.with_state_dtype(optim.adam(0.1), jnp.int8), "bfloat16 or float16"),
+        (lambda: optim.with_max_norm(optim.per_table({}), 1), "wrap each rule inside it"),
+        (lambda: optim.with_lazy_decay(je.optimizer(SGD), 0.1, 0.1), "already fused"),
+        (lambda: jax.jit(optax.inject_hyperparams(optim.counter_adagrad)(0.1).init)(1.0), "injected values"),
+        (lambda: je.optimizer(SGD).init((column(1), 1.0)), "pass `dense`"),
         (lambda: je.fused({"t": SGD}), "per_table"),
         (lambda: optim.per_table({"t": 0.1}), r"`rules\['t'\]` must be an Optax transform"),
         (lambda: je.fused(optim.per_table({"u": SGD}, SGD)).init(column(1)), r"names \['u'\].*\['t'\]"),
         (lambda: je.fused(optim.per_table({})).init(column(1)), r"nothing for the tables \['t'\]"),
-        (lambda: je.optimizer(optim.per_table({"t": SGD})).init((column(1), 1.0)), "pass `dense`"),
         (lambda: optim.pending_decay(je.fused(SGD).init(column(1))), "with_lazy_decay"),
         (lambda: je.lookup(column(1), je.Jagged([0], [0, 1]), decay=0.9), "pending_decay"),
-        (lambda: je.lookup(column(1), je.Jagged([0], [0, 1]), decay=decay_of(column(1, 2))), "for 0 sets"),
+        (lambda: je.lookup(column(1), je.Jagged([0], [0, 1]), decay=decay_of(column(1, 2))), "leave it out"),
         (
             lambda: je.lookup(column(1), je.Jagged([0], [0, 1]), decay=decay_of([column(1)] * 2)),
             "different names",

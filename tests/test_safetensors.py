@@ -43,8 +43,10 @@ def test_round_trip(tmp_path, key):
     assert_same_bits(
         safetensors.numpy.load_file(path), {key.replace("{name}", n): x for n, x in ARRAYS.items()}
     )
-    assert_holds(load_safetensors(str(path)), *ARRAYS)
-    assert load_safetensors(path).features == tuple(FEATURES)
+    for options in ({}, {"key": key}, {"specs": load_safetensors(path).specs}):
+        assert_holds(load_safetensors(str(path), **options), *ARRAYS)
+        assert load_safetensors(path, **options).features == tuple(FEATURES)
+    assert load_safetensors(path, [ITEM]).features == tuple(FEATURES[:1])
     assert_holds(load_safetensors(path, [ITEM, USER]), "item", "user")
     assert list(tmp_path.iterdir()) == [path]
     (tmp_path / "ordinary").touch()

@@ -255,7 +255,7 @@ def test_extra_arguments_and_outer_hyperparameters(implementation):
 
 
 def test_weight_gradient_uses_the_row_before_its_update(implementation):
-    tx = je.optimizer(je.optim.sgd(1.0), implementation=implementation)
+    tx = je.optimizer(je.optim.sgd(1.0), optax.sgd(1.0), implementation=implementation)
     ids = je.Jagged.from_lists([[1]])
 
     def step(params):

@@ -121,7 +121,7 @@ def sgd_step(f, value_and_grad, tx, p, ids):
 
 @pytest.fixture
 def steps(implementation):
-    tx = je.optimizer(optax.sgd(0.5), implementation=implementation)
+    tx = je.optimizer(optax.sgd(0.5), optax.sgd(0.5), implementation=implementation)
     return (
         functools.partial(sgd_step, functools.partial(ours, implementation), je.value_and_grad, tx),
         functools.partial(sgd_step, reference, jax.value_and_grad, optax.sgd(0.5)),

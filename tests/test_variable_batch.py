@@ -162,7 +162,7 @@ IDS, BLOCKS = je.Jagged.from_lists([[0], [0]]), je.Jagged.from_lists([[1.0, 2.0]
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: je.lookup_variable_batch(column(1), IDS, [[2, 1]]), r"\[\[2, 1\]\], but `ids` has 2 bags"),
+        (lambda: je.lookup_variable_batch(column(1), IDS, [[2, 1]]), r"\[\[2, 1\]\], but there are 2 bags"),
         (lambda: je.lookup_variable_batch(column(1), IDS, [-1]), "Sizes start at 0"),
         (lambda: je.lookup_variable_batch(column(1), IDS, [1, 1]), "there are 1 features"),
         (lambda: je.lookup_variable_batch(tables(), IDS, [[1], [1, 0], [0], [0]]), "a size for every rank"),

@@ -102,7 +102,7 @@ def trained(tx, value_and_grad=je.value_and_grad):
 
 @pytest.mark.parametrize(("key", "wrap"), [(None, jax.jit), (KEY, jax.jit), (KEY, lambda f: f)])
 def test_reset_rows_are_as_new_and_the_rest_keep_their_bits(key, wrap):
-    tx = je.optimizer(je.optim.per_table({"a": je.optim.adam(0.1)}, optax.adagrad(0.1)))
+    tx = je.optimizer(je.optim.per_table({"a": je.optim.adam(0.1)}, optax.adagrad(0.1)), optax.sgd(0.1))
     params, state = trained(tx)
     fresh = je.Tables.create(SPECS, KEY).to_arrays()
     weights, states = jax.tree.map(np.array, (params["tables"].to_arrays(), je.optim.state_by_table(state)))

@@ -32,6 +32,11 @@ class Entry(NamedTuple):
             parts = ["state", self.path, self.group.span.owner, self.table, str(self.field)]
         return ":".join(urllib.parse.quote(part, safe="").replace(".", "%2E") for part in parts)
 
+    def is_under(self, part: str) -> bool:
+        """Whether `part` is one or more whole steps of the path."""
+        owner = "" if self.group is None else f"/{self.group.span.owner}"
+        return f"/{part}/" in f"/{self.path}{owner}/"
+
     def __str__(self) -> str:
         if self.table is None:
             return f"the array {self.path!r}"
@@ -76,9 +81,12 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
     return entries
 
 
-def feature_orders(tree: Any) -> dict[str, list[str]]:
-    """For each `Tables`, the order of the features in its output."""
-    return {span.owner: [f.name for f in span.layout.features] for _, span in find_stacks(tree)}
+def features_of(tree: Any) -> dict[str, list[list[Any]]]:
+    """For each `Tables`, the name, table and pooling of its features, in the order of its output."""
+    return {
+        span.owner: [[f.name, f.table, f.pooling] for f in span.layout.features]
+        for _, span in find_stacks(tree)
+    }
 
 
 def is_number(leaf: Any) -> bool:

@@ -75,7 +75,7 @@ def load_safetensors(
       specs: the tables to read, in order; a missing one or a wrong shape is an error. By default: what
         `save_safetensors` wrote; else every `embedding_bags.<name>.weight` and `embeddings.<name>.weight`;
         else every tensor. Other programs' files record no order, so those tables are sorted by name.
-      features: as in `Tables.create`. Without `specs`, the default is what `save_safetensors` stored.
+      features: as in `Tables.create`. By default, those that `save_safetensors` stored for these tables.
       key: the name of a table's tensor, like "sparse.{name}.weight". By default it is `<name>`, or ends
         in `<name>.weight`.
 
@@ -94,13 +94,16 @@ def load_safetensors(
         shapes: dict[str, list[int]] = {}
         if specs is None:
             keys = stored_keys if stored_keys and key is None else _discover(homes, key)
-            features = stored_features if features is None and keys is stored_keys else features
+            keys = {name: keys[name] for name in stored_keys if name in keys} | keys
         else:
             specs = Layout.build(specs, None).tables
             shapes = {table.name: [table.rows, table.dim] for table in specs}
             keys = _keys(key, specs) if key else {x: stored_keys.get(x) or _find(x, homes) for x in shapes}
         for name, tensor in keys.items():
             _check_tensor(name, tensor, homes, shapes.get(name))
+        if features is None:
+            kept = [feature for feature in stored_features if feature.table in keys]
+            features = kept + [FeatureSpec(name, name) for name in keys if name not in stored_keys] or None
         return Tables.from_arrays({name: homes[x].get_tensor(x) for name, x in keys.items()}, features)
 
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.checkpoint.entries import Entry, describe, feature_orders, is_key, is_number
-from jaxembed.tables.specs import abridge
+from jaxembed.checkpoint.entries import Entry, describe, features_of, is_key, is_number
+from jaxembed.tables.specs import FeatureSpec, abridge
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +23,8 @@ class Skipped:
     paths: tuple[str, ...]
 
     def __contains__(self, entry: Entry) -> bool:
-        if entry.table is None:
-            return any(f"/{path}/" in f"/{entry.path}/" for path in self.paths)
-        return entry.table in self.tables or (entry.group is not None and entry.table in self.state)
+        by_name = entry.table in self.tables or (entry.group is not None and entry.table in self.state)
+        return by_name or any(map(entry.is_under, self.paths))
 
 
 def names_of(argument: str, names: Iterable[str]) -> tuple[str, ...]:
@@ -42,6 +41,9 @@ def check(manifest: Mapping[str, Any], target: Any, entries: list[Entry], skippe
     known = dict.fromkeys(name for _, name in places | wanted)
     if unknown := [name for name in skipped.tables + skipped.state if name not in known]:
         raise ValueError(f"Cannot skip {unknown}: the tables are {abridge(known)}.")
+    if unknown := [part for part in skipped.paths if not any(entry.is_under(part) for entry in entries)]:
+        paths = abridge(dict.fromkeys(entry.path for entry in entries))
+        raise ValueError(f"`skip_paths` names {unknown}, which is no part of the paths in `target`: {paths}.")
 
     faults = [
         _fault(entry, describe(entry, leaves[entry.leaf]), stored.get(entry.key), places)
@@ -52,20 +54,20 @@ def check(manifest: Mapping[str, Any], target: Any, entries: list[Entry], skippe
     faults += [
         f"table {name!r} is in the checkpoint but not in `target`; to drop it, pass skip_tables=[{name!r}]"
         for owner, name in places
-        if owner in owners and (owner, name) not in wanted and name not in skipped.tables
+        if owner in owners and (owner, name) not in wanted and Entry(0, owner, table=name) not in skipped
     ]
     if found := list(dict.fromkeys(filter(None, faults))):
         more = [f"and {len(found) - 8} more"] if len(found) > 8 else []
         raise ValueError("\n- ".join(["The checkpoint does not fit `target`:", *found[:8], *more]))
 
     if any(x.table is None and x not in skipped and np.ndim(leaves[x.leaf]) for x in entries):
-        for owner, now in feature_orders(target).items():
-            before = manifest["features"].get(owner, now)
-            if now[: len(before)] != before[: len(now)]:
+        for owner, features in features_of(target).items():
+            pairs = zip(manifest["features"].get(owner, ()), features, strict=False)
+            if changed := [(old, new) for old, new in pairs if old != new]:
                 warnings.warn(
-                    f"The features were saved in the order {abridge(before)} and are now {abridge(now)}, so "
-                    "restored layers get other columns of the pooled output. "
-                    "Pass `features` in the old order.",
+                    f"The feature {FeatureSpec(*changed[0][1])} stands where {FeatureSpec(*changed[0][0])} "
+                    "was saved, so restored layers get other columns of the pooled output. "
+                    "Pass `features` as they were.",
                     stacklevel=3,
                 )
 
@@ -107,7 +109,9 @@ def assemble(target: Any, entries: list[Entry], arrays: dict[str, np.ndarray]) -
             pieces = [found[x.key] if x.key in found else np.asarray(_kept(x, old)[x.rows]) for x in parts]
             leaves[leaf] = _like(old, np.concatenate(pieces) if len(pieces) > 1 else pieces[0])
         elif found:
-            leaves[leaf] = _like(old, _agreed([x for x in parts if x.key in found], found))
+            value = _agreed([x for x in parts if x.key in found], found)
+            _check_holds(first, old, value)
+            leaves[leaf] = _like(old, value)
         elif (
             first.group is not None
             and (kind := (first.path, first.group.rule, first.field, old.shape)) in by_rule
@@ -127,6 +131,13 @@ def _agreed(parts: list[Entry], found: dict[str, np.ndarray]) -> np.ndarray:
                 f"shares one between them. Give each table its own rule, or pass skip_state=[{part.table!r}]."
             )
     return value
+
+
+def _check_holds(entry: Entry, old: Any, value: np.ndarray) -> None:
+    """A saved Python number fits any dtype that holds it."""
+    is_exact = not (is_number(old) or is_key(old) or jnp.issubdtype(old.dtype, jnp.inexact))
+    if is_exact and (value.astype(old.dtype) != value).any():
+        raise ValueError(f"{entry} was saved as {value}, which {old.dtype} cannot hold; change `target`.")
 
 
 def _kept(entry: Entry, leaf: Any) -> Any:

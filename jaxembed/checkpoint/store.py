@@ -1,8 +1,10 @@
 """Checkpoints on Orbax. Each step's folder holds a JSON manifest and a flat dict of arrays."""
 
+import contextlib
 import math
 import os
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,7 +13,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxembed.checkpoint import matching
-from jaxembed.checkpoint.entries import describe, entries_of, feature_orders, is_key
+from jaxembed.checkpoint.entries import describe, entries_of, features_of, is_key
 from jaxembed.packing import whole_number
 
 type Directory = str | os.PathLike[str]
@@ -38,10 +40,13 @@ def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None)
     if not entries or any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         raise ValueError(f"`tree` must hold arrays with values, but got {tree!r:.120}.")
     path = _path(directory)
+    # Orbax would take these for a pattern or a separator, and write a checkpoint that does not open.
+    if odd := sorted(set(str(path)) & set("[]*?\\") - {os.sep}):
+        raise ValueError(f"`directory` is {path}, but Orbax cannot save under a path with {odd}; rename it.")
     steps = _steps(path)
     if foreign := [at for at in steps if not _is_ours(path, at)]:
         raise ValueError(
-            f"{path} holds step_{foreign[0]}, which is no jaxembed checkpoint; use another directory."
+            f"{path} holds step_{foreign[0]}, which is no jaxembed checkpoint; move it, or save elsewhere."
         )
     if steps and step <= steps[-1]:
         raise ValueError(
@@ -52,8 +57,8 @@ def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None)
     arrays = {x.key: on_host[x.leaf] if x.rows is None else on_host[x.leaf][x.rows] for x in entries}
     manifest = {
         "format": FORMAT,
-        "arrays": {entry.key: describe(entry, leaves[entry.leaf]) for entry in entries},
-        "features": feature_orders(tree),
+        "arrays": {x.key: describe(x, leaves[x.leaf]) | {"crc32": _checksum(arrays[x.key])} for x in entries},
+        "features": features_of(tree),
     }
     items: dict[str, Any] = {_MANIFEST: ocp.args.JsonSave(manifest)}
     if filled := {key: array for key, array in arrays.items() if array.size}:  # Orbax refuses empty ones
@@ -82,8 +87,8 @@ def restore(
       step: by default, the latest.
       skip_tables: tables that were added, which keep the values of `target`, or removed.
       skip_state: tables whose rule has changed. Their optimizer state stays that of `target`.
-      skip_paths: other arrays that keep the values of `target`. "head" skips "params/head/kernel" and its
-        optimizer state, as is needed when a new table widens a layer's input.
+      skip_paths: parts of the tree that keep the values of `target`. "head" skips "params/head/kernel" and
+        its optimizer state, as is needed when a new table widens a layer's input.
     """
     skipped = matching.Skipped(
         matching.names_of("skip_tables", skip_tables),
@@ -101,9 +106,12 @@ def restore(
         raise FileNotFoundError(f"`step` is {step}, but the latest steps in {path} are {steps[-12:]}.")
 
     with _manager(path, read_only=True, create=False) as manager:
-        manifest = manager.restore(step, args=ocp.args.Composite(**{_MANIFEST: ocp.args.JsonRestore()}))[
-            _MANIFEST
-        ]
+        with _explaining_damage(path, step, steps):
+            manifest = dict(
+                manager.restore(step, args=ocp.args.Composite(**{_MANIFEST: ocp.args.JsonRestore()}))[
+                    _MANIFEST
+                ]
+            )
         if manifest.get("format") != FORMAT:
             raise ValueError(
                 f"Step {step} in {path} has format {manifest.get('format')!r}, and this jaxembed reads "
@@ -115,14 +123,39 @@ def restore(
         arrays = {key: np.zeros(shape) for key, shape in shapes.items() if not math.prod(shape)}
         if wanted := {key: ocp.RestoreArgs(np.ndarray) for key in shapes if key not in arrays}:
             how = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
-            arrays |= manager.restore(step, args=ocp.args.Composite(arrays=how))["arrays"]
+            with _explaining_damage(path, step, steps):
+                arrays |= manager.restore(step, args=ocp.args.Composite(arrays=how))["arrays"]
+                for entry in entries:
+                    if (
+                        entry.key in wanted
+                        and _checksum(arrays[entry.key]) != manifest["arrays"][entry.key]["crc32"]
+                    ):
+                        raise ValueError(f"the checksum of {entry} is wrong")
     return matching.assemble(target, entries, arrays)
 
 
 def latest_step(directory: Directory) -> int | None:
-    """The last step that was saved whole, or None if there is none."""
+    """The last step whose save finished, or None if there is none."""
     path = _path(directory)
     return max((step for step in _steps(path) if _is_ours(path, step)), default=None)
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+@contextlib.contextmanager
+def _explaining_damage(path: epath.Path, step: int, steps: list[int]) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
+        others = [at for at in steps if at != step][-12:]
+        cure = f", or pass `step`, one of {others}" if others else ""
+        raise ValueError(
+            f"Step {step} in {path} is damaged or incomplete ({error!s:.200}). Copy it again{cure}."
+        ) from error
 
 
 def _path(directory: Directory) -> epath.Path:

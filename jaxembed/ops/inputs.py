@@ -99,7 +99,7 @@ def tbe_input_combine(
     _check_lists(indices, include_last_offsets=flags)
 
     def pack(at: int, ids: Any) -> Jagged:
-        starts = _integers(f"offsets[{at}]", offsets[at])
+        starts = packing.as_indices(f"offsets[{at}]", offsets[at])
         xp = jnp if isinstance(starts, jax.Array) else np
         return Jagged(ids, starts if flags[at] else xp.append(starts.astype(int), len(ids)))
 
@@ -133,7 +133,7 @@ def _combine(
     _check_lists(indices, weights=weights)
     parts, factors = [], []
     for at, (ids, given) in enumerate(zip(indices, weights, strict=True)):
-        ids = _integers(f"indices[{at}]", ids)
+        ids = packing.as_indices(f"indices[{at}]", ids)
         try:
             part = pack(at, ids)
         except ValueError as error:
@@ -147,7 +147,9 @@ def _combine(
             )
         factors.append(given if given is not None and given.size else None)
     if capacity is not None and not packing.is_traced(*(part.offsets for part in parts)):
-        capacity = packing.choose_capacity(sum(int(part.lengths.sum()) for part in parts), capacity)
+        capacity = packing.choose_capacity(
+            sum(int(np.ptp(np.asarray(part.offsets))) for part in parts), capacity
+        )
 
     def join(values: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
         rows = [Jagged.tree_unflatten(None, (x, part.offsets)) for x, part in zip(values, parts, strict=True)]
@@ -182,17 +184,36 @@ def _check_lists(indices: Any, **others: Any) -> None:
             )
 
 
-def _integers(name: str, data: Any) -> Any:
-    array = data if isinstance(data, jax.Array) else packing.as_numbers(name, data)
-    packing.check_index_vector(name, array)
-    return array
-
-
 def _saturated(name: str, data: Any) -> jax.Array:
     """As int32, with a number that does not fit replaced by one that is as bad."""
-    array = _integers(name, data)
+    array = packing.as_indices(name, data)
     info = np.iinfo(array.dtype)
     return jnp.asarray(array.clip(max(info.min, -_MOST), min(info.max, _MOST)).astype(np.int32))
+
+
+def checked_batch_sizes(batch_sizes: Any, features: int, bags: int) -> Any:
+    """The sizes as `[features, ranks]`: a NumPy array, unless they are traced."""
+    traced = packing.is_traced(*jax.tree.leaves(batch_sizes))
+    try:
+        sizes = jnp.asarray(batch_sizes) if traced else np.asarray(batch_sizes)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`batch_sizes` is {batch_sizes!r:.80}; give each feature a size for every rank, even if 0."
+        ) from error
+    if sizes.ndim not in (1, 2) or len(sizes) != features or sizes.size == 0:
+        raise ValueError(
+            f"`batch_sizes` has shape {sizes.shape}, but there are {features} features. "
+            f"Pass [{features}, ranks] sizes, or one size per feature."
+        )
+    if not np.issubdtype(sizes.dtype, np.integer):
+        raise TypeError(f"`batch_sizes` must be integers, but has dtype {sizes.dtype}; cast it to int32.")
+    sizes = sizes.reshape(features, -1)
+    if not traced and (sizes.min() < 0 or sizes.max() > bags or sizes.sum() > bags):
+        raise ValueError(
+            f"`batch_sizes` is {sizes.tolist()!r:.120}, but there are {bags} bags. "
+            "Sizes start at 0, and add up to the number of bags, or to less if the last bags are padding."
+        )
+    return sizes
 
 
 def _feature_edges(features: int, bags: int, batch_sizes: Any) -> jax.Array:
@@ -205,7 +226,5 @@ def _feature_edges(features: int, bags: int, batch_sizes: Any) -> jax.Array:
         )
     if batch_sizes is None:
         return jnp.arange(features + 1) * (bags // features)
-    sizes = jnp.asarray(batch_sizes)
-    if sizes.shape[:1] != (features,):
-        raise ValueError(f"`batch_sizes` has shape {sizes.shape}; pass [{features}, ranks] sizes.")
-    return jnp.clip(jnp.cumulative_sum(sizes.reshape(features, -1).sum(1), include_initial=True), 0, bags)
+    sizes = checked_batch_sizes(batch_sizes, features, bags)
+    return jnp.clip(jnp.cumulative_sum(jnp.asarray(sizes).sum(1), include_initial=True), 0, bags)

@@ -20,7 +20,7 @@ def clip_gradient[T](x: T, max_gradient: Any = 1.0) -> T:
     >>> jax.grad(lambda x: clip_gradient(x, 2.0) @ jnp.array([1.0, -5.0]))(jnp.ones(2))
     Array([ 1., -2.], dtype=float32)
     """
-    if jnp.ndim(max_gradient) != 0 or not (packing.is_traced(max_gradient) or max_gradient > 0):
+    if jnp.ndim(max_gradient) != 0 or not (packing.is_traced(max_gradient) or np.asarray(max_gradient) > 0):
         raise ValueError(f"`max_gradient` must be one positive number, but got {max_gradient!r}.")
 
     def clip(leaf: Any) -> Any:
@@ -75,7 +75,9 @@ def write_blocks(output: jax.Array, blocks: Jagged, starts: Any) -> jax.Array:
         )
     if not traced:
         known = not packing.is_traced(blocks.offsets)
-        _check_fit(starts, np.diff(blocks.offsets) if known else np.zeros(count, int), len(output))
+        _check_fit(
+            starts, np.diff(np.asarray(blocks.offsets)) if known else np.zeros(count, int), len(output)
+        )
     if 0 in (count, blocks.capacity, len(output)):
         return output
 

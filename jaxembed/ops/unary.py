@@ -69,14 +69,14 @@ def batched_unary_embeddings(
 
 
 def _checked_edges(table_offsets: Any, rows: int, bags: int) -> jax.Array:
-    traced = packing.is_traced(table_offsets)
-    edges = table_offsets if traced else packing.as_numbers("table_offsets", table_offsets)
-    packing.check_index_vector("table_offsets", edges)
+    edges = packing.as_indices("table_offsets", table_offsets)
+    traced = packing.is_traced(edges)
+    edges = edges if traced else np.asarray(edges)
     if len(edges) < 2 or not (
         traced or (edges[0] >= 0 and (edges[1:] >= edges[:-1]).all() and edges[-1] == rows)
     ):
         raise ValueError(
-            f"`table_offsets` is {np.asarray(edges).tolist() if not traced else edges!r:.80}, but must rise "
+            f"`table_offsets` is {edges if traced else edges.tolist()!r:.80}, but must rise "
             "from "
             f"the first row of each table to {rows}, the rows of `weight`."
         )

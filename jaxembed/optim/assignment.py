@@ -59,7 +59,17 @@ def per_table(rules: Mapping[str, Choice], default: Choice | EllipsisType = ...)
     return PerTable(dict(rules), default)
 
 
+class AlreadyFused(optax.GradientTransformationExtraArgs):
+    """What `fused` and `optimizer` return, told apart so that it is not used as a rule."""
+
+
 def check_is_rule(argument: str, tx: Any) -> None:
+    if isinstance(tx, AlreadyFused):
+        raise TypeError(f"`{argument}` is already fused; pass a plain rule, such as jaxembed.optim.sgd(0.1).")
+    if isinstance(tx, PerTable):
+        raise TypeError(
+            f"`{argument}` is a per_table(...), which must be outermost; wrap each rule inside it."
+        )
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         advice = " For a rule per table, use jaxembed.optim.per_table." if isinstance(tx, Mapping) else ""
         raise TypeError(

@@ -15,7 +15,7 @@ import optax
 from jax import lax
 
 from jaxembed.optim import rowwise
-from jaxembed.packing import whole_number
+from jaxembed.packing import is_traced, whole_number
 
 _RATE_MODES = ("equal", "tail_increase", "tail_decrease", "counter_sgd")
 
@@ -83,11 +83,16 @@ def counter_adagrad(
     """
     rowwise.check_choice("decay_mode", decay_mode, ("decoupled", "l2", "adagradw"))
     rowwise.check_choice("rate_mode", rate_mode, _RATE_MODES)
-    rowwise.check_range(adjustment_ub=adjustment_ub, tail_threshold=tail_threshold)
+    rowwise.check_range(weight_decay=weight_decay, adjustment_ub=adjustment_ub, tail_threshold=tail_threshold)
     whole_number("halflife", halflife, -2)
     whole_number("adjustment_iter", adjustment_iter, -1)
     whole_number("refresh_every", refresh_every, 1)
-    if decay_mode != "adagradw" and halflife <= 0 and not rowwise.is_zero(weight_decay):
+    if (
+        decay_mode != "adagradw"
+        and halflife <= 0
+        and not is_traced(weight_decay)
+        and float(weight_decay) != 0
+    ):
         raise ValueError(
             f"With `halflife` {halflife}, {decay_mode!r} decay would grow the weights or do nothing. "
             'Pass a positive `halflife`, or decay_mode="adagradw".'

@@ -15,7 +15,7 @@ from jaxembed import implementations
 from jaxembed.ops.rounding import scramble
 from jaxembed.ops.update import RowGradient
 from jaxembed.optim import lifting
-from jaxembed.optim.assignment import PerTable, check_is_rule
+from jaxembed.optim.assignment import AlreadyFused, PerTable, check_is_rule
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import FusedState, Group
 from jaxembed.packing import whole_number
@@ -26,10 +26,6 @@ from jaxembed.tables.specs import Layout
 from jaxembed.tables.storage import HoldsStack, Tables
 
 _ONLY_TABLES = "send only tables to it, as jaxembed.optimizer(sparse=..., dense=...) does"
-
-
-class _Fused(optax.GradientTransformationExtraArgs):
-    """What `fused` returns, told apart so that it is not fused again."""
 
 
 class UpdatedTable(metaclass=Advising):
@@ -91,10 +87,6 @@ def fused(
     if not isinstance(tx, PerTable):
         check_is_rule("tx", tx)
     assignment = tx if isinstance(tx, PerTable) else PerTable({}, tx)
-    if any(isinstance(rule, _Fused) for rule in assignment.rules):
-        raise TypeError(
-            "The transform is already fused; pass the plain one, such as jaxembed.optim.sgd(0.1)."
-        )
     rules = [optax.with_extra_args_support(rule) for rule in assignment.rules]
 
     def init(params: Any) -> FusedState:
@@ -137,7 +129,7 @@ def fused(
         updates = jax.tree.unflatten(jax.tree.structure(params), list(map(UpdatedTable, stacks, new_stacks)))
         return updates, dataclasses.replace(state, step=state.step + enabled, inner=tuple(states))
 
-    return _Fused(init, update)
+    return AlreadyFused(init, update)
 
 
 def labels(tree: Any) -> Any:
@@ -159,13 +151,11 @@ def optimizer(
 ) -> optax.GradientTransformationExtraArgs:
     """One transform for a whole model: `fused(sparse)` for its tables and `dense` for the rest.
 
-    Short for `optax.partition({"sparse": fused(sparse), "dense": dense}, labels)`. Without `dense`, the
-    rest is trained by `sparse` (or by its default rule) in the ordinary way. The keywords go to `fused`.
+    Short for `optax.partition({"sparse": fused(sparse), "dense": dense}, labels)`. `dense` can be left
+    out if there is no rest. The keywords go to `fused`.
     """
     tables = fused(sparse, stochastic_rounding=stochastic_rounding, seed=seed, implementation=implementation)
     if dense is None:
-        dense = sparse.default if isinstance(sparse, PerTable) else sparse
-    if dense is None or dense is ...:
         dense = optax.GradientTransformation(_nothing_dense, optax.identity().update)
     both = optax.partition({"sparse": tables, "dense": dense}, labels)
 
@@ -175,7 +165,7 @@ def optimizer(
             _refuse_dense_gradient()
         return both.update(grads, state, params, **extra)
 
-    return optax.GradientTransformationExtraArgs(both.init, update)
+    return AlreadyFused(both.init, update)
 
 
 def _refuse_dense_gradient() -> NoReturn:
@@ -187,7 +177,9 @@ def _refuse_dense_gradient() -> NoReturn:
 
 def _nothing_dense(params: Any) -> optax.EmptyState:
     if jax.tree.leaves(params):
-        raise ValueError("The parameters hold more than tables, and `sparse` has no default; pass `dense`.")
+        raise ValueError(
+            "The parameters hold more than tables; pass `dense`, such as dense=optax.adam(1e-3)."
+        )
     return optax.EmptyState()
 
 

@@ -16,7 +16,7 @@ from jaxembed.optim.state import FusedState
 from jaxembed.tables import gradient
 from jaxembed.tables.gradient import is_sparse_grad
 from jaxembed.tables.specs import abridge
-from jaxembed.tables.storage import Tables
+from jaxembed.tables.storage import HoldsStack, Tables
 
 
 def global_norm(grads: Any, *, implementation: str | None = None) -> jax.Array:
@@ -104,7 +104,11 @@ def first_occurrence(
     def update(grads: Any, state: optax.EmptyState, params: Any = None) -> tuple[Any, optax.EmptyState]:
         known = [f.name for g in _leaves(grads) if is_sparse_grad(g) for f in gradient.layout_of(g).features]
         if not known:
-            raise TypeError("first_occurrence got no SparseGrad; differentiate with jaxembed.value_and_grad.")
+            raise TypeError(
+                "first_occurrence got no SparseGrad. "
+                "Differentiate with jaxembed.value_and_grad, and chain it before jaxembed.optimizer, not "
+                "inside."
+            )
         if unknown := [name for name in names or () if name not in known]:
             raise ValueError(
                 f"`features` names {unknown}, but the features are {abridge(dict.fromkeys(known))}."
@@ -137,6 +141,13 @@ def accumulate(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def run(params: Any, *batches: Any) -> tuple[Any, Any]:
+        if any(
+            isinstance(x, HoldsStack) for x in jax.tree.leaves(params, lambda x: isinstance(x, HoldsStack))
+        ):
+            raise TypeError(
+                "`params` is an NNX model, whose state cannot change inside accumulate. "
+                "Loop over the microbatches, and pass their gradients to jaxembed.optim.mean_gradient."
+            )
         counts = {jnp.shape(x)[:1] for x in jax.tree.leaves(batches)}
         if len(counts) != 1 or counts & {(), (0,)}:
             raise ValueError(

@@ -9,6 +9,7 @@ import optax
 
 from jaxembed import program
 from jaxembed.optim import rowwise
+from jaxembed.optim.assignment import check_is_rule
 from jaxembed.optim.state import fused_states, leaf_names
 from jaxembed.packing import whole_number
 from jaxembed.tables.decay import Backlog, PendingDecay
@@ -16,8 +17,8 @@ from jaxembed.tables.decay import Backlog, PendingDecay
 
 class LazyDecayState(NamedTuple):
     inner: Any
-    step: jax.Array
-    last_step: optax.Updates
+    decay_step: jax.Array
+    last_decayed: optax.Updates
     # For the next step, so that a lookup needs the state alone.
     log_kept: jax.Array
     lower_bound: jax.Array
@@ -44,6 +45,7 @@ def with_lazy_decay(
       start_step: before this step, counted from 1, missed steps are not made up for.
       lower_bound: the least that catching up leaves of a row.
     """
+    check_is_rule("tx", tx)
     rowwise.check_range(weight_decay=weight_decay)
     rowwise.check_range(1, lower_bound=lower_bound)
     whole_number("start_step", start_step, 0)
@@ -59,15 +61,15 @@ def with_lazy_decay(
         return LazyDecayState(inner.init(params), count, last_step, *backlog_after(count)[1:])
 
     def update(grads: Any, state: LazyDecayState, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        backlog, decay = backlog_after(state.step), rowwise.rate_at(lr, state.step) * weight_decay
+        backlog, decay = backlog_after(state.decay_step), rowwise.rate_at(lr, state.decay_step) * weight_decay
         params = rowwise.required(params, "with_lazy_decay")
         decayed = jax.tree.map(
-            lambda w, last: rowwise.scale(w, backlog.factor(last)), params, state.last_step
+            lambda w, last: rowwise.scale(w, backlog.factor(last)), params, state.last_decayed
         )
         changes, inner_state = inner.update(grads, state.inner, decayed, **extra)
         changes = jax.tree.map(lambda u, now, w: (now - w) - decay * now + u, changes, decayed, params)
         mark = jnp.where(backlog.step >= start_step, backlog.step, 0)
-        last_step = jax.tree.map(lambda last: jnp.full_like(last, mark), state.last_step)
+        last_step = jax.tree.map(lambda last: jnp.full_like(last, mark), state.last_decayed)
         return changes, LazyDecayState(inner_state, backlog.step, last_step, *backlog_after(backlog.step)[1:])
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -103,13 +105,15 @@ def pending_decay(state: Any) -> PendingDecay:
 
 def with_max_norm(tx: optax.GradientTransformation, max_norm: float) -> optax.GradientTransformationExtraArgs:
     """After `tx` updates a row, scales the row down to a norm of at most `max_norm`."""
+    check_is_rule("tx", tx)
     rowwise.check_range(max_norm=max_norm)
     if rowwise.is_zero(max_norm):
         raise ValueError("`max_norm` must be positive, but got 0; for no limit, use `tx` as it is.")
 
     def limit(change: jax.Array, w: jax.Array) -> jax.Array:
-        excess = 1 - max_norm / jnp.maximum(rowwise.norm(w + change), max_norm)
-        return change - rowwise.scale(w + change, excess)
+        size = rowwise.norm(w + change)
+        limited = rowwise.scale(w + change, max_norm / jnp.maximum(size, max_norm)) - w
+        return jnp.where((size > max_norm)[..., None], limited, change).reshape(jnp.shape(w))
 
     def limit_all(changes: optax.Updates, params: Any) -> optax.Updates:
         return jax.tree.map(limit, changes, rowwise.required(params, "with_max_norm"))
@@ -129,6 +133,7 @@ def with_state_dtype(
       dtype: bfloat16, or float16, in which the squares of small gradients vanish.
       fields: the names of the state to narrow, such as `["mu"]`. By default, all that is per element.
     """
+    check_is_rule("tx", tx)
     if dtype is None or not program.is_narrow(jnp.dtype(dtype)):
         raise TypeError(f"`dtype` must be bfloat16 or float16, but got {dtype!r}.")
     inner = optax.with_extra_args_support(tx)

@@ -9,39 +9,22 @@ import numpy as np
 from jax import lax
 
 from jaxembed import packing
+from jaxembed.ops.inputs import checked_batch_sizes
 from jaxembed.plan import Placement
 
 
 def check(batch_sizes: Any, dims: tuple[int, ...], bags: int, capacity: Any) -> tuple[jax.Array, int]:
     """The sizes as `[features, ranks]`, and the size of the output."""
-    traced = packing.is_traced(*jax.tree.leaves(batch_sizes))
-    try:
-        sizes = jnp.asarray(batch_sizes) if traced else np.asarray(batch_sizes)
-    except (TypeError, ValueError) as error:
+    sizes = checked_batch_sizes(batch_sizes, len(dims), bags)
+    if not packing.is_traced(sizes):
+        needed = int(sizes.sum(1, np.int64) @ np.array(dims))
+    elif capacity is None or isinstance(capacity, str):
         raise ValueError(
-            f"`batch_sizes` is {batch_sizes!r:.80}; give each feature a size for every rank, even if 0."
-        ) from error
-    if sizes.ndim not in (1, 2) or len(sizes) != len(dims) or sizes.size == 0:
-        raise ValueError(
-            f"`batch_sizes` has shape {sizes.shape}, but there are {len(dims)} features. "
-            f"Pass [{len(dims)}, ranks] sizes, or one size per feature."
+            f"`batch_sizes` is traced, so `capacity` must be an int, but got {capacity!r}. "
+            "Pass the most numbers that the output can need: the sum of batch size times dim."
         )
-    if not np.issubdtype(sizes.dtype, np.integer):
-        raise TypeError(f"`batch_sizes` must be integers, but has dtype {sizes.dtype}; cast it to int32.")
-    sizes = sizes.reshape(len(dims), -1)
-    if traced:
-        if capacity is None or isinstance(capacity, str):
-            raise ValueError(
-                f"`batch_sizes` is traced, so `capacity` must be an int, but got {capacity!r}. "
-                "Pass the most numbers that the output can need: the sum of batch size times dim."
-            )
-        return jnp.asarray(sizes, jnp.int32), packing.choose_capacity(0, capacity)
-    if sizes.min() < 0 or sizes.max() > bags or sizes.sum() > bags:
-        raise ValueError(
-            f"`batch_sizes` is {sizes.tolist()!r:.120}, but `ids` has {bags} bags. "
-            "Sizes start at 0, and add up to the number of bags, or to less if the last bags are padding."
-        )
-    needed = int(sizes.sum(1, np.int64) @ np.array(dims))
+    else:
+        needed = 0
     return jnp.asarray(sizes, jnp.int32), packing.choose_capacity(needed, capacity)
 
 

@@ -43,8 +43,10 @@ def with_decay(request: Request, layout: Layout, decay: Any, implementation: str
         raise TypeError(
             f"`decay` must come from jaxembed.optim.pending_decay(state), but got {type(decay).__name__}."
         )
-    mine = [at for at, span in enumerate(decay.spans) if span.layout == layout]
-    if len(owners := {decay.spans[at].owner for at in mine}) != 1:
+    mine = [at for at, span in enumerate(decay.spans) if span.layout.positions == layout.positions]
+    if not mine:
+        raise ValueError(f"`decay` has nothing for {layout!r}; leave it out for tables with no lazy decay.")
+    if len(owners := {decay.spans[at].owner for at in mine}) > 1:
         raise ValueError(
             f"`decay` is for {len(owners)} sets of tables like {layout!r}, but must be for one. Take it from "
             "the state of their optimizer, and give tables in different places different names."

@@ -233,8 +233,7 @@ def _flat_weights(weights: Any, ids: Ids) -> jax.Array:
                 "pack both the same way."
             )
         weights = weights.values
-    elif not isinstance(weights, jax.Array):
-        weights = packing.as_numbers("weights", weights)
+    weights = packing.as_array("weights", weights)
     if weights.shape != ids.values.shape:
         raise ValueError(
             f"`weights` has shape {weights.shape} but `ids.values` has {ids.values.shape}; "

@@ -14,8 +14,7 @@ from jaxembed.tables.specs import TableSpec
 
 def checked_ids(argument: str, ids: Any, table: TableSpec) -> jax.Array:
     """Row numbers as int32, with -1 for padding and, where they cannot be read, for bad ids."""
-    ids = ids if isinstance(ids, jax.Array) else packing.as_numbers(argument, ids)
-    packing.check_index_vector(argument, ids)
+    ids = packing.as_indices(argument, ids)
     if not packing.is_traced(ids):
         known = np.asarray(ids)
         if (bad := (known < -1) | (known >= table.rows)).any():

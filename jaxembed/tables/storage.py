@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed.packing import as_numbers
+from jaxembed.packing import as_array
 from jaxembed.tables.rows import checked_ids, put_rows
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
 
@@ -128,7 +128,7 @@ class Tables:
         """Tables in which rows `ids` of `table` hold `rows`. Under `jit` with donation, it works in place.
 
         Of equal ids the first wins. Entries of -1 are padding. Other bad ids are an error, or under
-        `jit`, skipped.
+        `jit`, skipped. Optimizer state, pending lazy decay included, stays: `optim.reset_rows` clears it.
 
         >>> tables = Tables.from_arrays({"item": jnp.zeros((3, 1))})
         >>> tables.assign("item", [2, 0, 2], [[5], [6], [7]]).to_arrays()["item"].ravel()
@@ -190,7 +190,7 @@ def _create_stack(key: jax.Array, tables: tuple[TableSpec, ...], dtype: Any, ini
 
 
 def _as_table(argument: str, data: Any) -> Any:
-    array = data if isinstance(data, jax.Array) else as_numbers(argument, data)
+    array = as_array(argument, data)
     if array.ndim != 2:
         raise ValueError(f"`{argument}` must be [rows, dim], but has shape {array.shape}; reshape it.")
     if array.dtype.kind == "c":
