@@ -9,7 +9,10 @@ if not hasattr(driver, "TMA_TF32"):
 
 from jax_triton import triton_call
 
-# Triton labels its output for the assembler that it ships, but JAX uses its own, which may be older.
-PTX_VERSION = 88  # CUDA 12.9
+BACKEND_OPTIONS = {
+    # Triton labels its output for the assembler that it ships, but JAX uses its own, which may be older.
+    "ptx_version": 88,  # CUDA 12.9
+    "enable_fp_fusion": True,  # Triton 3.9 warns that this default will change
+}
 
-__all__ = ["PTX_VERSION", "triton_call"]
+__all__ = ["BACKEND_OPTIONS", "triton_call"]

@@ -9,7 +9,7 @@ import numpy as np
 import triton.language as tl
 
 from jaxembed.implementations import triton_is_interpreted
-from jaxembed.triton.compat import PTX_VERSION, triton_call
+from jaxembed.triton.compat import BACKEND_OPTIONS, triton_call
 
 _INTERPRETER = threading.Lock()  # it keeps the current program's index in a global
 
@@ -48,7 +48,7 @@ def launch(
         name=kernel.__name__,
         num_warps=warps,
         num_stages=1,
-        backend_options={"ptx_version": PTX_VERSION},
+        backend_options=dict(BACKEND_OPTIONS),
         **reads,
         **refs,
         **constants,
