@@ -37,7 +37,8 @@ def assert_holds(tables, *names):
 
 
 @pytest.mark.parametrize("key", ["{name}", "embedding_bags.{name}.weight"])
-def test_round_trip(tmp_path, key):
+def test_round_trip(tmp_path, key, monkeypatch):
+    monkeypatch.setattr("jaxembed.checkpoint.exchange._BLOCK", 4)
     path = tmp_path / "tables.safetensors"
     save_safetensors(path, je.Tables.from_arrays(ARRAYS, FEATURES), key=key)
     assert_same_bits(

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -23,7 +24,8 @@ type Path = str | os.PathLike[str]
 FORMAT = 1
 _METADATA = "jaxembed"
 _TORCHREC = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
-_FLOATS = ("F64", "F32", "BF16", "F16")
+_DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
+_BLOCK = 2**24  # numbers read at a time
 
 
 def save_safetensors(path: Path, tables: Tables, *, key: str = "{name}") -> None:
@@ -104,7 +106,22 @@ def load_safetensors(
         if features is None:
             kept = [feature for feature in stored_features if feature.table in keys]
             features = kept + [FeatureSpec(name, name) for name in keys if name not in stored_keys] or None
-        return Tables.from_arrays({name: homes[x].get_tensor(x) for name, x in keys.items()}, features)
+        return _read({name: homes[tensor].get_slice(tensor) for name, tensor in keys.items()}, features)
+
+
+def _read(tensors: Mapping[str, Any], features: Iterable[FeatureSpec] | None) -> Tables:
+    """Fills one stack at a time, in blocks, so that the host holds little beyond that stack."""
+    dtypes = {name: _DTYPES[tensor.get_dtype()] for name, tensor in tensors.items()}
+    specs = [TableSpec(name, *tensor.get_shape()) for name, tensor in tensors.items()]
+    layout, stacks = Layout.build(specs, features, list(dtypes.values())), []
+    for tables, shape in zip(layout.members, layout.shapes, strict=True):
+        stack, block = np.empty(shape, dtypes[tables[0].name]), max(_BLOCK // shape[1], 1)
+        for table in tables:
+            rows = stack[layout.positions[table.name][2] :][: table.rows]
+            for first in range(0, table.rows, block):
+                rows[first : first + block] = tensors[table.name][first : min(first + block, table.rows)]
+        stacks.append(jax.device_put(stack, may_alias=False))
+    return Tables(tuple(stacks), layout)
 
 
 def _check_template(key: Any) -> None:
@@ -183,7 +200,7 @@ def _check_tensor(name: str, tensor: str, homes: Mapping[str, Any], shape: list[
             "Leave it out of `specs`, or give the form of the tensors' names as `key`."
         )
     header = homes[tensor].get_slice(tensor)
-    if header.get_dtype() not in _FLOATS or len(header.get_shape()) != 2:
+    if header.get_dtype() not in _DTYPES or len(header.get_shape()) != 2:
         raise ValueError(
             f"Table {name!r} is {header.get_dtype()}{header.get_shape()} in the file, but must be [rows, "
             "dim] "

@@ -106,8 +106,7 @@ def assemble(target: Any, entries: list[Entry], arrays: dict[str, np.ndarray]) -
         first, old = parts[0], leaves[leaf]
         found = {part.key: arrays.pop(part.key) for part in parts if part.key in arrays}
         if first.rows is not None and found:
-            pieces = [found[x.key] if x.key in found else np.asarray(_kept(x, old)[x.rows]) for x in parts]
-            leaves[leaf] = _like(old, np.concatenate(pieces) if len(pieces) > 1 else pieces[0])
+            leaves[leaf] = _like(old, _joined(parts, found, old))
         elif found:
             value = _agreed([x for x in parts if x.key in found], found)
             _check_holds(first, old, value)
@@ -120,6 +119,16 @@ def assemble(target: Any, entries: list[Entry], arrays: dict[str, np.ndarray]) -
         else:
             leaves[leaf] = _kept(first, old)
     return jax.tree.unflatten(tree, leaves)
+
+
+def _joined(parts: list[Entry], found: dict[str, np.ndarray], old: Any) -> np.ndarray:
+    """The rows of all tables in one array. Empties `found`."""
+    if len(parts) == 1:
+        return found.pop(parts[0].key)
+    joined = np.empty(old.shape, old.dtype)
+    for part in parts:
+        joined[part.rows] = found.pop(part.key) if part.key in found else _kept(part, old)[part.rows]
+    return joined
 
 
 def _agreed(parts: list[Entry], found: dict[str, np.ndarray]) -> np.ndarray:
@@ -151,8 +160,7 @@ def _like(old: Any, value: np.ndarray) -> Any:
     if is_number(old):
         return value.item()
     if isinstance(old, np.ndarray | np.generic):
-        return np.array(value, old.dtype)
-    # A copy, because on a CPU JAX may share a NumPy buffer, which then cannot be donated.
+        return np.asarray(value, old.dtype)
     sharding = old.sharding if getattr(old, "committed", True) else None
     placed = isinstance(sharding, jax.sharding.Sharding) and not isinstance(
         getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
@@ -160,5 +168,5 @@ def _like(old: Any, value: np.ndarray) -> Any:
     if is_key(old):
         key = jax.random.wrap_key_data(jnp.array(value), dtype=old.dtype)
         return jax.device_put(key, sharding) if placed else key
-    value = value.astype(old.dtype, copy=False)
-    return jax.device_put(value, sharding, may_alias=False) if placed else jnp.array(value)
+    # With `may_alias`, a CPU array could share NumPy's buffer, and then could not be donated.
+    return jax.device_put(value.astype(old.dtype, copy=False), sharding if placed else None, may_alias=False)

@@ -13,20 +13,21 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxembed.checkpoint import matching
-from jaxembed.checkpoint.entries import describe, entries_of, features_of, is_key
+from jaxembed.checkpoint.entries import Entry, describe, entries_of, features_of, is_key
 from jaxembed.packing import whole_number
 
 type Directory = str | os.PathLike[str]
 
 FORMAT = 1
 _MANIFEST = "jaxembed"
+_CHUNK = 2**26  # bytes; the chunks of a large table are compressed in parallel
 
 
 def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None) -> None:
     """Saves a pytree, with tables and their optimizer state stored by table name.
 
     It returns once the checkpoint is whole. If it is interrupted, earlier checkpoints stay as they were.
-    The host needs memory for one copy of the tree; the device needs none.
+    The host needs memory for two copies of the tree; the device needs none.
 
     Args:
       directory: holds a folder for each step, and is created if need be.
@@ -62,8 +63,13 @@ def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None)
     }
     items: dict[str, Any] = {_MANIFEST: ocp.args.JsonSave(manifest)}
     if filled := {key: array for key, array in arrays.items() if array.size}:  # Orbax refuses empty ones
-        items["arrays"] = ocp.args.PyTreeSave(filled)
-    with _manager(path, max_to_keep=keep, cleanup_tmp_directories=True) as manager:
+        items["arrays"] = ocp.args.PyTreeSave(
+            filled, dict.fromkeys(filled, ocp.SaveArgs(chunk_byte_size=_CHUNK))
+        )
+    options = ocp.CheckpointManagerOptions(
+        step_prefix="step", max_to_keep=keep, cleanup_tmp_directories=True, enable_async_checkpointing=False
+    )
+    with ocp.CheckpointManager(path, options=options) as manager:
         manager.save(step, args=ocp.args.Composite(**items), force=True)
 
 
@@ -105,32 +111,17 @@ def restore(
     if step not in steps:
         raise FileNotFoundError(f"`step` is {step}, but the latest steps in {path} are {steps[-12:]}.")
 
-    with _manager(path, read_only=True, create=False) as manager:
-        with _explaining_damage(path, step, steps):
-            manifest = dict(
-                manager.restore(step, args=ocp.args.Composite(**{_MANIFEST: ocp.args.JsonRestore()}))[
-                    _MANIFEST
-                ]
-            )
-        if manifest.get("format") != FORMAT:
-            raise ValueError(
-                f"Step {step} in {path} has format {manifest.get('format')!r}, and this jaxembed reads "
-                f"{FORMAT}; "
-                "upgrade jaxembed."
-            )
-        matching.check(manifest, target, entries, skipped)
-        shapes = {x.key: manifest["arrays"][x.key]["shape"] for x in entries if x not in skipped}
-        arrays = {key: np.zeros(shape) for key, shape in shapes.items() if not math.prod(shape)}
-        if wanted := {key: ocp.RestoreArgs(np.ndarray) for key in shapes if key not in arrays}:
-            how = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
-            with _explaining_damage(path, step, steps):
-                arrays |= manager.restore(step, args=ocp.args.Composite(arrays=how))["arrays"]
-                for entry in entries:
-                    if (
-                        entry.key in wanted
-                        and _checksum(arrays[entry.key]) != manifest["arrays"][entry.key]["crc32"]
-                    ):
-                        raise ValueError(f"the checksum of {entry} is wrong")
+    folder = path / f"step_{step}"
+    with _explaining_damage(path, step, steps), ocp.Checkpointer(ocp.JsonCheckpointHandler()) as reader:
+        manifest = dict(reader.restore(folder / _MANIFEST))
+    if manifest.get("format") != FORMAT:
+        raise ValueError(
+            f"Step {step} in {path} has format {manifest.get('format')!r}, and this jaxembed reads {FORMAT}; "
+            "upgrade jaxembed."
+        )
+    matching.check(manifest, target, entries, skipped)
+    with _explaining_damage(path, step, steps):
+        arrays = _read(folder / "arrays", manifest["arrays"], [x for x in entries if x not in skipped])
     return matching.assemble(target, entries, arrays)
 
 
@@ -138,6 +129,19 @@ def latest_step(directory: Directory) -> int | None:
     """The last step whose save finished, or None if there is none."""
     path = _path(directory)
     return max((step for step in _steps(path) if _is_ours(path, step)), default=None)
+
+
+def _read(folder: epath.Path, stored: dict[str, Any], entries: list[Entry]) -> dict[str, np.ndarray]:
+    shapes = {entry.key: stored[entry.key]["shape"] for entry in entries}
+    arrays = {key: np.zeros(shape) for key, shape in shapes.items() if not math.prod(shape)}
+    if wanted := {key: ocp.RestoreArgs(np.ndarray) for key in shapes if key not in arrays}:
+        with ocp.PyTreeCheckpointer() as reader:
+            how = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
+            arrays |= reader.restore(folder, how)
+    for entry in entries:
+        if _checksum(arrays[entry.key]) != stored[entry.key]["crc32"]:
+            raise ValueError(f"the checksum of {entry} is wrong")
+    return arrays
 
 
 def _checksum(array: np.ndarray) -> int:
@@ -174,8 +178,3 @@ def _steps(path: epath.Path) -> list[int]:
 
 def _is_ours(path: epath.Path, step: int) -> bool:
     return (path / f"step_{step}" / _MANIFEST).exists()
-
-
-def _manager(path: epath.Path, **options: Any) -> ocp.CheckpointManager:
-    settings = ocp.CheckpointManagerOptions(step_prefix="step", enable_async_checkpointing=False, **options)
-    return ocp.CheckpointManager(path, options=settings)
