@@ -149,6 +149,7 @@ def test_a_part_can_be_restored_to_the_host(saved):
         (lambda: Run(dtype=jnp.float16).start, {}, r"table 'a'.* is float16\[5, 4\]"),
         (lambda: Run().start["params"], {}, r"table 'a' in 'tables' is not in .*'params/tables/a'"),
         (lambda: Run().start | {"extra": jnp.ones(2)}, {}, r"skip_paths=\['extra'\]"),
+        (lambda: {"state": Run([je.TableSpec("z", 1, 1)]).start["state"]}, {}, "'mu' of table 'z' is not in"),
         (lambda: Run().start, {"skip_tables": ["z"]}, r"Cannot skip \['z'\]"),
         (lambda: Run().start, {"skip_tables": "a"}, r"pass \['a'\]"),
         (lambda: Run().start, {"skip_paths": ["sclae"]}, r"`skip_paths` names \['sclae'\]"),

@@ -202,9 +202,8 @@ def _check_tensor(name: str, tensor: str, homes: Mapping[str, Any], shape: list[
     header = homes[tensor].get_slice(tensor)
     if header.get_dtype() not in _DTYPES or len(header.get_shape()) != 2:
         raise ValueError(
-            f"Table {name!r} is {header.get_dtype()}{header.get_shape()} in the file, but must be [rows, "
-            "dim] "
-            "floats. Choose the tables with `specs` or `key`, and dequantize any that are quantized."
+            f"Table {name!r} is {header.get_dtype()}{header.get_shape()} in the file, but must be "
+            "[rows, dim] floats. Choose the tables with `specs` or `key`, and dequantize any that need it."
         )
     if shape is not None and header.get_shape() != shape:
         raise ValueError(

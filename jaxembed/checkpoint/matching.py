@@ -45,10 +45,11 @@ def check(manifest: Mapping[str, Any], target: Any, entries: list[Entry], skippe
         paths = abridge(dict.fromkeys(entry.path for entry in entries))
         raise ValueError(f"`skip_paths` names {unknown}, which is no part of the paths in `target`: {paths}.")
 
+    missing = {name for _, name in wanted} - {name for _, name in places}  # no need to list their state too
     faults = [
         _fault(entry, describe(entry, leaves[entry.leaf]), stored.get(entry.key), places)
         for entry in entries
-        if entry not in skipped
+        if entry not in skipped and not (entry.group and entry.table in missing)
     ]
     owners = {owner for owner, _ in wanted}
     faults += [
@@ -77,8 +78,6 @@ def _fault(
 ) -> str | None:
     option, name = ("skip_paths", entry.path) if entry.table is None else ("skip_tables", entry.table)
     if entry.group is not None:
-        if tables and not any(table == entry.table for _, table in tables):
-            return None  # the table's own fault says it
         option = "skip_state"
     cure = f"to keep the target's, pass {option}=[{name!r}]"
     if theirs is None:

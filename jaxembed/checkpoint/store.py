@@ -27,7 +27,7 @@ def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None)
     """Saves a pytree, with tables and their optimizer state stored by table name.
 
     It returns once the checkpoint is whole. If it is interrupted, earlier checkpoints stay as they were.
-    The host needs memory for two copies of the tree; the device needs none.
+    The host needs memory for two to three copies of the tree; the device needs none.
 
     Args:
       directory: holds a folder for each step, and is created if need be.

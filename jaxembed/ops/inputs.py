@@ -221,8 +221,7 @@ def _feature_edges(features: int, bags: int, batch_sizes: Any) -> jax.Array:
     if features == 0 or bags < 0 or (batch_sizes is None and bags % features):
         raise ValueError(
             f"`offsets` has {bags + 1} entries for the {features} features of `rows_per_table`. "
-            "Pass at least "
-            "one feature, and features * batch + 1 offsets, or else `batch_sizes`."
+            "Pass at least one feature, and features * batch + 1 offsets, or else `batch_sizes`."
         )
     if batch_sizes is None:
         return jnp.arange(features + 1) * (bags // features)

@@ -77,8 +77,7 @@ def _checked_edges(table_offsets: Any, rows: int, bags: int) -> jax.Array:
     ):
         raise ValueError(
             f"`table_offsets` is {edges if traced else edges.tolist()!r:.80}, but must rise "
-            "from "
-            f"the first row of each table to {rows}, the rows of `weight`."
+            f"from the first row of each table to {rows}, the rows of `weight`."
         )
     if bags % (len(edges) - 1):
         raise ValueError(f"`ids` has {bags} bags for {len(edges) - 1} tables; pass equally many for each.")

@@ -106,8 +106,7 @@ def first_occurrence(
         if not known:
             raise TypeError(
                 "first_occurrence got no SparseGrad. "
-                "Differentiate with jaxembed.value_and_grad, and chain it before jaxembed.optimizer, not "
-                "inside."
+                "Use jaxembed.value_and_grad, and chain it before jaxembed.optimizer, not inside."
             )
         if unknown := [name for name in names or () if name not in known]:
             raise ValueError(

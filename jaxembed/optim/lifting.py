@@ -28,8 +28,7 @@ def check_rows_are_independent(
     if mixing := next(program.mixing_primitives(jaxpr), None):
         raise ValueError(
             f"jaxembed.fused cannot run this transform, because it mixes rows (through `{mixing}`), as "
-            "Optax's "
-            "LAMB, LARS, Adafactor and norm clipping do. Use one that treats each row alone, such as "
+            "Optax's LAMB, LARS, Adafactor and norm clipping do. Use one that treats rows alone, such as "
             "jaxembed.optim.lamb; to clip, put jaxembed.optim.clip_by_global_norm before the optimizer."
         )
 
