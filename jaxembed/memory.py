@@ -11,7 +11,7 @@ import humanize
 import jax
 import numpy as np
 
-from jaxembed.optim.state import groups_in
+from jaxembed.optim.state import per_row_state
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.specs import Span, abridge
 
@@ -79,19 +79,15 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
       state: the optimizer's state, or a `TrainState` or `nnx.Optimizer` that holds it.
       step: a jitted training step, lowered for its arguments: `step.lower(params, state, batch)`.
     """
-    state = (
-        getattr(state, "opt_state", state) if hasattr(state, "params") else state
-    )  # a TrainState holds both
+    if hasattr(state, "params"):  # a TrainState holds both
+        state = getattr(state, "opt_state", state)
     weights, states = jax.tree.leaves(params), jax.tree.leaves(state)
     stacks = [(weights[leaf], span) for leaf, span in find_stacks(params)]
     if not stacks:
         raise ValueError(
             f"`params` holds no tables, but is {params!r:.80}; pass the tree that has the Tables."
         )
-    by_row = [
-        (states[leaves[at]], group.span) for _, group, leaves in groups_in(state) for at in group.by_row
-    ]
-    by_row += [(states[leaf], span) for leaf, span in find_stacks(state)]  # that of a dense optimizer
+    by_row = [(states[leaf], span) for leaf, span in per_row_state(state)]
 
     counts = collections.Counter(table.name for _, span in stacks for table in span.tables)
     owners = {span.owner for _, span in stacks}

@@ -116,10 +116,15 @@ def widened(dtype: Any) -> Any:
     return jnp.float32 if is_narrow(dtype) else dtype
 
 
+def probe(dim: int) -> jax.ShapeDtypeStruct:
+    """The rows on which a rule is traced."""
+    return jax.ShapeDtypeStruct((PROBE_ROWS, dim), jnp.float32)
+
+
 def trace(rule: Rule, dim: int, arrays: Sequence[Any]) -> Any:
     """The jaxpr of `rule(gradient, *rows)` at `PROBE_ROWS`."""
     types = [jax.ShapeDtypeStruct((PROBE_ROWS, *x.shape[1:]), widened(x.dtype)) for x in arrays]
-    return jax.make_jaxpr(rule)(jax.ShapeDtypeStruct((PROBE_ROWS, dim), jnp.float32), *types)
+    return jax.make_jaxpr(rule)(probe(dim), *types)
 
 
 def mixing_primitives(jaxpr: Any) -> Iterator[str]:

@@ -22,6 +22,10 @@ class Entry(NamedTuple):
     field: str | None = None  # the name of this part of it
 
     @property
+    def is_table(self) -> bool:
+        return self.table is not None and self.group is None
+
+    @property
     def key(self) -> str:
         """Escaped, so that no name can collide with another or mean anything to the storage."""
         if self.table is None:
@@ -103,6 +107,4 @@ def describe(entry: Entry, leaf: Any) -> dict[str, Any]:
     if entry.rows is not None:
         shape[0] = entry.rows.stop - entry.rows.start
     about = {"shape": shape, "dtype": None if is_number(leaf) else str(leaf.dtype)}
-    return about | (
-        {"owner": entry.path, "table": entry.table} if entry.table is not None and not entry.group else {}
-    )
+    return about | ({"owner": entry.path, "table": entry.table} if entry.is_table else {})

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -27,17 +27,11 @@ class Skipped:
         return by_name or any(map(entry.is_under, self.paths))
 
 
-def names_of(argument: str, names: Iterable[str]) -> tuple[str, ...]:
-    if isinstance(names, str):
-        raise TypeError(f"`{argument}` must be a list of names, but got {names!r}; pass [{names!r}].")
-    return tuple(names)
-
-
 def check(manifest: Mapping[str, Any], target: Any, entries: list[Entry], skipped: Skipped) -> None:
     """Raises one error that lists what cannot be restored."""
     stored, leaves = manifest["arrays"], jax.tree.leaves(target)
     places = {(x["owner"], x["table"]): None for x in stored.values() if "table" in x}
-    wanted = {(x.path, x.table): None for x in entries if x.table is not None and x.group is None}
+    wanted = {(x.path, str(x.table)): None for x in entries if x.is_table}
     known = dict.fromkeys(name for _, name in places | wanted)
     if unknown := [name for name in skipped.tables + skipped.state if name not in known]:
         raise ValueError(f"Cannot skip {unknown}: the tables are {abridge(known)}.")
@@ -81,7 +75,7 @@ def _fault(
         option = "skip_state"
     cure = f"to keep the target's, pass {option}=[{name!r}]"
     if theirs is None:
-        if entry.table is not None and entry.group is None:
+        if entry.is_table:
             others = abridge(f"{owner}/{table}".lstrip("/") for owner, table in tables)
             return f"{entry} is not in the checkpoint, whose tables are {others}; {cure}"
         return f"{entry} is not in the checkpoint; {cure}"

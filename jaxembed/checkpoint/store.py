@@ -15,6 +15,7 @@ from etils import epath
 from jaxembed.checkpoint import matching
 from jaxembed.checkpoint.entries import Entry, describe, entries_of, features_of, is_key
 from jaxembed.packing import whole_number
+from jaxembed.tables.specs import names_of
 
 type Directory = str | os.PathLike[str]
 
@@ -27,7 +28,7 @@ def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None)
     """Saves a pytree, with tables and their optimizer state stored by table name.
 
     It returns once the checkpoint is whole. If it is interrupted, earlier checkpoints stay as they were.
-    The host needs memory for two to three copies of the tree; the device needs none.
+    The host needs memory for about three copies of the tree; the device needs none.
 
     Args:
       directory: holds a folder for each step, and is created if need be.
@@ -97,12 +98,12 @@ def restore(
         its optimizer state, as is needed when a new table widens a layer's input.
     """
     skipped = matching.Skipped(
-        matching.names_of("skip_tables", skip_tables),
-        matching.names_of("skip_state", skip_state),
-        matching.names_of("skip_paths", skip_paths),
+        names_of("skip_tables", skip_tables),
+        names_of("skip_state", skip_state),
+        names_of("skip_paths", skip_paths),
     )
     entries, path = entries_of("target", target), _path(directory)
-    steps = [at for at in _steps(path) if _is_ours(path, at)]
+    steps = _our_steps(path)
     if not steps:
         raise FileNotFoundError(
             f"{path} has no jaxembed checkpoint; pass the directory that `save` was given."
@@ -127,8 +128,7 @@ def restore(
 
 def latest_step(directory: Directory) -> int | None:
     """The last step whose save finished, or None if there is none."""
-    path = _path(directory)
-    return max((step for step in _steps(path) if _is_ours(path, step)), default=None)
+    return max(_our_steps(_path(directory)), default=None)
 
 
 def _read(folder: epath.Path, stored: dict[str, Any], entries: list[Entry]) -> dict[str, np.ndarray]:
@@ -174,6 +174,10 @@ def _steps(path: epath.Path) -> list[int]:
     if not path.exists():
         return []
     return sorted(found.step for found in ocp.step.standard_name_format(step_prefix="step").find_all(path))
+
+
+def _our_steps(path: epath.Path) -> list[int]:
+    return [step for step in _steps(path) if _is_ours(path, step)]
 
 
 def _is_ours(path: epath.Path, step: int) -> bool:

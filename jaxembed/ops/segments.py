@@ -22,6 +22,16 @@ def run_ends(keys: jax.Array) -> jax.Array:
     return jnp.ones(len(keys), bool).at[:-1].set(keys[1:] != keys[:-1])
 
 
+def run_starts(keys: jax.Array) -> jax.Array:
+    """Marks the first position of each run of equal keys."""
+    return jnp.roll(run_ends(keys), 1)
+
+
+def sort_with_order(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The keys sorted stably, and the position that each came from."""
+    return lax.sort_key_val(keys, lax.iota(jnp.int32, len(keys)))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def segment_sum(values: jax.Array, segments: jax.Array, count: int) -> jax.Array:
     """Sums `values` into `count` segments. Each segment's values are adjacent; later segments are dropped."""

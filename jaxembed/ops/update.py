@@ -11,7 +11,7 @@ from jaxembed import program
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.lookup import read_places
 from jaxembed.ops.rounding import round_stochastically
-from jaxembed.ops.segments import run_ends, segment_sum
+from jaxembed.ops.segments import run_ends, segment_sum, sort_with_order
 from jaxembed.plan import Entries
 from jaxembed.program import RowProgram, Rule
 
@@ -41,7 +41,7 @@ def sort_entries(entries: Entries) -> Entries:
     if entries.factors is None:
         return Entries(*lax.sort_key_val(entries.keys, entries.places), None)
     # XLA has its fast radix sort for pairs only.
-    keys, order = lax.sort_key_val(entries.keys, lax.iota(jnp.int32, len(entries.keys)))
+    keys, order = sort_with_order(entries.keys)
     places, factors = (x.at[order].get(mode="promise_in_bounds") for x in (entries.places, entries.factors))
     return Entries(keys, places, factors)
 

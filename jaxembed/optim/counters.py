@@ -115,7 +115,7 @@ def counter_adagrad(
             elif halflife == -2:
                 size = jnp.minimum(row.lr * row.seen, adjustment_ub) / row.divisor
             missed = jnp.minimum(row.gap, (row.step - adjustment_iter).astype(jnp.float32)) - 1
-            log_kept = jnp.log1p(-jnp.minimum(row.lr * weight_decay, 1))
+            log_kept = rowwise.log_kept(row.lr * weight_decay)
             kept = jnp.where(missed > 0, jnp.exp(missed * log_kept), 1)
             size, decay = size * kept, 1 - kept + kept * row.lr * weight_decay
         else:

@@ -15,7 +15,7 @@ from jaxembed.optim.fusion import UpdatedTable
 from jaxembed.optim.state import FusedState
 from jaxembed.tables import gradient
 from jaxembed.tables.gradient import is_sparse_grad
-from jaxembed.tables.specs import abridge
+from jaxembed.tables.specs import abridge, names_of
 from jaxembed.tables.storage import HoldsStack, Tables
 
 
@@ -97,9 +97,7 @@ def first_occurrence(
       features: the features that may write; the others become read-only. By default, all.
       implementation: "xla" or "triton"; None picks the fastest that can run.
     """
-    if isinstance(features, str):
-        raise TypeError(f"`features` must be a list of names, but got {features!r}; pass [{features!r}].")
-    names = None if features is None else tuple(features)
+    names = None if features is None else names_of("features", features)
 
     def update(grads: Any, state: optax.EmptyState, params: Any = None) -> tuple[Any, optax.EmptyState]:
         known = [f.name for g in _leaves(grads) if is_sparse_grad(g) for f in gradient.layout_of(g).features]

@@ -14,7 +14,7 @@ from jaxembed.optim.state import Group, leaf_names
 
 def describe_state(tx: optax.GradientTransformation, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
     """The `names` and `by_row` of a `Group`."""
-    state = jax.eval_shape(tx.init, _probe(dim))
+    state = jax.eval_shape(tx.init, program.probe(dim))
     by_row = [at for at, x in enumerate(jax.tree.leaves(state)) if x.shape[:1] == (program.PROBE_ROWS,)]
     return leaf_names(state), tuple(by_row)
 
@@ -22,7 +22,7 @@ def describe_state(tx: optax.GradientTransformation, dim: int) -> tuple[tuple[st
 def check_rows_are_independent(
     tx: optax.GradientTransformationExtraArgs, dim: int, extra: dict[str, Any]
 ) -> None:
-    rows = _probe(dim)
+    rows = program.probe(dim)
     state = jax.eval_shape(lambda w: refresh_largest_count(tx.init(w)), rows)
     jaxpr = jax.make_jaxpr(lambda g, s, w: (tx.update(g, s, w, **extra), tx.init(w)))(rows, state, rows)
     if mixing := next(program.mixing_primitives(jaxpr), None):
@@ -65,7 +65,3 @@ def update_group(
     _, shared = step(blanks[0], *blanks)
     updated = dict(zip(group.by_row, new_by_row, strict=True))
     return new_stack, [updated.get(at, x) for at, x in enumerate(shared)]
-
-
-def _probe(dim: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((program.PROBE_ROWS, dim), jnp.float32)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxembed.optim.state import groups_in
+from jaxembed.optim.state import per_row_state
 from jaxembed.tables.rows import checked_ids, put_rows
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.specs import abridge
@@ -56,11 +56,9 @@ def reset_rows(
 
 
 def _reset_state(tx: optax.GradientTransformation, params: Any, state: Any, ids: dict[str, jax.Array]) -> Any:
-    by_row = [(stack.leaf, stack.span) for stack in find_stacks(state)]  # that of a dense optimizer
-    by_row += [(indices[at], group.span) for _, group, indices in groups_in(state) for at in group.by_row]
     targets = [
         (leaf, rows.start, ids[table.name])
-        for leaf, span in by_row
+        for leaf, span in per_row_state(state)
         for table, rows in span.slices()
         if table.name in ids
     ]

@@ -46,6 +46,11 @@ def rate_at(lr: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
     return jnp.asarray(lr(count) if callable(lr) else lr, jnp.float32)
 
 
+def log_kept(decay: jax.Array) -> jax.Array:
+    """The log of what is left of a row after one step takes the share `decay` of it."""
+    return jnp.log1p(-jnp.minimum(decay, 1))
+
+
 def required(params: Any, rule: str) -> Any:
     if params is None:
         raise ValueError(f"jaxembed.optim.{rule} needs the parameters: call tx.update(grads, state, params).")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxembed.tables.search import path_name
+from jaxembed.tables.search import Stack, find_stacks, path_name
 from jaxembed.tables.specs import Span
 
 
@@ -61,6 +61,12 @@ def groups_in(tree: Any) -> Iterator[tuple[str, Group, range]]:
         for group in state.groups:
             yield path, group, range(leaf, leaf + len(group.names))
             leaf += len(group.names)
+
+
+def per_row_state(state: Any) -> list[Stack]:
+    """The arrays of any optimizer's state, fused or dense, that have a row for each row of some tables."""
+    fused = [Stack(leaves[at], group.span) for _, group, leaves in groups_in(state) for at in group.by_row]
+    return fused + find_stacks(state)
 
 
 def state_by_table(state: Any) -> dict[str, dict[str, jax.Array]]:

@@ -52,7 +52,7 @@ def with_lazy_decay(
     inner = optax.with_extra_args_support(tx)
 
     def backlog_after(count: jax.Array) -> Backlog:
-        log_kept = jnp.log1p(-jnp.minimum(rowwise.rate_at(lr, count) * weight_decay, 1))
+        log_kept = rowwise.log_kept(rowwise.rate_at(lr, count) * weight_decay)
         return Backlog(optax.safe_increment(count), log_kept, jnp.array(lower_bound, jnp.float32))
 
     def init(params: optax.Params) -> LazyDecayState:
@@ -137,7 +137,7 @@ def with_state_dtype(
     if dtype is None or not program.is_narrow(jnp.dtype(dtype)):
         raise TypeError(f"`dtype` must be bfloat16 or float16, but got {dtype!r}.")
     inner = optax.with_extra_args_support(tx)
-    rows = jax.ShapeDtypeStruct((program.PROBE_ROWS, 2), jnp.float32)
+    rows = program.probe(2)
     probed = jax.eval_shape(inner.init, rows)
     pairs = list(zip(leaf_names(probed), jax.tree.leaves(probed), strict=True))
     offered = [name for name, x in pairs if (x.shape, x.dtype) == (rows.shape, rows.dtype)]

@@ -8,11 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops import update
-from jaxembed.ops.segments import run_ends
+from jaxembed.ops.segments import run_starts, sort_with_order
 from jaxembed.plan import Entries
 from jaxembed.tables.guards import Advising, Seal
 from jaxembed.tables.request import Ids, Request, check_addressable, make_request, make_variable_request
@@ -227,8 +226,8 @@ def keep_first_occurrences(
     if not parts:
         return gradient
     (keys, _, _), _ = _merge([_map_weights(lambda _: None, part) for part in parts], implementation)
-    keys, order = lax.sort_key_val(keys, lax.iota(jnp.int32, len(keys)))
-    first = jnp.zeros(len(keys), bool).at[order].set(jnp.roll(run_ends(keys), 1), unique_indices=True)
+    keys, order = sort_with_order(keys)
+    first = jnp.zeros(len(keys), bool).at[order].set(run_starts(keys), unique_indices=True)
     masks = jnp.split(first, np.cumsum([part.request.ids.size for part in parts[:-1]], dtype=int))
     kept = [
         Part(cotangent, dataclasses.replace(x, ids=jnp.where(mask.reshape(x.ids.shape), x.ids, -1)))

@@ -5,10 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxembed import packing
-from jaxembed.ops.segments import run_ends
+from jaxembed.ops.segments import run_starts, sort_with_order
 from jaxembed.tables.specs import TableSpec
 
 
@@ -28,6 +27,6 @@ def checked_ids(argument: str, ids: Any, table: TableSpec) -> jax.Array:
 
 def put_rows(array: jax.Array, first_row: int, ids: jax.Array, values: jax.Array) -> jax.Array:
     """Sets row `first_row + id` for each id but -1. Of equal ids the first wins, on every platform."""
-    ids, order = lax.sort_key_val(ids, lax.iota(jnp.int32, len(ids)))
-    rows = jnp.where(jnp.roll(run_ends(ids), 1) & (ids >= 0), ids + first_row, len(array))
+    ids, order = sort_with_order(ids)
+    rows = jnp.where(run_starts(ids) & (ids >= 0), ids + first_row, len(array))
     return jnp.asarray(array).at[rows].set(values[order].astype(array.dtype), mode="drop")

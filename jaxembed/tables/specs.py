@@ -155,6 +155,12 @@ def abridge(names: Iterable[str], most: int = 12) -> str:
     return str(names) if len(names) <= most else f"{names[:most]} and {len(names) - most} more"
 
 
+def names_of(argument: str, names: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(names, str):
+        raise TypeError(f"`{argument}` must be a list of names, but got {names!r}; pass [{names!r}].")
+    return tuple(names)
+
+
 def _check_name(argument: str, value: Any) -> None:
     if not isinstance(value, str):
         raise TypeError(f"`{argument}` must be a name, as a string, but got {value!r}.")
