@@ -91,6 +91,12 @@ def test_accumulation_gives_the_mean_gradient(implementation):
         assert_close(densified(grads)["bias"], COTANGENTS.sum() / 3)
 
 
+def test_accumulating_dense_table_gradients_is_refused():
+    batches = jax.tree.map(lambda x: jnp.stack([x, x]), je.Jagged.from_lists([[0]]))
+    with pytest.raises(TypeError, match="Tables"):
+        je.optim.accumulate(jax.value_and_grad(lambda t, ids: je.lookup(t, ids).sum()))(column(1, 2), batches)
+
+
 @pytest.mark.parametrize("fault", ["cotangent", "weight", "dense"])
 def test_a_non_finite_step_changes_nothing(implementation, fault):
     inner = je.optimizer(je.optim.adam(0.1, weight_decay=0.1), optax.adam(0.1), implementation=implementation)

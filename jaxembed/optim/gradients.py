@@ -153,12 +153,13 @@ def accumulate(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
             )
         ((count,),) = counts
 
+        tree: Any
         leaves, tree = jax.tree.flatten(params, is_leaf=lambda x: isinstance(x, Tables))
 
         # Dense gradients are summed as they come. Sparse ones are stacked, which means the same.
         def step(totals: dict[int, Any], batch: Any) -> tuple[Any, Any]:
             value, grads = value_and_grad(params, *batch)
-            sparse = dict(enumerate(_leaves(grads)))
+            sparse = dict(enumerate(tree.flatten_up_to(grads)))
             return {at: total + sparse.pop(at) for at, total in totals.items()}, (value, sparse)
 
         zeros = {at: jnp.zeros_like(x) for at, x in enumerate(leaves) if not isinstance(x, Tables)}
