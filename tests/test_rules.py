@@ -24,7 +24,7 @@ from helpers import (
 )
 
 import jaxembed as je
-from jaxembed import optim, program
+from jaxembed import implementations, optim, program
 
 BETAS = {"b1": 0.8, "b2": 0.99}
 DECAY = {"weight_decay": 0.3}
@@ -257,6 +257,24 @@ def test_sixteen_bit_averages_keep_moving(implementation, dtype):
         tables, state = step(tables, state, ids, jnp.zeros((8, 512)))
     assert state.inner[0].dtype == dtype
     assert 1 - np.asarray(state.inner[0], float).mean() == pytest.approx(2**-9, rel=0.1)
+
+
+def test_sixteen_bit_state_matches_the_oracle(implementation):
+    if implementation == "triton" and implementations.triton_is_interpreted():
+        pytest.skip("Triton's interpreter truncates to bfloat16, where a GPU rounds to nearest")
+    rng = np.random.default_rng(0)
+    arrays = random_arrays(rng)
+    tables, expected = je.Tables.from_arrays(arrays, FEATURES), Oracle(arrays, "adam", {})
+    rule = optim.with_state_dtype(optim.adam(schedule))
+    tx = je.fused(rule, stochastic_rounding=False, implementation=implementation)
+    state, step = tx.init(tables), explicit_step(tx)
+    for t in range(1, 5):
+        bags, cotangent = random_bags(rng, arrays), rng.standard_normal((3, 18)).astype("f")
+        tables, state = step(tables, state, pack(bags, 0), cotangent)
+        expected.step(t, oracle.row_gradients(arrays, FEATURES, bags, cotangent))
+        for row in expected.states.values():
+            row.update({moment: row[moment].astype(jnp.bfloat16).astype(float) for moment in "mv"})
+    assert_close(tables.to_arrays(), expected.arrays)
 
 
 def test_chosen_state_is_narrowed():
