@@ -218,11 +218,7 @@ class KeyedJagged:
 
     def __getitem__(self, key: str) -> Jagged:
         """One key's rows, starting at position 0 of a buffer of the same capacity."""
-        if key not in self.keys:
-            raise KeyError(f"{key!r} is not one of the keys {list(self.keys)}.")
-        first = self.keys.index(key) * self.batch_size
-        rows = Jagged.tree_unflatten(None, (self.values, self.offsets[first : first + self.batch_size + 1]))
-        return Jagged.tree_unflatten(None, concatenate([rows], None))
+        return Jagged.tree_unflatten(None, concatenate([rows_of_key(self, key)], None))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys)
@@ -252,6 +248,14 @@ class KeyedJagged:
         self = object.__new__(cls)
         vars(self).update(keys=keys, values=children[0], offsets=children[1])
         return self
+
+
+def rows_of_key(x: KeyedJagged, key: str) -> Jagged:
+    """One key's rows where they lie, with the values of other keys as padding."""
+    if key not in x.keys:
+        raise KeyError(f"{key!r} is not one of the keys {list(x.keys)}.")
+    first = x.keys.index(key) * x.batch_size
+    return Jagged.tree_unflatten(None, (x.values, x.offsets[first : first + x.batch_size + 1]))
 
 
 def _take(values: Any, positions: jax.Array) -> jax.Array:

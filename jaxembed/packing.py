@@ -100,7 +100,7 @@ def check_index_vector(name: str, array: Any) -> None:
         raise ValueError(f"`{name}` must be one-dimensional, but has shape {array.shape}; flatten it.")
 
 
-def check_lengths(lengths: np.ndarray, longest: int | None = None) -> None:
+def check_lengths(lengths: np.ndarray, longest: int | None = None, name: str = "lengths") -> None:
     """Checks that no length is negative or above `longest`."""
     bad = (lengths < 0) | (lengths > (MAX_VALUES if longest is None else longest))
     if bad.any():
@@ -108,7 +108,7 @@ def check_lengths(lengths: np.ndarray, longest: int | None = None) -> None:
         bound = (
             "count the values of its row" if longest is None else f"lie between 0 and the width, {longest}"
         )
-        raise ValueError(f"`lengths[{at}]` is {lengths[at]}; each length must {bound}.")
+        raise ValueError(f"`{name}[{at}]` is {lengths[at]}; each length must {bound}.")
 
 
 def check_offsets(offsets: np.ndarray, capacity: int) -> None:

@@ -1,11 +1,11 @@
-"""What the ops and their kernels need to know about a lookup, free of names."""
+"""What the ops and their kernels need to know about a call, free of names."""
 
 import dataclasses
 import enum
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -94,3 +94,18 @@ class Entries(NamedTuple):
     keys: jax.Array
     places: jax.Array  # in the flattened output, counted in `Plan.unit`s
     factors: jax.Array | None  # None for all ones
+
+
+class Attention(NamedTuple):
+    """`gain * weights(scale * q @ k.T + bias) @ v` for each row and head.
+
+    A bias is `[rows, key_limit, query_limit]`, for one head.
+    """
+
+    query_limit: int  # later queries give zeros
+    key_limit: int  # later keys are not seen
+    scale: float
+    gain: float
+    mask: Literal["none", "causal", "upper"]  # "upper" drops earlier keys after the softmax, as FBGEMM does
+    silu: bool  # in place of softmax
+    precision: Any

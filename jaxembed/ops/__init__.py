@@ -1,13 +1,83 @@
 """Ops on arrays. Those that FBGEMM also has keep its names."""
 
 from jaxembed.ops.inputs import bounds_check_indices, tbe_input_combine, tbe_input_combine_with_length
+from jaxembed.ops.jagged.attention import (
+    jagged_attention,
+    jagged_dense_flash_attention,
+    jagged_flash_attention_basic,
+    multi_head_jagged_flash_attention,
+)
+from jaxembed.ops.jagged.block_matmul import array_jagged_bmm_jagged_out, jagged_jagged_bmm_jagged_out
+from jaxembed.ops.jagged.blocks import (
+    jagged2_to_padded_dense,
+    jagged_dense_elementwise_mul_jagged_out,
+    jagged_self_substraction_jagged_out,
+)
+from jaxembed.ops.jagged.dense import (
+    dense_to_jagged,
+    jagged_dense_elementwise_add,
+    jagged_dense_elementwise_add_jagged_output,
+    jagged_dense_elementwise_mul,
+    jagged_to_padded_dense,
+)
+from jaxembed.ops.jagged.indices import (
+    get_source_mask,
+    jagged_acc_weights_and_counts,
+    jagged_unique_indices,
+    repeat_arange,
+)
+from jaxembed.ops.jagged.matmul import jagged_dense_bmm, jagged_jagged_bmm
+from jaxembed.ops.jagged.reduce import batched_dense_vec_jagged_2d_mul, jagged_max, jagged_mean, jagged_sum
+from jaxembed.ops.jagged.select import (
+    dense_jagged_cat_jagged_out,
+    jagged_1d_to_truncated_values,
+    jagged_concatenate,
+    jagged_index_select,
+    jagged_slice,
+    keyed_jagged_index_select_dim1,
+    masked_select_jagged_1d,
+)
+from jaxembed.ops.jagged.softmax import jagged2_softmax, jagged_softmax
 from jaxembed.ops.outputs import clip_gradient, write_blocks
 from jaxembed.ops.unary import batched_unary_embeddings
 
 __all__ = [
+    "array_jagged_bmm_jagged_out",
+    "batched_dense_vec_jagged_2d_mul",
     "batched_unary_embeddings",
     "bounds_check_indices",
     "clip_gradient",
+    "dense_jagged_cat_jagged_out",
+    "dense_to_jagged",
+    "get_source_mask",
+    "jagged2_softmax",
+    "jagged2_to_padded_dense",
+    "jagged_1d_to_truncated_values",
+    "jagged_acc_weights_and_counts",
+    "jagged_attention",
+    "jagged_concatenate",
+    "jagged_dense_bmm",
+    "jagged_dense_elementwise_add",
+    "jagged_dense_elementwise_add_jagged_output",
+    "jagged_dense_elementwise_mul",
+    "jagged_dense_elementwise_mul_jagged_out",
+    "jagged_dense_flash_attention",
+    "jagged_flash_attention_basic",
+    "jagged_index_select",
+    "jagged_jagged_bmm",
+    "jagged_jagged_bmm_jagged_out",
+    "jagged_max",
+    "jagged_mean",
+    "jagged_self_substraction_jagged_out",
+    "jagged_slice",
+    "jagged_softmax",
+    "jagged_sum",
+    "jagged_to_padded_dense",
+    "jagged_unique_indices",
+    "keyed_jagged_index_select_dim1",
+    "masked_select_jagged_1d",
+    "multi_head_jagged_flash_attention",
+    "repeat_arange",
     "tbe_input_combine",
     "tbe_input_combine_with_length",
     "write_blocks",

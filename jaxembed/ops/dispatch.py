@@ -157,8 +157,9 @@ def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], *, call: _Ca
 
 def _no_derivative(*_: Any, call: _Call) -> None:
     raise TypeError(
-        f"jaxembed's {call} step cannot be differentiated. Apply jax.lax.stop_gradient to its inputs, or "
-        "use dense gradients (jax.grad and a plain Optax optimizer) where training itself is differentiated."
+        f"jaxembed's {call} step cannot be differentiated. Apply jax.lax.stop_gradient to its inputs. "
+        "To differentiate through a gradient or an update, use dense forms: jax.grad with a plain Optax "
+        "optimizer for tables, and padded arrays for attention."
     )
 
 

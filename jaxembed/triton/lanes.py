@@ -18,3 +18,9 @@ def within(row: tl.tensor, height: tl.tensor) -> tl.tensor:
     """`0 <= row < height` in one comparison: as unsigned numbers, negative rows are huge."""
     # Without the leading True, the interpreter broadcasts a scalar comparison as integers.
     return tl.full((), True, tl.int1) & (row.to(tl.uint32) < tl.cast(height, tl.uint32))
+
+
+@triton.jit
+def exists(row: tl.tensor) -> tl.tensor:
+    """Whether `row` is not negative."""
+    return within(row, 2**31 - 1)

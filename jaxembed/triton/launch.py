@@ -21,6 +21,7 @@ def launch(
     reads: Mapping[str, Any],
     writes: Mapping[str, Any],
     warps: int,
+    stages: int = 1,
     **constants: Any,
 ) -> list[Any]:
     """Calls `kernel` with arguments by name, and returns the final values of `writes` in order.
@@ -28,10 +29,11 @@ def launch(
     Args:
       kernel: a `triton.jit` function.
       grid: how many programs to run.
-      reads: arrays, ints, or None.
+      reads: arrays, numbers, or None.
       writes: a `ShapeDtypeStruct` for a new, uninitialised buffer; an array, or a tuple of them,
         to update in place.
       warps: per program.
+      stages: how many rounds of a loop's loads are in flight.
       constants: the `tl.constexpr` arguments.
     """
     grid = (grid,) if isinstance(grid, int) else grid
@@ -47,7 +49,7 @@ def launch(
         grid=grid,
         name=kernel.__name__,
         num_warps=warps,
-        num_stages=1,
+        num_stages=stages,
         backend_options=dict(BACKEND_OPTIONS),
         **reads,
         **refs,
@@ -64,7 +66,7 @@ def _interpret(
     writes: Mapping[str, Any],
     constants: Mapping[str, Any],
 ) -> list[Any]:
-    numbers = {name: x for name, x in reads.items() if isinstance(x, int)}
+    numbers = {name: x for name, x in reads.items() if isinstance(x, int | float)}
     new = {name: x for name, x in writes.items() if isinstance(x, jax.ShapeDtypeStruct)}
 
     def on_host(arrays: dict[str, Any]) -> list[Any]:

@@ -77,9 +77,8 @@ def locate_entries(
         place = tl.load(bag_places + bag)
     else:
         slot = bag // batch
-        if (
-            low // batch == high // batch
-        ):  # as nearly always; it saves a division and three loads per position
+        # Nearly always one feature has the whole block, which saves a division and three loads per position.
+        if low // batch == high // batch:
             first_bag, first_key, height, column = _describe(slots, low // batch, batch, BLOCK)
         else:
             first_bag, first_key, height, column = _describe(slots, slot, batch, BLOCK)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from jaxembed.plan import Placement, Plan
 from jaxembed.triton import tuning
-from jaxembed.triton.lanes import lanes_from, within
+from jaxembed.triton.lanes import exists, lanes_from, within
 from jaxembed.triton.launch import launch
 from jaxembed.triton.locate import divide_by_length
 
@@ -95,7 +95,7 @@ def pool_bags(
             tl.store(target + sample.to(tl.int64) * WIDTH, result, within(sample, size) & in_row)
         else:
             place = tl.load(places + first + sample, sample < size, -1)
-            tl.store(target + place.to(tl.int64) * UNIT, result, within(place, 2**31 - 1) & in_row)
+            tl.store(target + place.to(tl.int64) * UNIT, result, exists(place) & in_row)
 
 
 def pool(

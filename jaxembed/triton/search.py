@@ -10,11 +10,11 @@ from jaxembed.triton.launch import launch
 PROBES = 32
 
 
-def top_stride(count: int) -> int:
+def top_stride(count: int, probes: int = PROBES) -> int:
     """The distance between the probes of the first round."""
     stride = 1
-    while stride * PROBES < count:
-        stride *= PROBES
+    while stride * probes < count:
+        stride *= probes
     return stride
 
 

@@ -22,7 +22,7 @@ import triton.language as tl
 from jaxembed.plan import Entries
 from jaxembed.program import RowProgram, is_narrow
 from jaxembed.triton import rules, tuning
-from jaxembed.triton.lanes import lanes_from, within
+from jaxembed.triton.lanes import exists, lanes_from
 from jaxembed.triton.launch import launch
 from jaxembed.triton.rounding import round_stochastically
 from jaxembed.triton.search import cut_entries, read_cut
@@ -34,11 +34,6 @@ _GROUP = 32  # chunks
 def _row_at(keys: tl.tensor, position: tl.tensor, count: int, first_key: int) -> tl.tensor:
     """The row of the entry at `position`. It is negative where there is none."""
     return tl.load(keys + position, (position >= 0) & (position < count), -1) - first_key
-
-
-@triton.jit
-def _exists(row: tl.tensor) -> tl.tensor:
-    return within(row, 2**31 - 1)
 
 
 @triton.jit
@@ -154,7 +149,7 @@ def update_chunks(
     start = chunk * length
     inherited = _row_at(keys, start - 1, count, first_key)
     row = _row_at(keys, start, count, first_key)
-    has_head = _exists(row) & (row == inherited)
+    has_head = exists(row) & (row == inherited)
     following, at = _load_entries(keys, places, start, count, first_key, UNROLL)
     total = tl.zeros((LANES, COLUMNS), tl.float32)
     head = tl.zeros((LANES, COLUMNS), tl.float32)
@@ -167,7 +162,7 @@ def update_chunks(
         finishes = ()
         # All loads are issued before any is used, the next round's entries among them.
         for u in tl.static_range(UNROLL):
-            mine = _exists(rows[u])
+            mine = exists(rows[u])
             source = cotangent + at[u].to(tl.int64) * UNIT + column
             # Each id of a bag reads the same cotangent, so that should outlast table rows in the cache.
             gradient = tl.load(source, mine & (column < DIM), 0.0, eviction_policy="evict_last")
@@ -204,7 +199,7 @@ def update_chunks(
                 head = tl.where(ends & (rows[u] == inherited), total, head)
                 total = tl.where(ends, 0.0, total)
 
-    goes_on = _exists(row) & (row == _row_at(keys, start + length - 1, count, first_key))
+    goes_on = exists(row) & (row == _row_at(keys, start + length - 1, count, first_key))
     saved = chunk.to(tl.int64) * DIM + column
     tl.store(heads + saved, tl.where(row == inherited, total, head), has_head & (column < DIM))
     tl.store(tails + saved, total, goes_on & (row != inherited) & (column < DIM))
@@ -254,7 +249,7 @@ def fold_heads(
         return
     first = tl.program_id(0) * GROUP
     row = _row_at(keys, first * length, count, first_key)
-    if _exists(row) & (row == _row_at(keys, first * length - 1, count, first_key)):
+    if exists(row) & (row == _row_at(keys, first * length - 1, count, first_key)):
         limit = tl.minimum(first + GROUP, chunks)
         total = _sum_run(heads, first, limit, keys, row + first_key, DIM, COLUMNS, length, TILE)
         column = tl.arange(0, COLUMNS)[None, :]
@@ -293,7 +288,7 @@ def finish_runs(
     column = tl.arange(0, COLUMNS)[None, :]
     row = _row_at(keys, chunk * length + length - 1, count, first_key)
     has_tail = (
-        _exists(row)
+        exists(row)
         & (row == _row_at(keys, chunk * length + length, count, first_key))
         & (row != _row_at(keys, chunk * length - 1, count, first_key))
     )

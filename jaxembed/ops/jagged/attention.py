@@ -1,0 +1,210 @@
+"""Attention within each row: the usual form, HSTU's, and FBGEMM's three."""
+
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import implementations, packing
+from jaxembed.jagged import Jagged
+from jaxembed.ops.jagged import checks, layout
+from jaxembed.ops.jagged.flash import attend
+from jaxembed.plan import Attention
+
+_HEADS, _ONE_HEAD = "[capacity, heads, dim]", "[capacity, dim]"
+
+
+def jagged_attention(
+    q: Jagged,
+    k: Jagged,
+    v: Jagged,
+    max_length: int | None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    activation: Literal["softmax", "silu"] = "softmax",
+    precision: Any = None,
+    implementation: str | None = None,
+) -> Jagged:
+    """`softmax(scale * q @ k.T) @ v` within each row and head. The scores are never stored.
+
+    A query that sees no key gives zeros. The result can be differentiated once.
+
+    Args:
+      q: floats `[capacity, heads, dim]`, or `[capacity, dim]` for one head.
+      k: likewise. It may have other lengths than `q`, and fewer heads, each shared by adjacent heads of `q`.
+      v: packed like `k`, with any dim.
+      max_length: only so many queries and keys of a row count, and later queries give zeros. None is no
+        limit, and is as fast.
+      causal: whether a query sees only the keys up to its own position. Where lengths differ, the last
+        query is aligned with the last key.
+      scale: by default `dim ** -0.5`.
+      activation: "silu" is HSTU's pointwise form, with weights `silu(scale * q @ k.T) / max_length`.
+      precision: as for `jax.numpy.dot`. On a GPU, float32 is multiplied as TF32 unless it is "highest".
+      implementation: "xla" or "triton"; None picks the fastest that can run.
+
+    Returns:
+      The offsets of `q`, with values that have the dim of `v`.
+
+    >>> q, v = Jagged.from_lists([[[0.0], [0.0]], [[0.0]]]), Jagged.from_lists([[[2.0], [4.0]], [[7.0]]])
+    >>> jagged_attention(q, q, v, max_length=8, causal=True).to_lists()
+    [[[2.0], [3.0]], [[7.0]]]
+    """
+    if activation not in ("softmax", "silu"):
+        raise ValueError(f'`activation` must be "softmax" or "silu", but got {activation!r}.')
+    if packing.is_traced(causal):
+        raise TypeError(
+            "`causal` must be known while tracing, but is traced. Make it a static argument of jit."
+        )
+    silu, limit = activation == "silu", checks.as_limit(max_length)
+    _check(q, k, v, _HEADS, _ONE_HEAD)
+    scale = q.values.shape[-1] ** -0.5 if scale is None else _as_scale(scale)
+    gain, precision = _over(max_length) if silu else 1.0, checks.as_precision(precision)
+    how = Attention(limit, limit, scale, gain, "causal" if causal else "none", silu, precision)
+    return _run(q, k, v, how, implementation)
+
+
+def jagged_flash_attention_basic(
+    q: Jagged,
+    k: Jagged,
+    v: Jagged,
+    max_length: int,
+    use_mask: bool = False,
+    *,
+    precision: Any = None,
+    implementation: str | None = None,
+) -> Jagged:
+    """FBGEMM's `(softmax(q @ k.T) / max_length) @ v`, on values `[capacity, dim]`.
+
+    The scores are not scaled. `use_mask` is not a causal mask: it zeroes the weights of *earlier* keys, after
+    the softmax. The other arguments are those of `jagged_attention`, which new models should use.
+
+    >>> q, v = Jagged.from_lists([[[0.0], [0.0]]]), Jagged.from_lists([[[4.0], [8.0]]])
+    >>> jagged_flash_attention_basic(q, q, v, max_length=2, use_mask=True).to_lists()
+    [[[3.0], [2.0]]]
+    """
+    _check(q, k, v, _ONE_HEAD)
+    return _run(q, k, v, _as_in_fbgemm(max_length, use_mask, precision), implementation)
+
+
+def multi_head_jagged_flash_attention(
+    q: Jagged,
+    k: Jagged,
+    v: Jagged,
+    max_length: int,
+    *,
+    precision: Any = None,
+    implementation: str | None = None,
+) -> Jagged:
+    """`jagged_flash_attention_basic` for each head of values `[capacity, heads, dim]`.
+
+    FBGEMM's arrays have the heads first, so swap their first two axes.
+    """
+    _check(q, k, v, _HEADS)
+    return _run(q, k, v, _as_in_fbgemm(max_length, False, precision), implementation)
+
+
+def jagged_dense_flash_attention(
+    q: Jagged,
+    k: Any,
+    v: Jagged,
+    bias: Any = None,
+    max_length: int | None = None,
+    *,
+    precision: Any = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """FBGEMM's pooling of each row into `targets` vectors: `softmax(q @ k + bias, axis=0).T @ v`.
+
+    The softmax is over the values of the row, and the scores are not scaled. The keywords are those of
+    `jagged_attention`.
+
+    Args:
+      q: floats `[capacity, dim]`.
+      k: `[rows, dim, targets]`.
+      v: packed like `q`, with any dim.
+      bias: `[rows, max_length, targets]`, or None.
+      max_length: only so many values of a row count. By default, as many as the bias covers.
+
+    Returns:
+      `[rows, targets, dim of v]`, with zeros for an empty row.
+
+    >>> q, v = Jagged.from_lists([[[0.0], [0.0]]]), Jagged.from_lists([[[4.0], [8.0]]])
+    >>> jagged_dense_flash_attention(q, [[[1.0]]], v).tolist()
+    [[[6.0]]]
+    """
+    implementations.check_name(implementation)
+    checks.check_jagged("q", q, _ONE_HEAD)
+    checks.check_jagged("v", v, _ONE_HEAD)
+    checks.check_packed_alike("q", q, "v", v)
+    keys, k, values = checks.as_floats(q=q.values, k=checks.as_dense("k", k), v=v.values)
+    checks.check_shape("k", k, checks.row_count(q), keys.shape[1], "targets")
+    _check_dim(keys)
+    (rows, dim, targets), limit = k.shape, checks.as_limit(max_length)
+    if bias is not None:
+        (bias,) = checks.as_floats(bias=checks.as_dense("bias", bias))
+        checks.check_shape("bias", bias, rows, "max_length" if max_length is None else limit, targets)
+        limit = bias.shape[1]
+    # In the usual terms, the columns of `k` are the queries and `q` holds the keys.
+    how = Attention(targets, limit, 1.0, 1.0, "none", False, checks.as_precision(precision))
+    queries = k.swapaxes(1, 2).reshape(packing.choose_capacity(rows * targets, None), 1, dim)
+    offsets = np.arange(rows + 1, dtype=np.int32) * targets
+    output = attend(how, implementation, queries, keys[:, None], values[:, None], bias, offsets, q.offsets)
+    return output.reshape(rows, targets, values.shape[1])
+
+
+def _check(q: Jagged, k: Jagged, v: Jagged, *layouts: str) -> None:
+    for name, x in {"q": q, "k": k, "v": v}.items():
+        checks.check_jagged(name, x, *layouts)
+    checks.check_row_counts(q=checks.row_count(q), k=checks.row_count(k))
+    checks.check_packed_alike("k", k, "v", v)
+    _check_dim(q.values)
+    checks.check_shape("k.values", k.values, "capacity", *["heads"] * (q.values.ndim - 2), q.values.shape[-1])
+    checks.check_shape("v.values", v.values, *k.values.shape[:-1], "dim")
+    if q.values.ndim == 3 and (k.values.shape[1] == 0 or q.values.shape[1] % k.values.shape[1]):
+        raise ValueError(
+            f"`q` has {q.values.shape[1]} heads, which cannot share the {k.values.shape[1]} of `k` equally; "
+            "give `k` and `v` a number of heads that divides it."
+        )
+
+
+def _check_dim(q: jax.Array) -> None:
+    if q.shape[-1] == 0:
+        raise ValueError(f"`q.values` has shape {q.shape}; give it a dim of 1 or more.")
+
+
+def _as_scale(scale: Any) -> float:
+    if packing.is_traced(scale):
+        raise TypeError(
+            "`scale` must be known while tracing, but is traced. Multiply `q` by it, and pass scale=1."
+        )
+    if isinstance(scale, str) or np.ndim(scale) or not math.isfinite(scale):
+        raise ValueError(f"`scale` must be one finite number or None, but got {scale!r}.")
+    return float(scale)
+
+
+def _over(max_length: int | None) -> float:
+    if max_length is None:
+        raise ValueError("`max_length` is None, but this form of attention divides by it; pass an int.")
+    return 1 / packing.whole_number("max_length", max_length, 1)
+
+
+def _as_in_fbgemm(max_length: int, use_mask: bool, precision: Any) -> Attention:
+    gain, limit = _over(max_length), checks.as_limit(max_length)
+    return Attention(
+        limit, limit, 1.0, gain, "upper" if use_mask else "none", False, checks.as_precision(precision)
+    )
+
+
+def _run(q: Jagged, k: Jagged, v: Jagged, how: Attention, implementation: str | None) -> Jagged:
+    implementations.check_name(implementation)
+    arrays = checks.as_floats(q=q.values, k=k.values, v=v.values)
+    queries, keys, values = (x if x.ndim == 3 else x[:, None] for x in arrays)
+    if (sharers := queries.shape[1] // keys.shape[1]) != 1:
+        keys, values = jnp.repeat(keys, sharers, 1), jnp.repeat(values, sharers, 1)
+    output = attend(how, implementation, queries, keys, values, None, q.offsets, k.offsets)
+    return layout.packed(
+        output if q.values.ndim == 3 else output[:, 0], q.offsets, *[k] * (k.offsets is not q.offsets)
+    )

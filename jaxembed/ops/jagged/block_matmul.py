@@ -1,0 +1,212 @@
+"""Products that make flat blocks, and that use them. Each is the other's derivative."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import packing
+from jaxembed.jagged import Jagged
+from jaxembed.ops.dispatch import op
+from jaxembed.ops.jagged import checks, layout
+from jaxembed.ops.jagged.matmul import Product, multiply
+from jaxembed.ops.jagged.tiles import Fold, Rows, Tiles, sweep
+from jaxembed.packing import Capacity
+
+
+def jagged_jagged_bmm_jagged_out(
+    x: Jagged,
+    y: Jagged,
+    max_length: int | None,
+    capacity: Capacity = None,
+    *,
+    precision: Any = None,
+    implementation: str | None = None,
+) -> Jagged:
+    """`x[i] @ y[i].T` for each row `i`, flattened. The keywords are those of `jagged_dense_bmm`.
+
+    Args:
+      x: floats `[capacity, k]`.
+      y: floats `[capacity, k]`. Its lengths may differ from those of `x`, for rectangular blocks.
+      max_length: a block keeps its whole size, but is zero outside its top-left `max_length` by `max_length`.
+      capacity: of the result, which needs `(x.lengths * y.lengths).sum()`. Required under `jit`, where
+        `offsets[-1] > capacity` reports an overflow.
+
+    >>> x = Jagged.from_lists([[[1.0], [2.0]], [[3.0]]])
+    >>> jagged_jagged_bmm_jagged_out(x, x, max_length=2).to_lists()
+    [[1.0, 2.0, 2.0, 4.0], [9.0]]
+    """
+    checks.check_jagged("x", x, "[capacity, k]")
+    checks.check_jagged("y", y, "[capacity, k]")
+    checks.check_row_counts(x=checks.row_count(x), y=checks.row_count(y))
+    left, right = checks.as_floats(x=x.values, y=y.values)
+    checks.check_shape("y.values", right, "capacity", left.shape[1])
+    how = Product.of(max_length, precision, implementation)
+    offsets, size = layout.lay_out(layout.areas(layout.lengths_of(x), layout.lengths_of(y)), capacity)
+    if layout.is_empty(offsets, left.size, right.size, size, how.limit):
+        return layout.packed(jnp.zeros(size, left.dtype), offsets, x, y)
+    blocks = _to_blocks(how, size, *layout.operands(left, right, x.offsets, y.offsets, offsets))
+    return layout.packed(blocks, offsets, x, y)
+
+
+def array_jagged_bmm_jagged_out(
+    blocks: Jagged,
+    y: Jagged,
+    max_length: int | None,
+    capacity: Capacity = None,
+    *,
+    offsets: Any = None,
+    precision: Any = None,
+    implementation: str | None = None,
+) -> Jagged:
+    """`blocks[i] @ y[i]` for each row `i`. The other keywords are those of `jagged_dense_bmm`.
+
+    Args:
+      blocks: flat row-major matrices, each with as many columns as its row of `y` has values.
+      y: floats `[capacity, m]`.
+      max_length: only the top-left `max_length` by `max_length` of a block counts. Later rows give zeros.
+      capacity: of the result. The default is that of `y`, which suits square blocks. Outside `jit` it grows
+        as needed; under `jit`, `offsets[-1] > capacity` reports an overflow.
+      offsets: of the result. By default each row's length is its block's size over its length in `y`,
+        or 0 where that is 0.
+
+    >>> blocks, y = Jagged.from_lists([[1.0, 2.0, 3.0, 4.0]]), Jagged.from_lists([[[1.0], [10.0]]])
+    >>> array_jagged_bmm_jagged_out(blocks, y, max_length=2).to_lists()
+    [[[21.0], [43.0]]]
+    """
+    checks.check_jagged("blocks", blocks, "[capacity]")
+    checks.check_jagged("y", y, "[capacity, m]")
+    checks.check_row_counts(blocks=checks.row_count(blocks), y=checks.row_count(y))
+    left, right = checks.as_floats(blocks=blocks.values, y=y.values)
+    how, offsets = Product.of(max_length, precision, implementation), _result_offsets(blocks, y, offsets)
+    traced = packing.is_traced(offsets)
+    needed = y.capacity if traced else int(offsets[-1])
+    size = (
+        max(y.capacity, needed)
+        if capacity is None
+        else packing.choose_capacity(needed, capacity, may_overflow=traced)
+    )
+    if layout.is_empty(offsets, left.size, right.size, size, how.limit):
+        return layout.packed(jnp.zeros((size, right.shape[1]), right.dtype), offsets, blocks, y)
+    arrays = layout.operands(left, right, offsets, y.offsets, blocks.offsets)
+    return layout.packed(_blocks_times(how, False, size, *arrays), offsets, blocks, y)
+
+
+def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any) -> Any:
+    widths = layout.lengths_of(y)
+    xp = layout.namespace(blocks.offsets, widths)
+    sizes = xp.diff(xp.asarray(blocks.offsets))
+    if offsets is None:
+        heights = xp.where(widths > 0, sizes // xp.maximum(widths, 1), 0)
+        offsets = xp.cumsum(xp.concatenate([xp.asarray(y.offsets)[:1], heights]), dtype="int32")
+    else:
+        offsets = checks.as_offsets("offsets", offsets)
+        checks.check_row_counts(y=len(widths), offsets=len(offsets) - 1)
+    if not packing.is_traced(sizes, offsets) and (wrong := np.diff(offsets) * widths != sizes).any():
+        at = wrong.argmax()
+        raise ValueError(
+            f"Row {at} of `blocks` has {sizes[at]} values, but should be a {np.diff(offsets)[at]} by "
+            f"{widths[at]} "
+            "matrix. Give each block one column for each value in its row of `y`."
+        )
+    return offsets
+
+
+def _elements(blocks: Rows, down: Tiles, across: Tiles, side: jax.Array) -> jax.Array:
+    """`[tiles, down, across]`: where these elements are in the flat buffer, or past its end."""
+    start, size = (x[:, None, None] for x in blocks.bounds(down.row))
+    within = down.along[:, :, None] * side[:, None, None] + across.along[:, None, :]
+    live = down.live[:, :, None] & across.live[:, None, :] & (within >= 0) & (within < size)
+    return jnp.where(live, start + within, blocks.capacity)
+
+
+@op("jagged.blocks")
+def to_blocks(
+    x: jax.Array,
+    y: jax.Array,
+    offsets: jax.Array,
+    y_offsets: jax.Array,
+    block_offsets: jax.Array,
+    *,
+    capacity: int,
+    limit: int,
+    precision: Any,
+) -> jax.Array:
+    theirs, blocks = Rows(y_offsets, len(y), limit), Rows(block_offsets, capacity, capacity)
+
+    def body(tiles: Tiles, fold: Fold, output: jax.Array) -> jax.Array:
+        left, side = tiles.read(x), theirs.bounds(tiles.row)[1]
+
+        def step(other: Tiles, output: jax.Array) -> jax.Array:
+            products = multiply("tik,tjk->tij", left, other.read(y), precision).astype(x.dtype)
+            return output.at[_elements(blocks, tiles, other, side)].set(products, mode="drop")
+
+        return fold(step, output)
+
+    return sweep(Rows(offsets, len(x), limit), theirs, 1, body, jnp.zeros(capacity, x.dtype))
+
+
+@op("jagged.blocks")
+def blocks_times(
+    blocks: jax.Array,
+    y: jax.Array,
+    offsets: jax.Array,
+    y_offsets: jax.Array,
+    block_offsets: jax.Array,
+    *,
+    capacity: int,
+    limit: int,
+    transposed: bool,
+    precision: Any,
+) -> jax.Array:
+    mine, theirs = Rows(offsets, capacity, limit), Rows(y_offsets, len(y), limit)
+    flat = Rows(block_offsets, len(blocks), len(blocks))
+
+    def body(tiles: Tiles, fold: Fold, output: jax.Array) -> jax.Array:
+        side = (mine if transposed else theirs).bounds(tiles.row)[1]
+
+        def step(other: Tiles, total: jax.Array) -> jax.Array:
+            left = layout.take(
+                blocks, _elements(flat, *((other, tiles) if transposed else (tiles, other)), side)
+            )
+            return total + multiply(
+                "tji,tjm->tim" if transposed else "tij,tjm->tim", left, other.read(y), precision
+            )
+
+        return tiles.write(
+            output, fold(step, jnp.zeros((*tiles.live.shape, y.shape[1]), layout.wide(y.dtype)))
+        )
+
+    return sweep(mine, theirs, 1, body, jnp.zeros((capacity, y.shape[1]), y.dtype))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _to_blocks(how: Product, capacity: int, *arrays: jax.Array) -> jax.Array:
+    return to_blocks(*arrays, capacity=capacity, **how._asdict())
+
+
+def _to_blocks_backward(how: Product, capacity: int, saved: Any, given: jax.Array) -> Any:
+    x, y, offsets, y_offsets, block_offsets = saved
+    for_x = _blocks_times(how, False, len(x), given, y, offsets, y_offsets, block_offsets)
+    for_y = _blocks_times(how, True, len(y), given, x, y_offsets, offsets, block_offsets)
+    return for_x, for_y, None, None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _blocks_times(how: Product, transposed: bool, capacity: int, *arrays: jax.Array) -> jax.Array:
+    return blocks_times(*arrays, capacity=capacity, transposed=transposed, **how._asdict())
+
+
+def _blocks_times_backward(
+    how: Product, transposed: bool, capacity: int, saved: Any, given: jax.Array
+) -> Any:
+    blocks, y, offsets, y_offsets, block_offsets = saved
+    factors = (y, given, y_offsets, offsets) if transposed else (given, y, offsets, y_offsets)
+    for_y = _blocks_times(how, not transposed, len(y), blocks, given, y_offsets, offsets, block_offsets)
+    return _to_blocks(how, len(blocks), *factors, block_offsets), for_y, None, None, None
+
+
+_to_blocks.defvjp(lambda *arguments: (_to_blocks(*arguments), arguments[2:]), _to_blocks_backward)
+_blocks_times.defvjp(lambda *arguments: (_blocks_times(*arguments), arguments[3:]), _blocks_times_backward)

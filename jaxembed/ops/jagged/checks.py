@@ -1,0 +1,141 @@
+"""Argument checks that the jagged ops share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxembed import packing
+from jaxembed.jagged import Jagged, KeyedJagged
+
+
+def check_jagged(name: str, x: Any, *layouts: str) -> None:
+    """Checks that `x` is a `Jagged`, with as many axes as one of `layouts`, such as "[capacity, dim]"."""
+    if isinstance(x, KeyedJagged):
+        raise TypeError(
+            f"`{name}` must be a Jagged, but got a KeyedJagged. Pass one key's rows as {name}[key], "
+            f"or all of them as Jagged({name}.values, {name}.offsets)."
+        )
+    if not isinstance(x, Jagged):
+        raise TypeError(
+            f"`{name}` must be a Jagged, but got {type(x).__name__}; pass Jagged(values, offsets)."
+        )
+    if x.offsets.ndim != 1:
+        raise ValueError(
+            f"`{name}.offsets` has shape {x.offsets.shape}; map over a stack of Jagged with jax.vmap."
+        )
+    if layouts and x.values.ndim not in [layout.count(",") + 1 for layout in layouts]:
+        raise ValueError(f"`{name}.values` has shape {x.values.shape}; reshape it to {' or '.join(layouts)}.")
+
+
+def check_row_counts(**counts: int) -> None:
+    (first, expected), *others = counts.items()
+    for name, count in others:
+        if count != expected:
+            raise ValueError(f"`{name}` has {count} rows, but `{first}` has {expected}; pass equally many.")
+
+
+def check_packed_alike(name: str, x: Jagged, other_name: str, other: Jagged) -> None:
+    """Traced offsets cannot be compared, and those of `x` then serve for both."""
+    check_row_counts(**{name: row_count(x), other_name: row_count(other)})
+    cure = f"pack both alike, as in Jagged({other_name}_values, {name}.offsets)"
+    if x.capacity != other.capacity:
+        raise ValueError(
+            f"`{other_name}` has capacity {other.capacity}, but `{name}` has {x.capacity}; {cure}."
+        )
+    if x.offsets is not other.offsets and not packing.is_traced(x.offsets, other.offsets):
+        ours, theirs = np.asarray(x.offsets), np.asarray(other.offsets)
+        if (ours != theirs).any():
+            at = (ours != theirs).argmax()
+            raise ValueError(
+                f"`{other_name}.offsets[{at}]` is {theirs[at]}, but that of `{name}` is {ours[at]}; {cure}."
+            )
+
+
+def check_shape(name: str, array: Any, *expected: int | str) -> None:
+    """An axis given by a name may have any size."""
+    if array.ndim != len(expected) or any(
+        not isinstance(want, str) and size != want for size, want in zip(array.shape, expected, strict=True)
+    ):
+        raise ValueError(
+            f"`{name}` has shape {array.shape}, which does not match the other arguments; "
+            f"make it [{', '.join(map(str, expected))}]."
+        )
+
+
+def row_count(x: Jagged) -> int:
+    return len(x.offsets) - 1
+
+
+def as_dense(name: str, data: Any) -> jax.Array:
+    if isinstance(data, Jagged | KeyedJagged):
+        raise TypeError(
+            f"`{name}` must be an array, but got a {type(data).__name__}; see jagged_to_padded_dense."
+        )
+    array = packing.as_array(name, data)
+    if isinstance(array, np.ndarray) and array.ndim:
+        packing.check_no_wrap(array, 0, len(array))
+    return jnp.asarray(array)
+
+
+def as_floats(**arrays: Any) -> list[jax.Array]:
+    """The arrays, promoted to one floating-point type."""
+    for name, array in arrays.items():
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            raise TypeError(
+                f"`{name}` must hold floats, but has dtype {array.dtype}; cast it to float32 or bfloat16."
+            )
+    dtype = jnp.result_type(*arrays.values())
+    return [lax.convert_element_type(array, dtype) for array in arrays.values()]
+
+
+def as_limit(max_length: int | None, name: str = "max_length") -> int:
+    """How many values of a row count."""
+    if max_length is None:
+        return packing.MAX_VALUES
+    return min(packing.whole_number(name, max_length, 0), packing.MAX_VALUES)
+
+
+def as_lengths(name: str, data: Any) -> Any:
+    """Checked NumPy lengths; or traced ones, of which a negative one counts as 0."""
+    lengths = packing.as_indices(name, data)
+    if packing.is_traced(lengths):
+        return jnp.maximum(packing.narrow_ids(lengths), 0)
+    packing.check_lengths(np.asarray(lengths), name=name)
+    return np.asarray(lengths, np.int64)
+
+
+def as_offsets(name: str, data: Any) -> Any:
+    """Checked NumPy offsets, or traced ones."""
+    if isinstance(data, Jagged | KeyedJagged):
+        raise TypeError(f"`{name}` must be an array, but got a {type(data).__name__}; pass its .offsets.")
+    if isinstance(data, list | tuple) and any(map(np.ndim, data[:1])):
+        raise ValueError(
+            f"`{name}` must be one array, but got several; pass the outer levels as `outer_offsets`."
+        )
+    offsets = packing.as_indices(name, data)
+    if len(offsets) == 0:
+        raise ValueError(f"`{name}` is empty, but has one entry more than there are rows; pass [0].")
+    if packing.is_traced(offsets):
+        return offsets.astype(jnp.int32)
+    packing.check_offsets(np.asarray(offsets), packing.MAX_VALUES)
+    return np.asarray(offsets, np.int32)
+
+
+def as_precision(precision: Any) -> Any:
+    """One `Precision` or algorithm. JAX's default is read now, as it may change before lowering."""
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return precision
+    if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
+        return lax.DotAlgorithmPreset[precision]
+    try:
+        each = precision if isinstance(precision, tuple | list) else [precision]
+        return max(map(lax.Precision, each), key=lambda x: x.value)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f'`precision` must be as for jax.numpy.dot, such as None or "highest", but got {precision!r}.'
+        ) from None

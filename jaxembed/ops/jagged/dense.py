@@ -1,0 +1,275 @@
+"""Between jagged and padded arrays, and arithmetic that mixes the two."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import implementations, packing
+from jaxembed.jagged import Jagged, KeyedJagged, rows_of_key
+from jaxembed.ops.dispatch import op
+from jaxembed.ops.jagged import checks, layout
+from jaxembed.ops.jagged.tiles import Rows
+from jaxembed.packing import Capacity
+
+
+def jagged_to_padded_dense(
+    x: Jagged | KeyedJagged,
+    max_length: int | Sequence[int] | Mapping[str, int],
+    padding_value: Any = 0,
+    *,
+    outer_offsets: Sequence[Any] = (),
+    implementation: str | None = None,
+) -> Any:
+    """Cuts or pads each row to `max_length`. Values that are cut get a zero gradient.
+
+    Args:
+      x: values of any shape and dtype.
+      max_length: an int; with `outer_offsets`, one per level, outermost first. For a `KeyedJagged` it may
+        be a dict by key, which also chooses the keys.
+      padding_value: a scalar that the dtype of `x` can hold.
+      outer_offsets: for nested rows, the offsets of each level above `x`, outermost first. The last of
+        them groups the rows of `x`.
+      implementation: "xla" or "triton"; None picks the fastest that can run.
+
+    Returns:
+      `[rows, max_length, ...]`, with an axis more for each outer level; for a `KeyedJagged`, a dict of those.
+
+    >>> x = Jagged.from_lists([[1, 2, 3], [], [4]])
+    >>> jagged_to_padded_dense(x, 2, padding_value=-1).tolist()
+    [[1, 2], [-1, -1], [4, -1]]
+    >>> jagged_to_padded_dense(x, (2, 2), outer_offsets=[[0, 1, 3]]).tolist()
+    [[[1, 2], [0, 0]], [[0, 0], [4, 0]]]
+    """
+    if isinstance(x, KeyedJagged):
+        by_key: Any = max_length if isinstance(max_length, Mapping) else dict.fromkeys(x.keys, max_length)
+        options: Any = {"outer_offsets": outer_offsets, "implementation": implementation}
+        return {
+            key: jagged_to_padded_dense(rows_of_key(x, key), length, padding_value, **options)
+            for key, length in by_key.items()
+        }
+    checks.check_jagged("x", x)
+    levels = _levels(outer_offsets, x.offsets)
+    lengths: Any = max_length if isinstance(max_length, list | tuple) else [max_length]
+    if len(lengths) != len(levels):
+        raise ValueError(
+            f"`max_length` is {max_length!r}, but there are {len(levels)} levels of offsets, counting "
+            "`outer_offsets`; pass one length per level."
+        )
+    values, fill = x.values, as_fill(padding_value, x.values.dtype)
+    for offsets, length in zip(levels[::-1], lengths[::-1], strict=True):
+        values = pad(values, offsets, packing.whole_number("max_length", length, 0), fill, implementation)
+    return values
+
+
+def dense_to_jagged(
+    dense: Any,
+    offsets: Any,
+    capacity: Capacity = None,
+    *,
+    outer_offsets: Sequence[Any] = (),
+    implementation: str | None = None,
+) -> Jagged:
+    """Takes the start of each row of a padded array. A row longer than the array is wide ends in zeros.
+
+    Args:
+      dense: `[rows, width, ...]`, with an axis more for each of `outer_offsets`.
+      offsets: of the result.
+      capacity: of the result. Required when `offsets` is traced; `offsets[-1] > capacity` then means that
+        values were left out.
+      outer_offsets: as in `jagged_to_padded_dense`.
+      implementation: "xla" or "triton"; None picks the fastest that can run.
+
+    >>> dense_to_jagged([[1, 2], [3, 4]], [0, 1, 4]).to_lists()
+    [[1], [3, 4, 0]]
+    """
+    offsets = checks.as_offsets("offsets", offsets)
+    traced = packing.is_traced(offsets)
+    size = layout.required(capacity) if traced else packing.choose_capacity(int(offsets[-1]), capacity)
+    levels, dense = _levels(outer_offsets, offsets), checks.as_dense("dense", dense)
+    _check_padded("dense", dense, levels, dense.shape[len(levels) + 1 :])
+    return layout.packed(_unpad_levels(dense, levels, size, implementation), offsets)
+
+
+def jagged_dense_elementwise_add(
+    x: Jagged, dense: Any, *, outer_offsets: Sequence[Any] = (), implementation: str | None = None
+) -> jax.Array:
+    """Adds each row of `x` to the start of a row of `dense`, `[rows, width, ...]`. The result is dense.
+
+    >>> jagged_dense_elementwise_add(Jagged.from_lists([[1], [2, 3, 4]]), [[10, 20], [30, 40]]).tolist()
+    [[11, 20], [32, 43]]
+    """
+    dense, levels = _paired("dense", x, dense, outer_offsets)
+    lengths = dense.shape[1 : len(levels) + 1]
+    return dense + jagged_to_padded_dense(
+        x, lengths, outer_offsets=outer_offsets, implementation=implementation
+    )
+
+
+def jagged_dense_elementwise_add_jagged_output(
+    x: Jagged, *dense: Any, outer_offsets: Sequence[Any] = (), implementation: str | None = None
+) -> Jagged:
+    """Adds one or more `[rows, width, ...]` arrays to `x`. Past its width, an array counts as zero.
+
+    >>> x = Jagged.from_lists([[1], [2, 3, 4]])
+    >>> jagged_dense_elementwise_add_jagged_output(x, [[10, 20], [30, 40]]).to_lists()
+    [[11], [32, 43, 4]]
+    """
+    if not dense:
+        raise TypeError("`dense` is missing; pass one or more [rows, width, ...] arrays after `x`.")
+    pairs = [_paired("dense", x, array, outer_offsets) for array in dense]
+    terms = [_unpad_levels(*pair, x.capacity, implementation) for pair in pairs]
+    return layout.packed(sum(terms, layout.without_padding(x)), x.offsets)
+
+
+def jagged_dense_elementwise_mul(
+    x: Jagged, dense: Any, *, outer_offsets: Sequence[Any] = (), implementation: str | None = None
+) -> Jagged:
+    """Multiplies `x` by `dense`, `[rows, width, ...]`. Past its width, `dense` counts as zero.
+
+    >>> jagged_dense_elementwise_mul(Jagged.from_lists([[1], [2, 3, 4]]), [[10, 20], [30, 40]]).to_lists()
+    [[10], [60, 120, 0]]
+    """
+    factors = _unpad_levels(*_paired("dense", x, dense, outer_offsets), x.capacity, implementation)
+    return layout.packed(layout.without_padding(x) * factors, x.offsets)
+
+
+def as_fill(padding_value: Any, dtype: Any) -> Any:
+    """A scalar of `dtype`: NumPy's, unless it is traced."""
+    value = packing.as_array("padding_value", padding_value)
+    if value.ndim:
+        raise ValueError(f"`padding_value` has shape {value.shape}; pass one number.")
+    if packing.is_traced(value):
+        return value.astype(dtype)
+    with np.errstate(all="ignore"):
+        fill = np.asarray(value).astype(dtype)
+    if not (
+        np.isfinite(fill) == np.isfinite(value)
+        if jnp.issubdtype(dtype, jnp.inexact)
+        else fill == np.asarray(value)
+    ):
+        raise ValueError(
+            f"`padding_value` is {padding_value!r}, which {dtype} cannot hold; "
+            "choose another, or cast the values."
+        )
+    return fill
+
+
+def _levels(outer_offsets: Sequence[Any], offsets: Any) -> list[Any]:
+    """The offsets of every level, outermost first."""
+    if not isinstance(outer_offsets, list | tuple) or not all(map(_is_vector, outer_offsets)):
+        raise TypeError(
+            f"`outer_offsets` must be a list of arrays, but got {outer_offsets!r:.80}; write [offsets]."
+        )
+    levels = [checks.as_offsets(f"outer_offsets[{at}]", x) for at, x in enumerate(outer_offsets)] + [offsets]
+    for at, outer in enumerate(levels[:-1]):
+        if not packing.is_traced(outer) and outer[-1] >= len(levels[at + 1]):
+            raise ValueError(
+                f"`outer_offsets[{at}]` ends at {outer[-1]}, but the next level has "
+                f"{len(levels[at + 1]) - 1} "
+                "rows. Each level counts the rows of the next; list them outermost first."
+            )
+    return levels
+
+
+def _is_vector(x: Any) -> bool:
+    return isinstance(x, list | tuple) or np.ndim(x) > 0
+
+
+def _check_padded(name: str, dense: jax.Array, levels: list[Any], trailing: tuple[int, ...]) -> None:
+    checks.check_shape(name, dense, len(levels[0]) - 1, *["width"] * len(levels), *trailing)
+
+
+def _paired(name: str, x: Jagged, dense: Any, outer_offsets: Sequence[Any]) -> tuple[jax.Array, list[Any]]:
+    checks.check_jagged("x", x)
+    dense, levels = checks.as_dense(name, dense), _levels(outer_offsets, x.offsets)
+    _check_padded(name, dense, levels, x.values.shape[1:])
+    return dense, levels
+
+
+def _unpad_levels(
+    dense: jax.Array, levels: list[Any], capacity: int, implementation: str | None
+) -> jax.Array:
+    for offsets, size in zip(levels, [*(len(inner) - 1 for inner in levels[1:]), capacity], strict=True):
+        dense = unpad(dense, offsets, size, implementation)
+    return dense
+
+
+def pad(values: jax.Array, offsets: Any, length: int, fill: Any, implementation: str | None) -> jax.Array:
+    """`[capacity, ...]` to `[rows, length, ...]`. `fill` is from `as_fill`."""
+    implementations.check_name(implementation)
+    shape = (len(offsets) - 1, length, *values.shape[1:])
+    if layout.is_empty(offsets, values.size, length):
+        return jnp.full(shape, fill)
+    if values.dtype == bool:
+        return pad(values.astype(jnp.uint8), offsets, length, fill.astype(np.uint8), implementation) != 0
+    arrays = layout.operands(layout.as_matrix(values), offsets, fill)
+    return _pad(length, len(values), implementation, *arrays).reshape(shape)
+
+
+def unpad(dense: jax.Array, offsets: Any, capacity: int, implementation: str | None) -> jax.Array:
+    """`[rows, length, ...]` to `[capacity, ...]`."""
+    implementations.check_name(implementation)
+    shape = (capacity, *dense.shape[2:])
+    if layout.is_empty(offsets, dense.size, capacity):
+        return jnp.zeros(shape, dense.dtype)
+    if dense.dtype == bool:
+        return unpad(dense.astype(jnp.uint8), offsets, capacity, implementation) != 0
+    arrays = layout.operands(dense.reshape(*dense.shape[:2], math.prod(shape[1:])), offsets)
+    return _unpad(dense.shape[1], capacity, implementation, *arrays).reshape(shape)
+
+
+@op("jagged.dense")
+def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length: int) -> jax.Array:
+    start, count = Rows(offsets, len(values), length).bounds(jnp.arange(len(offsets) - 1))
+    along = jnp.arange(length)
+    live = along < count[:, None]
+    return layout.where(live, layout.take(values, start[:, None] + along, live), fill)
+
+
+@op("jagged.dense")
+def from_padded(dense: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.Array:
+    row, along, inside = layout.locate(offsets, capacity)
+    along = jnp.where(inside, along, dense.shape[1])
+    return dense.at[row, along].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _pad(
+    length: int,
+    capacity: int,
+    implementation: str | None,
+    values: jax.Array,
+    offsets: jax.Array,
+    fill: jax.Array,
+) -> jax.Array:
+    return to_padded(values, offsets, fill, length=length, implementation=implementation)
+
+
+def _pad_backward(
+    length: int, capacity: int, implementation: str | None, offsets: jax.Array, given: jax.Array
+) -> Any:
+    count = Rows(offsets, capacity, length).bounds(jnp.arange(len(given)))[1]
+    for_fill = layout.where(jnp.arange(length) >= count[:, None], given).sum()
+    return _unpad(length, capacity, implementation, given, offsets), None, for_fill
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _unpad(
+    length: int, capacity: int, implementation: str | None, dense: jax.Array, offsets: jax.Array
+) -> jax.Array:
+    return from_padded(dense, offsets, capacity=capacity, implementation=implementation)
+
+
+def _unpad_backward(
+    length: int, capacity: int, implementation: str | None, offsets: jax.Array, given: jax.Array
+) -> Any:
+    return pad(given, offsets, length, np.zeros((), given.dtype), implementation), None
+
+
+_pad.defvjp(lambda *arguments: (_pad(*arguments), arguments[-2]), _pad_backward)
+_unpad.defvjp(lambda *arguments: (_unpad(*arguments), arguments[-1]), _unpad_backward)

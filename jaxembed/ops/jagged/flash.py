@@ -1,0 +1,186 @@
+"""The attention op and its derivative. Only a group of tiles of scores exists at any time."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxembed.ops.dispatch import op
+from jaxembed.ops.jagged import layout
+from jaxembed.ops.jagged.matmul import multiply
+from jaxembed.ops.jagged.tiles import Fold, Rows, Tiles, sweep
+from jaxembed.plan import Attention
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scores:
+    """Makes `[tiles, heads, queries, keys]` scores for pairs of tiles."""
+
+    q: jax.Array
+    k: jax.Array
+    bias: jax.Array | None
+    queries: Rows
+    keys: Rows
+    how: Attention
+
+    @classmethod
+    def of(
+        cls, q: jax.Array, k: jax.Array, bias: Any, q_offsets: Any, k_offsets: Any, how: Attention
+    ) -> "_Scores":
+        return cls(
+            q, k, bias, Rows(q_offsets, len(q), how.query_limit), Rows(k_offsets, len(k), how.key_limit), how
+        )
+
+    def __call__(self, query: Tiles, key: Tiles) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The scores, which of them are visible, and which of their weights are then used."""
+        scores = self.how.scale * multiply(
+            "tihd,tjhd->thij", query.read(self.q), key.read(self.k), self.how.precision
+        )
+        if self.bias is not None:
+            scores += self.bias.at[self.places(query, key)].get(mode="fill", fill_value=0)
+        ahead = key.along[:, None, None, :] - query.along[:, None, :, None]
+        visible = query.live[:, None, :, None] & key.live[:, None, None, :]
+        if self.how.mask == "causal":
+            visible &= ahead <= layout.along_rows(
+                self.keys.bounds(key.row)[1] - self.queries.bounds(key.row)[1], ahead
+            )
+        return scores, visible, visible & (ahead >= 0) if self.how.mask == "upper" else visible
+
+    @staticmethod
+    def places(query: Tiles, key: Tiles) -> tuple[jax.Array, ...]:
+        """In the bias."""
+        return query.row[:, None, None, None], key.along[:, None, None, :], query.along[:, None, :, None]
+
+
+@op("jagged.attention")
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    bias: jax.Array | None,
+    q_offsets: jax.Array,
+    k_offsets: jax.Array,
+    *,
+    how: Attention,
+) -> tuple[jax.Array, jax.Array]:
+    """Also returns the log of each softmax's total, in a base that is the implementation's own."""
+    score, wide, heads = _Scores.of(q, k, bias, q_offsets, k_offsets, how), layout.wide(q.dtype), q.shape[1]
+
+    def body(query: Tiles, fold: Fold, results: Any) -> Any:
+        def step(key: Tiles, carry: Any) -> Any:
+            (peak, total, sums), (scores, visible, used) = carry, score(query, key)
+            if how.silu:
+                weights = jax.nn.silu(scores)
+            else:
+                higher = jnp.maximum(peak, jnp.where(visible, scores, -jnp.inf).max(3, keepdims=True))
+                base = jnp.where(higher == -jnp.inf, 0, higher)
+                weights, shrink = jnp.where(visible, jnp.exp(scores - base), 0), jnp.exp(peak - base)
+                peak, total, sums = higher, total * shrink + weights.sum(3, keepdims=True), sums * shrink
+            return (
+                peak,
+                total,
+                sums + multiply("thij,tjhd->thid", jnp.where(used, weights, 0), key.read(v), how.precision),
+            )
+
+        zeros = jnp.zeros((len(query.row), heads, score.queries.tile_size, 1), wide)
+        peak, total, sums = fold(step, (zeros - jnp.inf, zeros, zeros.repeat(v.shape[2], 3)))
+        output = sums * how.gain / jnp.where(total == 0, 1, total)
+        log_total = jnp.where(total == 0, 0, peak + jnp.log(total))[..., 0]
+        return query.write(results[0], output.swapaxes(1, 2)), query.write(
+            results[1], log_total.swapaxes(1, 2)
+        )
+
+    results = jnp.zeros((len(q), heads, v.shape[2]), q.dtype), jnp.zeros((len(q), heads), wide)
+    return sweep(score.queries, score.keys, heads, body, results)
+
+
+@op("jagged.attention")
+def attention_gradient(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    bias: jax.Array | None,
+    q_offsets: jax.Array,
+    k_offsets: jax.Array,
+    output: jax.Array,
+    log_totals: jax.Array,
+    cotangent: jax.Array,
+    *,
+    how: Attention,
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+    score, wide, heads = _Scores.of(q, k, bias, q_offsets, k_offsets, how), layout.wide(q.dtype), q.shape[1]
+    means = (output.astype(wide) * cotangent).sum(2) / how.gain
+
+    def weights_and_gradient(query: Tiles, key: Tiles) -> tuple[jax.Array, jax.Array]:
+        """Both before the gain. The gradient is that of the scores."""
+        scores, visible, used = score(query, key)
+        given = jnp.where(
+            used, multiply("tihd,tjhd->thij", query.read(cotangent), key.read(v), how.precision), 0
+        )
+        if how.silu:
+            weights, gradient = jax.jvp(jax.nn.silu, (scores,), (given,))
+        else:
+            log_total, mean = (query.read(x).swapaxes(1, 2)[..., None] for x in (log_totals, means))
+            weights = jnp.exp(scores - log_total)
+            gradient = weights * (given - mean)
+        return jnp.where(used, weights, 0), jnp.where(visible, gradient, 0)
+
+    def zeros(tiles: Tiles, like: jax.Array) -> jax.Array:
+        return jnp.zeros((*tiles.live.shape, *like.shape[1:]), wide)
+
+    def for_queries(query: Tiles, fold: Fold, results: Any) -> Any:
+        def step(key: Tiles, carry: Any) -> Any:
+            (sums, for_bias), gradient = carry, weights_and_gradient(query, key)[1]
+            if for_bias is not None:
+                for_bias = for_bias.at[score.places(query, key)].set(
+                    (gradient * how.gain).astype(for_bias.dtype), mode="drop"
+                )
+            return sums + multiply("thij,tjhd->tihd", gradient, key.read(k), how.precision), for_bias
+
+        sums, for_bias = fold(step, (zeros(query, q), results[1]))
+        return query.write(results[0], sums * (how.scale * how.gain)), for_bias
+
+    def for_keys(key: Tiles, fold: Fold, results: Any) -> Any:
+        def step(query: Tiles, sums: Any) -> Any:
+            weights, gradient = weights_and_gradient(query, key)
+            return (
+                sums[0] + multiply("thij,tihd->tjhd", gradient, query.read(q), how.precision),
+                sums[1] + multiply("thij,tihd->tjhd", weights, query.read(cotangent), how.precision),
+            )
+
+        for_k, for_v = fold(step, (zeros(key, k), zeros(key, v)))
+        return key.write(results[0], for_k * (how.scale * how.gain)), key.write(results[1], for_v * how.gain)
+
+    for_q, for_bias = sweep(
+        score.queries, score.keys, heads, for_queries, jax.tree.map(jnp.zeros_like, (q, bias))
+    )
+    for_k, for_v = sweep(score.keys, score.queries, heads, for_keys, (jnp.zeros_like(k), jnp.zeros_like(v)))
+    return for_q, for_k, for_v, for_bias
+
+
+def attend(
+    how: Attention, implementation: str | None, q: jax.Array, k: jax.Array, v: jax.Array, *rest: Any
+) -> jax.Array:
+    """The differentiable `attention`, with its operands. All of q, k and v are `[capacity, heads, dim]`."""
+    if layout.is_empty(rest[-1], q.size, v.size, how.query_limit, how.key_limit):
+        return jnp.zeros((*q.shape[:2], v.shape[2]), q.dtype)
+    return _attend(how, implementation, *layout.operands(q, k, v, *rest))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(how: Attention, implementation: str | None, *arrays: Any) -> jax.Array:
+    return _attend_forward(how, implementation, *arrays)[0]
+
+
+def _attend_forward(how: Attention, implementation: str | None, *arrays: Any) -> Any:
+    output, log_totals = attention(*arrays, how=how, implementation=implementation)
+    return output, (*arrays, output, log_totals)
+
+
+def _attend_backward(how: Attention, implementation: str | None, saved: Any, given: jax.Array) -> Any:
+    return *attention_gradient(*saved, given, how=how, implementation=implementation), None, None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)

@@ -1,0 +1,137 @@
+"""Where rows lie in a buffer, and where the rows of a result will."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import packing
+from jaxembed.jagged import Jagged
+from jaxembed.ops import varying
+from jaxembed.packing import MAX_VALUES, Capacity
+
+
+def packed(values: jax.Array, offsets: Any, *sources: Jagged) -> Jagged:
+    """A `Jagged` that is not checked. It reports an overflow if one of `sources` does."""
+    offsets = jnp.asarray(offsets)
+    for source in sources:
+        if packing.is_traced(source.offsets):
+            offsets = offsets.at[-1].max(jnp.where(source.offsets[-1] > source.capacity, len(values) + 1, 0))
+    return Jagged.tree_unflatten(None, (values, offsets))
+
+
+def operands[T](*arrays: T) -> tuple[T, ...]:
+    """Arrays made ready for a `custom_vjp`."""
+    return varying.vary_alike(varying.as_device_values(jax.tree.map(jnp.asarray, arrays)))
+
+
+def is_empty(offsets: Any, *sizes: int) -> bool:
+    return len(offsets) == 1 or 0 in sizes
+
+
+def as_matrix(values: jax.Array) -> jax.Array:
+    return values.reshape(len(values), math.prod(values.shape[1:]))
+
+
+def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`x` with axes added at the end, to broadcast against `like`."""
+    return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
+
+
+def wide(dtype: Any) -> Any:
+    """The type in which floats are summed."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy if the arrays can be read, which keeps sizes known even under `jit`; else jax.numpy."""
+    return jnp if packing.is_traced(*arrays) else np
+
+
+def lengths_of(x: Any) -> Any:
+    """The lengths of the rows of a `Jagged` or `KeyedJagged`, as NumPy if they can be read."""
+    if packing.is_traced(x.offsets):
+        return jnp.maximum(jnp.diff(jnp.clip(x.offsets, 0, x.capacity)), 0)
+    offsets = np.asarray(x.offsets, np.int64)
+    packing.check_offsets(offsets, x.capacity)
+    return np.diff(offsets)
+
+
+def areas(heights: Any, widths: Any) -> Any:
+    """Products of lengths. A traced one that int32 cannot hold becomes too large for any capacity."""
+    if not packing.is_traced(heights, widths):
+        return heights * widths
+    return jnp.where(
+        jnp.float32(heights) * jnp.float32(widths) > MAX_VALUES, MAX_VALUES + 1, heights * widths
+    )
+
+
+def required(capacity: Capacity) -> int:
+    """The capacity of a result whose size is traced."""
+    if capacity is None or capacity == "bucket":
+        raise ValueError(
+            f"`capacity` is {capacity!r}, but under jit the size of the result cannot be read from the "
+            "inputs. Pass an int that is large enough for every batch."
+        )
+    return packing.choose_capacity(0, capacity)
+
+
+def lay_out(lengths: Any, capacity: Capacity, enough: int | None = None) -> tuple[jax.Array, int]:
+    """The offsets and the capacity of a result.
+
+    Args:
+      lengths: of its rows, as NumPy or traced.
+      capacity: the caller's choice.
+      enough: a size that the result cannot exceed, if one is known. It is the default under `jit`.
+    """
+    if not packing.is_traced(lengths):
+        offsets = packing.offsets_of(lengths)
+        size = packing.choose_capacity(int(offsets[-1]), capacity)
+        return jnp.asarray(offsets, jnp.int32), size
+    size = (
+        required(capacity) if enough is None else packing.choose_capacity(enough, capacity, may_overflow=True)
+    )
+    return _offsets(lengths), size
+
+
+@jax.jit
+def _offsets(lengths: jax.Array) -> jax.Array:
+    offsets = jnp.cumulative_sum(lengths.astype(jnp.int32), include_initial=True)
+    wraps = lengths.sum(dtype=jnp.float32) > (MAX_VALUES + 2**31) / 2  # with room for rounding on both sides
+    return jnp.where(wraps & (jnp.arange(len(offsets)) > 0), 2**31 - 1, offsets)
+
+
+class Places(NamedTuple):
+    """For each position of a buffer. `row` and `along` mean nothing for padding, but `row` is in range."""
+
+    row: jax.Array
+    along: jax.Array  # from the start of the row
+    inside: jax.Array  # False for padding
+
+
+def locate(offsets: jax.Array, capacity: int) -> Places:
+    position = jnp.arange(capacity, dtype=jnp.int32)
+    row = jnp.searchsorted(offsets[1:-1], position, side="right", method="scan_unrolled")
+    along = position - offsets.at[row].get(mode="clip")
+    return Places(row, along, (position >= offsets[0]) & (position < offsets[-1]))
+
+
+def take(values: jax.Array, positions: jax.Array, live: Any = True) -> jax.Array:
+    """`values[positions]`, with zeros where not `live` and for positions outside."""
+    if values.size == 0:
+        return jnp.zeros((*positions.shape, *values.shape[1:]), values.dtype)
+    chosen = values.at[jnp.where(live, positions, len(values))]
+    return chosen.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def where(mask: jax.Array, values: jax.Array, other: Any = 0) -> jax.Array:
+    """`jnp.where` for a mask over the first axes, which keeps the dtype of `values`."""
+    return jnp.where(along_rows(mask, values), values, jnp.asarray(other, values.dtype))
+
+
+def without_padding(x: Jagged) -> jax.Array:
+    """The values, with zeros for padding."""
+    position = jnp.arange(x.capacity)
+    return where((position >= x.offsets[0]) & (position < x.offsets[-1]), x.values)

@@ -1,0 +1,146 @@
+"""One result for each row."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxembed import implementations
+from jaxembed.jagged import Jagged
+from jaxembed.ops.dispatch import op
+from jaxembed.ops.jagged import checks, layout
+from jaxembed.ops.jagged.dense import unpad
+from jaxembed.ops.jagged.tiles import Rows
+
+
+def jagged_sum(x: Jagged, *, implementation: str | None = None) -> jax.Array:
+    """The sum of each row, `[rows, ...]`. Floats are added in float32, with the same bits on every run.
+
+    Integers and booleans are summed as `jax.numpy.sum` does, always by XLA.
+
+    >>> jagged_sum(Jagged.from_lists([[1.0, 2.0], [], [4.0]]))
+    Array([3., 0., 4.], dtype=float32)
+    """
+    total = _reduce(x, False, implementation)
+    return total.astype(x.values.dtype) if _is_float(x.values) else total
+
+
+def jagged_mean(x: Jagged, *, implementation: str | None = None) -> jax.Array:
+    """The mean of each row, `[rows, ...]`. An empty row gives 0.
+
+    >>> jagged_mean(Jagged.from_lists([[1, 2], [], [4]]))
+    Array([1.5, 0. , 4. ], dtype=float32)
+    """
+    checks.check_jagged("x", x)
+    values = x.values if _is_float(x.values) else x.values.astype(float)
+    total = _reduce(layout.packed(values, x.offsets), False, implementation)
+    counts = jnp.maximum(layout.lengths_of(x), 1).astype(total.dtype)
+    return (total / layout.along_rows(counts, total)).astype(values.dtype)
+
+
+def jagged_max(x: Jagged, *, implementation: str | None = None) -> jax.Array:
+    """The maximum of each row, `[rows, ...]`. An empty row gives 0, and ties share the gradient equally.
+
+    >>> jagged_max(Jagged.from_lists([[-3.0, -2.0], [], [4.0]]))
+    Array([-2.,  0.,  4.], dtype=float32)
+    """
+    highest = _reduce(x, True, implementation)
+    return layout.where(jnp.asarray(layout.lengths_of(x) > 0), highest).astype(x.values.dtype)
+
+
+def batched_dense_vec_jagged_2d_mul(
+    vectors: Any, x: Jagged, *, implementation: str | None = None
+) -> jax.Array:
+    """Weighted sums of each row, one for each head.
+
+    Args:
+      vectors: `[rows * heads, width]`, the weights of the first `width` values of each row.
+      x: values `[capacity, heads * dim]`.
+      implementation: "xla" or "triton"; None picks the fastest that can run.
+
+    Returns:
+      `[rows * heads, dim]`.
+
+    >>> batched_dense_vec_jagged_2d_mul([[1.0, 10.0]], Jagged.from_lists([[[1.0], [2.0], [3.0]]]))
+    Array([[21.]], dtype=float32)
+    """
+    checks.check_jagged("x", x, "[capacity, heads * dim]")
+    vectors, values = checks.as_floats(vectors=checks.as_dense("vectors", vectors), x=x.values)
+    checks.check_shape("vectors", vectors, "rows * heads", "width")
+    rows, (count, width), columns = checks.row_count(x), vectors.shape, values.shape[1]
+    heads = count // rows if rows else 1
+    if heads == 0 or heads * rows != count or columns % heads:
+        raise ValueError(
+            f"`vectors` has {count} rows, for an `x` of {rows} rows and {columns} columns; "
+            "pass one for each row and head, with heads that share the columns equally."
+        )
+    weights = unpad(vectors.reshape(rows, heads, width).swapaxes(1, 2), x.offsets, x.capacity, implementation)
+    _, along, inside = layout.locate(x.offsets, x.capacity)
+    kept = layout.where(inside & (along < width), values).reshape(x.capacity, heads, columns // heads)
+    products = kept.astype(layout.wide(kept.dtype)) * weights[..., None]
+    total = _reduce(layout.packed(products, x.offsets), False, implementation)
+    return total.reshape(count, columns // heads).astype(values.dtype)
+
+
+def _is_float(values: jax.Array) -> bool:
+    return jnp.issubdtype(values.dtype, jnp.floating)
+
+
+def _reduce(x: Jagged, maximum: bool, implementation: str | None) -> jax.Array:
+    """Floats come out widened. The maximum of an empty row is the lowest value of the type."""
+    checks.check_jagged("x", x)
+    implementations.check_name(implementation)
+    values, shape = layout.as_matrix(x.values), (checks.row_count(x), *x.values.shape[1:])
+    if jnp.issubdtype(values.dtype, jnp.complexfloating):
+        raise TypeError(f"`x` has dtype {values.dtype}; reduce its real and imaginary parts separately.")
+    if not _is_float(values):
+        values, implementation = values.astype(jax.eval_shape(jnp.sum, values).dtype), "xla"
+    if layout.is_empty(x.offsets, values.size):
+        return jnp.zeros(shape, layout.wide(values.dtype) if _is_float(values) else values.dtype)
+    return _totals(maximum, implementation, *layout.operands(values, x.offsets)).reshape(shape)
+
+
+@op("jagged.reduce")
+def row_totals(x: jax.Array, offsets: jax.Array, *, maximum: bool) -> jax.Array:
+    rows = Rows(offsets, len(x), len(x))
+    tiles = rows.all_tiles()
+    values = tiles.read(x).astype(layout.wide(x.dtype) if _is_float(x) else x.dtype)
+    if not maximum:
+        return rows.sum_tiles(tiles, values.sum(1))
+    lowest = -jnp.inf if _is_float(x) else jnp.iinfo(x.dtype).min
+    return jax.ops.segment_max(layout.where(tiles.live, values, lowest).max(1), tiles.row, rows.count)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _totals(maximum: bool, implementation: str | None, x: jax.Array, offsets: jax.Array) -> jax.Array:
+    return row_totals(x, offsets, maximum=maximum, implementation=implementation)
+
+
+def _totals_forward(maximum: bool, implementation: str | None, x: jax.Array, offsets: jax.Array) -> Any:
+    totals = _totals(maximum, implementation, x, offsets)
+    return totals, (x, offsets, totals)
+
+
+def _totals_backward(maximum: bool, implementation: str | None, saved: Any, given: jax.Array) -> Any:
+    x, offsets, totals = saved
+    if not maximum:
+        return spread(given, offsets, len(x), implementation).astype(x.dtype), None
+    is_highest = x == spread(totals, offsets, len(x), implementation)
+    ties = _totals(False, implementation, is_highest.astype(x.dtype), offsets)
+    shares = spread(given / jnp.maximum(ties, 1), offsets, len(x), implementation)
+    return layout.where(is_highest, shares).astype(x.dtype), None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def spread(totals: jax.Array, offsets: jax.Array, capacity: int, implementation: str | None) -> jax.Array:
+    """Gives each position its row's total, and padding zero: the transpose of summing."""
+    row, _, inside = layout.locate(offsets, capacity)
+    return layout.take(totals, row, inside)
+
+
+_totals.defvjp(_totals_forward, _totals_backward)
+spread.defvjp(
+    lambda totals, offsets, *static: (spread(totals, offsets, *static), offsets),
+    lambda _, implementation, offsets, given: (_totals(False, implementation, given, offsets), None),
+)

@@ -1,0 +1,248 @@
+"""Choosing rows, choosing parts of rows, and joining them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import implementations, packing
+from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.ops import update
+from jaxembed.ops.jagged import checks, layout
+from jaxembed.packing import Capacity
+from jaxembed.plan import Entries
+
+
+def jagged_index_select(
+    x: Jagged, indices: Any, capacity: Capacity = None, *, implementation: str | None = None
+) -> Jagged:
+    """The rows at `indices`. They may repeat, and their gradients then add.
+
+    Args:
+      x: values of any shape and dtype.
+      indices: row numbers. One that is out of range is an error; under `jit`, it gives an empty row.
+      capacity: of the result. Required under `jit`, where `offsets[-1] > capacity` reports an overflow.
+      implementation: "xla" or "triton"; None picks the fastest that can run.
+
+    >>> jagged_index_select(Jagged.from_lists([[1, 2], [], [3]]), [2, 0, 2]).to_lists()
+    [[3], [1, 2], [3]]
+    """
+    checks.check_jagged("x", x)
+    return _select_rows(x, _as_rows(indices, checks.row_count(x)), capacity, implementation)
+
+
+def keyed_jagged_index_select_dim1(
+    x: KeyedJagged,
+    indices: Any,
+    weights: Any = None,
+    capacity: Capacity = None,
+    *,
+    implementation: str | None = None,
+) -> Any:
+    """The samples at `indices`, from every key. The other arguments are those of `jagged_index_select`.
+
+    Returns:
+      A `KeyedJagged`; given `weights`, an array with one entry per value, a pair of that and its weights.
+
+    >>> x = KeyedJagged.from_dict({"user": [7, 8], "clicks": [[1, 2], [3]]})
+    >>> keyed_jagged_index_select_dim1(x, [1, 1, 0])["clicks"].to_lists()
+    [[3], [3], [1, 2]]
+    """
+    if not isinstance(x, KeyedJagged):
+        raise TypeError(f"`x` must be a KeyedJagged, but got {type(x).__name__}; see jagged_index_select.")
+    samples = _as_rows(indices, x.batch_size)
+    rows = (
+        layout.namespace(samples)
+        .where(samples < 0, -1, np.arange(len(x.keys))[:, None] * x.batch_size + samples)
+        .ravel()
+    )
+    chosen = _select_rows(layout.packed(x.values, x.offsets), rows, capacity, implementation)
+    result = KeyedJagged.tree_unflatten(x.keys, (chosen.values, chosen.offsets))
+    if weights is None:
+        return result
+    weights = checks.as_dense("weights", weights.values if isinstance(weights, KeyedJagged) else weights)
+    checks.check_shape("weights", weights, x.capacity, *weights.shape[1:])
+    return result, _select_rows(
+        layout.packed(weights, x.offsets), rows, chosen.capacity, implementation
+    ).values
+
+
+def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capacity = None) -> Jagged:
+    """Up to `slice_length` values of each row, from `start` on.
+
+    Args:
+      x: values of any shape and dtype.
+      start: an int, or one for each row. A negative one counts from the row's end, as in Python.
+      slice_length: None takes the rest of the row.
+      capacity: of the result. By default it fits exactly, and under `jit` it is enough for any lengths.
+
+    >>> x = Jagged.from_lists([[1, 2, 3], [4]])
+    >>> jagged_slice(x, [1, 0], 1).to_lists(), jagged_slice(x, -2, None).to_lists()
+    ([[2], [4]], [[2, 3], [4]])
+    """
+    checks.check_jagged("x", x)
+    limit, start = checks.as_limit(slice_length, "slice_length"), packing.as_array("start", start)
+    packing.check_index_vector("start", start if start.ndim else start[None])
+    if start.ndim:
+        checks.check_row_counts(x=checks.row_count(x), start=len(start))
+    if not packing.is_traced(start):
+        start = np.asarray(start, np.int64).clip(-packing.MAX_VALUES, packing.MAX_VALUES)
+    lengths = layout.lengths_of(x)
+    xp = layout.namespace(start, lengths)
+    start = xp.clip(xp.where(start < 0, start + lengths, start), 0, lengths)
+    enough = min(x.capacity, limit * len(lengths))
+    offsets, size = layout.lay_out(xp.minimum(lengths - start, limit), capacity, enough)
+    return layout.packed(layout.take(x.values, *_sources(x.offsets[:-1] + start, offsets, size)), offsets, x)
+
+
+def jagged_1d_to_truncated_values(x: Jagged, max_length: int, capacity: Capacity = None) -> Jagged:
+    """The first `max_length` values of each row, of any shape. `capacity` is as in `jagged_slice`.
+
+    >>> jagged_1d_to_truncated_values(Jagged.from_lists([[1, 2, 3], [4]]), 2).to_lists()
+    [[1, 2], [4]]
+    """
+    return jagged_slice(x, 0, checks.as_limit(max_length), capacity)
+
+
+def masked_select_jagged_1d(x: Jagged, mask: Any, capacity: Capacity = None) -> Jagged:
+    """The values where `mask` is true. They may have any shape, and `capacity` is as in `jagged_slice`.
+
+    Args:
+      x: the rows.
+      mask: booleans, as an array `[x.capacity]` or packed like `x`.
+      capacity: of the result.
+
+    >>> x = Jagged.from_lists([[1, 2, 3], [4]])
+    >>> masked_select_jagged_1d(x, x.values % 2 == 1).to_lists()
+    [[1, 3], []]
+    """
+    checks.check_jagged("x", x)
+    if isinstance(mask, Jagged):
+        checks.check_packed_alike("x", x, "mask", mask)
+        mask = mask.values
+    mask = packing.as_array("mask", mask)
+    if mask.dtype != bool and mask.size:
+        raise TypeError(
+            f"`mask` must hold booleans, but has dtype {mask.dtype}; pass a comparison such as mask != 0."
+        )
+    checks.check_shape("mask", mask, x.capacity)
+    xp = layout.namespace(mask, x.offsets)
+    edges, position = xp.clip(xp.asarray(x.offsets), 0, x.capacity), xp.arange(x.capacity)
+    mask = xp.asarray(mask, bool) & (position >= edges[0]) & (position < edges[-1])
+    before = xp.concatenate([xp.zeros(1, "int32"), xp.cumsum(mask, dtype="int32")])
+    offsets, size = layout.lay_out(xp.diff(before[edges]), capacity, x.capacity)
+    kept = jnp.zeros((size, *x.values.shape[1:]), x.values.dtype)
+    return layout.packed(kept.at[xp.where(mask, before[:-1], size)].set(x.values, mode="drop"), offsets, x)
+
+
+def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = None) -> Jagged:
+    """Joins batches one after another (`axis=0`), or each row to the same row of the next part (`axis=1`).
+
+    By default the capacity fits exactly, and under `jit` it is the sum of the parts' capacities.
+
+    >>> a, b = Jagged.from_lists([[1, 2], []]), Jagged.from_lists([[3], [4]])
+    >>> jagged_concatenate([a, b], axis=1).to_lists()
+    [[1, 2, 3], [4]]
+    """
+    if not isinstance(parts, list | tuple) or not parts:
+        raise TypeError(f"`parts` must be a list of one or more Jagged, but got {parts!r:.80}.")
+    if axis not in (0, 1):
+        raise ValueError(f"`axis` must be 0 to join batches or 1 to join rows, but got {axis!r}.")
+    for at, part in enumerate(parts):
+        checks.check_jagged(f"parts[{at}]", part)
+        checks.check_shape(f"parts[{at}].values", part.values, "capacity", *parts[0].values.shape[1:])
+    if axis == 1:
+        checks.check_row_counts(**{f"parts[{at}]": checks.row_count(part) for at, part in enumerate(parts)})
+    xp = layout.namespace(*(part.offsets for part in parts))
+    join = xp.concatenate if axis == 0 else lambda arrays: xp.stack(arrays, axis=1).ravel()
+    firsts = packing.offsets_of([part.capacity for part in parts]).tolist()
+    pieces, size = layout.lay_out(join([layout.lengths_of(part) for part in parts]), capacity, firsts[-1])
+    starts = join([xp.asarray(part.offsets)[:-1] + first for part, first in zip(parts, firsts, strict=False)])
+    values = layout.take(jnp.concatenate([part.values for part in parts]), *_sources(starts, pieces, size))
+    return layout.packed(values, pieces[:: len(parts) if axis else 1], *parts)
+
+
+def dense_jagged_cat_jagged_out(dense: Any, x: Jagged, capacity: Capacity = None) -> Jagged:
+    """Puts `dense[i]`, one value, in front of row `i`. `capacity` is as in `jagged_concatenate`.
+
+    >>> dense_jagged_cat_jagged_out([8, 9], Jagged.from_lists([[1, 2], []])).to_lists()
+    [[8, 1, 2], [9]]
+    """
+    checks.check_jagged("x", x)
+    dense = checks.as_dense("dense", dense)
+    checks.check_shape("dense", dense, checks.row_count(x), *x.values.shape[1:])
+    first = Jagged.tree_unflatten(None, (dense, np.arange(len(dense) + 1, dtype=np.int32)))
+    return jagged_concatenate([first, x], 1, capacity)
+
+
+def _as_rows(indices: Any, count: int) -> Any:
+    """Checked NumPy row numbers; or traced ones, with -1 for those out of range."""
+    indices = packing.as_indices("indices", indices)
+    if packing.is_traced(indices):
+        indices = packing.narrow_ids(indices)
+        return jnp.where((indices >= 0) & (indices < count), indices, -1)
+    indices = np.asarray(indices)
+    if (outside := (indices < 0) | (indices >= count)).any():
+        at = outside.argmax()
+        raise ValueError(
+            f"`indices[{at}]` is {indices[at]}, but there are {count} rows; "
+            "pass numbers from 0 up, below that."
+        )
+    return indices.astype(np.int32)
+
+
+def _select_rows(x: Jagged, rows: Any, capacity: Capacity, implementation: str | None) -> Jagged:
+    lengths = layout.lengths_of(x)
+    traced = packing.is_traced(lengths, rows)
+    offsets, size = layout.lay_out(
+        layout.take(jnp.asarray(lengths), rows) if traced else lengths[rows], capacity
+    )
+    sources, live = _sources(layout.take(jnp.asarray(x.offsets), rows), offsets, size)
+    return layout.packed(take_repeatedly(x.values, sources, live, implementation), offsets, x)
+
+
+@jax.jit(static_argnums=2)
+def _sources(starts: jax.Array, offsets: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
+    """For a result whose rows are copied from `starts`: where each value comes from, and whether it does."""
+    row, along, inside = layout.locate(offsets, capacity)
+    return layout.take(starts, row) + along, inside
+
+
+def take_repeatedly(
+    values: jax.Array, positions: jax.Array, live: jax.Array, implementation: str | None
+) -> jax.Array:
+    """`layout.take` for positions that repeat. Their gradients are added in float32, in a fixed order."""
+    implementations.check_name(implementation)
+    if values.size == 0 or not jnp.issubdtype(values.dtype, jnp.floating) or values.dtype.itemsize > 4:
+        return layout.take(values, positions, live)
+    keys = jnp.where(live & (positions >= 0), jnp.minimum(positions, len(values)), len(values))
+    rows = _take(
+        len(values), implementation, *layout.operands(layout.as_matrix(values), keys.astype(jnp.int32))
+    )
+    return rows.reshape(len(keys), *values.shape[1:])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _take(count: int, implementation: str | None, values: jax.Array, keys: jax.Array) -> jax.Array:
+    return layout.take(values, keys)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _add_up(count: int, implementation: str | None, values: jax.Array, keys: jax.Array) -> jax.Array:
+    keys, places = layout.operands(keys, jnp.arange(len(keys), dtype=jnp.int32))
+    entries = update.sort_entries(Entries(keys, places, None))
+    gradient = update.RowGradient(entries, values.ravel(), values.shape[1], 0, (count, values.shape[1]))
+    return layout.operands(update.densify(gradient, implementation).astype(values.dtype), values)[0]
+
+
+_take.defvjp(
+    lambda *arguments: (_take(*arguments), arguments[-1]),
+    lambda count, name, keys, given: (_add_up(count, name, given, keys), None),
+)
+_add_up.defvjp(
+    lambda *arguments: (_add_up(*arguments), arguments[-1]),
+    lambda count, name, keys, given: (_take(count, name, given, keys), None),
+)

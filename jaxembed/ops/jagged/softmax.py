@@ -1,0 +1,153 @@
+"""Softmax along jagged rows, and along the lines of flat blocks."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxembed import implementations
+from jaxembed.jagged import Jagged
+from jaxembed.ops.dispatch import op
+from jaxembed.ops.jagged import checks, layout
+from jaxembed.ops.jagged.blocks import Squares
+from jaxembed.ops.jagged.reduce import row_totals, spread
+
+
+def jagged_softmax(x: Jagged, max_length: int | None = None, *, implementation: str | None = None) -> Jagged:
+    """Softmax over the values of each row, separately for each column. It is computed in float32.
+
+    Args:
+      x: floats `[capacity, ...]`.
+      max_length: only so many values of a row count, and the rest give zeros.
+      implementation: "xla" or "triton"; None picks the fastest that can run.
+
+    >>> jagged_softmax(Jagged.from_lists([[0.0, 0.0, 9.0], [5.0]]), max_length=2).to_lists()
+    [[0.5, 0.5, 0.0], [1.0]]
+    """
+    checks.check_jagged("x", x)
+    (values,) = checks.as_floats(x=x.values)
+    how = _How(checks.as_limit(max_length), None, implementation)
+    return layout.packed(_apply(how, layout.as_matrix(values), x.offsets).reshape(values.shape), x.offsets)
+
+
+def jagged2_softmax(
+    blocks: Jagged,
+    max_length: int | None = None,
+    transpose: bool = False,
+    *,
+    implementation: str | None = None,
+) -> Jagged:
+    """Softmax over each row of each square block, or with `transpose`, over each column.
+
+    Only the top-left `max_length` by `max_length` of a block counts, and the rest gives zeros.
+
+    >>> jagged2_softmax(Jagged.from_lists([[1.0, 1.0, 7.0, 7.0], [3.0]])).to_lists()
+    [[0.5, 0.5, 0.5, 0.5], [1.0]]
+    """
+    squares = Squares.of(blocks)
+    (values,) = checks.as_floats(blocks=blocks.values)
+    how = _How(checks.as_limit(max_length), bool(transpose), implementation)
+    return layout.packed(_apply(how, values, squares), blocks.offsets)
+
+
+class _How(NamedTuple):
+    limit: int
+    transposed: bool | None  # None for jagged rows
+    implementation: str | None
+
+
+def _apply(how: _How, x: jax.Array, rows: Any) -> jax.Array:
+    implementations.check_name(how.implementation)
+    if layout.is_empty(jax.tree.leaves(rows)[0], x.size, how.limit):
+        return jnp.zeros_like(x)
+    return _softmax(how, *layout.operands(x, rows))
+
+
+def _most_lines(offsets: jax.Array, capacity: int) -> int:
+    """Square blocks have the most lines when they are of one size."""
+    return min(math.isqrt(capacity * (len(offsets) - 1)), capacity)
+
+
+def _normalise(x: jax.Array, cotangent: jax.Array | None, offsets: jax.Array, live: jax.Array) -> jax.Array:
+    """The softmax of the `live` values of each row; with a `cotangent`, the gradient, from the softmax."""
+
+    def total(values: jax.Array, maximum: bool = False) -> jax.Array:
+        return spread(row_totals.xla(values, offsets, maximum=maximum), offsets, len(x), "xla")
+
+    values = x.astype(layout.wide(x.dtype))
+    if cotangent is None:
+        values = layout.where(live, values, -jnp.inf)
+        values = layout.where(live, jnp.exp(values - total(values, maximum=True)))
+        values = values / total(values)
+    else:
+        values = values * (cotangent - total(layout.where(live, values * cotangent)))
+    return layout.where(live, values).astype(x.dtype)
+
+
+@op("jagged.softmax")
+def softmax_of_rows(
+    x: jax.Array, cotangent: jax.Array | None, offsets: jax.Array, *, limit: int
+) -> jax.Array:
+    _, along, inside = layout.locate(offsets, len(x))
+    return _normalise(x, cotangent, offsets, inside & (along < limit))
+
+
+class _Lines(NamedTuple):
+    """The rows or the columns of square blocks, as the rows of a jagged buffer."""
+
+    offsets: jax.Array
+    live: jax.Array
+    order: jax.Array | None  # transposes every block
+
+    @classmethod
+    def of(cls, squares: Squares, capacity: int, limit: int, transposed: bool) -> "_Lines":
+        block, line, exists = layout.locate(squares.lines, _most_lines(squares.lines, capacity) + 1)
+        starts = squares.offsets[block] + line * squares.sides[block]
+        block, down, across, inside = squares.locate(capacity)
+        order = squares.offsets[block] + across * squares.sides[block] + down if transposed else None
+        return cls(
+            jnp.where(exists, starts, squares.offsets[-1]), inside & (down < limit) & (across < limit), order
+        )
+
+    def arrange(self, flat: jax.Array) -> jax.Array:
+        """From blocks to lines, or back."""
+        return flat if self.order is None else layout.take(flat, self.order, self.live)
+
+
+@op("jagged.softmax")
+def softmax_of_blocks(
+    x: jax.Array,
+    cotangent: jax.Array | None,
+    offsets: jax.Array,
+    block_offsets: jax.Array,
+    *,
+    lines: int,
+    limit: int,
+    transposed: bool,
+) -> jax.Array:
+    rows = _Lines.of(Squares(offsets, block_offsets), len(x), limit, transposed)
+    x, cotangent = jax.tree.map(rows.arrange, (x, cotangent))
+    return rows.arrange(_normalise(x, cotangent, rows.offsets, rows.live))
+
+
+def _run(how: _How, x: jax.Array, cotangent: jax.Array | None, rows: Any) -> jax.Array:
+    options: Any = {"limit": how.limit, "implementation": how.implementation}
+    if how.transposed is None:
+        return softmax_of_rows(x, cotangent, rows, **options)
+    lines = _most_lines(rows.lines, len(x))
+    return softmax_of_blocks(x, cotangent, *rows, lines=lines, transposed=how.transposed, **options)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _softmax(how: _How, x: jax.Array, rows: Any) -> jax.Array:
+    return _run(how, x, None, rows)
+
+
+def _softmax_forward(how: _How, x: jax.Array, rows: Any) -> Any:
+    softmax = _softmax(how, x, rows)
+    return softmax, (softmax, rows)
+
+
+_softmax.defvjp(_softmax_forward, lambda how, saved, given: (_run(how, saved[0], given, saved[1]), None))

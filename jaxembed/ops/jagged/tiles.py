@@ -1,0 +1,106 @@
+"""Rows cut into tiles of one size, so that XLA can work on them with dense ops.
+
+The padding that this adds is under one tile per row. Work on pairs of tiles is done in loops whose trip
+counts come from the lengths, so it never costs the square of the capacity or of the longest row.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxembed.ops.jagged.layout import locate, take
+from jaxembed.ops.segments import segment_sum
+
+_GROUP_ELEMENTS = 2**21  # in the pairs of tiles that are worked on at once
+
+
+class Tiles(NamedTuple):
+    row: jax.Array  # [tiles]; past the last row for a spare tile
+    along: jax.Array  # [tiles, size]
+    position: jax.Array  # [tiles, size]; past the buffer where not live
+    live: jax.Array  # [tiles, size]
+
+    def read(self, values: jax.Array) -> jax.Array:
+        return take(values, self.position)
+
+    def write(self, target: jax.Array, tiles: jax.Array) -> jax.Array:
+        return target.at[self.position].set(tiles.astype(target.dtype), mode="drop")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """The first `limit` values of each row of a buffer."""
+
+    offsets: jax.Array
+    capacity: int
+    limit: int
+
+    @property
+    def count(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def tile_size(self) -> int:
+        """About half the mean length."""
+        return min(max(1 << max((self.capacity // self.count).bit_length() - 1, 0), 4), 64, self.limit)
+
+    def bounds(self, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The starts and the whole lengths of these rows."""
+        edges = jnp.clip(self.offsets, 0, self.capacity)
+        return take(edges, row), take(jnp.maximum(jnp.diff(edges), 0), row)
+
+    def tile_counts(self, row: jax.Array) -> jax.Array:
+        return -(-jnp.minimum(self.bounds(row)[1], self.limit) // self.tile_size)
+
+    def tiles(self, row: jax.Array, number: jax.Array) -> Tiles:
+        """Tile `number` of each of these rows."""
+        start, length = self.bounds(row)
+        along = jnp.broadcast_to(number, row.shape)[:, None] * self.tile_size + jnp.arange(self.tile_size)
+        live = along < jnp.minimum(length, self.limit)[:, None]
+        return Tiles(row, along, jnp.where(live, start[:, None] + along, self.capacity), live)
+
+    def numbered(self) -> tuple[jax.Array, jax.Array]:
+        """The row and the number of every tile, in order, and then of some spare ones."""
+        edges = jnp.cumulative_sum(self.tile_counts(jnp.arange(self.count)), include_initial=True)
+        row, number, inside = locate(edges, min(self.capacity // self.tile_size + self.count, self.capacity))
+        return jnp.where(inside, row, self.count), jnp.where(inside, number, 0)
+
+    def all_tiles(self) -> Tiles:
+        return self.tiles(*self.numbered())
+
+    def sum_tiles(self, tiles: Tiles, values: jax.Array) -> jax.Array:
+        """Adds up one value per tile of `all_tiles`, by row."""
+        return segment_sum(values, tiles.row, self.count)
+
+
+type Fold = Callable[[Callable[[Tiles, Any], Any], Any], Any]
+
+
+def sweep[T](mine: Rows, theirs: Rows, heads: int, body: Callable[[Tiles, Fold, T], T], state: T) -> T:
+    """Calls `body(tiles, fold, state)` on groups of the tiles of `mine`, and returns the last state.
+
+    `fold(step, start)` calls `step(other tiles, carry)` with the first tile of each one's row in `theirs`,
+    then the second, and so on. Tiles are grouped by how many such partners they have.
+    """
+    row, number = mine.numbered()
+    partners = theirs.tile_counts(row)
+    size = max(min(_GROUP_ELEMENTS // (mine.tile_size * theirs.tile_size * heads), len(row) // 16), 1)
+    order = jnp.argsort(partners, descending=True)
+    row, number = (
+        jnp.pad(x[order], (0, size), constant_values=pad) for x, pad in ((row, mine.count), (number, 0))
+    )
+
+    def group(index: jax.Array, state: T) -> T:
+        tiles = mine.tiles(*(lax.dynamic_slice_in_dim(x, index * size, size) for x in (row, number)))
+
+        def fold(step: Callable[[Tiles, Any], Any], start: Any) -> Any:
+            count = theirs.tile_counts(tiles.row[0])
+            return lax.fori_loop(0, count, lambda at, carry: step(theirs.tiles(tiles.row, at), carry), start)
+
+        return body(tiles, fold, state)
+
+    return lax.fori_loop(0, -(-jnp.count_nonzero(partners) // size), group, state)

@@ -1,0 +1,95 @@
+"""Tile shapes for the jagged kernels, as pure functions of shapes. Measured on an H100.
+
+`mean` is a buffer's capacity over its number of rows. `arithmetic` is None for 16-bit operands. Every
+choice needs under 99 KiB of shared memory, which all GPUs from Ampere on have.
+"""
+
+from typing import NamedTuple
+
+from jaxembed.triton.tuning import power_of_two
+
+MAX_HEAD_DIM = 256  # a program holds whole heads
+MAX_HEADS = 65535  # the second axis of a grid
+
+
+class Tile(NamedTuple):
+    height: int
+    width: int
+    depth: int = 1  # of each step of a product
+    warps: int = 4
+    stages: int = 1
+
+    @property
+    def settings(self) -> dict[str, int]:
+        """As arguments of `launch`, for a kernel that multiplies."""
+        sizes = {"HEIGHT": self.height, "WIDTH": self.width, "DEPTH": self.depth}
+        return sizes | {"warps": self.warps, "stages": self.stages}
+
+
+def side(size: float, most: int = MAX_HEAD_DIM) -> int:
+    """A side of a tile that the tensor cores take, which covers `size` if `most` allows."""
+    return min(max(power_of_two(size), 16), most)
+
+
+def for_copying(width: int, itemsize: int) -> Tile:
+    elements = 8192 // max(itemsize, 2) if width % 4 == 0 else 1024
+    run = min(power_of_two(width), elements)
+    return Tile(min(elements // run, 512), run)
+
+
+def for_searching(width: int, itemsize: int) -> Tile:
+    return for_copying(width, itemsize)
+
+
+def for_softmax(mean: float, dim: int, itemsize: int) -> Tile:
+    width = min(power_of_two(dim), 32)
+    height = min(max(power_of_two(mean), 32), 2048 // width, 512)
+    return Tile(height, width, warps=min(max(height * width // 256, 1), 4), stages=3)
+
+
+def for_block_softmax(transposed: bool) -> Tile:
+    return Tile(32, 64) if transposed else Tile(128, 16)
+
+
+def parts_per_row(programs: int, mean: float) -> int:
+    """Among how many programs to share each row's sum, so that a few long rows still fill the GPU."""
+    return int(max(min(256 // programs, mean // 512), 1))
+
+
+def _for_float32(mean: float, width: int, arithmetic: str) -> Tile:
+    if arithmetic == "ieee":  # on the ordinary cores, fully unrolled
+        return Tile(side(mean, 64), side(width, 64), 16, stages=2)
+    return Tile(side(mean, 64), side(width, 128), 32, stages=3)
+
+
+def for_times_dense(mean: float, k: int, m: int, arithmetic: str | None) -> Tile:
+    if arithmetic:
+        return _for_float32(mean, m, arithmetic)
+    return Tile(side(mean, 64), side(m, 128), side(k, 128), stages=2)
+
+
+def for_outer_sums(mean: float, k: int, m: int, arithmetic: str | None) -> Tile:
+    if arithmetic:
+        return _for_float32(k, m, arithmetic)
+    return Tile(side(k, 128), side(m, 128), side(mean, 32), 8 if min(k, m) > 64 else 4, 4)
+
+
+def for_to_blocks(mean: float, k: int, arithmetic: str | None) -> Tile:
+    if arithmetic == "ieee":
+        return _for_float32(mean, 64, arithmetic)
+    return Tile(side(mean, 64), side(mean, 32 if arithmetic else 64), side(k, 128), stages=2)
+
+
+def for_blocks_times(mean: float, m: int, arithmetic: str | None) -> Tile:
+    if arithmetic:
+        return _for_float32(mean, m, arithmetic)
+    return Tile(side(mean, 64), side(m, 128), side(mean, 64), stages=2)
+
+
+def for_attention(kernel: str, mean: float, dim: int, arithmetic: str | None) -> Tile:
+    """`height` is for the side that a program owns, and `width` for the side that it walks."""
+    if arithmetic == "ieee" or (arithmetic and dim > 128):
+        return Tile(16, 16)
+    if arithmetic or dim > 128:
+        return Tile(side(mean, 32), side(mean, 32))
+    return Tile(side(mean, 64), side(mean, 64), stages=2)
