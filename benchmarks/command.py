@@ -30,13 +30,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--output", type=pathlib.Path, default="benchmark.json", help="default: %(default)s")
-    parser.add_argument(
-        "--tiny", action="store_true", help="shrink the workloads, to try the command on a CPU"
-    )
+    add_output_options(parser, "benchmark.json")
     args = parser.parse_args()
-    if not args.output.parent.is_dir():
-        parser.error(f"--output is in {args.output.parent}, which does not exist; create it first")
     workloads = {name: WORKLOADS[name] for name in args.workloads}
     if args.tiny:
         workloads = {f"tiny {name}": _shrink(workload) for name, workload in workloads.items()}
@@ -52,6 +47,16 @@ def main() -> None:
             results["contenders"][contender] = pool.submit(_run, contender, workloads).result()
         args.output.write_text(json.dumps(results, indent=1))
     print(report.render(results))
+
+
+def add_output_options(parser: argparse.ArgumentParser, default: str) -> None:
+    def output(text: str) -> pathlib.Path:
+        if not (path := pathlib.Path(text)).parent.is_dir():
+            raise argparse.ArgumentTypeError(f"{path.parent} does not exist; create it first")
+        return path
+
+    parser.add_argument("--output", type=output, default=default, help="default: %(default)s")
+    parser.add_argument("--tiny", action="store_true", help="shrink the inputs, to try the command on a CPU")
 
 
 def _shrink(work: Workload) -> Workload:

@@ -46,6 +46,18 @@ class Problem:
                 actual = output.ravel()[place : place + dim]
                 np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg="wrong lookup")
 
+    def check_weight_gradient(self, gradient: np.ndarray) -> None:
+        """Compares a sample of the gradient of the first batch's per-sample weights."""
+        first = 0
+        for table, dim in enumerate(self.workload.dims):
+            ids, _, places = self._entries(table)
+            at = np.arange(0, len(ids), len(ids) // 16 + 1)
+            expected = (self._rows(table, ids[at]) * self.cotangent[places[at, None] + np.arange(dim)]).sum(1)
+            np.testing.assert_allclose(
+                gradient[first + at], expected, atol=1e-4, err_msg="wrong weight gradient"
+            )
+            first += len(ids)
+
     def check_update(self, read_rows: Callable[[int, np.ndarray], np.ndarray]) -> None:
         """Compares rows of every table, the hottest among them, after one step on the first batch."""
         work = self.workload

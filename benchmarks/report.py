@@ -11,14 +11,7 @@ _TITLES = {"forward": "Lookup", "step": "Step from a given output gradient", "lo
 
 def render(results: dict[str, Any]) -> str:
     contenders = results["contenders"]
-    lines = []
-    for name, about in contenders.items():
-        versions = ", ".join(f"{package} {version}" for package, version in about["versions"].items())
-        lines.append(f"- {name}: {about['device']}; {versions}")
-    lines += [f"- {name}: not run, because {reason}" for name, reason in results["skipped"].items()]
-    bandwidth = contenders.get("jaxembed", {}).get("copy_gb_per_s")
-    if bandwidth:
-        lines.append(f"- Copy bandwidth: {bandwidth:.0f} GB/s")
+    lines, bandwidth = header(results), contenders.get("jaxembed", {}).get("copy_gb_per_s")
     for measure, title in _TITLES.items():
         rows, speedups = [], []
         for workload, least_bytes in results["least_bytes"].items():
@@ -27,14 +20,14 @@ def render(results: dict[str, Any]) -> str:
             }
             if not (timings := {name: timing for name, timing in timings.items() if timing}):
                 continue
-            row = {"Workload": workload} | {name: _times(timing) for name, timing in timings.items()}
+            row = {"Workload": workload} | {name: times(timing) for name, timing in timings.items()}
             if ours := timings.get("jaxembed"):
                 if "fbgemm" in timings:
-                    speedup = _ms(timings["fbgemm"]) / _ms(ours)
+                    speedup = ms(timings["fbgemm"]) / ms(ours)
                     speedups += [speedup] if workload in HEADLINE else []
                     row["Over FBGEMM"] = f"{speedup:.2f}x"
                 if measure in least_bytes:
-                    row["Of bandwidth"] = f"{least_bytes[measure] / _ms(ours) / 1e6 / bandwidth:.0%}"
+                    row["Of bandwidth"] = f"{least_bytes[measure] / ms(ours) / 1e6 / bandwidth:.0%}"
                 if "scratch_mib" in ours:
                     row["Scratch"] = f"{ours['scratch_mib']:.0f} MiB"
                     row["First call"] = f"{ours['first_call_s']:.1f} s"
@@ -46,19 +39,36 @@ def render(results: dict[str, Any]) -> str:
                     "Over FBGEMM": f"{statistics.geometric_mean(speedups):.2f}x",
                 }
             )
-        if not rows:
-            continue
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        lines += ["", f"{title}, device ms (wall ms):", "", _line(columns), _line("---" for _ in columns)]
-        lines += [_line(row.get(column, "") for column in columns) for row in rows]
+        lines += table(title, rows)
     return "\n".join(lines)
 
 
-def _ms(timing: dict[str, Any]) -> float:
+def header(results: dict[str, Any]) -> list[str]:
+    contenders = results["contenders"]
+    lines = []
+    for name, about in contenders.items():
+        versions = ", ".join(f"{package} {version}" for package, version in about["versions"].items())
+        lines.append(f"- {name}: {about['device']}; {versions}")
+    lines += [f"- {name}: not run, because {reason}" for name, reason in results["skipped"].items()]
+    bandwidth = contenders.get("jaxembed", {}).get("copy_gb_per_s")
+    if bandwidth:
+        lines.append(f"- Copy bandwidth: {bandwidth:.0f} GB/s")
+    return lines
+
+
+def table(title: str, rows: list[dict[str, str]]) -> list[str]:
+    if not rows:
+        return []
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = ["", f"{title}, device ms (wall ms):", "", _line(columns), _line("---" for _ in columns)]
+    return lines + [_line(row.get(column, "") for column in columns) for row in rows]
+
+
+def ms(timing: dict[str, Any]) -> float:
     return timing["device_ms"] or timing["wall_ms"]
 
 
-def _times(timing: dict[str, Any]) -> str:
+def times(timing: dict[str, Any]) -> str:
     device = "-" if timing["device_ms"] is None else f"{timing['device_ms']:.3f}"
     return f"{device} ({timing['wall_ms']:.3f})"
 

@@ -10,7 +10,7 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
 from benchmarks.problem import EPS, LR, Problem, initial_weights
-from jaxembed.workloads.timing import Kernel, measure
+from jaxembed.workloads.timing import Call, Kernel, measure
 
 _BLOCK = 2**20  # rows initialised at a time
 
@@ -41,17 +41,22 @@ def run_fbgemm(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
             table[first : first + _BLOCK] = initial_weights(rows[:, None], columns)
     batches = [
         {
-            "indices": _on_gpu(batch.ids),
-            "offsets": _on_gpu(batch.offsets),
-            "per_sample_weights": _on_gpu(batch.weights),
+            "indices": on_gpu(batch.ids),
+            "offsets": on_gpu(batch.offsets),
+            "per_sample_weights": on_gpu(batch.weights),
             "batch_size_per_feature_per_rank": batch.sizes.tolist() if work.ranks else None,
         }
         for batch in problem.batches
     ]
-    cotangent = _on_gpu(problem.cotangent)
+    cotangent = on_gpu(problem.cotangent)
+    for batch in batches if work.learns_weights else []:
+        batch["per_sample_weights"].requires_grad_()
 
     def lookup(number: int) -> torch.Tensor:
-        return module(**batches[number % len(batches)])
+        batch = batches[number % len(batches)]
+        if work.learns_weights:
+            batch["per_sample_weights"].grad = None  # or the new gradient would be added to it
+        return module(**batch)
 
     def step(number: int) -> torch.Tensor:
         output = lookup(number)
@@ -63,17 +68,20 @@ def run_fbgemm(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
         torch.nn.functional.mse_loss(output, cotangent[: output.numel()].view_as(output)).backward()
 
     problem.check_output(step(0).detach().cpu().numpy())
-    problem.check_update(lambda table, rows: tables[table][_on_gpu(rows)].float().cpu().numpy())
+    if work.learns_weights:
+        problem.check_weight_gradient(batches[0]["per_sample_weights"].grad.cpu().numpy())
+    problem.check_update(lambda table, rows: tables[table][on_gpu(rows)].float().cpu().numpy())
     timed = {"step": step, "forward": torch.no_grad()(lookup)} | (
         {"loss_step": loss_step} if with_loss else {}
     )
-    return {
-        name: measure(call, lambda _: torch.cuda.synchronize(), _profile, calls)
-        for name, call in timed.items()
-    }
+    return {name: measure_torch(call, calls) for name, call in timed.items()}
 
 
-def _on_gpu(array: np.ndarray | None) -> Any:
+def measure_torch(call: Call, calls: int) -> dict[str, Any]:
+    return measure(call, lambda _: torch.cuda.synchronize(), _profile, calls)
+
+
+def on_gpu(array: np.ndarray | None) -> Any:
     return None if array is None else torch.from_numpy(array).cuda()
 
 

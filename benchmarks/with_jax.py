@@ -49,12 +49,14 @@ def run_jaxembed(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any
             return je.lookup(tables, x.ids, x.weights)
         return je.lookup_sequence(tables, x.ids, x.weights).values
 
-    def gradient(tables: je.Tables, x: _Inputs, cotangent: jax.Array) -> tuple[jax.Array, Any]:
+    def gradient(tables: je.Tables, x: _Inputs, cotangent: jax.Array) -> tuple[list[jax.Array], Any]:
+        output, pullback = jax.vjp(lambda weights: lookup(tables, x._replace(weights=weights)), x.weights)
+        results = [output, *pullback(cotangent)] if work.learns_weights else [output]
         # A real output gradient depends on the output. Unordered, XLA may update first and read a copy.
-        output, cotangent = jax.lax.optimization_barrier((lookup(tables, x), cotangent))
+        results, cotangent = jax.lax.optimization_barrier((results, cotangent))
         given = cotangent if work.pooled else je.Jagged(cotangent, x.ids.offsets)
         grads = je.SparseGrad.from_cotangent(tables, x.ids, given, x.weights, batch_sizes=x.sizes)
-        return output, grads
+        return results, grads
 
     tx = je.fused(getattr(je.optim, work.rule)(LR, eps=EPS))
     return _run(problem, calls, shapes, lookup, gradient, je.value_and_grad if with_loss else None, tx)
@@ -71,9 +73,9 @@ def run_plain_jax(problem: Problem, calls: int, with_loss: bool) -> dict[str, An
         sums = jax.ops.segment_sum(rows, bag, tables * work.batch, indices_are_sorted=True)
         return sums.reshape(tables, work.batch, dim).swapaxes(0, 1).reshape(work.batch, -1)
 
-    def gradient(stack: jax.Array, x: _Inputs, cotangent: jax.Array) -> tuple[jax.Array, Any]:
+    def gradient(stack: jax.Array, x: _Inputs, cotangent: jax.Array) -> tuple[list[jax.Array], Any]:
         output, pullback = jax.vjp(lambda stack: lookup(stack, x), stack)
-        return output, pullback(cotangent)[0]
+        return [output], pullback(cotangent)[0]
 
     shape, tx = jax.ShapeDtypeStruct((sum(work.rows), dim), work.dtype), je.optim.rowwise_adagrad(LR, EPS)
     return _run(problem, calls, shape, lookup, gradient, jax.value_and_grad if with_loss else None, tx)
@@ -104,7 +106,7 @@ def _run(
     calls: int,
     shapes: Any,
     lookup: Callable[..., jax.Array],
-    gradient: Callable[..., tuple[jax.Array, Any]],
+    gradient: Callable[..., tuple[Any, Any]],
     value_and_grad: Callable[..., Any] | None,
     tx: optax.GradientTransformation,
 ) -> dict[str, Any]:
@@ -117,9 +119,9 @@ def _run(
         return np.asarray(jnp.take(stack, problem.first_row(table) + rows, axis=0), np.float32)
 
     def compile_step(
-        differentiate: Callable[..., tuple[jax.Array, Any]],
+        differentiate: Callable[..., tuple[Any, Any]],
     ) -> tuple[Callable[[int], Any], dict[str, Any]]:
-        def step(params: Any, state: Any, x: _Inputs, cotangent: jax.Array) -> tuple[Any, Any, jax.Array]:
+        def step(params: Any, state: Any, x: _Inputs, cotangent: jax.Array) -> tuple[Any, Any, Any]:
             result, grads = differentiate(params, x, cotangent)
             updates, state = tx.update(grads, state, params)
             return optax.apply_updates(params, updates), state, result
@@ -127,15 +129,17 @@ def _run(
         start = time.perf_counter()
         compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batches[0], cotangent).compile()
 
-        def call(number: int) -> jax.Array:
+        def call(number: int) -> Any:
             nonlocal params, state
             params, state, result = compiled(params, state, batches[number % len(batches)], cotangent)
             return result
 
         result = jax.block_until_ready(call(0))
         costs = {"first_call_s": time.perf_counter() - start}
-        if result.ndim:
-            problem.check_output(np.asarray(result))
+        if isinstance(result, list):  # and not a loss
+            problem.check_output(np.asarray(result[0]))
+            if problem.workload.learns_weights:
+                problem.check_weight_gradient(np.asarray(result[1]))
             problem.check_update(read_rows)
         return call, costs | {"scratch_mib": compiled.memory_analysis().temp_size_in_bytes / 2**20}
 

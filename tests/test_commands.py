@@ -53,7 +53,7 @@ def test_device_time_is_the_median_call():
 
 
 def test_the_benchmark_writes_json_and_a_table(tmp_path):
-    output, names = tmp_path / "results.json", ["narrow", "adam", "weighted", "variable", "sequence"]
+    output, names = tmp_path / "results.json", ["narrow", "adam", "learned", "variable", "sequence"]
     options = ["--tiny", "--workloads", *names, "--contenders", "jaxembed", "plain-jax", "--output", output]
     table = run_python("-m", "benchmarks", *options).stdout
     assert all(f"| tiny {name} |" in table for name in names)

@@ -33,6 +33,7 @@ class Workload:
     exponent: float | None = None  # of the ids' power law; None for uniform ids
     rule: str = "rowwise_adagrad"  # or "adam"
     weighted: bool = False
+    learns_weights: bool = False  # a step then gives their gradient too
     pooled: bool = True  # by sum
     ranks: int = 0  # for variable batch sizes: each then sends from 0 to twice its share of the batch
 
@@ -67,7 +68,8 @@ class Workload:
         rows = int(distinct @ self.dims) * (4 if self.dtype == "float32" else 2)
         state = int(8 * distinct @ self.dims if self.rule == "adam" else 4 * distinct.sum())
         streamed = batch.ids.nbytes * (1 + self.weighted) + batch.offsets.nbytes + self.output_size(batch) * 4
-        return {"forward": streamed + rows, "step": 2 * streamed + 3 * rows + 2 * state}
+        step = 2 * streamed + 3 * rows + 2 * state + batch.ids.nbytes * self.learns_weights
+        return {"forward": streamed + rows, "step": step}
 
 
 _ZIPF = Workload((2_000_000,) * 16, (128,) * 16, "float32", 8192, (32,) * 16, ragged=True, exponent=1.05)
@@ -83,6 +85,7 @@ HEADLINE = {
 WORKLOADS = HEADLINE | {
     "adam": dataclasses.replace(_ZIPF, rule="adam"),
     "weighted": dataclasses.replace(_ZIPF, weighted=True),
+    "learned": dataclasses.replace(_ZIPF, weighted=True, learns_weights=True),
     "mixed": dataclasses.replace(_ZIPF, rows=(1_000_000,) * 40, dims=_MIXED_DIMS, bag_sizes=(12,) * 40),
     "small": dataclasses.replace(_ZIPF, batch=512),
     "variable": dataclasses.replace(_ZIPF, ranks=8),
