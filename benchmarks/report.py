@@ -64,6 +64,10 @@ def table(title: str, rows: list[dict[str, str]]) -> list[str]:
     return lines + [_line(row.get(column, "") for column in columns) for row in rows]
 
 
+def reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+
+
 def ms(timing: dict[str, Any]) -> float:
     return timing["device_ms"] or timing["wall_ms"]
 

@@ -53,10 +53,11 @@ def main() -> None:
     if "fbgemm" in args.contenders and importlib.util.find_spec("fbgemm_gpu") is None:
         results["skipped"]["fbgemm"] = "fbgemm-gpu is not installed"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share the card
-    shares = min(max((os.cpu_count() or 1) // 4, 1), 4, len(problems))
     with contextlib.ExitStack() as stack:
         workers = []
         for contender in (name for name in args.contenders if name not in results["skipped"]):
+            # The padded arrays of cuDNN are too large for several processes to hold.
+            shares = 1 if contender == "cudnn" else min(max((os.cpu_count() or 1) // 4, 1), 4, len(problems))
             for share in range(shares):
                 pool = stack.enter_context(
                     concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -69,18 +70,22 @@ def main() -> None:
             if contender not in results["contenders"]:
                 results["contenders"][contender] = pool.submit(_describe, contender).result()
             results["timings"] += pool.submit(_measure).result()
+            pool.shutdown()
             args.output.write_text(json.dumps(results, indent=1))
     print(render(results, [(shape, problem.name) for shape, problem in problems]))
+    if any("failed" in x and x["contender"] in ("jaxembed", "xla") for x in results["timings"]):
+        sys.exit("jaxembed failed on the ops listed above.")
 
 
 def _prepare(contender: str, problems: list[tuple[str, Problem]]) -> None:
     module, function = CONTENDERS[contender]
     for shape, problem in problems:
         label = {"contender": contender, "shape": shape, "op": problem.name}
+        print(f"{contender}: {problem.name}, {shape}", file=sys.stderr, flush=True)
         try:
             _prepared.extend((label, x) for x in getattr(importlib.import_module(module), function)(problem))
         except Exception as error:
-            raise RuntimeError(f"{contender} failed on {problem.name} for the {shape} shape") from error
+            _prepared.append((label, report.reason(error)))
 
 
 def _describe(contender: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.problem import INPUT_SETS
 
+CALLS = 12  # per round
 CUT = 64  # the length that truncation keeps
 _PERIOD = 1_000_003
 

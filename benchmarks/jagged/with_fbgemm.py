@@ -1,6 +1,5 @@
 """The FBGEMM_GPU contender: every kernel that it has for an op. It is handed all offsets ready-made."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +9,9 @@ import numpy as np
 import torch
 from fbgemm_gpu.triton.jagged import triton_jagged_tensor_ops as triton_ops
 
-from benchmarks.jagged.problem import CUT, Problem, Shape, Timed, place_in_pool, pool
+from benchmarks.jagged.problem import CALLS, CUT, Problem, Shape, Timed, place_in_pool, pool
 from benchmarks.problem import INPUT_SETS
+from benchmarks.report import reason
 from benchmarks.with_fbgemm import describe, measure_torch, on_gpu
 
 __all__ = ["describe", "prepare_fbgemm"]
@@ -106,9 +106,8 @@ def _ways(problem: Problem, number: int) -> dict[str, Callable[..., torch.Tensor
     return ways.get(name, {})
 
 
-@functools.cache
 def _values(shape: Shape, spec: str, number: int, argument: int) -> torch.Tensor:
-    index = torch.arange(math.prod(shape.of(spec)), device="cuda")
+    index = torch.arange(math.prod(shape.of(spec)), device="cuda", dtype=torch.int32)
     values = on_gpu(pool())[place_in_pool(index, number, argument)].to(getattr(torch, shape.dtype))
     values = values.reshape(shape.of(spec))
     if values.ndim == 3 and spec.startswith("rows"):  # FBGEMM keeps the heads first in memory
@@ -116,36 +115,46 @@ def _values(shape: Shape, spec: str, number: int, argument: int) -> torch.Tensor
     return values.requires_grad_()
 
 
-def prepare_fbgemm(problem: Problem) -> list[Timed | str]:
-    ways = [_ways(problem, number) for number in range(INPUT_SETS)]
+def _caller(problem: Problem, way: str, measure: str) -> Callable[[int], list[torch.Tensor]]:
+    """Makes the inputs, and a function that returns the gradients, if any, and then the output."""
+    functions = [_ways(problem, number)[way] for number in range(INPUT_SETS)]
     sets = [
         [_values(problem.shape, spec, number, at) for at, spec in enumerate(problem.specs)]
         for number in range(INPUT_SETS)
     ]
-    gain = 1 / problem.shape.longest if problem.name == "jagged_attention" else 1
 
-    def call(way: str, measure: str, number: int) -> list[Any]:
+    def call(number: int) -> list[torch.Tensor]:
         *inputs, cotangent = sets[number % INPUT_SETS]
         with torch.set_grad_enabled(measure == "both"):
-            output = ways[number % INPUT_SETS][way](*inputs)
+            output = functions[number % INPUT_SETS](*inputs)
         if measure == "forward":
             return [output]
         return [*torch.autograd.grad(output, inputs, cotangent.detach(), allow_unused=True), output]
 
-    def checked(way: str, measure: str) -> Timed | str:
-        def read(at: int, span: slice) -> np.ndarray:
-            whole = torch.zeros_like(sets[0][at]) if results[at] is None else results[at]
-            return whole[span].detach().double().cpu().numpy()
+    return call
 
-        try:
-            results = call(way, measure, 0)
-            problem.check(read, measure == "both", gain)
-        except Exception as error:  # a kernel may be missing, lack a gradient or a type, or be wrong
-            return f"{way}, {measure}: {type(error).__name__}: {str(error).strip().splitlines()[0]:.120}"
-        return Timed(
-            way, measure, functools.partial(measure_torch, functools.partial(call, way, measure), 12)
+
+def _checked(problem: Problem, way: str, measure: str) -> Timed | str:
+    def read(at: int, span: slice) -> np.ndarray:
+        if results[at] is None:  # an input that is only there for its offsets
+            return np.zeros(span.stop - span.start)
+        return results[at][span].detach().double().cpu().numpy()
+
+    def run() -> dict[str, Any]:
+        return measure_torch(_caller(problem, way, measure), CALLS)
+
+    try:
+        results = _caller(problem, way, measure)(0)
+        problem.check(
+            read, measure == "both", 1 / problem.shape.longest if problem.name == "jagged_attention" else 1
         )
+    except Exception as error:  # a kernel may be missing, lack a gradient or a type, or be wrong
+        return f"{way}, {measure}: {reason(error)}"
+    return Timed(way, measure, run)
 
-    return [
-        checked(way, measure) for way in ways[0] for measure in ["forward", "both"][: 1 + problem.op.backward]
-    ]
+
+def prepare_fbgemm(problem: Problem) -> list[Timed | str]:
+    measures = ["forward", "both"] if problem.op.backward else ["forward"]
+    prepared = [_checked(problem, way, measure) for way in _ways(problem, 0) for measure in measures]
+    torch.cuda.empty_cache()
+    return prepared

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxembed as je
-from benchmarks.jagged.problem import CUT, Problem, Shape, Timed, place_in_pool, pool
+from benchmarks.jagged.problem import CALLS, CUT, Problem, Timed, place_in_pool, pool
 from benchmarks.problem import INPUT_SETS
 from benchmarks.with_jax import describe
 from jaxembed import ops
 from jaxembed.workloads.timing import measure_jax
 
 __all__ = ["describe", "prepare_cudnn", "prepare_jaxembed", "prepare_xla"]
-_CALLS = 30
 
 
 class _Layout(NamedTuple):
@@ -56,20 +55,17 @@ def _call(problem: Problem, layout: _Layout, inputs: list[Any], **options: Any) 
     return function(*inputs, longest, **options)
 
 
-@functools.cache
-def _values(shape: Shape, spec: str, number: int, argument: int) -> jax.Array:
-    return _draw(pool(), shape.of(spec), shape.dtype, number, argument)
-
-
 @jax.jit(static_argnums=(1, 2))
 def _draw(numbers: jax.Array, size: tuple[int, ...], dtype: str, number: int, argument: int) -> jax.Array:
     return numbers[place_in_pool(jnp.arange(math.prod(size)), number, argument)].astype(dtype).reshape(size)
 
 
 def input_sets(problem: Problem) -> list[tuple[_Layout, list[jax.Array], jax.Array]]:
-    shape, sets = problem.shape, []
+    shape, numbers, sets = problem.shape, jnp.asarray(pool()), []
     for number in range(INPUT_SETS):
-        *inputs, cotangent = (_values(shape, spec, number, at) for at, spec in enumerate(problem.specs))
+        *inputs, cotangent = (
+            _draw(numbers, shape.of(spec), shape.dtype, number, at) for at, spec in enumerate(problem.specs)
+        )
         layout = shape.offsets(number), shape.offsets(number, "blocks"), shape.indices(number)
         sets.append((_Layout(*(jnp.asarray(x, jnp.int32) for x in layout)), inputs, cotangent))
     return sets
@@ -103,32 +99,31 @@ def _timed(
     problem: Problem,
     way: str,
     forward: Callable[..., jax.Array],
-    sets: list[Any],
-    calls: int,
-    unpad: Any = None,
-) -> Iterator[Timed]:
-    for measure, function in functions(problem, forward).items():
-        results = [np.asarray(x if unpad is None else unpad(x)) for x in function(*sets[0])]
-        problem.check(
-            lambda at, span, results=results: results[at][span].astype(np.float64), len(results) > 1
-        )
+    make_sets: Callable[[Problem], list[Any]] = input_sets,
+    unpad: Callable[[jax.Array], jax.Array] = jnp.asarray,
+) -> list[Timed]:
+    def check(function: Callable[..., Any]) -> None:
+        results = [np.asarray(unpad(x)) for x in function(*make_sets(problem)[0])]
+        problem.check(lambda at, span: results[at][span].astype(np.float64), len(results) > 1)
 
-        def call(number: int, function: Any = function) -> Any:
-            return function(*sets[number % INPUT_SETS])
+    def run(function: Callable[..., Any]) -> dict[str, Any]:
+        sets = make_sets(problem)  # anew, as the card cannot hold those of every op at once
+        return measure_jax(lambda number: function(*sets[number % INPUT_SETS]), 3 if way == "xla" else CALLS)
 
-        yield Timed(way, measure, functools.partial(measure_jax, call, calls))
+    compiled = functions(problem, forward)
+    for function in compiled.values():
+        check(function)
+    return [Timed(way, measure, functools.partial(run, function)) for measure, function in compiled.items()]
 
 
 def prepare_jaxembed(problem: Problem) -> list[Timed]:
-    return list(_timed(problem, "default", through_jaxembed(problem), input_sets(problem), _CALLS))
+    return _timed(problem, "default", through_jaxembed(problem))
 
 
 def prepare_xla(problem: Problem) -> list[Timed]:
     if not problem.op.everywhere or problem.shape.dtype == "float32":
         return []
-    return list(
-        _timed(problem, "xla", through_jaxembed(problem, implementation="xla"), input_sets(problem), 3)
-    )
+    return _timed(problem, "xla", through_jaxembed(problem, implementation="xla"))
 
 
 def prepare_cudnn(problem: Problem) -> list[Timed | str]:
@@ -148,8 +143,10 @@ def prepare_cudnn(problem: Problem) -> list[Timed | str]:
     def unpad(x: jax.Array) -> jax.Array:
         return ops.dense_to_jagged(x[:, :, 0], problem.shape.offsets(0)).values
 
-    sets = [
-        (jnp.diff(layout.rows), *jax.tree.map(functools.partial(pad, layout.rows), (inputs, cotangent)))
-        for layout, inputs, cotangent in input_sets(problem)
-    ]
-    return list(_timed(problem, "cudnn", forward, sets, _CALLS, unpad))
+    def make_sets(problem: Problem) -> list[Any]:
+        return [
+            (jnp.diff(layout.rows), *jax.tree.map(functools.partial(pad, layout.rows), (inputs, cotangent)))
+            for layout, inputs, cotangent in input_sets(problem)
+        ]
+
+    return [*_timed(problem, "cudnn", forward, make_sets, unpad)]

@@ -31,12 +31,18 @@ def _keys_seen(
 
 
 @triton.jit
-def _scores(
-    products: tl.tensor, scale: float, bias: tl.tensor, place: tl.tensor, visible: tl.tensor
-) -> tl.tensor:
+def _in_bias(
+    row: tl.tensor, query: tl.tensor, key: tl.tensor, keys: tl.tensor, key_limit: int, TARGETS: tl.constexpr
+) -> tl.tuple:
+    """Places and their mask. With a bias, every row has `TARGETS` queries."""
+    return (row.to(tl.int64) * key_limit + key) * TARGETS + query, (key < keys) & (query < TARGETS)
+
+
+@triton.jit
+def _scores(products: tl.tensor, scale: float, bias: tl.tensor, places: tl.tuple) -> tl.tensor:
     scores = products * (scale * _LOG2_E)
     if bias is not None:
-        scores += tl.load(bias + place, visible, 0.0).to(tl.float32) * _LOG2_E
+        scores += tl.load(bias + places[0], places[1], 0.0).to(tl.float32) * _LOG2_E
     return scores
 
 
@@ -93,6 +99,7 @@ def attend_forward(
     HEADS: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
+    TARGETS: tl.constexpr,
     MASK: tl.constexpr,
     SILU: tl.constexpr,
     ARITHMETIC: tl.constexpr,
@@ -120,8 +127,8 @@ def attend_forward(
             key, other = at + tl.arange(0, WIDTH)[None, :], theirs + tl.cast(at, tl.int64) * HEADS
             k_tile = read(k + other * D, keys - at, D, HEADS * D, WIDTH, DEPTH)
             v_tile = read(v + other * DV, keys - at, DV, HEADS * DV, WIDTH, V_DEPTH)
-            place = (row.to(tl.int64) * key_limit + key) * query_limit + query
-            scores = _scores(dot(q_tile, tl.trans(k_tile), None, ARITHMETIC), scale, bias, place, key < seen)
+            places = _in_bias(row, query, key, keys, key_limit, TARGETS)
+            scores = _scores(dot(q_tile, tl.trans(k_tile), None, ARITHMETIC), scale, bias, places)
             if SILU:
                 weights = tl.where(key < seen, scores * (1 / _LOG2_E) * _sigmoid(scores), 0.0)
             else:
@@ -163,6 +170,7 @@ def attend_to_queries(
     HEADS: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
+    TARGETS: tl.constexpr,
     MASK: tl.constexpr,
     SILU: tl.constexpr,
     ARITHMETIC: tl.constexpr,
@@ -195,8 +203,8 @@ def attend_to_queries(
             key, other = at + tl.arange(0, WIDTH)[None, :], theirs + tl.cast(at, tl.int64) * HEADS
             k_tile = read(k + other * D, keys - at, D, HEADS * D, WIDTH, DEPTH)
             v_tile = read(v + other * DV, keys - at, DV, HEADS * DV, WIDTH, V_DEPTH)
-            place = (row.to(tl.int64) * key_limit + key) * query_limit + query
-            scores = _scores(dot(q_tile, tl.trans(k_tile), None, ARITHMETIC), scale, bias, place, key < seen)
+            places = _in_bias(row, query, key, keys, key_limit, TARGETS)
+            scores = _scores(dot(q_tile, tl.trans(k_tile), None, ARITHMETIC), scale, bias, places)
             for_weights = dot(given, tl.trans(v_tile), None, ARITHMETIC)
             _, gradient = _weights_and_gradient(
                 scores, for_weights, log_total, mean, key < seen, key >= query, MASK, SILU
@@ -230,6 +238,7 @@ def attend_to_keys(
     HEADS: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
+    TARGETS: tl.constexpr,
     MASK: tl.constexpr,
     SILU: tl.constexpr,
     ARITHMETIC: tl.constexpr,
@@ -262,14 +271,14 @@ def attend_to_keys(
             if not SILU:
                 log_total = tl.load(log_totals + other + across * HEADS, across < queries - at, 0.0)[None, :]
                 mean = tl.load(means + other + across * HEADS, across < queries - at, 0.0)[None, :]
-            place = (row.to(tl.int64) * key_limit + key) * query_limit + query
-            scores = _scores(dot(k_tile, tl.trans(q_tile), None, ARITHMETIC), scale, bias, place, visible)
+            places = _in_bias(row, query, key, keys, key_limit, TARGETS)
+            scores = _scores(dot(k_tile, tl.trans(q_tile), None, ARITHMETIC), scale, bias, places)
             for_weights = dot(v_tile, tl.trans(given), None, ARITHMETIC)
             weights, gradient = _weights_and_gradient(
                 scores, for_weights, log_total, mean, visible, key >= query, MASK, SILU
             )
             if bias is not None:
-                tl.store(for_bias + place, gradient * gain, visible)
+                tl.store(for_bias + places[0], gradient * gain, places[1])
             v_sums = dot(weights.to(given.dtype), given, v_sums, ARITHMETIC)
             k_sums = dot(gradient.to(q_tile.dtype), q_tile, k_sums, ARITHMETIC)
         write(for_k + mine * D, k_sums * (scale * gain), keys - first, length - first, D, HEADS * D)
@@ -310,6 +319,7 @@ def _run(
         HEADS=heads,
         D=dim,
         DV=v_dim,
+        TARGETS=0 if reads["bias"] is None else how.query_limit,
         MASK=how.mask,
         SILU=how.silu,
         ARITHMETIC=kind,

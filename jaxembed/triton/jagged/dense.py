@@ -29,9 +29,10 @@ def pad_rows(
     # A row is contiguous on both sides, so a program copies one run of elements from each of its rows.
     size = tl.cast(length, tl.int64) * WIDTH
     runs = tl.cdiv(size, RUN).to(tl.int32)
-    row = tl.program_id(0) // runs * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.program_id(0) // runs * ROWS + tl.arange(0, ROWS)
     at = (tl.program_id(0) % runs).to(tl.int64) * RUN + tl.arange(0, RUN)[None, :]
     start, count = bounds(offsets, tl.minimum(row, rows - 1), capacity)
+    row, start, count = row[:, None], start[:, None], count[:, None]
     live = at < tl.minimum(count, length).to(tl.int64) * WIDTH
     run = tl.where(live, tl.load(values + start * WIDTH + at, live), tl.load(fill))
     tl.store(output + row * size + at, run, (row < rows) & (at < size))
@@ -50,7 +51,7 @@ def unpad_rows(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    position = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    position = tl.program_id(0) * TILE + tl.arange(0, TILE)  # as a column, each load below would repeat
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     row = tl.zeros_like(position)
     for done in tl.static_range(ROUNDS):
@@ -58,6 +59,7 @@ def unpad_rows(
         row = tl.where(tl.load(offsets + probe) <= position, probe, row)
     along = position - tl.load(offsets + row)
     live = within(along, length) & (position < tl.load(offsets + row + 1))
+    position, row, along, live = position[:, None], row[:, None], along[:, None], live[:, None]
     tile = tl.load(dense + (row.to(tl.int64) * length + along) * WIDTH + column, live & (column < WIDTH), 0)
     tl.store(output + position.to(tl.int64) * WIDTH + column, tile, (position < capacity) & (column < WIDTH))
 

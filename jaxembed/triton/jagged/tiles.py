@@ -53,8 +53,8 @@ def find_tile(
         row = tl.max(tl.where(within(probe, rows) & (number <= tile), probe, row))
         step = step // _PROBES
     start, length = bounds(offsets, row, capacity)
-    index = tile - row - start // TILE
-    return row, start, length, tl.where(index < 0, length, tl.minimum(index * TILE, length)).to(tl.int32)
+    index, count = tile - row - start.to(tl.int32) // TILE, tl.cdiv(length, TILE)
+    return row, start, length, tl.where(within(index, count), index, count) * TILE
 
 
 @triton.jit

@@ -48,7 +48,7 @@ def for_softmax(mean: float, dim: int, itemsize: int) -> Tile:
 
 
 def for_block_softmax(transposed: bool) -> Tile:
-    return Tile(32, 64) if transposed else Tile(128, 16)
+    return Tile(32, 64) if transposed else Tile(64, 8, warps=2)
 
 
 def parts_per_row(programs: int, mean: float) -> int:
@@ -71,19 +71,21 @@ def for_times_dense(mean: float, k: int, m: int, arithmetic: str | None) -> Tile
 def for_outer_sums(mean: float, k: int, m: int, arithmetic: str | None) -> Tile:
     if arithmetic:
         return _for_float32(k, m, arithmetic)
-    return Tile(side(k, 128), side(m, 128), side(mean, 32), 8 if min(k, m) > 64 else 4, 4)
+    return Tile(side(k, 128), side(m, 64), side(mean, 64), stages=3)
 
 
 def for_to_blocks(mean: float, k: int, arithmetic: str | None) -> Tile:
     if arithmetic == "ieee":
         return _for_float32(mean, 64, arithmetic)
-    return Tile(side(mean, 64), side(mean, 32 if arithmetic else 64), side(k, 128), stages=2)
+    return Tile(
+        side(mean, 64), side(mean, 32 if arithmetic else 64), side(k, 128), stages=2 if arithmetic else 3
+    )
 
 
 def for_blocks_times(mean: float, m: int, arithmetic: str | None) -> Tile:
     if arithmetic:
         return _for_float32(mean, m, arithmetic)
-    return Tile(side(mean, 64), side(m, 128), side(mean, 64), stages=2)
+    return Tile(side(mean, 64), side(m, 128), side(mean, 32), stages=3)
 
 
 def for_attention(kernel: str, mean: float, dim: int, arithmetic: str | None) -> Tile:
@@ -92,4 +94,4 @@ def for_attention(kernel: str, mean: float, dim: int, arithmetic: str | None) ->
         return Tile(16, 16)
     if arithmetic or dim > 128:
         return Tile(side(mean, 32), side(mean, 32))
-    return Tile(side(mean, 64), side(mean, 64), stages=2)
+    return Tile(side(mean, 64), side(mean, 32), stages=3)
