@@ -239,6 +239,9 @@ CASES = {
 }
 
 
+WITH_KERNELS = [name for name, case in CASES.items() if case.has_kernel]
+
+
 def draw(case, sizes, dtype, rng):
     """The values, with NaN for padding, and the offsets, or None for an array."""
     values, offsets = [], []
