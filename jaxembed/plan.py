@@ -109,3 +109,14 @@ class Attention(NamedTuple):
     mask: Literal["none", "causal", "upper"]  # "upper" drops earlier keys after the softmax, as FBGEMM does
     silu: bool  # in place of softmax
     precision: Any
+
+
+class Squares(NamedTuple):
+    """Flat square blocks that all lie within their buffer."""
+
+    lines: jax.Array  # [blocks + 1]: the running total of their sides
+    offsets: jax.Array
+
+    def most_lines(self, capacity: int) -> int:
+        """Blocks have the most lines when they are of one size."""
+        return min(math.isqrt(capacity * (len(self.lines) - 1)), capacity)

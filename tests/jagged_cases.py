@@ -161,23 +161,20 @@ CASES = {
     ),
     "pad blocks": Case(
         "xx:",
-        lambda s, i, x: ops.jagged2_to_padded_dense(x, s.n, 7),
+        lambda s, i, x: ops.jagged2_to_padded_dense(x, s.n, 7, implementation=i),
         lambda s, x: fit(square(x), s.n, s.n, fill=7),
-        False,
     ),
     "mask blocks": Case(
         "xx:",
         lambda s, i, x: ops.jagged_dense_elementwise_mul_jagged_out(
-            x, np.tri(50, 30, dtype=x.values.dtype), s.n
+            x, np.tri(50, 30, dtype=x.values.dtype), s.n, implementation=i
         ),
         lambda s, x: square(x) * fit(np.tri(50, 30)[: s.n, : s.n], *square(x).shape),
-        False,
     ),
     "differences": Case(
         "x:",
-        lambda s, i, x: ops.jagged_self_substraction_jagged_out(x, s.n, room(s, "xx")),
+        lambda s, i, x: ops.jagged_self_substraction_jagged_out(x, s.n, room(s, "xx"), implementation=i),
         lambda s, x: fit((x[:-1, None] - x[1:])[: s.n, : s.n], len(x[1:]), len(x[1:])),
-        False,
     ),
     "times dense": Case(
         "x:k :k,m",

@@ -1,4 +1,4 @@
-"""Lowers training steps for an H100 with the default implementation, and prints their numbers of kernels.
+"""Lowers training steps and jagged ops for an H100, and prints how many kernels each step has.
 
 `test_implementations.py` runs this in a process of its own, because Triton either interprets or compiles.
 """
@@ -8,7 +8,9 @@ import json
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jagged_cases import CASES, Sizes, call, draw, value_and_gradients
 
 import jaxembed as je
 
@@ -28,6 +30,15 @@ def count_kernels(dim, dtype, rule, pooling, ids_per_bag, weighted=False, lookup
 
     traced = jax.jit(step).trace(params, jax.eval_shape(tx.init, params), ids)
     return traced.lower(lowering_platforms=("cuda",)).as_text().count("@triton_kernel_call")
+
+
+def lower_jagged(name, dtype):
+    case, sizes = CASES[name], Sizes(x=(100, 200), y=(150, 50), k=32, m=16)
+    values, offsets = draw(case, sizes, dtype, np.random.default_rng(0))
+    output, _ = jax.eval_shape(functools.partial(call, case, sizes, None), values, offsets)
+    jax.jit(value_and_gradients(case, sizes, "triton")).trace(values, offsets, output).lower(
+        lowering_platforms=("cuda",)
+    )
 
 
 def sequence(*arguments):
@@ -54,4 +65,7 @@ if __name__ == "__main__":
         count_kernels(128, jnp.float32, counting, "mean", 1, lookup=variable),
         count_kernels(24, jnp.float32, je.optim.with_state_dtype(lazy), "sum", 4, lookup=variable),
     ]
+    for name in ("pad", "sum", "softmax", "block softmax", "mask blocks", "to blocks", "dense attention"):
+        lower_jagged(name, "bfloat16")
+    lower_jagged("times dense", "float32")
     print(json.dumps(counts))

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import pathlib
 import subprocess
+import types
 import warnings
 
 import jax
@@ -25,6 +26,19 @@ KERNELS = {
     "update_chunks",
     "fold_heads",
     "finish_runs",
+    "pad_rows",
+    "unpad_rows",
+    "reduce_rows",
+    "normalise_rows",
+    "normalise_blocks",
+    "fill_blocks",
+    "multiply_by_dense",
+    "multiply_into_dense",
+    "multiply_by_blocks",
+    "multiply_into_blocks",
+    "attend_forward",
+    "attend_to_queries",
+    "attend_to_keys",
 }
 
 
@@ -89,7 +103,15 @@ def test_kernels_compile_for_an_h100(tmp_path):
     )
     for source in sources:
         assert "atom." not in source.read_text()
-        subprocess.run([ptxas, "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"], check=True)
+        subprocess.run([ptxas, "-O0", "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"], check=True)
+
+
+def test_a_kernel_whose_buffers_would_be_mixed_up_is_refused():
+    launch = pytest.importorskip("jaxembed.triton.launch").launch
+    kernel = types.SimpleNamespace(__name__="kernel", arg_names=["new", "updated"])
+    writes = {"new": jax.ShapeDtypeStruct((1,), "float32"), "updated": np.ones(1)}
+    with pytest.raises(TypeError, match="after its other arguments"):
+        launch(kernel, 1, reads={}, writes=writes, warps=1)
 
 
 @pytest.mark.gpu

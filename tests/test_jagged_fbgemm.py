@@ -68,11 +68,13 @@ WITH_KERNELS = {
     "keyed select": lambda x, **how: ops.keyed_jagged_index_select_dim1(
         keyed(x), [1, 0, 0], capacity=19, **how
     ),
+    "pad blocks": lambda x, **how: ops.jagged2_to_padded_dense(blocks(x), WHOLE, 1.5, **how),
+    "mask blocks": lambda x, m, **how: ops.jagged_dense_elementwise_mul_jagged_out(
+        blocks(x), m, WHOLE, **how
+    ),
+    "differences": lambda x, **how: ops.jagged_self_substraction_jagged_out(rows(x), WHOLE, 29, **how),
 }
 WITHOUT_KERNELS = {
-    "pad blocks": lambda x: ops.jagged2_to_padded_dense(blocks(x), WHOLE, 1.5),
-    "mask blocks": lambda x, m: ops.jagged_dense_elementwise_mul_jagged_out(blocks(x), m, WHOLE),
-    "differences": lambda x: ops.jagged_self_substraction_jagged_out(rows(x), WHOLE, 29),
     "slice": lambda x: ops.jagged_slice(rows(x), [1, 0, 2, 1], 3, 5),
     "in front": lambda a, x: ops.dense_jagged_cat_jagged_out(a, rows(x)),
     "truncate": lambda x: ops.jagged_1d_to_truncated_values(rows(x), 2, 5),

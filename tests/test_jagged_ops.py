@@ -67,7 +67,8 @@ def test_empty_inputs_give_the_right_shapes(sizes):
 
 
 @pytest.mark.parametrize(
-    "name", ["pad", "softmax", "max", "times dense", "to blocks", "block softmax", "causal attention"]
+    "name",
+    ["pad", "softmax", "max", "times dense", "to blocks", "block softmax", "differences", "causal attention"],
 )
 def test_any_offsets_stay_inside_the_buffers(implementation, name):
     """The interpreter checks every access. Valid offsets with only empty rows must give zeros."""
@@ -194,6 +195,13 @@ def test_the_mask_matrix_has_a_gradient():
     blocks = je.Jagged(np.array([1, 2, 3, 4, 5, np.nan], "f"), [0, 4, 5])
     gradient = jax.grad(lambda m: ops.jagged_dense_elementwise_mul_jagged_out(blocks, m).values.sum())
     assert gradient(jnp.ones((3, 2))).tolist() == [[6, 2], [3, 4], [0, 0]]
+
+
+def test_integer_times_are_subtracted_exactly(implementation):
+    times = je.Jagged.from_lists([[1_700_000_000, 1_700_000_001, 1_700_000_003]])
+    assert ops.jagged_self_substraction_jagged_out(times, implementation=implementation).to_lists() == [
+        [-1, -3, 0, -2]
+    ]
 
 
 def test_blocks_keep_their_true_stride_when_cut(implementation):

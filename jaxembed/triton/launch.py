@@ -31,18 +31,23 @@ def launch(
       grid: how many programs to run.
       reads: arrays, numbers, or None.
       writes: a `ShapeDtypeStruct` for a new, uninitialised buffer; an array, or a tuple of them,
-        to update in place.
+        to update in place; or None.
       warps: per program.
       stages: how many rounds of a loop's loads are in flight.
       constants: the `tl.constexpr` arguments.
     """
     grid = (grid,) if isinstance(grid, int) else grid
-    constants |= {name: None for name, x in reads.items() if x is None}
+    constants |= {name: None for name, x in {**reads, **writes}.items() if x is None}
     reads = {name: x for name, x in reads.items() if x is not None}
+    given = [name for name in kernel.arg_names if name not in constants]
+    new = [name for name in given if isinstance(writes.get(name), jax.ShapeDtypeStruct)]
+    if given[len(given) - len(new) :] != new:  # on a GPU, the buffers would be mixed up without an error
+        raise TypeError(f"{kernel.__name__} must take its new buffers, {new}, after its other arguments.")
     if triton_is_interpreted():
         return _interpret(kernel, grid, reads, writes, constants)
-    new = [name for name in kernel.arg_names if isinstance(writes.get(name), jax.ShapeDtypeStruct)]
-    refs = {name: jax.tree.map(jax.new_ref, x) for name, x in writes.items() if name not in new}
+    refs = {
+        name: jax.tree.map(jax.new_ref, x) for name, x in writes.items() if name not in new and x is not None
+    }
     outputs = triton_call(
         kernel=kernel,
         out_type=[writes[name] for name in new],
@@ -56,7 +61,7 @@ def launch(
         **constants,
     )
     results = dict(zip(new, outputs, strict=True)) | jax.tree.map(jax.freeze, refs)
-    return [results[name] for name in writes]
+    return [results.get(name) for name in writes]
 
 
 def _interpret(
@@ -78,9 +83,9 @@ def _interpret(
         }
         with _INTERPRETER, np.errstate(all="ignore"):
             kernel[grid](**pointers_to(buffers), **numbers, **constants)
-        return [buffers[name] for name in writes]
+        return [buffers.get(name) for name in writes]
 
-    arrays = {name: x for name, x in {**reads, **writes}.items() if name not in numbers and name not in new}
+    arrays = {name: x for name, x in {**reads, **writes}.items() if name not in {*numbers, *new, *constants}}
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), list(writes.values()))
     return jax.pure_callback(on_host, types, arrays)
 

@@ -1,75 +1,42 @@
 """Element-wise ops on flat blocks, which FBGEMM calls "jagged2": each row is a square matrix, flattened."""
 
-from typing import Any, NamedTuple, Self
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxembed import packing
+from jaxembed import implementations, packing
 from jaxembed.jagged import Jagged
+from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.dense import as_fill
 from jaxembed.ops.jagged.select import take_repeatedly
 from jaxembed.packing import Capacity
+from jaxembed.plan import Squares
 
 
-class Squares(NamedTuple):
-    """Square blocks that all lie within their buffer."""
-
-    lines: jax.Array  # [blocks + 1]: the running total of their sides
-    offsets: jax.Array
-
-    @classmethod
-    def of(cls, blocks: Jagged) -> Self:
-        """A block that an overflow cut short counts as padding."""
-        checks.check_jagged("blocks", blocks, "[capacity]")
-        if not packing.is_traced(blocks.offsets):
-            sizes = layout.lengths_of(blocks)
-            if (wrong := np.sqrt(sizes) % 1 != 0).any():
-                raise ValueError(
-                    f"Row {wrong.argmax()} of `blocks` has {sizes[wrong.argmax()]} values, which is not a "
-                    "square; "
-                    "pass flat L by L blocks."
-                )
-        return cls(*_squares(blocks.offsets, blocks.capacity))
-
-    @property
-    def sides(self) -> jax.Array:
-        return jnp.diff(self.lines)
-
-    def locate(self, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-        """For each position its block, its row and column there, and whether it is in a block at all."""
-        block, along, inside = layout.locate(self.offsets, capacity)
-        side = jnp.maximum(layout.take(self.sides, block), 1)
-        return block, jax.lax.div(along, side), jax.lax.rem(along, side), inside
-
-
-@jax.jit(static_argnums=1)
-def _squares(offsets: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
-    sizes = jnp.where(offsets[1:] <= capacity, jnp.maximum(jnp.diff(offsets), 0), 0)
-    sides = jnp.round(jnp.sqrt(sizes.astype(jnp.float32))).astype(jnp.int32)
-    lines, areas = jnp.cumulative_sum(jnp.stack([sides, sides * sides]), axis=1, include_initial=True)
-    return lines, offsets[0] + areas
-
-
-def jagged2_to_padded_dense(blocks: Jagged, max_length: int, padding_value: Any = 0) -> jax.Array:
+def jagged2_to_padded_dense(
+    blocks: Jagged, max_length: int, padding_value: Any = 0, *, implementation: str | None = None
+) -> jax.Array:
     """Cuts or pads each square block, giving `[blocks, max_length, max_length]`.
 
     >>> jagged2_to_padded_dense(Jagged.from_lists([[1, 2, 3, 4], [5]]), 2).tolist()
     [[[1, 2], [3, 4]], [[5, 0], [0, 0]]]
     """
-    squares, fill = Squares.of(blocks), as_fill(padding_value, blocks.values.dtype)
-    across = jnp.arange(packing.whole_number("max_length", max_length, 0))
-    down, side = across[:, None], squares.sides[:, None, None]
-    live = (down < side) & (across < side)
-    return layout.where(
-        live, layout.take(blocks.values, squares.offsets[:-1, None, None] + down * side + across, live), fill
-    )
+    implementations.check_name(implementation)
+    squares, fill = squares_of(blocks), as_fill(padding_value, blocks.values.dtype)
+    length = packing.whole_number("max_length", max_length, 0)
+    if layout.is_empty(blocks.offsets, blocks.capacity, length):
+        return jnp.full((checks.row_count(blocks), length, length), fill)
+    padded = _pad(length, blocks.capacity, implementation, *layout.operands(blocks.values, squares))
+    return layout.where(_in_padded(squares, length)[1], padded, fill)
 
 
 def jagged_dense_elementwise_mul_jagged_out(
-    blocks: Jagged, matrix: Any, max_length: int | None = None
+    blocks: Jagged, matrix: Any, max_length: int | None = None, *, implementation: str | None = None
 ) -> Jagged:
     """Multiplies each square block by the top-left corner of one `matrix`, such as a mask.
 
@@ -80,18 +47,23 @@ def jagged_dense_elementwise_mul_jagged_out(
     >>> jagged_dense_elementwise_mul_jagged_out(blocks, [[1, 0], [1, 1]]).to_lists()
     [[1, 0, 3, 4], [5]]
     """
-    squares, limit = Squares.of(blocks), checks.as_limit(max_length)
-    matrix = checks.as_dense("matrix", matrix)
+    implementations.check_name(implementation)
+    squares, limit, matrix = (
+        squares_of(blocks),
+        checks.as_limit(max_length),
+        checks.as_dense("matrix", matrix),
+    )
     checks.check_shape("matrix", matrix, "height", "width")
-    matrix = matrix[:limit, :limit]
-    _, down, across, inside = squares.locate(blocks.capacity)
-    live = inside & (down < len(matrix)) & (across < matrix.shape[1])
-    factors = take_repeatedly(matrix.ravel(), down * matrix.shape[1] + across, live, None)
-    return layout.packed(layout.where(live, blocks.values) * factors, blocks.offsets)
+    dtype = jnp.result_type(blocks.values, matrix)
+    dense, factors = matrix[None, :limit, :limit].astype(dtype), blocks.values.astype(dtype)
+    if layout.is_empty(blocks.offsets, factors.size, dense.size):
+        return layout.packed(jnp.zeros_like(factors), blocks.offsets)
+    values = _corners(blocks.capacity, implementation, *layout.operands(dense, factors, squares))
+    return layout.packed(values, blocks.offsets)
 
 
 def jagged_self_substraction_jagged_out(
-    x: Jagged, max_length: int | None = None, capacity: Capacity = None
+    x: Jagged, max_length: int | None = None, capacity: Capacity = None, *, implementation: str | None = None
 ) -> Jagged:
     """Differences within each row, as between the times of events. The spelling is FBGEMM's.
 
@@ -101,16 +73,122 @@ def jagged_self_substraction_jagged_out(
       x: one-dimensional values.
       max_length: outside the top-left `max_length` by `max_length`, a block is zero.
       capacity: of the result. Required under `jit`, where `offsets[-1] > capacity` reports an overflow.
+      implementation: "xla" or "triton"; None picks the fastest that can run.
 
     >>> jagged_self_substraction_jagged_out(Jagged.from_lists([[1, 10, 100], [5]])).to_lists()
     [[-9, -99, 0, -90], []]
     """
+    implementations.check_name(implementation)
     checks.check_jagged("x", x, "[capacity]")
     limit, lengths = checks.as_limit(max_length), layout.lengths_of(x)
     sides = lengths - (lengths > 0)
     offsets, size = layout.lay_out(layout.areas(sides, sides), capacity)
-    squares = Squares(jnp.cumulative_sum(jnp.asarray(sides), include_initial=True), offsets)
-    block, down, across, inside = squares.locate(size)
-    start, live = jnp.asarray(x.offsets)[block], inside & (down < limit) & (across < limit)
-    first, second = (take_repeatedly(x.values, start + at, live, None) for at in (down, across + 1))
-    return layout.packed(first - second, offsets, x)
+    if layout.is_empty(offsets, x.capacity, size):
+        return layout.packed(jnp.zeros(size, x.values.dtype), offsets, x)
+    arrays = layout.operands(x.values, x.offsets, _squares(offsets, size))
+    return layout.packed(_differences(size, limit, implementation, *arrays), offsets, x)
+
+
+def squares_of(blocks: Jagged) -> Squares:
+    checks.check_jagged("blocks", blocks, "[capacity]")
+    if not packing.is_traced(blocks.offsets):
+        sizes = layout.lengths_of(blocks)
+        if (wrong := np.sqrt(sizes) % 1 != 0).any():
+            raise ValueError(
+                f"Row {wrong.argmax()} of `blocks` has {sizes[wrong.argmax()]} values, which is not a "
+                "square; pass flat L by L blocks."
+            )
+    return _squares(blocks.offsets, blocks.capacity)
+
+
+@jax.jit(static_argnums=1)
+def _squares(offsets: jax.Array, capacity: int) -> Squares:
+    """A block that an overflow cut short becomes padding."""
+    sizes = jnp.where(offsets[1:] <= capacity, jnp.maximum(jnp.diff(offsets), 0), 0)
+    sides = jnp.round(jnp.sqrt(sizes.astype(jnp.float32))).astype(jnp.int32)
+    lines, areas = jnp.cumulative_sum(jnp.stack([sides, sides * sides]), axis=1, include_initial=True)
+    return Squares(lines, offsets[0] + areas)
+
+
+def locate_elements(squares: Squares, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """For each position its block, its row and column there, and whether it is in a block at all."""
+    block, along, inside = layout.locate(squares.offsets, capacity)
+    side = jnp.maximum(layout.take(jnp.diff(squares.lines), block), 1)
+    return block, lax.div(along, side), lax.rem(along, side), inside
+
+
+def _in_padded(squares: Squares, length: int) -> tuple[jax.Array, jax.Array]:
+    """For each element of the padded blocks, its position in the flat ones, and whether it has one."""
+    across, side = jnp.arange(length), jnp.diff(squares.lines)[:, None, None]
+    down = across[:, None]
+    return squares.offsets[:-1, None, None] + down * side + across, (down < side) & (across < side)
+
+
+@op("jagged.squares")
+def corners(dense: jax.Array, factors: jax.Array | None, squares: Squares, *, capacity: int) -> jax.Array:
+    """Each block's corner of `dense`, which has a matrix for each or one for all, times any `factors`."""
+    count, height, width = dense.shape
+    block, down, across, inside = locate_elements(squares, capacity)
+    live = inside & (down < height) & (across < width)
+    if count == 1:
+        values = take_repeatedly(dense.ravel(), down * width + across, live, None)
+    else:
+        values = layout.where(live, dense.at[block, down, across].get(mode="fill", fill_value=0))
+    return values if factors is None else values * layout.where(live, factors)
+
+
+@op("jagged.squares")
+def differences(
+    x: jax.Array, offsets: jax.Array, squares: Squares, *, capacity: int, limit: int
+) -> jax.Array:
+    block, down, across, inside = locate_elements(squares, capacity)
+    live = inside & (down < limit) & (across < limit)
+    first, second = (take_repeatedly(x, offsets[block] + at, live, None) for at in (down, across + 1))
+    return first - second
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _pad(
+    length: int, capacity: int, implementation: str | None, values: jax.Array, squares: Squares
+) -> jax.Array:
+    return layout.take(values, *_in_padded(squares, length))
+
+
+def _pad_backward(
+    _: int, capacity: int, implementation: str | None, squares: Squares, given: jax.Array
+) -> Any:
+    return _corners(capacity, implementation, given, None, squares), None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _corners(capacity: int, implementation: str | None, *arrays: Any) -> jax.Array:
+    return corners(*arrays, capacity=capacity, implementation=implementation)
+
+
+def _corners_backward(capacity: int, implementation: str | None, saved: Any, given: jax.Array) -> Any:
+    dense, factors, squares = saved
+    (for_dense,) = jax.vjp(lambda x: corners.xla(x, factors, squares, capacity=capacity), dense)[1](given)
+    return (
+        for_dense,
+        None if factors is None else _corners(capacity, implementation, dense, given, squares),
+        None,
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _differences(capacity: int, limit: int, implementation: str | None, *arrays: Any) -> jax.Array:
+    return differences(*arrays, capacity=capacity, limit=limit, implementation=implementation)
+
+
+def _differences_backward(capacity: int, limit: int, _: str | None, saved: Any, given: jax.Array) -> Any:
+    x, *rest = saved
+    return (
+        *jax.vjp(lambda x: differences.xla(x, *rest, capacity=capacity, limit=limit), x)[1](given),
+        None,
+        None,
+    )
+
+
+_pad.defvjp(lambda *arguments: (_pad(*arguments), arguments[-1]), _pad_backward)
+_corners.defvjp(lambda *arguments: (_corners(*arguments), arguments[2:]), _corners_backward)
+_differences.defvjp(lambda *arguments: (_differences(*arguments), arguments[3:]), _differences_backward)

@@ -16,6 +16,8 @@ from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.tiles import Rows
 from jaxembed.packing import Capacity
 
+_FUSED = "xla"  # for arithmetic: XLA fuses it with the copy, which beats a kernel and a second pass
+
 
 def jagged_to_padded_dense(
     x: Jagged | KeyedJagged,
@@ -106,7 +108,7 @@ def jagged_dense_elementwise_add(
     dense, levels = _paired("dense", x, dense, outer_offsets)
     lengths = dense.shape[1 : len(levels) + 1]
     return dense + jagged_to_padded_dense(
-        x, lengths, outer_offsets=outer_offsets, implementation=implementation
+        x, lengths, outer_offsets=outer_offsets, implementation=implementation or _FUSED
     )
 
 
@@ -122,7 +124,7 @@ def jagged_dense_elementwise_add_jagged_output(
     if not dense:
         raise TypeError("`dense` is missing; pass one or more [rows, width, ...] arrays after `x`.")
     pairs = [_paired("dense", x, array, outer_offsets) for array in dense]
-    terms = [_unpad_levels(*pair, x.capacity, implementation) for pair in pairs]
+    terms = [_unpad_levels(*pair, x.capacity, implementation or _FUSED) for pair in pairs]
     return layout.packed(sum(terms, layout.without_padding(x)), x.offsets)
 
 
@@ -134,7 +136,7 @@ def jagged_dense_elementwise_mul(
     >>> jagged_dense_elementwise_mul(Jagged.from_lists([[1], [2, 3, 4]]), [[10, 20], [30, 40]]).to_lists()
     [[10], [60, 120, 0]]
     """
-    factors = _unpad_levels(*_paired("dense", x, dense, outer_offsets), x.capacity, implementation)
+    factors = _unpad_levels(*_paired("dense", x, dense, outer_offsets), x.capacity, implementation or _FUSED)
     return layout.packed(layout.without_padding(x) * factors, x.offsets)
 
 

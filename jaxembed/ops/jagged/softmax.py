@@ -1,7 +1,6 @@
 """Softmax along jagged rows, and along the lines of flat blocks."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +10,9 @@ from jaxembed import implementations
 from jaxembed.jagged import Jagged
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
-from jaxembed.ops.jagged.blocks import Squares
+from jaxembed.ops.jagged.blocks import locate_elements, squares_of
 from jaxembed.ops.jagged.reduce import row_totals, spread
+from jaxembed.plan import Squares
 
 
 def jagged_softmax(x: Jagged, max_length: int | None = None, *, implementation: str | None = None) -> Jagged:
@@ -46,7 +46,7 @@ def jagged2_softmax(
     >>> jagged2_softmax(Jagged.from_lists([[1.0, 1.0, 7.0, 7.0], [3.0]])).to_lists()
     [[0.5, 0.5, 0.5, 0.5], [1.0]]
     """
-    squares = Squares.of(blocks)
+    squares = squares_of(blocks)
     (values,) = checks.as_floats(blocks=blocks.values)
     how = _How(checks.as_limit(max_length), bool(transpose), implementation)
     return layout.packed(_apply(how, values, squares), blocks.offsets)
@@ -63,11 +63,6 @@ def _apply(how: _How, x: jax.Array, rows: Any) -> jax.Array:
     if layout.is_empty(jax.tree.leaves(rows)[0], x.size, how.limit):
         return jnp.zeros_like(x)
     return _softmax(how, *layout.operands(x, rows))
-
-
-def _most_lines(offsets: jax.Array, capacity: int) -> int:
-    """Square blocks have the most lines when they are of one size."""
-    return min(math.isqrt(capacity * (len(offsets) - 1)), capacity)
 
 
 def _normalise(x: jax.Array, cotangent: jax.Array | None, offsets: jax.Array, live: jax.Array) -> jax.Array:
@@ -103,10 +98,11 @@ class _Lines(NamedTuple):
 
     @classmethod
     def of(cls, squares: Squares, capacity: int, limit: int, transposed: bool) -> "_Lines":
-        block, line, exists = layout.locate(squares.lines, _most_lines(squares.lines, capacity) + 1)
-        starts = squares.offsets[block] + line * squares.sides[block]
-        block, down, across, inside = squares.locate(capacity)
-        order = squares.offsets[block] + across * squares.sides[block] + down if transposed else None
+        block, line, exists = layout.locate(squares.lines, squares.most_lines(capacity) + 1)
+        sides = jnp.diff(squares.lines)
+        starts = squares.offsets[block] + line * sides[block]
+        block, down, across, inside = locate_elements(squares, capacity)
+        order = squares.offsets[block] + across * sides[block] + down if transposed else None
         return cls(
             jnp.where(exists, starts, squares.offsets[-1]), inside & (down < limit) & (across < limit), order
         )
@@ -120,14 +116,12 @@ class _Lines(NamedTuple):
 def softmax_of_blocks(
     x: jax.Array,
     cotangent: jax.Array | None,
-    offsets: jax.Array,
-    block_offsets: jax.Array,
+    squares: Squares,
     *,
-    lines: int,
     limit: int,
     transposed: bool,
 ) -> jax.Array:
-    rows = _Lines.of(Squares(offsets, block_offsets), len(x), limit, transposed)
+    rows = _Lines.of(squares, len(x), limit, transposed)
     x, cotangent = jax.tree.map(rows.arrange, (x, cotangent))
     return rows.arrange(_normalise(x, cotangent, rows.offsets, rows.live))
 
@@ -136,8 +130,7 @@ def _run(how: _How, x: jax.Array, cotangent: jax.Array | None, rows: Any) -> jax
     options: Any = {"limit": how.limit, "implementation": how.implementation}
     if how.transposed is None:
         return softmax_of_rows(x, cotangent, rows, **options)
-    lines = _most_lines(rows.lines, len(x))
-    return softmax_of_blocks(x, cotangent, *rows, lines=lines, transposed=how.transposed, **options)
+    return softmax_of_blocks(x, cotangent, rows, transposed=how.transposed, **options)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -232,9 +232,9 @@ def attend_to_keys(
     key_limit: int,
     scale: float,
     gain: float,
+    for_bias: tl.tensor,
     for_k: tl.tensor,
     for_v: tl.tensor,
-    for_bias: tl.tensor,
     HEADS: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -301,7 +301,14 @@ def _run(
             f"but got {heads} of dim {max(dim, v_dim)}."
         )
     kind = arithmetic(reads["q"].dtype, how.precision)
-    tile = tuning.for_attention(kernel.__name__, mine[1] / (len(mine[0]) - 1), max(dim, v_dim), kind)
+    means = [capacity / (len(offsets) - 1) for offsets, capacity in (mine, theirs)]
+    tile = tuning.for_attention(
+        means[0],
+        means[1],
+        dim=max(dim, v_dim),
+        arithmetic=kind,
+        light=kernel is attend_forward and reads["bias"] is None,
+    )
     return launch(
         kernel,
         (tile_count(*mine, tile.height), heads),
@@ -366,14 +373,12 @@ def attention_gradient(
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
     queries, keys = (q_offsets, len(q)), (k_offsets, len(k))
     reads = {"q": q, "k": k, "v": v, "bias": bias, "log_totals": log_totals, "cotangent": cotangent}
-    writes = {"for_q": _like(q), "means": _like(log_totals)}
+    writes: dict[str, Any] = {"for_q": _like(q), "means": _like(log_totals)}
     for_q, means = _run(attend_to_queries, how, queries, keys, reads | {"output": output}, writes)
-    writes = {"for_k": _like(k), "for_v": _like(v)}
-    for_bias = {"for_bias": None if bias is None else jnp.zeros_like(bias)}
-    if bias is None:
-        for_k, for_v = _run(attend_to_keys, how, keys, queries, reads | for_bias | {"means": means}, writes)
-        return for_q, for_k, for_v, None
-    for_k, for_v, filled = _run(
-        attend_to_keys, how, keys, queries, reads | {"means": means}, writes | for_bias
-    )
-    return for_q, for_k, for_v, filled
+    writes = {
+        "for_k": _like(k),
+        "for_v": _like(v),
+        "for_bias": None if bias is None else jnp.zeros_like(bias),
+    }
+    for_k, for_v, for_bias = _run(attend_to_keys, how, keys, queries, reads | {"means": means}, writes)
+    return for_q, for_k, for_v, for_bias

@@ -64,15 +64,15 @@ def unpad_rows(
     tl.store(output + position.to(tl.int64) * WIDTH + column, tile, (position < capacity) & (column < WIDTH))
 
 
-def _check_type(dtype: Any) -> None:
+def check_number(dtype: Any) -> None:
     if dtype.kind not in "iuf" and dtype != jnp.bfloat16:
         raise NotImplementedError(
-            f"the Triton kernel copies integers and floats of 8 bits up, but got {dtype}."
+            f"the Triton kernel takes integers and floats of 16 bits up, but got {dtype}."
         )
 
 
 def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length: int) -> jax.Array:
-    _check_type(values.dtype)
+    check_number(values.dtype)
     (capacity, width), rows = values.shape, len(offsets) - 1
     tile = tuning.for_copying(length * width, values.dtype.itemsize)
     return launch(
@@ -95,9 +95,9 @@ def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length:
 
 
 def from_padded(dense: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.Array:
-    _check_type(dense.dtype)
+    check_number(dense.dtype)
     rows, length, width = dense.shape
-    tile = tuning.for_searching(width, dense.dtype.itemsize)
+    tile = tuning.for_copying(width, dense.dtype.itemsize)
     return launch(
         unpad_rows,
         (triton.cdiv(capacity, tile.height), triton.cdiv(width, tile.width)),

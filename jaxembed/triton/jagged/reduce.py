@@ -51,7 +51,7 @@ def reduce_rows(
 def row_totals(x: jax.Array, offsets: jax.Array, *, maximum: bool) -> jax.Array:
     check_float(x.dtype)
     (capacity, dim), rows = x.shape, len(offsets) - 1
-    tile = tuning.for_softmax(capacity / rows, dim, x.dtype.itemsize)
+    tile = tuning.for_softmax(capacity / rows, dim)
     return launch(
         reduce_rows,
         rows * triton.cdiv(dim, tile.width),

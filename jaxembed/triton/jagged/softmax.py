@@ -7,6 +7,7 @@ import jax
 import triton
 import triton.language as tl
 
+from jaxembed.plan import Squares
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import check_float
 from jaxembed.triton.jagged.tiles import bounds, clear_padding, find_tile, searchable, tile_count
@@ -119,7 +120,7 @@ def softmax_of_rows(
 ) -> jax.Array:
     check_float(x.dtype)
     (capacity, dim), rows = x.shape, len(offsets) - 1
-    tile = tuning.for_softmax(capacity / rows, dim, x.dtype.itemsize)
+    tile = tuning.for_softmax(capacity / rows, dim, cotangent is not None and x.dtype.itemsize == 2)
     return launch(
         normalise_rows,
         rows * triton.cdiv(dim, tile.width),
@@ -143,25 +144,23 @@ def softmax_of_rows(
 def softmax_of_blocks(
     x: jax.Array,
     cotangent: jax.Array | None,
-    offsets: jax.Array,
-    block_offsets: jax.Array,
+    squares: Squares,
     *,
-    lines: int,
     limit: int,
     transposed: bool,
 ) -> jax.Array:
     check_float(x.dtype)
-    tile = tuning.for_block_softmax(transposed)
+    tile, lines = tuning.for_block_softmax(transposed), squares.most_lines(len(x))
     return launch(
         normalise_blocks,
-        tile_count(offsets, lines, tile.width),
+        tile_count(squares.lines, lines, tile.width),
         reads={
             "x": x,
             "cotangent": cotangent,
-            "block_offsets": block_offsets,
+            "block_offsets": squares.offsets,
             "block_capacity": len(x),
             "limit": limit,
-            **searchable(offsets, lines),
+            **searchable(squares.lines, lines),
         },
         writes={"output": jax.ShapeDtypeStruct(x.shape, x.dtype)},
         warps=tile.warps,

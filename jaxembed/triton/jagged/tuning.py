@@ -1,7 +1,7 @@
 """Tile shapes for the jagged kernels, as pure functions of shapes. Measured on an H100.
 
 `mean` is a buffer's capacity over its number of rows. `arithmetic` is None for 16-bit operands. Every
-choice needs under 99 KiB of shared memory, which all GPUs from Ampere on have.
+choice fits the shared memory of all GPUs from Ampere on.
 """
 
 from typing import NamedTuple
@@ -37,18 +37,18 @@ def for_copying(width: int, itemsize: int) -> Tile:
     return Tile(min(elements // run, 512), run)
 
 
-def for_searching(width: int, itemsize: int) -> Tile:
-    return for_copying(width, itemsize)
+def for_filling(mean: float) -> Tile:
+    return Tile(16, side(mean, 64))
 
 
-def for_softmax(mean: float, dim: int, itemsize: int) -> Tile:
+def for_softmax(mean: float, dim: int, read_far_ahead: bool = False) -> Tile:
     width = min(power_of_two(dim), 32)
     height = min(max(power_of_two(mean), 32), 2048 // width, 512)
-    return Tile(height, width, warps=min(max(height * width // 256, 1), 4), stages=3)
+    return Tile(height, width, warps=min(max(height * width // 256, 1), 4), stages=6 if read_far_ahead else 3)
 
 
 def for_block_softmax(transposed: bool) -> Tile:
-    return Tile(32, 64) if transposed else Tile(64, 8, warps=2)
+    return Tile(32, 64) if transposed else Tile(64, 8)
 
 
 def parts_per_row(programs: int, mean: float) -> int:
@@ -59,7 +59,8 @@ def parts_per_row(programs: int, mean: float) -> int:
 def _for_float32(mean: float, width: int, arithmetic: str) -> Tile:
     if arithmetic == "ieee":  # on the ordinary cores, fully unrolled
         return Tile(side(mean, 64), side(width, 64), 16, stages=2)
-    return Tile(side(mean, 64), side(width, 128), 32, stages=3)
+    # A height of 64 would use Hopper's own instructions, which need float32 operands transposed on loading.
+    return Tile(side(mean, 32), side(width, 128), 32, stages=3)
 
 
 def for_times_dense(mean: float, k: int, m: int, arithmetic: str | None) -> Tile:
@@ -77,9 +78,7 @@ def for_outer_sums(mean: float, k: int, m: int, arithmetic: str | None) -> Tile:
 def for_to_blocks(mean: float, k: int, arithmetic: str | None) -> Tile:
     if arithmetic == "ieee":
         return _for_float32(mean, 64, arithmetic)
-    return Tile(
-        side(mean, 64), side(mean, 32 if arithmetic else 64), side(k, 128), stages=2 if arithmetic else 3
-    )
+    return Tile(side(mean, 64), side(mean, 32 if arithmetic else 64), side(k, 128), stages=3)
 
 
 def for_blocks_times(mean: float, m: int, arithmetic: str | None) -> Tile:
@@ -88,10 +87,10 @@ def for_blocks_times(mean: float, m: int, arithmetic: str | None) -> Tile:
     return Tile(side(mean, 64), side(m, 128), side(mean, 32), stages=3)
 
 
-def for_attention(kernel: str, mean: float, dim: int, arithmetic: str | None) -> Tile:
-    """`height` is for the side that a program owns, and `width` for the side that it walks."""
+def for_attention(mine: float, theirs: float, *, dim: int, arithmetic: str | None, light: bool) -> Tile:
+    """`height` is for the side that a program owns. A `light` kernel has room for wider tiles."""
     if arithmetic == "ieee" or (arithmetic and dim > 128):
         return Tile(16, 16)
     if arithmetic or dim > 128:
-        return Tile(side(mean, 32), side(mean, 32))
-    return Tile(side(mean, 64), side(mean, 32), stages=3)
+        return Tile(side(mine, 32), side(theirs, 32))
+    return Tile(side(mine, 64), side(theirs, 64 if light else 32), stages=3)
