@@ -1,6 +1,7 @@
 """Runs the suite over every implementation. Without a GPU, Triton's kernels run in its interpreter."""
 
 import dataclasses
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start other processes
@@ -18,6 +19,8 @@ ON_GPU = implementations.default_platform() == "cuda"
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)  # compiling takes far longer than running
+
+gc.set_threshold(200_000, 50, 100)  # tracing and interpreting make many small objects, and few cycles
 
 hypothesis.settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")

@@ -61,6 +61,20 @@ def test_the_benchmark_writes_json_and_a_table(tmp_path):
         assert contender["workloads"]["tiny narrow"]["step"]["wall_ms"] > 0
 
 
+def test_the_jagged_benchmark_checks_and_times_its_ops(tmp_path):
+    names = ["jagged_dense_bmm", "jagged_index_select"]
+    options = ["--tiny", "--shapes", "even", "--ops", *names, "--output", tmp_path / "results.json"]
+    table = run_python("-m", "benchmarks.jagged", *options, "--contenders", "jaxembed").stdout
+    assert all(table.count(f"| {name} |") == 2 for name in names)
+    assert all(x["wall_ms"] > 0 for x in json.loads((tmp_path / "results.json").read_text())["timings"])
+
+
+def test_the_next_item_example_learns_from_the_history():
+    result = run_python(ROOT / "examples/next_item.py", "--steps", 100, "--json")
+    # The last item alone gives the genre 60% of the time, for a hit rate of at most 0.38.
+    assert json.loads(result.stdout.splitlines()[-1])["hit_rate"] > 0.45
+
+
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 

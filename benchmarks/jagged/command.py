@@ -39,7 +39,7 @@ def main() -> None:
     shapes = {name: SHAPES[name] for name in args.shapes}
     if args.tiny:
         shapes = {
-            name: dataclasses.replace(x, rows=16, longest=x.longest // 32, median=x.median and 4, dim=8)
+            name: dataclasses.replace(x, rows=16, longest=16, median=x.median and 4, dim=8)
             for name, x in shapes.items()
         }
     problems = [

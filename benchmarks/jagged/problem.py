@@ -70,7 +70,12 @@ class Shape:
         return slice(*([row, row + 1] if kind == "each" else self.offsets(0, kind)[row : row + 2].tolist()))
 
 
-SHAPES = {"even": Shape(), "long-tail": Shape(longest=4096, median=30), "float32": Shape("float32")}
+SHAPES = {
+    "even": Shape(),
+    "long-tail": Shape(longest=4096, median=30),
+    "short": Shape(rows=8192, longest=32, dim=64),
+    "float32": Shape("float32"),
+}
 
 
 @functools.cache
