@@ -97,7 +97,7 @@ class Entries(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """`gain * weights(scale * q @ k.T + bias) @ v` for each row and head.
+    """`gain * weights(scale * (q @ k.T + bias)) @ v` for each row and head.
 
     A bias is `[rows, key_limit, query_limit]`, for one head.
     """

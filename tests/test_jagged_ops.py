@@ -41,6 +41,11 @@ def test_sixteen_bits_and_dims_of_several_tiles(implementation, name, dtype):
     check(CASES[name], implementation, dataclasses.replace(SMALL, k=150, m=130), dtype, 3e-2)
 
 
+@pytest.mark.parametrize("name", ["times dense", "to blocks", "attention"])
+def test_long_rows_under_a_small_limit_end_in_zeros(implementation, name):
+    check(CASES[name], implementation, Sizes(x=(40, 2), y=(19, 35), n=3, k=3, m=2))
+
+
 def test_a_few_long_rows_are_summed_in_parts(implementation):
     check(CASES["outer sums"], implementation, Sizes(x=(1100,), n=1090, k=2, m=2))
 

@@ -31,8 +31,7 @@ def jagged2_to_padded_dense(
     length = packing.whole_number("max_length", max_length, 0)
     if layout.is_empty(blocks.offsets, blocks.capacity, length):
         return jnp.full((checks.row_count(blocks), length, length), fill)
-    padded = _pad(length, blocks.capacity, implementation, *layout.operands(blocks.values, squares))
-    return layout.where(_in_padded(squares, length)[1], padded, fill)
+    return _pad(length, blocks.capacity, implementation, *layout.operands(blocks.values, fill, squares))
 
 
 def jagged_dense_elementwise_mul_jagged_out(
@@ -148,16 +147,17 @@ def differences(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _pad(
-    length: int, capacity: int, implementation: str | None, values: jax.Array, squares: Squares
-) -> jax.Array:
-    return layout.take(values, *_in_padded(squares, length))
+def _pad(length: int, capacity: int, implementation: str | None, *arrays: Any) -> jax.Array:
+    values, fill, squares = arrays
+    positions, live = _in_padded(squares, length)
+    return layout.where(live, layout.take(values, positions, live), fill)
 
 
 def _pad_backward(
-    _: int, capacity: int, implementation: str | None, squares: Squares, given: jax.Array
+    length: int, capacity: int, implementation: str | None, squares: Squares, given: jax.Array
 ) -> Any:
-    return _corners(capacity, implementation, given, None, squares), None
+    for_fill = layout.where(~_in_padded(squares, length)[1], given).sum()
+    return _corners(capacity, implementation, given, None, squares), for_fill, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

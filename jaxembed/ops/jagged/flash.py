@@ -35,9 +35,7 @@ class _Scores:
 
     def __call__(self, query: Tiles, key: Tiles) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The scores, which of them are visible, and which of their weights are then used."""
-        scores = self.how.scale * multiply(
-            "tihd,tjhd->thij", query.read(self.q), key.read(self.k), self.how.precision
-        )
+        scores = multiply("tihd,tjhd->thij", query.read(self.q), key.read(self.k), self.how.precision)
         if self.bias is not None:
             scores += self.bias.at[self.places(query, key)].get(mode="fill", fill_value=0)
         ahead = key.along[:, None, None, :] - query.along[:, None, :, None]
@@ -46,7 +44,11 @@ class _Scores:
             visible &= ahead <= layout.along_rows(
                 self.keys.bounds(key.row)[1] - self.queries.bounds(key.row)[1], ahead
             )
-        return scores, visible, visible & (ahead >= 0) if self.how.mask == "upper" else visible
+        return (
+            self.how.scale * scores,
+            visible,
+            visible & (ahead >= 0) if self.how.mask == "upper" else visible,
+        )
 
     @staticmethod
     def places(query: Tiles, key: Tiles) -> tuple[jax.Array, ...]:
@@ -135,7 +137,7 @@ def attention_gradient(
             (sums, for_bias), gradient = carry, weights_and_gradient(query, key)[1]
             if for_bias is not None:
                 for_bias = for_bias.at[score.places(query, key)].set(
-                    (gradient * how.gain).astype(for_bias.dtype), mode="drop"
+                    (gradient * (how.scale * how.gain)).astype(for_bias.dtype), mode="drop"
                 )
             return sums + multiply("thij,tjhd->tihd", gradient, key.read(k), how.precision), for_bias
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from jaxembed.plan import Attention
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import arithmetic, dot, read, write
-from jaxembed.triton.jagged.tiles import bounds, clamp, clear_padding, find_tile, searchable, tile_count
+from jaxembed.triton.jagged.tiles import bounds, clamp, clear_padding, clear_tail, find_tile, tiling
 from jaxembed.triton.launch import launch
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -39,11 +39,13 @@ def _in_bias(
 
 
 @triton.jit
-def _scores(products: tl.tensor, scale: float, bias: tl.tensor, places: tl.tuple) -> tl.tensor:
-    scores = products * (scale * _LOG2_E)
-    if bias is not None:
-        scores += tl.load(bias + places[0], places[1], 0.0).to(tl.float32) * _LOG2_E
-    return scores
+def _scores(
+    a: tl.tensor, b: tl.tensor, scale: float, bias: tl.tensor, places: tl.tuple, ARITHMETIC: tl.constexpr
+) -> tl.tensor:
+    start = None
+    if bias is not None:  # added afterwards, it would pull the scores out of the tensor cores' layout
+        start = tl.load(bias + places[0], places[1], 0.0).to(tl.float32)
+    return dot(a, tl.trans(b), start, ARITHMETIC) * (scale * _LOG2_E)
 
 
 @triton.jit
@@ -90,6 +92,7 @@ def attend_forward(
     capacity: int,
     other_capacity: int,
     stride: int,
+    per_row: int,
     query_limit: int,
     key_limit: int,
     scale: float,
@@ -108,10 +111,12 @@ def attend_forward(
     DEPTH: tl.constexpr,
     V_DEPTH: tl.constexpr,
 ) -> None:
-    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, HEIGHT)
+    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
     clear_padding(output, offsets, rows, capacity, HEADS * DV)
     clear_padding(log_totals, offsets, rows, capacity, HEADS)
     if first < length:
+        clear_tail(output, start, length, HEADS * DV, first, per_row, HEIGHT)
+        clear_tail(log_totals, start, length, HEADS, first, per_row, HEIGHT)
         key_start, key_length = bounds(other_offsets, row, other_capacity)
         queries, keys = tl.minimum(length, query_limit), tl.minimum(key_length, key_limit)
         mine, theirs = (start + first) * HEADS + tl.program_id(1), key_start * HEADS + tl.program_id(1)
@@ -128,7 +133,7 @@ def attend_forward(
             k_tile = read(k + other * D, keys - at, D, HEADS * D, WIDTH, DEPTH)
             v_tile = read(v + other * DV, keys - at, DV, HEADS * DV, WIDTH, V_DEPTH)
             places = _in_bias(row, query, key, keys, key_limit, TARGETS)
-            scores = _scores(dot(q_tile, tl.trans(k_tile), None, ARITHMETIC), scale, bias, places)
+            scores = _scores(q_tile, k_tile, scale, bias, places, ARITHMETIC)
             if SILU:
                 weights = tl.where(key < seen, scores * (1 / _LOG2_E) * _sigmoid(scores), 0.0)
             else:
@@ -161,6 +166,7 @@ def attend_to_queries(
     capacity: int,
     other_capacity: int,
     stride: int,
+    per_row: int,
     query_limit: int,
     key_limit: int,
     scale: float,
@@ -179,9 +185,10 @@ def attend_to_queries(
     DEPTH: tl.constexpr,
     V_DEPTH: tl.constexpr,
 ) -> None:
-    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, HEIGHT)
+    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
     clear_padding(for_q, offsets, rows, capacity, HEADS * D)
     if first < length:
+        clear_tail(for_q, start, length, HEADS * D, first, per_row, HEIGHT)
         key_start, key_length = bounds(other_offsets, row, other_capacity)
         queries, keys = tl.minimum(length, query_limit), tl.minimum(key_length, key_limit)
         mine, theirs = (start + first) * HEADS + tl.program_id(1), key_start * HEADS + tl.program_id(1)
@@ -204,7 +211,7 @@ def attend_to_queries(
             k_tile = read(k + other * D, keys - at, D, HEADS * D, WIDTH, DEPTH)
             v_tile = read(v + other * DV, keys - at, DV, HEADS * DV, WIDTH, V_DEPTH)
             places = _in_bias(row, query, key, keys, key_limit, TARGETS)
-            scores = _scores(dot(q_tile, tl.trans(k_tile), None, ARITHMETIC), scale, bias, places)
+            scores = _scores(q_tile, k_tile, scale, bias, places, ARITHMETIC)
             for_weights = dot(given, tl.trans(v_tile), None, ARITHMETIC)
             _, gradient = _weights_and_gradient(
                 scores, for_weights, log_total, mean, key < seen, key >= query, MASK, SILU
@@ -228,6 +235,7 @@ def attend_to_keys(
     capacity: int,
     other_capacity: int,
     stride: int,
+    per_row: int,
     query_limit: int,
     key_limit: int,
     scale: float,
@@ -247,10 +255,12 @@ def attend_to_keys(
     DEPTH: tl.constexpr,
     V_DEPTH: tl.constexpr,
 ) -> None:
-    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, HEIGHT)
+    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
     clear_padding(for_k, offsets, rows, capacity, HEADS * D)
     clear_padding(for_v, offsets, rows, capacity, HEADS * DV)
     if first < length:
+        clear_tail(for_k, start, length, HEADS * D, first, per_row, HEIGHT)
+        clear_tail(for_v, start, length, HEADS * DV, first, per_row, HEIGHT)
         query_start, query_length = bounds(other_offsets, row, other_capacity)
         queries, keys = tl.minimum(query_length, query_limit), tl.minimum(length, key_limit)
         mine, theirs = (start + first) * HEADS + tl.program_id(1), query_start * HEADS + tl.program_id(1)
@@ -272,13 +282,13 @@ def attend_to_keys(
                 log_total = tl.load(log_totals + other + across * HEADS, across < queries - at, 0.0)[None, :]
                 mean = tl.load(means + other + across * HEADS, across < queries - at, 0.0)[None, :]
             places = _in_bias(row, query, key, keys, key_limit, TARGETS)
-            scores = _scores(dot(k_tile, tl.trans(q_tile), None, ARITHMETIC), scale, bias, places)
+            scores = _scores(k_tile, q_tile, scale, bias, places, ARITHMETIC)
             for_weights = dot(v_tile, tl.trans(given), None, ARITHMETIC)
             weights, gradient = _weights_and_gradient(
                 scores, for_weights, log_total, mean, visible, key >= query, MASK, SILU
             )
             if bias is not None:
-                tl.store(for_bias + places[0], gradient * gain, places[1])
+                tl.store(for_bias + places[0], gradient * (scale * gain), places[1])
             v_sums = dot(weights.to(given.dtype), given, v_sums, ARITHMETIC)
             k_sums = dot(gradient.to(q_tile.dtype), q_tile, k_sums, ARITHMETIC)
         write(for_k + mine * D, k_sums * (scale * gain), keys - first, length - first, D, HEADS * D)
@@ -309,12 +319,13 @@ def _run(
         arithmetic=kind,
         light=kernel is attend_forward and reads["bias"] is None,
     )
+    tiles, rows = tiling(*mine, tile.height, how.key_limit if kernel is attend_to_keys else how.query_limit)
     return launch(
         kernel,
-        (tile_count(*mine, tile.height), heads),
+        (tiles, heads),
         reads={
             **reads,
-            **searchable(*mine),
+            **rows,
             "other_offsets": theirs[0],
             "other_capacity": theirs[1],
             "query_limit": how.query_limit,

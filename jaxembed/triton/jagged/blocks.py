@@ -8,7 +8,7 @@ import triton.language as tl
 
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import arithmetic, dot, read, write
-from jaxembed.triton.jagged.tiles import bounds, clamp, clear_padding, find_tile, searchable, tile_count
+from jaxembed.triton.jagged.tiles import bounds, clamp, clear_padding, clear_tail, find_tile, tiling
 from jaxembed.triton.launch import launch
 
 
@@ -30,6 +30,7 @@ def multiply_into_blocks(
     y_capacity: int,
     block_capacity: int,
     stride: int,
+    per_row: int,
     limit: int,
     output: tl.tensor,
     K: tl.constexpr,
@@ -38,11 +39,12 @@ def multiply_into_blocks(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, HEIGHT)
+    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
     clear_padding(output, block_offsets, rows, block_capacity, 1)
     if first < length:
         y_start, side = bounds(y_offsets, row, y_capacity)
         block, size = bounds(block_offsets, row, block_capacity)
+        clear_tail(output, block, size, 1, first, per_row, HEIGHT, side)
         kept, y_kept = tl.minimum(length, limit) - first, tl.minimum(side, limit)
         down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
         stored = tl.where(first + down < length, _in_buffer(first + down, side, size), 0)
@@ -78,6 +80,7 @@ def multiply_by_blocks(
     y_capacity: int,
     block_capacity: int,
     stride: int,
+    per_row: int,
     limit: int,
     output: tl.tensor,
     M: tl.constexpr,
@@ -88,9 +91,12 @@ def multiply_by_blocks(
     DEPTH: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (M + WIDTH - 1) // WIDTH
-    row, start, length, first = find_tile(tl.program_id(0) // ACROSS, offsets, rows, capacity, stride, HEIGHT)
+    row, start, length, first = find_tile(
+        tl.program_id(0) // ACROSS, offsets, rows, capacity, stride, per_row, HEIGHT
+    )
     clear_padding(output, offsets, rows, capacity, M)
     if first < length:
+        clear_tail(output, start, length, M, first, per_row, HEIGHT)
         column = tl.program_id(0) % ACROSS * WIDTH
         y_start, y_length = bounds(y_offsets, row, y_capacity)
         block, size = bounds(block_offsets, row, block_capacity)
@@ -147,15 +153,11 @@ def to_blocks(
 ) -> jax.Array:
     how = arithmetic(x.dtype, precision)
     tile = tuning.for_to_blocks(len(x) / (len(offsets) - 1), x.shape[1], how)
+    tiles, rows = tiling(offsets, len(x), tile.height, limit)
     return launch(
         multiply_into_blocks,
-        tile_count(offsets, len(x), tile.height),
-        reads={
-            "x": x,
-            "limit": limit,
-            **searchable(offsets, len(x)),
-            **_operands(y, y_offsets, block_offsets, capacity),
-        },
+        tiles,
+        reads={"x": x, "limit": limit, **rows, **_operands(y, y_offsets, block_offsets, capacity)},
         writes={"output": jax.ShapeDtypeStruct((capacity,), x.dtype)},
         K=x.shape[1],
         ARITHMETIC=how,
@@ -177,13 +179,14 @@ def blocks_times(
 ) -> jax.Array:
     how, m = arithmetic(y.dtype, precision), y.shape[1]
     tile = tuning.for_blocks_times(capacity / (len(offsets) - 1), m, how)
+    tiles, rows = tiling(offsets, capacity, tile.height, limit)
     return launch(
         multiply_by_blocks,
-        tile_count(offsets, capacity, tile.height) * triton.cdiv(m, tile.width),
+        tiles * triton.cdiv(m, tile.width),
         reads={
             "blocks": blocks,
             "limit": limit,
-            **searchable(offsets, capacity),
+            **rows,
             **_operands(y, y_offsets, block_offsets, len(blocks)),
         },
         writes={"output": jax.ShapeDtypeStruct((capacity, m), y.dtype)},

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import arithmetic, dot, read, write
-from jaxembed.triton.jagged.tiles import bounds, clear_padding, find_tile, searchable, tile_count
+from jaxembed.triton.jagged.tiles import bounds, clear_padding, clear_tail, find_tile, tiling
 from jaxembed.triton.launch import launch
 
 
@@ -21,6 +21,7 @@ def multiply_by_dense(
     rows: int,
     capacity: int,
     stride: int,
+    per_row: int,
     limit: int,
     output: tl.tensor,
     K: tl.constexpr,
@@ -32,9 +33,12 @@ def multiply_by_dense(
     DEPTH: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (M + WIDTH - 1) // WIDTH
-    row, start, length, first = find_tile(tl.program_id(0) // ACROSS, offsets, rows, capacity, stride, HEIGHT)
+    row, start, length, first = find_tile(
+        tl.program_id(0) // ACROSS, offsets, rows, capacity, stride, per_row, HEIGHT
+    )
     clear_padding(output, offsets, rows, capacity, M)
     if first < length:
+        clear_tail(output, start, length, M, first, per_row, HEIGHT)
         column = tl.program_id(0) % ACROSS * WIDTH
         kept = tl.minimum(length, limit) - first
         x += (start + first) * K
@@ -86,10 +90,11 @@ def times_dense(
     (capacity, k), m = x.shape, dense.shape[1 if transposed else 2]
     how = arithmetic(x.dtype, precision)
     tile = tuning.for_times_dense(capacity / len(dense), k, m, how)
+    tiles, rows = tiling(offsets, capacity, tile.height, limit)
     return launch(
         multiply_by_dense,
-        tile_count(offsets, capacity, tile.height) * triton.cdiv(m, tile.width),
-        reads={"x": x, "dense": dense, "limit": limit, **searchable(offsets, capacity)},
+        tiles * triton.cdiv(m, tile.width),
+        reads={"x": x, "dense": dense, "limit": limit, **rows},
         writes={"output": jax.ShapeDtypeStruct((capacity, m), x.dtype)},
         K=k,
         M=m,

@@ -10,7 +10,7 @@ import triton.language as tl
 from jaxembed.plan import Squares
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import check_float
-from jaxembed.triton.jagged.tiles import bounds, clear_padding, find_tile, searchable, tile_count
+from jaxembed.triton.jagged.tiles import bounds, clear_padding, find_tile, tiling
 from jaxembed.triton.launch import launch
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)  # finite, so that subtracting it from -inf is not NaN
@@ -97,13 +97,14 @@ def normalise_blocks(
     capacity: int,
     block_capacity: int,
     stride: int,
+    per_row: int,
     limit: int,
     output: tl.tensor,
     TRANSPOSED: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    row, _, side, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, WIDTH)
+    row, _, side, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, WIDTH)
     clear_padding(output, block_offsets, rows, block_capacity, 1)
     block, size = bounds(block_offsets, row, block_capacity)
     if (first < side) & (side.to(tl.int64) * side <= size):
@@ -151,16 +152,17 @@ def softmax_of_blocks(
 ) -> jax.Array:
     check_float(x.dtype)
     tile, lines = tuning.for_block_softmax(transposed), squares.most_lines(len(x))
+    tiles, rows = tiling(squares.lines, lines, tile.width, lines)
     return launch(
         normalise_blocks,
-        tile_count(squares.lines, lines, tile.width),
+        tiles,
         reads={
             "x": x,
             "cotangent": cotangent,
             "block_offsets": squares.offsets,
             "block_capacity": len(x),
             "limit": limit,
-            **searchable(squares.lines, lines),
+            **rows,
         },
         writes={"output": jax.ShapeDtypeStruct(x.shape, x.dtype)},
         warps=tile.warps,

@@ -9,7 +9,7 @@ import triton.language as tl
 from jaxembed.plan import Squares
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.dense import check_number
-from jaxembed.triton.jagged.tiles import bounds, clear_padding, find_tile, searchable, tile_count
+from jaxembed.triton.jagged.tiles import bounds, clear_padding, find_tile, tiling
 from jaxembed.triton.lanes import within
 from jaxembed.triton.launch import launch
 
@@ -35,6 +35,7 @@ def fill_blocks(
     x_capacity: int,
     block_capacity: int,
     stride: int,
+    per_row: int,
     height: int,
     width: int,
     output: tl.tensor,
@@ -43,7 +44,7 @@ def fill_blocks(
     WIDTH: tl.constexpr,
 ) -> None:
     """The top-left `height` by `width` of a block comes from `dense` and `factors`, or else from `x`."""
-    row, _, side, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, HEIGHT)
+    row, _, side, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
     clear_padding(output, block_offsets, rows, block_capacity, 1)
     block, size = bounds(block_offsets, row, block_capacity)
     if first < side:
@@ -73,10 +74,11 @@ def _fill(squares: Squares, capacity: int, dtype: Any, shared: bool, **reads: An
     tile = tuning.for_filling(lines / (len(squares.lines) - 1))
     unused = {"dense": None, "factors": None, "x": None, "x_offsets": None, "x_capacity": 0}
     blocks = {"block_offsets": squares.offsets, "block_capacity": capacity}
+    tiles, rows = tiling(squares.lines, lines, tile.height, lines)
     return launch(
         fill_blocks,
-        tile_count(squares.lines, lines, tile.height),
-        reads=unused | reads | blocks | searchable(squares.lines, lines),
+        tiles,
+        reads=unused | reads | blocks | rows,
         writes={"output": jax.ShapeDtypeStruct((capacity,), dtype)},
         warps=tile.warps,
         SHARED=shared,

@@ -2,6 +2,7 @@
 
 Row `b` is cut into tiles of `TILE` values, numbered from `offsets[b] // TILE + b`. That leaves each row
 enough numbers and at most one to spare, so a program finds its tile by searching the offsets themselves.
+Where `max_length` is small enough, every row gets equally many tiles instead, which saves the search.
 """
 
 from typing import Any
@@ -14,18 +15,16 @@ from jaxembed.triton.lanes import within
 from jaxembed.triton.search import top_stride
 
 _PROBES = tl.constexpr(512)
-_CLEARED = tl.constexpr(1024)  # elements at a time
+_CLEARED = tl.constexpr(512)  # elements at a time
 
 
-def tile_count(offsets: jax.Array, capacity: int, tile: int) -> int:
-    """How many programs cover every tile."""
-    return capacity // tile + len(offsets) - 1
-
-
-def searchable(offsets: jax.Array, capacity: int) -> dict[str, Any]:
-    """The arguments of `find_tile`."""
-    rows = len(offsets) - 1
-    return {"offsets": offsets, "rows": rows, "capacity": capacity, "stride": top_stride(rows, _PROBES.value)}
+def tiling(offsets: jax.Array, capacity: int, tile: int, limit: int) -> tuple[int, dict[str, Any]]:
+    """How many programs cover the first `limit` values of every row, and the arguments of `find_tile`."""
+    rows, per_row = len(offsets) - 1, max(triton.cdiv(limit, tile), 1)
+    arguments, numbered = {"offsets": offsets, "rows": rows, "capacity": capacity}, capacity // tile + rows
+    if rows * per_row <= 1.25 * numbered:
+        return rows * per_row, arguments | {"stride": None, "per_row": per_row}
+    return numbered, arguments | {"stride": top_stride(rows, _PROBES.value), "per_row": None}
 
 
 @triton.jit
@@ -42,19 +41,50 @@ def bounds(offsets: tl.tensor, row: tl.tensor, capacity: int) -> tl.tuple:
 
 @triton.jit
 def find_tile(
-    tile: tl.tensor, offsets: tl.tensor, rows: int, capacity: int, stride: int, TILE: tl.constexpr
+    tile: tl.tensor,
+    offsets: tl.tensor,
+    rows: int,
+    capacity: int,
+    stride: int,
+    per_row: int,
+    TILE: tl.constexpr,
 ) -> tl.tuple:
     """A tile's row, that row's bounds, and how far along it the tile begins: past its end, if spare."""
-    row = tile * 0
-    step = row + stride
-    while step > 0:
-        probe = row + tl.arange(0, _PROBES) * step
-        number = clamp(tl.load(offsets + probe, within(probe, rows), 0), 0, capacity) // TILE + probe
-        row = tl.max(tl.where(within(probe, rows) & (number <= tile), probe, row))
-        step = step // _PROBES
-    start, length = bounds(offsets, row, capacity)
-    index, count = tile - row - start.to(tl.int32) // TILE, tl.cdiv(length, TILE)
-    return row, start, length, tl.where(within(index, count), index, count) * TILE
+    if per_row is not None:
+        row, index = tile // per_row, tile % per_row
+        start, length = bounds(offsets, row, capacity)
+    else:
+        row = tile * 0
+        step = row + stride
+        while step > 0:
+            probe = row + tl.arange(0, _PROBES) * step
+            number = clamp(tl.load(offsets + probe, within(probe, rows), 0), 0, capacity) // TILE + probe
+            row = tl.max(tl.where(within(probe, rows) & (number <= tile), probe, row))
+            step = step // _PROBES
+        start, length = bounds(offsets, row, capacity)
+        index, count = tile - row - start.to(tl.int32) // TILE, tl.cdiv(length, TILE)
+        index = tl.where(within(index, count), index, count)
+    return row, start, length, index * TILE
+
+
+@triton.jit
+def clear_tail(
+    output: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    WIDTH: tl.constexpr,
+    first: tl.tensor,
+    per_row: int,
+    TILE: tl.constexpr,
+    side: int = 1,
+) -> None:
+    """Where rows have equally many tiles, the last zeroes the row from `per_row * TILE * side` on."""
+    if per_row is not None:
+        at, size = (first + TILE).to(tl.int64) * side * WIDTH, length.to(tl.int64) * WIDTH
+        while (first == (per_row - 1) * TILE) & (tl.program_id(1) == 0) & (at < size):
+            index = at + tl.arange(0, _CLEARED)
+            tl.store(output + start * WIDTH + index, tl.zeros((_CLEARED,), tl.float32), index < size)
+            at += _CLEARED
 
 
 @triton.jit

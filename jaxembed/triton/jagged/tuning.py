@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jaxembed.triton.tuning import power_of_two
 
 MAX_HEAD_DIM = 256  # a program holds whole heads
+SHORT = 32  # a mean up to which one warp per program is fastest
 MAX_HEADS = 65535  # the second axis of a grid
 
 
@@ -38,12 +39,15 @@ def for_copying(width: int, itemsize: int) -> Tile:
 
 
 def for_filling(mean: float) -> Tile:
-    return Tile(16, side(mean, 64))
+    return Tile(8, side(mean, 128), warps=4 if mean > SHORT else 1)
 
 
 def for_softmax(mean: float, dim: int, read_far_ahead: bool = False) -> Tile:
+    if mean <= SHORT:
+        width = min(power_of_two(dim), 64)
+        return Tile(min(512 // width, 32), width, warps=1)
     width = min(power_of_two(dim), 32)
-    height = min(max(power_of_two(mean), 32), 2048 // width, 512)
+    height = min(power_of_two(mean), 2048 // width, 512)
     return Tile(height, width, warps=min(max(height * width // 256, 1), 4), stages=6 if read_far_ahead else 3)
 
 
@@ -72,12 +76,14 @@ def for_times_dense(mean: float, k: int, m: int, arithmetic: str | None) -> Tile
 def for_outer_sums(mean: float, k: int, m: int, arithmetic: str | None) -> Tile:
     if arithmetic:
         return _for_float32(k, m, arithmetic)
-    return Tile(side(k, 128), side(m, 64), side(mean, 64), stages=3)
+    return Tile(side(k, 128), side(m, 64), side(mean, 64), stages=4)
 
 
 def for_to_blocks(mean: float, k: int, arithmetic: str | None) -> Tile:
     if arithmetic == "ieee":
         return _for_float32(mean, 64, arithmetic)
+    if mean <= SHORT:
+        return Tile(16, 32, side(k, 128), warps=1)
     return Tile(side(mean, 64), side(mean, 32 if arithmetic else 64), side(k, 128), stages=3)
 
 
@@ -91,6 +97,10 @@ def for_attention(mine: float, theirs: float, *, dim: int, arithmetic: str | Non
     """`height` is for the side that a program owns. A `light` kernel has room for wider tiles."""
     if arithmetic == "ieee" or (arithmetic and dim > 128):
         return Tile(16, 16)
-    if arithmetic or dim > 128:
+    if dim > 128:
         return Tile(side(mine, 32), side(theirs, 32))
+    if arithmetic:
+        return Tile(side(mine, 32), side(theirs, 32), warps=2, stages=2 if light else 1)
+    if max(mine, theirs) <= SHORT:
+        return Tile(16, 16, warps=1)
     return Tile(side(mine, 64), side(theirs, 64 if light else 32), stages=3)
