@@ -111,25 +111,25 @@ def check_lengths(lengths: np.ndarray, longest: int | None = None, name: str = "
         raise ValueError(f"`{name}[{at}]` is {lengths[at]}; each length must {bound}.")
 
 
-def check_offsets(offsets: np.ndarray, capacity: int) -> None:
+def check_offsets(offsets: np.ndarray, capacity: int, name: str = "offsets") -> None:
     """Checks that offsets never decrease and stay inside a buffer of `capacity` values."""
     if offsets[0] < 0:
-        raise ValueError(f"`offsets[0]` is {offsets[0]}; offsets are positions in `values`, from 0 up.")
+        raise ValueError(f"`{name}[0]` is {offsets[0]}; offsets are positions in `values`, from 0 up.")
     falls = offsets[1:] < offsets[:-1]
     if falls.any():
         at = int(falls.argmax()) + 1
         raise ValueError(
-            f"`offsets` must not decrease, but offsets[{at}] is {offsets[at]} after {offsets[at - 1]}. "
+            f"`{name}` must not decrease, but {name}[{at}] is {offsets[at]} after {offsets[at - 1]}. "
             "If these are lengths, use Jagged.from_lengths."
         )
     if offsets[-1] > capacity:
         raise ValueError(
-            f"`offsets[{len(offsets) - 1}]` is {offsets[-1]}, past the end of `values`, which holds "
+            f"`{name}[{len(offsets) - 1}]` is {offsets[-1]}, past the end of `values`, which holds "
             f"{capacity}. Pass all the values, or correct the offsets or lengths."
         )
 
 
-def check_no_wrap(values: np.ndarray, start: int, stop: int) -> None:
+def check_no_wrap(values: np.ndarray, start: int, stop: int, name: str = "values") -> None:
     """Refuses 64-bit integers in `values[start:stop]` that JAX would silently cut to 32 bits."""
     narrow = jax.dtypes.canonicalize_dtype(values.dtype)
     if values.dtype.kind not in "iu" or narrow == values.dtype:
@@ -139,7 +139,7 @@ def check_no_wrap(values: np.ndarray, start: int, stop: int) -> None:
     if wraps.any():
         at = np.unravel_index(wraps.argmax(), live.shape)
         raise ValueError(
-            f"`values[{start + at[0]}]` is {live[at]}, which does not fit in 32 bits. "
+            f"`{name}[{start + at[0]}]` is {live[at]}, which does not fit in 32 bits. "
             "Map wide ids to table rows with jaxembed.hash_ids."
         )
 

@@ -53,10 +53,10 @@ WITH_KERNELS = {
     "to blocks": lambda x, y, **how: ops.jagged_jagged_bmm_jagged_out(rows(x), rows(y), WHOLE, 46, **how),
     "blocks times": lambda a, y, **how: ops.array_jagged_bmm_jagged_out(blocks(a), rows(y), WHOLE, **how),
     "block softmax False": lambda x, **how: ops.jagged2_softmax(blocks(x), WHOLE, **how),
-    "block softmax True": lambda x, **how: ops.jagged2_softmax(blocks(x), WHOLE, True, **how),
+    "block softmax True": lambda x, **how: ops.jagged2_softmax(blocks(x), WHOLE, transpose=True, **how),
     "basic attention False": lambda *x, **how: ops.jagged_flash_attention_basic(*map(rows, x), WHOLE, **how),
     "basic attention True": lambda *x, **how: ops.jagged_flash_attention_basic(
-        *map(rows, x), WHOLE, True, **how
+        *map(rows, x), WHOLE, use_mask=True, **how
     ),
     "multi-head attention": lambda *x, **how: ops.multi_head_jagged_flash_attention(
         *map(rows, x), WHOLE, **how

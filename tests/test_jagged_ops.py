@@ -196,6 +196,31 @@ def test_attention_with_very_negative_scores_and_isolated_rows(implementation):
     assert all(np.isfinite(np.delete(x, range(1, 5), 0)).all() for x in pullback(jnp.ones_like(output)))
 
 
+@pytest.mark.parametrize("masked", [-1e9, np.finfo("f").min])
+def test_a_target_whose_values_are_all_masked_takes_their_mean(implementation, masked):
+    def pooled(values):
+        q, v = (je.Jagged(x, [0, 4]) for x in (np.zeros((4, 1), "f"), values))
+        bias = np.full((1, 6, 1), masked, "f")
+        return ops.jagged_dense_flash_attention(
+            q, np.ones((1, 1, 1)), v, bias, 5, implementation=implementation
+        ).sum()
+
+    assert_close(jax.jit(jax.value_and_grad(pooled))(jnp.arange(4.0)[:, None]), (1.5, np.full((4, 1), 0.25)))
+
+
+def test_under_jit_blocks_of_the_wrong_size_are_reported(implementation):
+    @jax.jit
+    def run(blocks, y):
+        how = {"implementation": implementation}
+        return ops.jagged2_softmax(blocks, **how), ops.array_jagged_bmm_jagged_out(blocks, y, **how)
+
+    weights, product = run(
+        je.Jagged(np.ones(9, "f"), [0, 1, 4, 8]), je.Jagged(np.ones((9, 1), "f"), [0, 1, 3, 5])
+    )
+    assert weights.values.tolist() == [1] + [0] * 8
+    assert all(x.offsets[-1] > x.capacity for x in (weights, product))
+
+
 def test_the_mask_matrix_has_a_gradient():
     blocks = je.Jagged(np.array([1, 2, 3, 4, 5, np.nan], "f"), [0, 4, 5])
     gradient = jax.grad(lambda m: ops.jagged_dense_elementwise_mul_jagged_out(blocks, m).values.sum())
@@ -247,3 +272,13 @@ def test_block_sizes_past_int32_are_reported(lengths):
 def test_float64_is_kept_by_xla():
     with jax.enable_x64():
         check(CASES["attention"], "xla", SMALL, "float64", 1e-7)
+
+
+def test_x64_keeps_offsets_narrow_and_takes_a_wide_bias():
+    with jax.enable_x64():
+        x = je.Jagged(np.ones((2, 1), "f"), [0, 2])
+        assert jax.eval_shape(lambda x: ops.jagged_slice(x, 0, None), x).offsets.dtype == "int32"
+        output = jax.eval_shape(
+            lambda x: ops.jagged_dense_flash_attention(x, x.values[:1, None], x, np.zeros((1, 2, 1))), x
+        )
+        assert output.dtype == "float32"

@@ -66,6 +66,7 @@ def test_under_jit(a, b, numbers):
     check_everything(JITTED(padded(a), padded(b), np.array(numbers), 48), a, b, numbers)
 
 
+@pytest.mark.filterwarnings("error")
 def test_outside_jit_the_capacity_fits_exactly():
     a, b, numbers = [[3, 1, 3], [], [1, 5], [2]], [[4], [], [], [6, 7]], [2, -1, -4, 0]
     results = everything(padded(a), padded(b), np.array(numbers), None)
@@ -81,6 +82,9 @@ def test_an_overflow_is_an_error_or_under_jit_is_reported():
     assert (cut.values.tolist(), cut.offsets.tolist()) == ([1, 2, 3, 1], [0, 3, 6])
     later = jax.jit(lambda x: ops.jagged_slice(x, 0, 1, 9))(cut)
     assert later.offsets[-1] > later.capacity
+    with pytest.raises(ValueError, match="`x` overflowed when it was made"):
+        ops.jagged_sum(cut)
+    assert jax.jit(lambda n: ops.get_source_mask(n, n, 4))(jnp.array([2**30, 1])).offsets[-1] > 4
 
 
 def test_under_jit_a_bad_index_gives_an_empty_row():

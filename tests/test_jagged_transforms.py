@@ -100,11 +100,56 @@ def test_xla_attention_costs_follow_the_lengths():
     assert min(seconds(short) for _ in range(4)) < seconds(long) / 4
 
 
+def test_a_small_max_length_needs_no_more_memory():
+    def scratch(max_length):
+        x = jax.eval_shape(lambda: je.Jagged(jnp.ones((8192, 64)), jnp.arange(33)))
+        function = jax.jit(lambda x: ops.jagged_jagged_bmm(x, x, max_length, implementation="xla"))
+        return function.lower(x).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(1) <= scratch(None)
+
+
+def test_naming_xla_keeps_kernels_out_of_gradients_too():
+    def loss(values):
+        blocks = ops.jagged_self_substraction_jagged_out(
+            je.Jagged(values, [0, 3]), None, 4, implementation="xla"
+        )
+        return ops.jagged_dense_elementwise_mul_jagged_out(
+            blocks, values[None], implementation="xla"
+        ).values.sum()
+
+    lowered = jax.jit(jax.grad(loss)).trace(jnp.ones(3)).lower(lowering_platforms=("cuda",))
+    assert "custom_call" not in lowered.as_text()
+
+
+def split_values():
+    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    return je.Jagged(jax.device_put(X.values, jax.NamedSharding(mesh, jax.P("x"))), X.offsets)
+
+
+def keyed(*keys):
+    return je.KeyedJagged(keys, IDS.values, IDS.offsets)
+
+
 X = je.Jagged.from_lengths(np.ones((3, 2), "f"), [1, 2])
 OTHER = je.Jagged.from_lengths(np.ones((3, 2), "f"), [2, 1])
 IDS = je.Jagged.from_lists([[1], [2, 3]])
 HEADS = je.Jagged(np.ones((3, 3, 2), "f"), X.offsets), je.Jagged(np.ones((3, 2, 2), "f"), X.offsets)
 MISTAKES = {
+    "inside jax.shard_map": lambda: ops.jagged_sum(split_values()),
+    "pack both in one order": lambda: ops.keyed_jagged_index_select_dim1(
+        keyed("a", "b"), [0], keyed("b", "a")
+    ),
+    "int32 with uint32 would wrap": lambda: ops.dense_jagged_cat_jagged_out(
+        [0], je.Jagged(np.uint32([1]), [0, 1])
+    ),
+    "real and imaginary parts": lambda: ops.jagged_mean(je.Jagged(np.complex64([1j]), [0, 1])),
+    "`transpose` must be known while tracing": lambda: jax.jit(
+        lambda t: ops.jagged2_softmax(je.Jagged([1.0], [0, 1]), transpose=t)
+    )(True),
+    "which does not match the other arguments; make it .2, 5, 1.": lambda: ops.jagged_dense_flash_attention(
+        X, np.ones((2, 2, 1)), X, np.ones((2, 3, 1)), 5
+    ),
     r"`x` must be a Jagged, but got \w+; pass Jagged": lambda: ops.jagged_softmax(X.values),
     r"got a KeyedJagged. Pass one key's rows": lambda: ops.jagged_sum(je.KeyedJagged.from_dict({"a": IDS})),
     "`x` must hold floats, but has dtype int32": lambda: ops.jagged_softmax(IDS),

@@ -36,8 +36,10 @@ def _call(problem: Problem, layout: _Layout, inputs: list[Any], **options: Any) 
         case "jagged_attention":
             activation = "silu" if form == "silu" else "softmax"
             return function(*inputs, longest, causal=bool(form), scale=1, activation=activation, **options)
-        case "jagged_flash_attention_basic" | "jagged2_softmax":
-            return function(*inputs, longest, bool(form), **options)
+        case "jagged_flash_attention_basic":
+            return function(*inputs, longest, use_mask=True, **options)
+        case "jagged2_softmax":
+            return function(*inputs, longest, transpose=bool(form), **options)
         case "jagged_dense_elementwise_mul_jagged_out":
             return function(*inputs, np.tri(longest, dtype=inputs[0].values.dtype), longest, **options)
         case "jagged_index_select":

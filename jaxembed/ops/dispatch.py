@@ -159,7 +159,7 @@ def _no_derivative(*_: Any, call: _Call) -> None:
     raise TypeError(
         f"jaxembed's {call} step cannot be differentiated. Apply jax.lax.stop_gradient to its inputs. "
         "To differentiate through a gradient or an update, use dense forms: jax.grad with a plain Optax "
-        "optimizer for tables, and padded arrays for attention."
+        "optimizer for tables, and padded arrays for attention and softmax."
     )
 
 

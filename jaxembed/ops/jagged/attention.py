@@ -20,7 +20,7 @@ def jagged_attention(
     q: Jagged,
     k: Jagged,
     v: Jagged,
-    max_length: int | None,
+    max_length: int | None = None,
     *,
     causal: bool = False,
     scale: float | None = None,
@@ -37,7 +37,7 @@ def jagged_attention(
       k: likewise. It may have other lengths than `q`, and fewer heads, each shared by adjacent heads of `q`.
       v: packed like `k`, with any dim.
       max_length: only so many queries and keys of a row count, and later queries give zeros. None is no
-        limit, and is as fast.
+        limit.
       causal: whether a query sees only the keys up to its own position. Where lengths differ, the last
         query is aligned with the last key.
       scale: by default `dim ** -0.5`.
@@ -54,10 +54,7 @@ def jagged_attention(
     """
     if activation not in ("softmax", "silu"):
         raise ValueError(f'`activation` must be "softmax" or "silu", but got {activation!r}.')
-    if packing.is_traced(causal):
-        raise TypeError(
-            "`causal` must be known while tracing, but is traced. Make it a static argument of jit."
-        )
+    causal = checks.as_flag("causal", causal)
     silu, limit = activation == "silu", checks.as_limit(max_length)
     _check(q, k, v, _HEADS, _ONE_HEAD)
     scale = q.values.shape[-1] ** -0.5 if scale is None else _as_scale(scale)
@@ -71,8 +68,8 @@ def jagged_flash_attention_basic(
     k: Jagged,
     v: Jagged,
     max_length: int,
-    use_mask: bool = False,
     *,
+    use_mask: bool = False,
     precision: Any = None,
     implementation: str | None = None,
 ) -> Jagged:
@@ -86,7 +83,9 @@ def jagged_flash_attention_basic(
     [[[3.0], [2.0]]]
     """
     _check(q, k, v, _ONE_HEAD)
-    return _run(q, k, v, _as_in_fbgemm(max_length, use_mask, precision), implementation)
+    return _run(
+        q, k, v, _as_in_fbgemm(max_length, checks.as_flag("use_mask", use_mask), precision), implementation
+    )
 
 
 def multi_head_jagged_flash_attention(
@@ -145,6 +144,8 @@ def jagged_dense_flash_attention(
     (rows, dim, targets), limit = k.shape, checks.as_limit(max_length)
     if bias is not None:
         (bias,) = checks.as_floats(bias=checks.as_dense("bias", bias))
+        checks.check_shape("bias", bias, rows, "max_length", targets)
+        bias = bias[:, :limit]
         checks.check_shape("bias", bias, rows, "max_length" if max_length is None else limit, targets)
         limit = bias.shape[1]
     # In the usual terms, the columns of `k` are the queries and `q` holds the keys.

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxembed import packing
 from jaxembed.jagged import Jagged
@@ -19,7 +18,7 @@ from jaxembed.packing import Capacity
 def jagged_jagged_bmm_jagged_out(
     x: Jagged,
     y: Jagged,
-    max_length: int | None,
+    max_length: int | None = None,
     capacity: Capacity = None,
     *,
     precision: Any = None,
@@ -54,7 +53,7 @@ def jagged_jagged_bmm_jagged_out(
 def array_jagged_bmm_jagged_out(
     blocks: Jagged,
     y: Jagged,
-    max_length: int | None,
+    max_length: int | None = None,
     capacity: Capacity = None,
     *,
     offsets: Any = None,
@@ -68,7 +67,7 @@ def array_jagged_bmm_jagged_out(
       y: floats `[capacity, m]`.
       max_length: only the top-left `max_length` by `max_length` of a block counts. Later rows give zeros.
       capacity: of the result. The default is that of `y`, which suits square blocks. Outside `jit` it grows
-        as needed; under `jit`, `offsets[-1] > capacity` reports an overflow.
+        as needed; under `jit`, `offsets[-1] > capacity` reports an overflow or a block of the wrong size.
       offsets: of the result. By default each row's length is its block's size over its length in `y`,
         or 0 where that is 0.
 
@@ -80,21 +79,26 @@ def array_jagged_bmm_jagged_out(
     checks.check_jagged("y", y, "[capacity, m]")
     checks.check_row_counts(blocks=checks.row_count(blocks), y=checks.row_count(y))
     left, right = checks.as_floats(blocks=blocks.values, y=y.values)
-    how, offsets = Product.of(max_length, precision, implementation), _result_offsets(blocks, y, offsets)
+    how, (offsets, lost) = (
+        Product.of(max_length, precision, implementation),
+        _result_offsets(blocks, y, offsets),
+    )
     traced = packing.is_traced(offsets)
     needed = y.capacity if traced else int(offsets[-1])
-    size = (
-        max(y.capacity, needed)
-        if capacity is None
-        else packing.choose_capacity(needed, capacity, may_overflow=traced)
+    size = packing.choose_capacity(
+        needed, max(y.capacity, needed) if capacity is None else capacity, may_overflow=traced
     )
     if layout.is_empty(offsets, left.size, right.size, size, how.limit):
-        return layout.packed(jnp.zeros((size, right.shape[1]), right.dtype), offsets, blocks, y)
-    arrays = layout.operands(left, right, offsets, y.offsets, blocks.offsets)
-    return layout.packed(_blocks_times(how, False, size, *arrays), offsets, blocks, y)
+        values = jnp.zeros((size, right.shape[1]), right.dtype)
+    else:
+        values = _blocks_times(
+            how, False, size, *layout.operands(left, right, offsets, y.offsets, blocks.offsets)
+        )
+    return layout.packed(values, offsets, blocks, y, lost=lost)
 
 
-def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any) -> Any:
+def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any) -> tuple[Any, Any]:
+    """Also returns whether a block has the wrong size, which is an error unless that is traced."""
     widths = layout.lengths_of(y)
     xp = layout.namespace(blocks.offsets, widths)
     sizes = xp.diff(xp.asarray(blocks.offsets))
@@ -104,14 +108,16 @@ def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any) -> Any:
     else:
         offsets = checks.as_offsets("offsets", offsets)
         checks.check_row_counts(y=len(widths), offsets=len(offsets) - 1)
-    if not packing.is_traced(sizes, offsets) and (wrong := np.diff(offsets) * widths != sizes).any():
+        heights = offsets[1:] - offsets[:-1]
+    wrong = heights * widths != sizes
+    if not packing.is_traced(wrong) and wrong.any():
         at = wrong.argmax()
         raise ValueError(
-            f"Row {at} of `blocks` has {sizes[at]} values, but should be a {np.diff(offsets)[at]} by "
-            f"{widths[at]} "
-            "matrix. Give each block one column for each value in its row of `y`."
+            f"Row {at} of `blocks` has {sizes[at]} values, but should be a {heights[at]} by {widths[at]} "
+            "matrix. "
+            "Give each block one column for each value in its row of `y`."
         )
-    return offsets
+    return offsets, wrong.any()
 
 
 def _elements(blocks: Rows, down: Tiles, across: Tiles, side: jax.Array) -> jax.Array:

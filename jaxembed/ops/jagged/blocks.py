@@ -1,4 +1,8 @@
-"""Element-wise ops on flat blocks, which FBGEMM calls "jagged2": each row is a square matrix, flattened."""
+"""Element-wise ops on flat blocks, which FBGEMM calls "jagged2": each row is a square matrix, flattened.
+
+A block that is not square is an error. Under `jit` it and the later ones count as padding, and a jagged
+result reports an overflow.
+"""
 
 import functools
 from typing import Any
@@ -58,7 +62,7 @@ def jagged_dense_elementwise_mul_jagged_out(
     if layout.is_empty(blocks.offsets, factors.size, dense.size):
         return layout.packed(jnp.zeros_like(factors), blocks.offsets)
     values = _corners(blocks.capacity, implementation, *layout.operands(dense, factors, squares))
-    return layout.packed(values, blocks.offsets)
+    return packed_like(values, blocks, squares)
 
 
 def jagged_self_substraction_jagged_out(
@@ -102,11 +106,21 @@ def squares_of(blocks: Jagged) -> Squares:
 
 @jax.jit(static_argnums=1)
 def _squares(offsets: jax.Array, capacity: int) -> Squares:
-    """A block that an overflow cut short becomes padding."""
-    sizes = jnp.where(offsets[1:] <= capacity, jnp.maximum(jnp.diff(offsets), 0), 0)
-    sides = jnp.round(jnp.sqrt(sizes.astype(jnp.float32))).astype(jnp.int32)
-    lines, areas = jnp.cumulative_sum(jnp.stack([sides, sides * sides]), axis=1, include_initial=True)
+    """From the first block that is cut short or is not square, all become padding."""
+    sizes = jnp.diff(offsets)
+    sides = jnp.round(jnp.sqrt(jnp.maximum(sizes, 0).astype(jnp.float32))).astype(jnp.int32)
+    index, is_bad = jnp.arange(len(sizes)), (offsets[1:] > capacity) | (sides * sides != sizes)
+    sides = jnp.where(index < jnp.min(index, where=is_bad, initial=len(sizes)), sides, 0)
+    lines, areas = jnp.cumulative_sum(
+        jnp.stack([sides, sides * sides]), axis=1, dtype=jnp.int32, include_initial=True
+    )
     return Squares(lines, offsets[0] + areas)
+
+
+def packed_like(values: jax.Array, blocks: Jagged, squares: Squares) -> Jagged:
+    """Reports an overflow if blocks became padding."""
+    lost = packing.is_traced(blocks.offsets) and squares.offsets[-1] != blocks.offsets[-1]
+    return layout.packed(values, blocks.offsets, lost=lost)
 
 
 def locate_elements(squares: Squares, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
@@ -124,13 +138,18 @@ def _in_padded(squares: Squares, length: int) -> tuple[jax.Array, jax.Array]:
 
 
 @op("jagged.squares")
-def corners(dense: jax.Array, factors: jax.Array | None, squares: Squares, *, capacity: int) -> jax.Array:
-    """Each block's corner of `dense`, which has a matrix for each or one for all, times any `factors`."""
+def corners(
+    dense: jax.Array, factors: jax.Array | None, squares: Squares, *, capacity: int, adding: str | None = None
+) -> jax.Array:
+    """Each block's corner of `dense`, which has a matrix for each or one for all, times any `factors`.
+
+    The XLA version can be differentiated, and `adding` is the implementation that then adds up gradients.
+    """
     count, height, width = dense.shape
     block, down, across, inside = locate_elements(squares, capacity)
     live = inside & (down < height) & (across < width)
     if count == 1:
-        values = take_repeatedly(dense.ravel(), down * width + across, live, None)
+        values = take_repeatedly(dense.ravel(), down * width + across, live, adding)
     else:
         values = layout.where(live, dense.at[block, down, across].get(mode="fill", fill_value=0))
     return values if factors is None else values * layout.where(live, factors)
@@ -138,11 +157,17 @@ def corners(dense: jax.Array, factors: jax.Array | None, squares: Squares, *, ca
 
 @op("jagged.squares")
 def differences(
-    x: jax.Array, offsets: jax.Array, squares: Squares, *, capacity: int, limit: int
+    x: jax.Array,
+    offsets: jax.Array,
+    squares: Squares,
+    *,
+    capacity: int,
+    limit: int,
+    adding: str | None = None,
 ) -> jax.Array:
     block, down, across, inside = locate_elements(squares, capacity)
     live = inside & (down < limit) & (across < limit)
-    first, second = (take_repeatedly(x, offsets[block] + at, live, None) for at in (down, across + 1))
+    first, second = (take_repeatedly(x, offsets[block] + at, live, adding) for at in (down, across + 1))
     return first - second
 
 
@@ -167,7 +192,9 @@ def _corners(capacity: int, implementation: str | None, *arrays: Any) -> jax.Arr
 
 def _corners_backward(capacity: int, implementation: str | None, saved: Any, given: jax.Array) -> Any:
     dense, factors, squares = saved
-    (for_dense,) = jax.vjp(lambda x: corners.xla(x, factors, squares, capacity=capacity), dense)[1](given)
+    (for_dense,) = jax.vjp(
+        lambda x: corners.xla(x, factors, squares, capacity=capacity, adding=implementation), dense
+    )[1](given)
     return (
         for_dense,
         None if factors is None else _corners(capacity, implementation, dense, given, squares),
@@ -180,10 +207,14 @@ def _differences(capacity: int, limit: int, implementation: str | None, *arrays:
     return differences(*arrays, capacity=capacity, limit=limit, implementation=implementation)
 
 
-def _differences_backward(capacity: int, limit: int, _: str | None, saved: Any, given: jax.Array) -> Any:
+def _differences_backward(
+    capacity: int, limit: int, implementation: str | None, saved: Any, given: jax.Array
+) -> Any:
     x, *rest = saved
     return (
-        *jax.vjp(lambda x: differences.xla(x, *rest, capacity=capacity, limit=limit), x)[1](given),
+        *jax.vjp(
+            lambda x: differences.xla(x, *rest, capacity=capacity, limit=limit, adding=implementation), x
+        )[1](given),
         None,
         None,
     )

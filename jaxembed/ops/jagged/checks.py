@@ -26,8 +26,31 @@ def check_jagged(name: str, x: Any, *layouts: str) -> None:
         raise ValueError(
             f"`{name}.offsets` has shape {x.offsets.shape}; map over a stack of Jagged with jax.vmap."
         )
+    check_not_split(f"{name}.values", x.values)
+    if not packing.is_traced(x.offsets) and (end := np.asarray(x.offsets)[-1]) > x.capacity:
+        raise ValueError(
+            f"`{name}` overflowed when it was made: its offsets end at {end}, past its capacity of "
+            f"{x.capacity}. "
+            "Make it with a larger `capacity`."
+        )
     if layouts and x.values.ndim not in [layout.count(",") + 1 for layout in layouts]:
         raise ValueError(f"`{name}.values` has shape {x.values.shape}; reshape it to {' or '.join(layouts)}.")
+
+
+def check_not_split(name: str, array: Any) -> None:
+    if isinstance(array, jax.Array) and any(jax.typeof(array).sharding.spec):
+        raise ValueError(
+            f"`{name}` is {jax.typeof(array)}, split over a mesh, but jagged ops work on one device's rows. "
+            "Call them inside jax.shard_map, with a Jagged for each shard."
+        )
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if packing.is_traced(value):
+        raise TypeError(
+            f"`{name}` must be known while tracing, but is traced. Make it a static argument of jit."
+        )
+    return bool(value)
 
 
 def check_row_counts(**counts: int) -> None:
@@ -76,7 +99,8 @@ def as_dense(name: str, data: Any) -> jax.Array:
         )
     array = packing.as_array(name, data)
     if isinstance(array, np.ndarray) and array.ndim:
-        packing.check_no_wrap(array, 0, len(array))
+        packing.check_no_wrap(array, 0, len(array), name)
+    check_not_split(name, array)
     return jnp.asarray(array)
 
 
@@ -120,7 +144,7 @@ def as_offsets(name: str, data: Any) -> Any:
         raise ValueError(f"`{name}` is empty, but has one entry more than there are rows; pass [0].")
     if packing.is_traced(offsets):
         return offsets.astype(jnp.int32)
-    packing.check_offsets(np.asarray(offsets), packing.MAX_VALUES)
+    packing.check_offsets(np.asarray(offsets), packing.MAX_VALUES, name)
     return np.asarray(offsets, np.int32)
 
 

@@ -93,7 +93,7 @@ def dense_to_jagged(
     traced = packing.is_traced(offsets)
     size = layout.required(capacity) if traced else packing.choose_capacity(int(offsets[-1]), capacity)
     levels, dense = _levels(outer_offsets, offsets), checks.as_dense("dense", dense)
-    _check_padded("dense", dense, levels, dense.shape[len(levels) + 1 :])
+    _check_padded(dense, levels, dense.shape[len(levels) + 1 :])
     return layout.packed(_unpad_levels(dense, levels, size, implementation), offsets)
 
 
@@ -105,7 +105,7 @@ def jagged_dense_elementwise_add(
     >>> jagged_dense_elementwise_add(Jagged.from_lists([[1], [2, 3, 4]]), [[10, 20], [30, 40]]).tolist()
     [[11, 20], [32, 43]]
     """
-    dense, levels = _paired("dense", x, dense, outer_offsets)
+    dense, levels = _paired(x, dense, outer_offsets)
     lengths = dense.shape[1 : len(levels) + 1]
     return dense + jagged_to_padded_dense(
         x, lengths, outer_offsets=outer_offsets, implementation=implementation or _FUSED
@@ -123,7 +123,7 @@ def jagged_dense_elementwise_add_jagged_output(
     """
     if not dense:
         raise TypeError("`dense` is missing; pass one or more [rows, width, ...] arrays after `x`.")
-    pairs = [_paired("dense", x, array, outer_offsets) for array in dense]
+    pairs = [_paired(x, array, outer_offsets) for array in dense]
     terms = [_unpad_levels(*pair, x.capacity, implementation or _FUSED) for pair in pairs]
     return layout.packed(sum(terms, layout.without_padding(x)), x.offsets)
 
@@ -136,7 +136,7 @@ def jagged_dense_elementwise_mul(
     >>> jagged_dense_elementwise_mul(Jagged.from_lists([[1], [2, 3, 4]]), [[10, 20], [30, 40]]).to_lists()
     [[10], [60, 120, 0]]
     """
-    factors = _unpad_levels(*_paired("dense", x, dense, outer_offsets), x.capacity, implementation or _FUSED)
+    factors = _unpad_levels(*_paired(x, dense, outer_offsets), x.capacity, implementation or _FUSED)
     return layout.packed(layout.without_padding(x) * factors, x.offsets)
 
 
@@ -182,14 +182,14 @@ def _is_vector(x: Any) -> bool:
     return isinstance(x, list | tuple) or np.ndim(x) > 0
 
 
-def _check_padded(name: str, dense: jax.Array, levels: list[Any], trailing: tuple[int, ...]) -> None:
-    checks.check_shape(name, dense, len(levels[0]) - 1, *["width"] * len(levels), *trailing)
+def _check_padded(dense: jax.Array, levels: list[Any], trailing: tuple[int, ...]) -> None:
+    checks.check_shape("dense", dense, len(levels[0]) - 1, *["width"] * len(levels), *trailing)
 
 
-def _paired(name: str, x: Jagged, dense: Any, outer_offsets: Sequence[Any]) -> tuple[jax.Array, list[Any]]:
+def _paired(x: Jagged, dense: Any, outer_offsets: Sequence[Any]) -> tuple[jax.Array, list[Any]]:
     checks.check_jagged("x", x)
-    dense, levels = checks.as_dense(name, dense), _levels(outer_offsets, x.offsets)
-    _check_padded(name, dense, levels, x.values.shape[1:])
+    dense, levels = checks.as_dense("dense", dense), _levels(outer_offsets, x.offsets)
+    _check_padded(dense, levels, x.values.shape[1:])
     return dense, levels
 
 

@@ -37,7 +37,9 @@ class _Scores:
         """The scores, which of them are visible, and which of their weights are then used."""
         scores = multiply("tihd,tjhd->thij", query.read(self.q), key.read(self.k), self.how.precision)
         if self.bias is not None:
-            scores += self.bias.at[self.places(query, key)].get(mode="fill", fill_value=0)
+            scores += (
+                self.bias.at[self.places(query, key)].get(mode="fill", fill_value=0).astype(scores.dtype)
+            )
         ahead = key.along[:, None, None, :] - query.along[:, None, :, None]
         visible = query.live[:, None, :, None] & key.live[:, None, None, :]
         if self.how.mask == "causal":
@@ -66,8 +68,11 @@ def attention(
     k_offsets: jax.Array,
     *,
     how: Attention,
-) -> tuple[jax.Array, jax.Array]:
-    """Also returns the log of each softmax's total, in a base that is the implementation's own."""
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Also returns the log of each softmax's total, in a base that is the implementation's own.
+
+    With a bias, the highest score comes third and is left out of that log, which a masking bias would swamp.
+    """
     score, wide, heads = _Scores.of(q, k, bias, q_offsets, k_offsets, how), layout.wide(q.dtype), q.shape[1]
 
     def body(query: Tiles, fold: Fold, results: Any) -> Any:
@@ -80,21 +85,19 @@ def attention(
                 base = jnp.where(higher == -jnp.inf, 0, higher)
                 weights, shrink = jnp.where(visible, jnp.exp(scores - base), 0), jnp.exp(peak - base)
                 peak, total, sums = higher, total * shrink + weights.sum(3, keepdims=True), sums * shrink
-            return (
-                peak,
-                total,
-                sums + multiply("thij,tjhd->thid", jnp.where(used, weights, 0), key.read(v), how.precision),
-            )
+            sums += multiply("thij,tjhd->thid", jnp.where(used, weights, 0), key.read(v), how.precision)
+            return peak, total, sums
 
         zeros = jnp.zeros((len(query.row), heads, score.queries.tile_size, 1), wide)
         peak, total, sums = fold(step, (zeros - jnp.inf, zeros, zeros.repeat(v.shape[2], 3)))
-        output = sums * how.gain / jnp.where(total == 0, 1, total)
-        log_total = jnp.where(total == 0, 0, peak + jnp.log(total))[..., 0]
-        return query.write(results[0], output.swapaxes(1, 2)), query.write(
-            results[1], log_total.swapaxes(1, 2)
-        )
+        peak, total = jnp.where(total == 0, 0, peak)[..., 0], jnp.where(total == 0, 1, total)
+        log_total = jnp.log(total[..., 0])
+        logs = (log_total + peak, None) if bias is None else (log_total, peak)
+        parts = (sums * how.gain / total, *logs)
+        return jax.tree.map(lambda whole, part: query.write(whole, part.swapaxes(1, 2)), results, parts)
 
-    results = jnp.zeros((len(q), heads, v.shape[2]), q.dtype), jnp.zeros((len(q), heads), wide)
+    each = jnp.zeros((len(q), heads), wide)
+    results = jnp.zeros((len(q), heads, v.shape[2]), q.dtype), each, None if bias is None else each
     return sweep(score.queries, score.keys, heads, body, results)
 
 
@@ -108,6 +111,7 @@ def attention_gradient(
     k_offsets: jax.Array,
     output: jax.Array,
     log_totals: jax.Array,
+    peaks: jax.Array | None,
     cotangent: jax.Array,
     *,
     how: Attention,
@@ -125,6 +129,8 @@ def attention_gradient(
             weights, gradient = jax.jvp(jax.nn.silu, (scores,), (given,))
         else:
             log_total, mean = (query.read(x).swapaxes(1, 2)[..., None] for x in (log_totals, means))
+            if peaks is not None:
+                scores -= query.read(peaks)[:, None, :]
             weights = jnp.exp(scores - log_total)
             gradient = weights * (given - mean)
         return jnp.where(used, weights, 0), jnp.where(visible, gradient, 0)
@@ -177,8 +183,8 @@ def _attend(how: Attention, implementation: str | None, *arrays: Any) -> jax.Arr
 
 
 def _attend_forward(how: Attention, implementation: str | None, *arrays: Any) -> Any:
-    output, log_totals = attention(*arrays, how=how, implementation=implementation)
-    return output, (*arrays, output, log_totals)
+    results = attention(*arrays, how=how, implementation=implementation)
+    return results[0], (*arrays, *results)
 
 
 def _attend_backward(how: Attention, implementation: str | None, saved: Any, given: jax.Array) -> Any:

@@ -37,7 +37,8 @@ def get_source_mask(num_sources: Any, num_targets: Any, capacity: Capacity = Non
         checks.as_lengths("num_targets", num_targets),
     )
     checks.check_row_counts(num_sources=len(sources), num_targets=len(targets))
-    offsets, size = layout.lay_out(sources + targets, capacity)
+    lengths = sources + targets  # negative if traced ones wrap
+    offsets, size = layout.lay_out(layout.namespace(lengths).where(lengths < 0, 2**31 - 1, lengths), capacity)
     row, along, inside = layout.locate(offsets, size)
     return layout.packed(inside & (along < layout.take(jnp.asarray(sources), row)), offsets)
 
@@ -113,16 +114,18 @@ def _deduplicate(ids: jax.Array, offsets: jax.Array, numbers: jax.Array, count: 
     return distinct, lengths, jnp.zeros_like(order).at[order].set(jnp.where(group < count, before[1:] - 1, 0))
 
 
-def jagged_acc_weights_and_counts(weights: Jagged | KeyedJagged, inverse: Any, count: int) -> jax.Array:
+def jagged_acc_weights_and_counts(
+    weights: Jagged | KeyedJagged, inverse: Any, num_unique_indices: int
+) -> jax.Array:
     """For each distinct id, the sum of its weights and how often it occurs.
 
     Args:
       weights: one for each id, packed like the ids.
       inverse: from `jagged_unique_indices`.
-      count: the capacity of its `unique`. Positions from there on are left out.
+      num_unique_indices: the capacity of its `unique`. Positions from there on are left out.
 
     Returns:
-      `[count, 2]` in float32.
+      `[num_unique_indices, 2]` in float32.
 
     >>> jagged_acc_weights_and_counts(Jagged.from_lists([[1.0, 2.0, 4.0]]), [1, 0, 1], 2).tolist()
     [[2.0, 1.0], [5.0, 2.0]]
@@ -130,7 +133,10 @@ def jagged_acc_weights_and_counts(weights: Jagged | KeyedJagged, inverse: Any, c
     if isinstance(weights, KeyedJagged):
         weights = layout.packed(weights.values, weights.offsets)
     checks.check_jagged("weights", weights, "[capacity]")
-    inverse, count = packing.as_indices("inverse", inverse), packing.whole_number("count", count, 0)
+    inverse, count = (
+        packing.as_indices("inverse", inverse),
+        packing.whole_number("num_unique_indices", num_unique_indices, 0),
+    )
     checks.check_shape("inverse", inverse, weights.capacity)
     inverse = packing.narrow_ids(checks.as_dense("inverse", inverse))
     live = layout.without_padding(layout.packed(inverse >= 0, weights.offsets))

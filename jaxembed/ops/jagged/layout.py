@@ -13,12 +13,14 @@ from jaxembed.ops import varying
 from jaxembed.packing import MAX_VALUES, Capacity
 
 
-def packed(values: jax.Array, offsets: Any, *sources: Jagged) -> Jagged:
-    """A `Jagged` that is not checked. It reports an overflow if one of `sources` does."""
-    offsets = jnp.asarray(offsets)
+def packed(values: jax.Array, offsets: Any, *sources: Jagged, lost: Any = False) -> Jagged:
+    """A `Jagged` that is not checked. It reports an overflow if one of `sources` does, or if `lost`."""
     for source in sources:
         if packing.is_traced(source.offsets):
-            offsets = offsets.at[-1].max(jnp.where(source.offsets[-1] > source.capacity, len(values) + 1, 0))
+            lost |= source.offsets[-1] > source.capacity
+    offsets = jnp.asarray(offsets)
+    if packing.is_traced(lost):
+        offsets = offsets.at[-1].max(jnp.where(lost, jnp.int32(len(values) + 1), 0))
     return Jagged.tree_unflatten(None, (values, offsets))
 
 
@@ -42,7 +44,7 @@ def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
 
 def wide(dtype: Any) -> Any:
     """The type in which floats are summed."""
-    return jnp.promote_types(dtype, jnp.float32)
+    return jnp.float32 if jnp.dtype(dtype).itemsize < 4 else dtype
 
 
 def namespace(*arrays: Any) -> Any:
@@ -50,13 +52,11 @@ def namespace(*arrays: Any) -> Any:
     return jnp if packing.is_traced(*arrays) else np
 
 
-def lengths_of(x: Any) -> Any:
-    """The lengths of the rows of a `Jagged` or `KeyedJagged`, as NumPy if they can be read."""
+def lengths_of(x: Jagged) -> Any:
+    """The lengths of the rows, as NumPy if they can be read."""
     if packing.is_traced(x.offsets):
         return jnp.maximum(jnp.diff(jnp.clip(x.offsets, 0, x.capacity)), 0)
-    offsets = np.asarray(x.offsets, np.int64)
-    packing.check_offsets(offsets, x.capacity)
-    return np.diff(offsets)
+    return np.diff(np.asarray(x.offsets, np.int64))
 
 
 def areas(heights: Any, widths: Any) -> Any:
@@ -87,7 +87,7 @@ def lay_out(lengths: Any, capacity: Capacity, enough: int | None = None) -> tupl
       enough: a size that the result cannot exceed, if one is known. It is the default under `jit`.
     """
     if not packing.is_traced(lengths):
-        offsets = packing.offsets_of(lengths)
+        offsets = packing.offsets_of(np.asarray(lengths))
         size = packing.choose_capacity(int(offsets[-1]), capacity)
         return jnp.asarray(offsets, jnp.int32), size
     size = (
@@ -98,7 +98,7 @@ def lay_out(lengths: Any, capacity: Capacity, enough: int | None = None) -> tupl
 
 @jax.jit
 def _offsets(lengths: jax.Array) -> jax.Array:
-    offsets = jnp.cumulative_sum(lengths.astype(jnp.int32), include_initial=True)
+    offsets = jnp.cumulative_sum(lengths, dtype=jnp.int32, include_initial=True)
     wraps = lengths.sum(dtype=jnp.float32) > (MAX_VALUES + 2**31) / 2  # with room for rounding on both sides
     return jnp.where(wraps & (jnp.arange(len(offsets)) > 0), 2**31 - 1, offsets)
 

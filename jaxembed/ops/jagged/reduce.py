@@ -33,7 +33,7 @@ def jagged_mean(x: Jagged, *, implementation: str | None = None) -> jax.Array:
     Array([1.5, 0. , 4. ], dtype=float32)
     """
     checks.check_jagged("x", x)
-    values = x.values if _is_float(x.values) else x.values.astype(float)
+    values = x.values if jnp.issubdtype(x.values.dtype, jnp.inexact) else x.values.astype(float)
     total = _reduce(layout.packed(values, x.offsets), False, implementation)
     counts = jnp.maximum(layout.lengths_of(x), 1).astype(total.dtype)
     return (total / layout.along_rows(counts, total)).astype(values.dtype)

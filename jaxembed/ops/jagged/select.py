@@ -45,7 +45,7 @@ def keyed_jagged_index_select_dim1(
     """The samples at `indices`, from every key. The other arguments are those of `jagged_index_select`.
 
     Returns:
-      A `KeyedJagged`; given `weights`, an array with one entry per value, a pair of that and its weights.
+      A `KeyedJagged`; or given `weights`, packed like `x` or as an array, a pair of that and an array.
 
     >>> x = KeyedJagged.from_dict({"user": [7, 8], "clicks": [[1, 2], [3]]})
     >>> keyed_jagged_index_select_dim1(x, [1, 1, 0])["clicks"].to_lists()
@@ -53,21 +53,27 @@ def keyed_jagged_index_select_dim1(
     """
     if not isinstance(x, KeyedJagged):
         raise TypeError(f"`x` must be a KeyedJagged, but got {type(x).__name__}; see jagged_index_select.")
-    samples = _as_rows(indices, x.batch_size)
-    rows = (
-        layout.namespace(samples)
-        .where(samples < 0, -1, np.arange(len(x.keys))[:, None] * x.batch_size + samples)
-        .ravel()
-    )
-    chosen = _select_rows(layout.packed(x.values, x.offsets), rows, capacity, implementation)
+    ids, samples = layout.packed(x.values, x.offsets), _as_rows(indices, x.batch_size)
+    checks.check_jagged("x", ids)
+    rows = np.arange(len(x.keys))[:, None] * x.batch_size + samples
+    rows = layout.namespace(samples).where(samples < 0, -1, rows).ravel()
+    chosen = _select_rows(ids, rows, capacity, implementation)
     result = KeyedJagged.tree_unflatten(x.keys, (chosen.values, chosen.offsets))
     if weights is None:
         return result
-    weights = checks.as_dense("weights", weights.values if isinstance(weights, KeyedJagged) else weights)
+    if isinstance(weights, KeyedJagged) and weights.keys != x.keys:
+        raise ValueError(
+            f"`weights` has the keys {weights.keys}, but `x` has {x.keys}; pack both in one order."
+        )
+    if isinstance(weights, Jagged | KeyedJagged):
+        checks.check_packed_alike(
+            "x", ids, "weights", Jagged.tree_unflatten(None, (weights.values, weights.offsets))
+        )
+        weights = weights.values
+    weights = checks.as_dense("weights", weights)
     checks.check_shape("weights", weights, x.capacity, *weights.shape[1:])
-    return result, _select_rows(
-        layout.packed(weights, x.offsets), rows, chosen.capacity, implementation
-    ).values
+    chosen = _select_rows(layout.packed(weights, x.offsets), rows, chosen.capacity, implementation)
+    return result, chosen.values
 
 
 def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capacity = None) -> Jagged:
@@ -154,6 +160,12 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
     for at, part in enumerate(parts):
         checks.check_jagged(f"parts[{at}]", part)
         checks.check_shape(f"parts[{at}].values", part.values, "capacity", *parts[0].values.shape[1:])
+    dtypes = [part.values.dtype for part in parts]
+    joint = jnp.result_type(*dtypes)
+    if joint.kind in "iu" and not all(np.can_cast(dtype, joint) for dtype in dtypes):
+        raise TypeError(
+            f"Joining {' with '.join(map(str, dtypes))} would wrap some values; cast the parts to one dtype."
+        )
     if axis == 1:
         checks.check_row_counts(**{f"parts[{at}]": checks.row_count(part) for at, part in enumerate(parts)})
     xp = layout.namespace(*(part.offsets for part in parts))

@@ -10,13 +10,13 @@ from jaxembed import implementations
 from jaxembed.jagged import Jagged
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
-from jaxembed.ops.jagged.blocks import locate_elements, squares_of
+from jaxembed.ops.jagged.blocks import locate_elements, packed_like, squares_of
 from jaxembed.ops.jagged.reduce import row_totals, spread
 from jaxembed.plan import Squares
 
 
 def jagged_softmax(x: Jagged, max_length: int | None = None, *, implementation: str | None = None) -> Jagged:
-    """Softmax over the values of each row, separately for each column. It is computed in float32.
+    """Softmax over the values of each row, separately for each column. It can be differentiated once.
 
     Args:
       x: floats `[capacity, ...]`.
@@ -35,8 +35,8 @@ def jagged_softmax(x: Jagged, max_length: int | None = None, *, implementation: 
 def jagged2_softmax(
     blocks: Jagged,
     max_length: int | None = None,
-    transpose: bool = False,
     *,
+    transpose: bool = False,
     implementation: str | None = None,
 ) -> Jagged:
     """Softmax over each row of each square block, or with `transpose`, over each column.
@@ -48,8 +48,8 @@ def jagged2_softmax(
     """
     squares = squares_of(blocks)
     (values,) = checks.as_floats(blocks=blocks.values)
-    how = _How(checks.as_limit(max_length), bool(transpose), implementation)
-    return layout.packed(_apply(how, values, squares), blocks.offsets)
+    how = _How(checks.as_limit(max_length), checks.as_flag("transpose", transpose), implementation)
+    return packed_like(_apply(how, values, squares), blocks, squares)
 
 
 class _How(NamedTuple):

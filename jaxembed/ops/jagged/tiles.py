@@ -66,7 +66,10 @@ class Rows:
     def numbered(self) -> tuple[jax.Array, jax.Array]:
         """The row and the number of every tile, in order, and then of some spare ones."""
         edges = jnp.cumulative_sum(self.tile_counts(jnp.arange(self.count)), include_initial=True)
-        row, number, inside = locate(edges, min(self.capacity // self.tile_size + self.count, self.capacity))
+        most = min(
+            self.capacity // self.tile_size + self.count, self.count * -(-self.limit // self.tile_size)
+        )
+        row, number, inside = locate(edges, min(most, self.capacity))
         return jnp.where(inside, row, self.count), jnp.where(inside, number, 0)
 
     def all_tiles(self) -> Tiles:

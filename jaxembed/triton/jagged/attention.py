@@ -1,4 +1,4 @@
-"""Flash attention: scores are made a tile at a time, in base 2, and made again for the gradients.
+"""Flash attention: scores are made a tile at a time, and made again for the gradients.
 
 The backward pass is two kernels, one that owns queries and one that owns keys, so it needs no atomics.
 """
@@ -42,10 +42,13 @@ def _in_bias(
 def _scores(
     a: tl.tensor, b: tl.tensor, scale: float, bias: tl.tensor, places: tl.tuple, ARITHMETIC: tl.constexpr
 ) -> tl.tensor:
-    start = None
-    if bias is not None:  # added afterwards, it would pull the scores out of the tensor cores' layout
+    """In base 2; but with a bias in base e, as a masking one would overflow if converted."""
+    if bias is None:
+        scores = dot(a, tl.trans(b), None, ARITHMETIC) * (scale * _LOG2_E)
+    else:  # added afterwards, the bias would pull the scores out of the tensor cores' layout
         start = tl.load(bias + places[0], places[1], 0.0).to(tl.float32)
-    return dot(a, tl.trans(b), start, ARITHMETIC) * (scale * _LOG2_E)
+        scores = dot(a, tl.trans(b), start, ARITHMETIC) * scale
+    return scores
 
 
 @triton.jit
@@ -99,6 +102,7 @@ def attend_forward(
     gain: float,
     output: tl.tensor,
     log_totals: tl.tensor,
+    peaks: tl.tensor,
     HEADS: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -112,6 +116,7 @@ def attend_forward(
     V_DEPTH: tl.constexpr,
 ) -> None:
     row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
+    TO_BASE_2: tl.constexpr = 1.0 if bias is None else _LOG2_E
     clear_padding(output, offsets, rows, capacity, HEADS * DV)
     clear_padding(log_totals, offsets, rows, capacity, HEADS)
     if first < length:
@@ -140,11 +145,17 @@ def attend_forward(
                 scores = tl.where(key < seen, scores, -float("inf"))
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 base = tl.where(higher == -float("inf"), 0.0, higher)
-                weights, shrink = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
+                weights, shrink = (
+                    tl.exp2((scores - base[:, None]) * TO_BASE_2),
+                    tl.exp2((peak - base) * TO_BASE_2),
+                )
                 peak, total, sums = higher, total * shrink + tl.sum(weights, 1), sums * shrink[:, None]
                 if MASK == "upper":
                     weights = tl.where(key >= query, weights, 0.0)
             sums = dot(weights.to(v_tile.dtype), v_tile, sums, ARITHMETIC)
+        if bias is not None:
+            tl.store(peaks + mine + down, tl.where(total == 0, 0.0, peak), down < length - first)
+            peak = tl.zeros_like(peak)
         log_total = tl.where(total == 0, 0.0, peak + tl.log2(total))
         sums *= (gain / tl.where(total == 0, 1.0, total))[:, None]
         tl.store(log_totals + mine + down * HEADS, log_total, down < length - first)
@@ -159,6 +170,7 @@ def attend_to_queries(
     bias: tl.tensor,
     output: tl.tensor,
     log_totals: tl.tensor,
+    peaks: tl.tensor,
     cotangent: tl.tensor,
     offsets: tl.tensor,
     other_offsets: tl.tensor,
@@ -205,6 +217,8 @@ def attend_to_queries(
             tl.store(means + mine + down * HEADS, mean, down < length - first)
             log_total = tl.load(log_totals + mine + down * HEADS, down < queries - first, 0.0)[:, None]
             mean = mean[:, None]
+        if bias is not None:
+            peak = tl.load(peaks + mine + down, down < queries - first, 0.0)[:, None]
         sums = tl.zeros((HEIGHT, DEPTH), tl.float32)
         for at in range(0, last, WIDTH):
             key, other = at + tl.arange(0, WIDTH)[None, :], theirs + tl.cast(at, tl.int64) * HEADS
@@ -212,6 +226,8 @@ def attend_to_queries(
             v_tile = read(v + other * DV, keys - at, DV, HEADS * DV, WIDTH, V_DEPTH)
             places = _in_bias(row, query, key, keys, key_limit, TARGETS)
             scores = _scores(q_tile, k_tile, scale, bias, places, ARITHMETIC)
+            if bias is not None:
+                scores = (scores - peak) * _LOG2_E
             for_weights = dot(given, tl.trans(v_tile), None, ARITHMETIC)
             _, gradient = _weights_and_gradient(
                 scores, for_weights, log_total, mean, key < seen, key >= query, MASK, SILU
@@ -227,6 +243,7 @@ def attend_to_keys(
     v: tl.tensor,
     bias: tl.tensor,
     log_totals: tl.tensor,
+    peaks: tl.tensor,
     means: tl.tensor,
     cotangent: tl.tensor,
     offsets: tl.tensor,
@@ -283,6 +300,10 @@ def attend_to_keys(
                 mean = tl.load(means + other + across * HEADS, across < queries - at, 0.0)[None, :]
             places = _in_bias(row, query, key, keys, key_limit, TARGETS)
             scores = _scores(k_tile, q_tile, scale, bias, places, ARITHMETIC)
+            if bias is not None:
+                scores = (
+                    scores - tl.load(peaks + other + across, across < queries - at, 0.0)[None, :]
+                ) * _LOG2_E
             for_weights = dot(v_tile, tl.trans(given), None, ARITHMETIC)
             weights, gradient = _weights_and_gradient(
                 scores, for_weights, log_total, mean, visible, key >= query, MASK, SILU
@@ -359,14 +380,12 @@ def attention(
     k_offsets: jax.Array,
     *,
     how: Attention,
-) -> tuple[jax.Array, jax.Array]:
-    writes = {
-        "output": jax.ShapeDtypeStruct((*q.shape[:2], v.shape[2]), q.dtype),
-        "log_totals": jax.ShapeDtypeStruct(q.shape[:2], jnp.float32),
-    }
+) -> tuple[jax.Array, ...]:
+    each = jax.ShapeDtypeStruct(q.shape[:2], jnp.float32)
+    output = jax.ShapeDtypeStruct((*q.shape[:2], v.shape[2]), q.dtype)
+    writes = {"output": output, "log_totals": each, "peaks": None if bias is None else each}
     reads = {"q": q, "k": k, "v": v, "bias": bias}
-    output, log_totals = _run(attend_forward, how, (q_offsets, len(q)), (k_offsets, len(k)), reads, writes)
-    return output, log_totals
+    return tuple(_run(attend_forward, how, (q_offsets, len(q)), (k_offsets, len(k)), reads, writes))
 
 
 def attention_gradient(
@@ -378,12 +397,21 @@ def attention_gradient(
     k_offsets: jax.Array,
     output: jax.Array,
     log_totals: jax.Array,
+    peaks: jax.Array | None,
     cotangent: jax.Array,
     *,
     how: Attention,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
     queries, keys = (q_offsets, len(q)), (k_offsets, len(k))
-    reads = {"q": q, "k": k, "v": v, "bias": bias, "log_totals": log_totals, "cotangent": cotangent}
+    reads = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "bias": bias,
+        "log_totals": log_totals,
+        "peaks": peaks,
+        "cotangent": cotangent,
+    }
     writes: dict[str, Any] = {"for_q": _like(q), "means": _like(log_totals)}
     for_q, means = _run(attend_to_queries, how, queries, keys, reads | {"output": output}, writes)
     writes = {

@@ -66,9 +66,7 @@ def unpad_rows(
 
 def check_number(dtype: Any) -> None:
     if dtype.kind not in "iuf" and dtype != jnp.bfloat16:
-        raise NotImplementedError(
-            f"the Triton kernel takes integers and floats of 16 bits up, but got {dtype}."
-        )
+        raise NotImplementedError(f"the Triton kernel takes integers and the usual floats, but got {dtype}.")
 
 
 def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length: int) -> jax.Array:
