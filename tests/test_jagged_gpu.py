@@ -37,6 +37,13 @@ def test_other_dims_at_default_precision(name, dtype, k, m):
         )
 
 
+@pytest.mark.parametrize("name", [*PRODUCTS, "dense attention"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_tiles_for_short_rows(name, dtype):
+    with jax.default_matmul_precision("default"):
+        check(CASES[name], "triton", Sizes(n=32, k=64, m=32), dtype, 3e-2 if dtype == "bfloat16" else 1e-2)
+
+
 @pytest.mark.parametrize(
     ("precision", "exact"), [("default", False), ("highest", True), ("TF32_TF32_F32_X3", True)]
 )

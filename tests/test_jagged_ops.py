@@ -43,7 +43,7 @@ def test_sixteen_bits_and_dims_of_several_tiles(implementation, name, dtype):
 
 @pytest.mark.parametrize("name", ["times dense", "to blocks", "attention"])
 def test_long_rows_under_a_small_limit_end_in_zeros(implementation, name):
-    check(CASES[name], implementation, Sizes(x=(40, 2), y=(19, 35), n=3, k=3, m=2))
+    check(CASES[name], implementation, Sizes(x=(40, 0, 0, 2), y=(19, 0, 0, 35), n=3, k=3, m=2))
 
 
 def test_a_few_long_rows_are_summed_in_parts(implementation):

@@ -114,8 +114,7 @@ def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any) -> tuple[Any, Any]:
         at = wrong.argmax()
         raise ValueError(
             f"Row {at} of `blocks` has {sizes[at]} values, but should be a {heights[at]} by {widths[at]} "
-            "matrix. "
-            "Give each block one column for each value in its row of `y`."
+            "matrix. Give each block one column for each value in its row of `y`."
         )
     return offsets, wrong.any()
 

@@ -27,6 +27,8 @@ def jagged2_to_padded_dense(
 ) -> jax.Array:
     """Cuts or pads each square block, giving `[blocks, max_length, max_length]`.
 
+    `implementation` is that of the gradient; the padding itself is always done by XLA.
+
     >>> jagged2_to_padded_dense(Jagged.from_lists([[1, 2, 3, 4], [5]]), 2).tolist()
     [[[1, 2], [3, 4]], [[5, 0], [0, 0]]]
     """

@@ -30,8 +30,7 @@ def check_jagged(name: str, x: Any, *layouts: str) -> None:
     if not packing.is_traced(x.offsets) and (end := np.asarray(x.offsets)[-1]) > x.capacity:
         raise ValueError(
             f"`{name}` overflowed when it was made: its offsets end at {end}, past its capacity of "
-            f"{x.capacity}. "
-            "Make it with a larger `capacity`."
+            f"{x.capacity}. Make it with a larger `capacity`."
         )
     if layouts and x.values.ndim not in [layout.count(",") + 1 for layout in layouts]:
         raise ValueError(f"`{name}.values` has shape {x.values.shape}; reshape it to {' or '.join(layouts)}.")

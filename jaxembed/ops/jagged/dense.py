@@ -172,8 +172,8 @@ def _levels(outer_offsets: Sequence[Any], offsets: Any) -> list[Any]:
         if not packing.is_traced(outer) and outer[-1] >= len(levels[at + 1]):
             raise ValueError(
                 f"`outer_offsets[{at}]` ends at {outer[-1]}, but the next level has "
-                f"{len(levels[at + 1]) - 1} "
-                "rows. Each level counts the rows of the next; list them outermost first."
+                f"{len(levels[at + 1]) - 1} rows. Each level counts the rows of the next; list them "
+                "outermost first."
             )
     return levels
 

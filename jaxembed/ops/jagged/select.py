@@ -25,7 +25,7 @@ def jagged_index_select(
       x: values of any shape and dtype.
       indices: row numbers. One that is out of range is an error; under `jit`, it gives an empty row.
       capacity: of the result. Required under `jit`, where `offsets[-1] > capacity` reports an overflow.
-      implementation: "xla" or "triton"; None picks the fastest that can run.
+      implementation: of the gradient, "xla" or "triton"; None picks the fastest that can run.
 
     >>> jagged_index_select(Jagged.from_lists([[1, 2], [], [3]]), [2, 0, 2]).to_lists()
     [[3], [1, 2], [3]]

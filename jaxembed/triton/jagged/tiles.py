@@ -22,7 +22,8 @@ def tiling(offsets: jax.Array, capacity: int, tile: int, limit: int) -> tuple[in
     """How many programs cover the first `limit` values of every row, and the arguments of `find_tile`."""
     rows, per_row = len(offsets) - 1, max(triton.cdiv(limit, tile), 1)
     arguments, numbered = {"offsets": offsets, "rows": rows, "capacity": capacity}, capacity // tile + rows
-    if rows * per_row <= 1.25 * numbered:
+    # Fewer programs than fill the buffer would leave much of it to be zeroed by few.
+    if capacity / tile <= rows * per_row <= 1.25 * numbered:
         return rows * per_row, arguments | {"stride": None, "per_row": per_row}
     return numbered, arguments | {"stride": top_stride(rows, _PROBES.value), "per_row": None}
 

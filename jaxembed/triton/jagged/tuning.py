@@ -9,8 +9,8 @@ from typing import NamedTuple
 from jaxembed.triton.tuning import power_of_two
 
 MAX_HEAD_DIM = 256  # a program holds whole heads
-SHORT = 32  # a mean up to which one warp per program is fastest
 MAX_HEADS = 65535  # the second axis of a grid
+SHORT = 32  # a mean up to which one warp per program is fastest
 
 
 class Tile(NamedTuple):
