@@ -11,6 +11,7 @@ from jaxembed.optim.fusion import fused, labels, optimizer
 from jaxembed.tables.autodiff import value_and_grad
 from jaxembed.tables.gradient import SparseGrad
 from jaxembed.tables.lookup import lookup, lookup_sequence, lookup_variable_batch
+from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.specs import FeatureSpec, TableSpec
 from jaxembed.tables.storage import Tables
 
@@ -23,6 +24,7 @@ __all__ = [
     "FeatureSpec",
     "Jagged",
     "KeyedJagged",
+    "QuantizedTables",
     "SparseGrad",
     "TableSpec",
     "Tables",

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import serialization
 
+from jaxembed.formats import PackedRows
 from jaxembed.optim.state import FusedState
+from jaxembed.tables.base import TableSet
 from jaxembed.tables.lookup import lookup, lookup_sequence
+from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.request import Ids
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
 from jaxembed.tables.storage import Initializer, Tables, scaled_normal
@@ -21,7 +24,8 @@ __all__ = ["EmbeddingBags"]
 class EmbeddingBags(nn.Module):
     """Embedding tables, held as the parameter "tables". Differentiate with `jaxembed.value_and_grad`.
 
-    The fields are the arguments of `Tables.create`, with `embedding_init` for its `init`.
+    The fields are the arguments of `Tables.create`, with `embedding_init` for its `init`. For serving,
+    replace the parameter by its `quantize(...)`.
 
     >>> import jaxembed as je
     >>> bags = EmbeddingBags([je.TableSpec("item", 100, 8)])
@@ -49,7 +53,7 @@ class EmbeddingBags(nn.Module):
 
         # `self.param` would compare leaves with those of fresh tables, and `value_and_grad` adds some.
         self.tables = self.variable("params", "tables", create).value
-        if not isinstance(self.tables, Tables) or (self.tables.specs, self.tables.features) != (
+        if not isinstance(self.tables, TableSet) or (self.tables.specs, self.tables.features) != (
             self.specs,
             self.features,
         ):
@@ -81,4 +85,6 @@ def _register_for_serialization(kind: type, *fields: str) -> None:
 
 
 _register_for_serialization(Tables, "stacks")
+_register_for_serialization(QuantizedTables, "stacks", "remapping")
+_register_for_serialization(PackedRows, "codes", "scales")
 _register_for_serialization(FusedState, "step", "rounding_seed", "inner")

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from jaxembed.optim.state import per_row_state
-from jaxembed.tables.search import find_stacks
+from jaxembed.tables.search import find_all
 from jaxembed.tables.specs import Span, abridge
 
 _SHOWN = 20  # tables, largest first
-_HLO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int32": "s32"}
+_HLO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int32": "s32", "uint32": "u32"}
 
 
 class TableBytes(NamedTuple):
@@ -75,14 +75,14 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
     Nothing is run or allocated, so shapes from `jax.eval_shape` do as well as arrays.
 
     Args:
-      params: a pytree that holds tables, or an NNX model.
+      params: a pytree that holds tables, which may be quantized, or an NNX model.
       state: the optimizer's state, or a `TrainState` or `nnx.Optimizer` that holds it.
       step: a jitted training step, lowered for its arguments: `step.lower(params, state, batch)`.
     """
     if hasattr(state, "params"):  # a TrainState holds both
         state = getattr(state, "opt_state", state)
     weights, states = jax.tree.leaves(params), jax.tree.leaves(state)
-    stacks = [(weights[leaf], span) for leaf, span in find_stacks(params)]
+    stacks = [(weights[leaf], span) for leaf, span in find_all(params)]
     if not stacks:
         raise ValueError(
             f"`params` holds no tables, but is {params!r:.80}; pass the tree that has the Tables."

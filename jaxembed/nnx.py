@@ -14,6 +14,7 @@ from jaxembed import optim
 from jaxembed.tables import autodiff
 from jaxembed.tables.gradient import for_stack
 from jaxembed.tables.lookup import lookup, lookup_sequence
+from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.request import Ids
 from jaxembed.tables.specs import FeatureSpec, TableSpec
 from jaxembed.tables.storage import HoldsStack, Initializer, Tables, scaled_normal
@@ -23,6 +24,10 @@ __all__ = ["EmbeddingBags", "TableParam", "reset_rows", "restore", "value_and_gr
 
 class TableParam(nnx.Param, HoldsStack):
     """The parameter type of tables, for NNX filters. It holds all tables of one dim and dtype."""
+
+
+class _Quantized(nnx.Variable):
+    """Holds a whole `QuantizedTables`. It is no parameter, so the rest of a model can be trained."""
 
 
 class EmbeddingBags(nnx.Module):
@@ -46,21 +51,26 @@ class EmbeddingBags(nnx.Module):
         self._hold(Tables.create(specs, rngs.params(), features, dtype, init=init))
 
     @classmethod
-    def from_tables(cls, tables: Tables) -> Self:
-        """A module around existing tables, such as pretrained ones. Their arrays are not copied."""
+    def from_tables(cls, tables: Tables | QuantizedTables) -> Self:
+        """A module around existing tables, such as pretrained or quantized ones. They are not copied."""
         self = nnx.eval_shape(lambda: cls(tables.specs, tables.features, rngs=nnx.Rngs(0)))
         self._hold(tables)
         return self
 
-    def _hold(self, tables: Tables) -> None:
+    def _hold(self, tables: Tables | QuantizedTables) -> None:
+        if isinstance(tables, QuantizedTables):
+            self.stacks: Any = nnx.List([_Quantized(tables)])
+            return
         # `nnx.Optimizer` needs a plain array in each variable.
         self.stacks = nnx.List(
             [TableParam(x, layout=tables.layout, stack=at) for at, x in enumerate(tables.stacks)]
         )
 
     @property
-    def tables(self) -> Tables:
-        """The current weights."""
+    def tables(self) -> Any:
+        """The current weights: a `Tables`, unless the module was made from a `QuantizedTables`."""
+        if isinstance(self.stacks[0], _Quantized):
+            return self.stacks[0].get_value()
         return _as_tables(list(self.stacks))
 
     def __call__(self, ids: Ids, weights: Any = None, **options: Any) -> jax.Array:
@@ -73,8 +83,10 @@ class EmbeddingBags(nnx.Module):
 
     def assign(self, table: str, ids: Any, rows: Any) -> None:
         """`Tables.assign`, which changes this module."""
-        for variable, stack in zip(self.stacks, self.tables.assign(table, ids, rows).stacks, strict=True):
-            variable.set_value(stack)
+        tables = self.tables.assign(table, ids, rows)
+        values = [tables] if isinstance(tables, QuantizedTables) else tables.stacks
+        for variable, value in zip(self.stacks, values, strict=True):
+            variable.set_value(value)
 
 
 def value_and_grad(
@@ -109,7 +121,7 @@ def value_and_grad(
             copies = nnx.merge(graph, state, states[1], copy=True)
             args, kwargs = jax.tree.unflatten(tree, [copies[1].get(at, x) for at, x in enumerate(leaves)])
             loss, aux = autodiff.split_result(fun(copies[0], *args, **kwargs), has_aux)
-            return loss, (aux, nnx.state(copies, nnx.Not(nnx.Any(wrt, TableParam))))
+            return loss, (aux, nnx.state(copies, nnx.Not(nnx.Any(wrt, TableParam, _Quantized))))
 
         dense_paths = list(dense)
         params = (list(dense.values()), [_as_tables(held) for held in stacks.values()])

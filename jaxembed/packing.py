@@ -1,7 +1,7 @@
-"""Checks and NumPy helpers for turning host data into fixed-size device buffers."""
+"""Argument checks, and NumPy helpers for turning host data into fixed-size device buffers."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 type Capacity = int | Literal["bucket"] | None
 
 MAX_VALUES = 2**31 - 2**20  # positions are int32, and kernels count a little past the last one
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 _SMALLEST_BUCKET = 256
 
 
@@ -34,6 +35,28 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if value < least:
         raise ValueError(f"`{name}` must be at least {least}, but got {value}.")
     return operator.index(value)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if is_traced(value):
+        raise TypeError(
+            f"`{name}` must be known while tracing, but is traced. Make it a static argument of jit."
+        )
+    return bool(value)
+
+
+def float_dtype(argument: str, dtype: Any, allowed: Sequence[Any] = FLOATS) -> np.dtype:
+    """Checks that `dtype` is one that the kernels support."""
+    if dtype is None or jnp.dtype(dtype) not in allowed:
+        *names, last = (jnp.dtype(x).name for x in allowed)
+        raise TypeError(f"`{argument}` must be {', '.join(names)} or {last}, but got {dtype!r}.")
+    return jnp.dtype(dtype)
+
+
+def check_key(key: Any) -> jax.Array:
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"`key` must be a JAX random key, but got {key!r}; pass jax.random.key(seed).")
+    return key
 
 
 def choose_capacity(needed: int, capacity: Capacity, *, may_overflow: bool = False) -> int:

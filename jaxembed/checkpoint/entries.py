@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxembed.optim.state import Group, fused_states, groups_in
-from jaxembed.tables.search import find_stacks, path_name
+from jaxembed.tables.search import find_all, find_quantized, find_stacks, path_name
 
 
 class Entry(NamedTuple):
@@ -19,7 +19,8 @@ class Entry(NamedTuple):
     rows: slice | None = None
     table: str | None = None
     group: Group | None = None  # for the state of a fused rule, with
-    field: str | None = None  # the name of this part of it
+    field: str | None = None  # the name of this part of it; or "scales" or "remapping", of a quantized table
+    quantized: tuple[str, int] | None = None  # the format and the dim, for such a table's rows
 
     @property
     def is_table(self) -> bool:
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
         if self.table is None:
             parts = ["array", self.path]
         elif self.group is None:
-            parts = ["table", self.path, self.table]
+            parts = ["table", self.path, self.table, *filter(None, [self.field])]
         else:
             parts = ["state", self.path, self.group.span.owner, self.table, str(self.field)]
         return ":".join(urllib.parse.quote(part, safe="").replace(".", "%2E") for part in parts)
@@ -45,7 +46,9 @@ class Entry(NamedTuple):
         if self.table is None:
             return f"the array {self.path!r}"
         table = f"table {self.table!r}" + (f" in {self.path!r}" if self.path and not self.group else "")
-        return table if self.group is None else f"the optimizer state {self.field!r} of {table}"
+        if self.group is not None:
+            return f"the optimizer state {self.field!r} of {table}"
+        return f"the {self.field} of {table}" if self.field else table
 
 
 def entries_of(argument: str, tree: Any) -> list[Entry]:
@@ -55,6 +58,13 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
         for leaf, span in find_stacks(tree)
         for table, rows in span.slices()
     ]
+    for leaf, span, part, tables in find_quantized(tree):
+        formats, pruned = tables.formats, {table.name for table in tables.pruned}
+        for table, rows in span.slices():
+            quantized = (
+                None if part else ("pruned " * (table.name in pruned) + formats[table.name], table.dim)
+            )
+            entries.append(Entry(leaf, span.owner, rows, table.name, field=part, quantized=quantized))
     # What a group's tables share, such as Adam's step, is stored with each, so any of them can bring it back.
     entries += [
         Entry(leaf, path, rows if at in group.by_row else None, table.name, group, field)
@@ -88,8 +98,7 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
 def features_of(tree: Any) -> dict[str, list[list[Any]]]:
     """For each `Tables`, the name, table and pooling of its features, in the order of its output."""
     return {
-        span.owner: [[f.name, f.table, f.pooling] for f in span.layout.features]
-        for _, span in find_stacks(tree)
+        span.owner: [[f.name, f.table, f.pooling] for f in span.layout.features] for _, span in find_all(tree)
     }
 
 
@@ -107,4 +116,6 @@ def describe(entry: Entry, leaf: Any) -> dict[str, Any]:
     if entry.rows is not None:
         shape[0] = entry.rows.stop - entry.rows.start
     about = {"shape": shape, "dtype": None if is_number(leaf) else str(leaf.dtype)}
+    if entry.quantized:
+        about = {"shape": [shape[0], entry.quantized[1]], "dtype": entry.quantized[0]}
     return about | ({"owner": entry.path, "table": entry.table} if entry.is_table else {})

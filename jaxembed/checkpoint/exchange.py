@@ -16,27 +16,32 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxembed.checkpoint import quantized
+from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge
 from jaxembed.tables.storage import Tables
 
 type Path = str | os.PathLike[str]
 
-FORMAT = 1
+FORMAT, QUANTIZED_FORMAT = 1, 2
 _METADATA = "jaxembed"
 _TORCHREC = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 _BLOCK = 2**24  # numbers read at a time
 
 
-def save_safetensors(path: Path, tables: Tables, *, key: str = "{name}") -> None:
+def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, key: str = "{name}") -> None:
     """Writes each table as one tensor. An existing file is replaced only once the new one is whole.
+
+    A quantized table's tensor is that of `QuantizedTables.to_fbgemm`. If it is pruned, it has another,
+    whose name ends in ".index_remapping".
 
     Args:
       path: the file.
       tables: their order and features are stored too, as metadata that other programs ignore.
       key: the name of a table's tensor. TorchRec's is like "embedding_bags.{name}.weight".
     """
-    if not isinstance(tables, Tables):
+    if not isinstance(tables, Tables | QuantizedTables):
         raise TypeError(
             f"`tables` must be a Tables, but got {type(tables).__name__}; for NNX, pass bags.tables."
         )
@@ -45,13 +50,17 @@ def save_safetensors(path: Path, tables: Tables, *, key: str = "{name}") -> None
         raise ValueError('safetensors reserves the name "__metadata__"; pass a `key` like "{name}.weight".')
     if not path.parent.is_dir() or path.is_dir():
         raise FileNotFoundError(f"`path` is {path}, but must name a file in a folder that exists.")
-    stacks = [np.ascontiguousarray(stack) for stack in jax.device_get(tables.stacks)]
-    tensors = {
-        keys[name]: stacks[stack][first : first + table.rows]
-        for name, (table, stack, first) in tables.layout.positions.items()
-    }
     features = [dataclasses.asdict(feature) for feature in tables.features]
     about = {"format": FORMAT, "tables": list(keys.items()), "features": features}
+    if isinstance(tables, QuantizedTables):
+        tensors, details = quantized.to_tensors(tables, keys)
+        about |= {"format": QUANTIZED_FORMAT, "quantized": details}
+    else:
+        stacks = [np.ascontiguousarray(stack) for stack in jax.device_get(tables.stacks)]
+        tensors = {
+            keys[name]: stacks[stack][first : first + table.rows]
+            for name, (table, stack, first) in tables.layout.positions.items()
+        }
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
         draft = pathlib.Path(folder, "draft")
         draft.touch()
@@ -69,7 +78,7 @@ def load_safetensors(
     features: Iterable[FeatureSpec] | None = None,
     *,
     key: str | None = None,
-) -> Tables:
+) -> Any:
     """Reads tables from a file of `save_safetensors`, or from a PyTorch or TorchRec state dict.
 
     Args:
@@ -82,7 +91,7 @@ def load_safetensors(
         in `<name>.weight`.
 
     Returns:
-      Tables that keep 16-bit dtypes, and are float32 otherwise.
+      `Tables` that keep 16-bit dtypes, and are float32 otherwise; or `QuantizedTables`, if those were saved.
     """
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     with contextlib.ExitStack() as files:
@@ -92,7 +101,7 @@ def load_safetensors(
             if twice := [name for name in file.keys() if name in homes]:  # noqa: SIM118 (no dict)
                 raise ValueError(f"Two of the files hold {twice[0]!r}; pass the files of one state dict.")
             homes |= dict.fromkeys(file.keys(), file)
-        stored_keys, stored_features = _stored(opened)
+        stored_keys, stored_features, details = _stored(opened)
         shapes: dict[str, list[int]] = {}
         if specs is None:
             keys = stored_keys if stored_keys and key is None else _discover(homes, key)
@@ -101,11 +110,13 @@ def load_safetensors(
             specs = Layout.build(specs, None).tables
             shapes = {table.name: [table.rows, table.dim] for table in specs}
             keys = _keys(key, specs) if key else {x: stored_keys.get(x) or _find(x, homes) for x in shapes}
-        for name, tensor in keys.items():
-            _check_tensor(name, tensor, homes, shapes.get(name))
         if features is None:
             kept = [feature for feature in stored_features if feature.table in keys]
             features = kept + [FeatureSpec(name, name) for name in keys if name not in stored_keys] or None
+        if chosen := {name: details[tensor] for name, tensor in keys.items() if tensor in details}:
+            return quantized.from_tensors(chosen, keys, homes, shapes, features)
+        for name, tensor in keys.items():
+            _check_tensor(name, tensor, homes, shapes.get(name))
         return _read({name: homes[tensor].get_slice(tensor) for name, tensor in keys.items()}, features)
 
 
@@ -148,25 +159,31 @@ def _open(path: pathlib.Path) -> Any:
         ) from error
 
 
-def _stored(files: list[Any]) -> tuple[dict[str, str], list[FeatureSpec]]:
-    """The tensor of each table, and the features, that `save_safetensors` recorded."""
+def _stored(files: list[Any]) -> tuple[dict[str, str], list[FeatureSpec], dict[str, quantized.Details]]:
+    """What `save_safetensors` recorded: each table's tensor, the features, and quantized tensors' details."""
     keys: dict[str, str] = {}
+    details: dict[str, quantized.Details] = {}
     features = []
     for text in filter(None, ((file.metadata() or {}).get(_METADATA) for file in files)):
         try:
             about = json.loads(text)
-            if (version := about["format"]) == FORMAT:
+            if (version := about["format"]) in (FORMAT, QUANTIZED_FORMAT):
                 keys |= {str(name): str(key) for name, key in about["tables"]}
                 features += [FeatureSpec(**feature) for feature in about["features"]]
+            if version == QUANTIZED_FORMAT:
+                details |= {
+                    str(key): quantized.Details(**about["quantized"][key]) for _, key in about["tables"]
+                }
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"The file's jaxembed metadata is damaged ({error!r}); save it again."
             ) from error
-        if version != FORMAT:
+        if version not in (FORMAT, QUANTIZED_FORMAT):
             raise ValueError(
-                f"The file has format {version!r}, and this jaxembed reads {FORMAT}; upgrade jaxembed."
+                f"The file has format {version!r}, and this jaxembed reads {FORMAT} and {QUANTIZED_FORMAT}; "
+                "upgrade jaxembed."
             )
-    return keys, features
+    return keys, features, details
 
 
 def _discover(tensors: Mapping[str, Any], key: str | None) -> dict[str, str]:
@@ -203,7 +220,8 @@ def _check_tensor(name: str, tensor: str, homes: Mapping[str, Any], shape: list[
     if header.get_dtype() not in _DTYPES or len(header.get_shape()) != 2:
         raise ValueError(
             f"Table {name!r} is {header.get_dtype()}{header.get_shape()} in the file, but must be "
-            "[rows, dim] floats. Choose the tables with `specs` or `key`, and dequantize any that need it."
+            "[rows, dim] floats. Choose the tables with `specs` or `key`; for FBGEMM's quantized "
+            "rows, use QuantizedTables.from_fbgemm."
         )
     if shape is not None and header.get_shape() != shape:
         raise ValueError(

@@ -75,6 +75,8 @@ def _fault(
         option = "skip_state"
     cure = f"to keep the target's, pass {option}=[{name!r}]"
     if theirs is None:
+        if entry.is_table and entry.field:
+            return None  # the entry of the table's rows tells what is wrong
         if entry.is_table:
             others = abridge(f"{owner}/{table}".lstrip("/") for owner, table in tables)
             return f"{entry} is not in the checkpoint, whose tables are {others}; {cure}"

@@ -39,9 +39,25 @@ from jaxembed.ops.jagged.select import (
 )
 from jaxembed.ops.jagged.softmax import jagged2_softmax, jagged_softmax
 from jaxembed.ops.outputs import clip_gradient, write_blocks
+from jaxembed.ops.quantize.codec import Codec
+from jaxembed.ops.quantize.collectives import (
+    quantized_all_gather,
+    quantized_all_to_all,
+    quantized_psum_scatter,
+)
+from jaxembed.ops.quantize.floats import (
+    dequantize_fp8_rowwise,
+    dequantize_hfp8,
+    fake_quantize_msfp,
+    quantize_fp8_rowwise,
+    quantize_hfp8,
+)
+from jaxembed.ops.quantize.mx4 import dequantize_mx4, fake_quantize_mx4, quantize_mx4
+from jaxembed.ops.quantize.rowwise import dequantize_rowwise, quantize_rowwise
 from jaxembed.ops.unary import batched_unary_embeddings
 
 __all__ = [
+    "Codec",
     "array_jagged_bmm_jagged_out",
     "batched_dense_vec_jagged_2d_mul",
     "batched_unary_embeddings",
@@ -49,6 +65,12 @@ __all__ = [
     "clip_gradient",
     "dense_jagged_cat_jagged_out",
     "dense_to_jagged",
+    "dequantize_fp8_rowwise",
+    "dequantize_hfp8",
+    "dequantize_mx4",
+    "dequantize_rowwise",
+    "fake_quantize_msfp",
+    "fake_quantize_mx4",
     "get_source_mask",
     "jagged2_softmax",
     "jagged2_to_padded_dense",
@@ -77,6 +99,13 @@ __all__ = [
     "keyed_jagged_index_select_dim1",
     "masked_select_jagged_1d",
     "multi_head_jagged_flash_attention",
+    "quantize_fp8_rowwise",
+    "quantize_hfp8",
+    "quantize_mx4",
+    "quantize_rowwise",
+    "quantized_all_gather",
+    "quantized_all_to_all",
+    "quantized_psum_scatter",
     "repeat_arange",
     "tbe_input_combine",
     "tbe_input_combine_with_length",

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.formats import Stack
 from jaxembed.ops.dispatch import op
+from jaxembed.ops.quantize.stacks import decode
 from jaxembed.ops.segments import row_of_each, segment_sum
 from jaxembed.plan import Divisor, Entries, Placement, Plan
 
@@ -45,7 +47,7 @@ def locate(
 
 @op("pool")
 def pool(
-    stacks: Sequence[jax.Array],
+    stacks: Sequence[Stack],
     ids: jax.Array,
     offsets: jax.Array,
     weights: jax.Array | None,
@@ -88,7 +90,7 @@ def _side_by_side(sums_by_stack: dict[int, jax.Array], plan: Plan) -> jax.Array:
 
 
 @op("rows")
-def gather(stacks: Sequence[jax.Array], entries: Entries, *, plan: Plan, dtype: Any) -> jax.Array:
+def gather(stacks: Sequence[Stack], entries: Entries, *, plan: Plan, dtype: Any) -> jax.Array:
     """The scaled row of each entry, as `[capacity, plan.width]`, with zeros after a narrower row."""
     output = jnp.zeros((len(entries.keys), plan.width), jnp.float32)
     for stack in plan.stacks_read:
@@ -98,7 +100,7 @@ def gather(stacks: Sequence[jax.Array], entries: Entries, *, plan: Plan, dtype: 
 
 
 @op("rows")
-def dots(stacks: Sequence[jax.Array], entries: Entries, cotangent: jax.Array, *, plan: Plan) -> jax.Array:
+def dots(stacks: Sequence[Stack], entries: Entries, cotangent: jax.Array, *, plan: Plan) -> jax.Array:
     """Each entry's scaled row times the cotangent at its place: the gradient of a per-sample weight."""
     output = jnp.zeros(len(entries.keys), jnp.float32)
     for stack in plan.stacks_read:
@@ -115,9 +117,10 @@ def read_places(output: jax.Array, places: jax.Array, dim: int, unit: int) -> ja
 
 
 def _read_rows(
-    stacks: Sequence[jax.Array], stack: int, keys: jax.Array, plan: Plan
+    stacks: Sequence[Stack], stack: int, keys: jax.Array, plan: Plan
 ) -> tuple[jax.Array, jax.Array]:
     """The float32 row of each key, zero for the keys outside this stack, and which keys are inside."""
     rows = keys - plan.first_keys[stack]
-    mine = (rows >= 0) & (rows < len(stacks[stack]))
-    return jnp.where(mine[:, None], stacks[stack].at[rows].get(mode="clip").astype(jnp.float32), 0), mine
+    mine = (rows >= 0) & (rows < plan.shapes[stack][0])
+    stored = jax.tree.map(lambda array: array.at[rows].get(mode="clip"), stacks[stack])
+    return jnp.where(mine[:, None], decode(stored), 0), mine

@@ -1,4 +1,4 @@
-"""Stochastic rounding from float32 to 16 bits. The update kernel draws the same random bits."""
+"""Stochastic rounding from float32 to 16 bits. The kernels draw the same random bits."""
 
 from typing import Any
 
@@ -17,13 +17,18 @@ def scramble(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
+def random_bits(rows: jax.Array, columns: jax.Array, seed: jax.Array) -> jax.Array:
+    """A uint32 for each pair of a row and a column, which are uint32 too."""
+    return scramble(scramble(rows ^ seed) + columns * np.uint32(0x9E3779B9))
+
+
 def round_stochastically(x: jax.Array, dtype: Any, rows: jax.Array, seed: jax.Array, array: int) -> jax.Array:
     """Rounds `x`, the new values of `rows`, up or down with odds that keep its expected value.
 
     The noise depends on the seed, the array's number, the row and the column, not on the order of the batch.
     """
-    columns = (jnp.arange(x.shape[1], dtype=jnp.uint32) + array * x.shape[1]) * np.uint32(0x9E3779B9)
-    noise = scramble(scramble(rows.astype(jnp.uint32) ^ seed)[:, None] + columns)
+    columns = jnp.arange(x.shape[1], dtype=jnp.uint32) + array * x.shape[1]
+    noise = random_bits(rows.astype(jnp.uint32)[:, None], columns, seed)
     if dtype == jnp.bfloat16:
         rounded = _add_and_truncate(x, noise, 16)
     else:

@@ -14,6 +14,14 @@ def varying_axes(x: Any) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def check_not_split(name: str, array: Any) -> None:
+    if isinstance(array, jax.Array) and any(jax.typeof(array).sharding.spec):
+        raise ValueError(
+            f"`{name}` is {jax.typeof(array)}, split over a mesh, but this op works on one device's values. "
+            "Call it inside jax.shard_map, where each shard has its own array or Jagged."
+        )
+
+
 def vary_like(x: jax.Array, *others: Any) -> jax.Array:
     missing = frozenset().union(*map(varying_axes, others)) - varying_axes(x)
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x

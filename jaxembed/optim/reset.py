@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxembed.optim.state import per_row_state
+from jaxembed.packing import check_key
 from jaxembed.tables.rows import checked_ids, put_rows
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.specs import abridge
-from jaxembed.tables.storage import Initializer, check_key, initial_rows, scaled_normal, table_keys
+from jaxembed.tables.storage import Initializer, initial_rows, scaled_normal, table_keys
 
 
 def reset_rows(

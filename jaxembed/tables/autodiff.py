@@ -11,6 +11,7 @@ from jax import lax
 from jaxembed.ops.varying import vary_like, varying_axes
 from jaxembed.packing import is_traced
 from jaxembed.tables import gradient, tape
+from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import HoldsStack, Tables
 
 _LOST = (
@@ -59,8 +60,13 @@ def _is_tables(x: Any) -> bool:
 
 def _check_differentiable(params: Any) -> None:
     for path, leaf in jax.tree.leaves_with_path(
-        params, is_leaf=lambda x: isinstance(x, tape.Taped | HoldsStack)
+        params, is_leaf=lambda x: isinstance(x, tape.Taped | HoldsStack | QuantizedTables)
     ):
+        if isinstance(leaf, QuantizedTables):
+            raise TypeError(
+                f"`params{jax.tree_util.keystr(path)}` is a QuantizedTables, which cannot be trained. "
+                "Pass it as a later argument."
+            )
         if isinstance(leaf, HoldsStack):
             raise TypeError(
                 "`params` holds NNX variables; differentiate the model with jaxembed.nnx.value_and_grad."

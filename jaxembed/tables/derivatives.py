@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jaxembed.formats import PackedRows
 from jaxembed.ops import lookup as ops
 from jaxembed.ops import varying
 from jaxembed.ops.update import densify
@@ -44,7 +45,7 @@ class _Wanted:
 
 
 def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: str | None) -> jax.Array:
-    """The output of `request`, from stacks that are arrays or `Taped`."""
+    """The output of `request`, from stacks that are arrays, `PackedRows` or `Taped`."""
     if request.is_empty:
         return jnp.zeros(request.output_shape, dtype)
     request = varying.as_device_values(request)
@@ -54,7 +55,8 @@ def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: st
         source, owner = _Source(tuple(stack.unwrap() for stack in taped), taped[0].token), taped[0].owner
         request = dataclasses.replace(request, offsets=tape.force_mapped(request.offsets))
     source, request = varying.vary_alike((source, request))
-    return _read(_How(dtype, tuple(stack.dtype for stack in stacks), implementation, owner), source, request)
+    dtypes = tuple(None if isinstance(stack, PackedRows) else stack.dtype for stack in stacks)
+    return _read(_How(dtype, dtypes, implementation, owner), source, request)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -108,7 +110,7 @@ def _weight_gradient_backward(how: _How, residuals: Any, weights: Any) -> tuple[
 def _wanted(how: _How, source: Any, operand: Any) -> _Wanted:
     # The key is made here because `cond` traces a backward rule twice, and needs the same key both times.
     return _Wanted(
-        tuple(stack.perturbed for stack in source.stacks),
+        tuple(not isinstance(stack, PackedRows) and stack.perturbed for stack in source.stacks),
         tape.new_log_key(how.owner) if how.owner is not None and source.token.perturbed else None,
         operand is not None and operand.perturbed,
     )

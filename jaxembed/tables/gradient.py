@@ -14,6 +14,7 @@ from jaxembed.ops import update
 from jaxembed.ops.segments import run_starts, sort_with_order
 from jaxembed.plan import Entries
 from jaxembed.tables.guards import Advising, Seal
+from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.request import Ids, Request, check_addressable, make_request, make_variable_request
 from jaxembed.tables.specs import Layout
 from jaxembed.tables.storage import Tables
@@ -77,6 +78,10 @@ class SparseGrad(metaclass=Advising):
         >>> gradient.to_dense().to_arrays()["item"].ravel()
         Array([ 1.,  0., 11.], dtype=float32)
         """
+        if isinstance(tables, QuantizedTables):
+            raise TypeError(
+                "`tables` is a QuantizedTables, which cannot be trained; pass the original Tables."
+            )
         pooled = not isinstance(cotangent, Jagged | KeyedJagged)
         values = jnp.asarray(cotangent if pooled else cotangent.values)
         if batch_sizes is None:

@@ -8,16 +8,18 @@ import jax.numpy as jnp
 
 from jaxembed import implementations
 from jaxembed.jagged import Jagged, KeyedJagged
-from jaxembed.packing import Capacity
+from jaxembed.packing import Capacity, float_dtype
 from jaxembed.tables.bad_ids import Policy, report_bad_ids
 from jaxembed.tables.decay import PendingDecay, with_decay
 from jaxembed.tables.derivatives import read
+from jaxembed.tables.pruning import as_stored
+from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.request import Ids, Request, make_request, make_variable_request
-from jaxembed.tables.storage import Tables, float_dtype
+from jaxembed.tables.storage import Tables
 
 
 def lookup(
-    tables: Tables,
+    tables: Tables | QuantizedTables,
     ids: Ids,
     weights: Any = None,
     *,
@@ -32,7 +34,7 @@ def lookup(
     Sums are taken in float32, and an empty bag gives zeros. Differentiable in the tables and the weights.
 
     Args:
-      tables: the tables, with their features.
+      tables: the tables, with their features. Quantized ones are decoded as they are read.
       ids: a `KeyedJagged`, whose keys are matched to features by name (other keys are ignored); or a
         `Jagged` of `features * batch` bags, all of the first feature's bags first, as in FBGEMM.
       weights: one factor per id: an array shaped like `ids.values`, or packed like `ids`.
@@ -56,7 +58,7 @@ def lookup(
 
 
 def lookup_sequence[T: (Jagged, KeyedJagged)](
-    tables: Tables,
+    tables: Tables | QuantizedTables,
     ids: T,
     weights: Any = None,
     *,
@@ -84,7 +86,7 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
 
 
 def lookup_variable_batch(
-    tables: Tables,
+    tables: Tables | QuantizedTables,
     ids: Jagged,
     batch_sizes: Any,
     weights: Any = None,
@@ -120,7 +122,7 @@ def lookup_variable_batch(
 
 
 def _run(
-    tables: Tables,
+    tables: Tables | QuantizedTables,
     request: Request,
     output_dtype: Any,
     bad_ids: Policy,
@@ -130,4 +132,6 @@ def _run(
     implementations.check_name(implementation)
     dtype = float_dtype("output_dtype", output_dtype)
     request = with_decay(report_bad_ids(request, bad_ids), tables.layout, decay, implementation)
+    if isinstance(tables, QuantizedTables):
+        request = as_stored(request, tables)
     return read(tables.stacks, request, dtype, implementation)

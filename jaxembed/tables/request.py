@@ -10,14 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.formats import PackedRows
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops import lookup as ops
 from jaxembed.ops.segments import row_of_each, segment_sum, spread
-from jaxembed.packing import narrow_ids
+from jaxembed.packing import float_dtype, narrow_ids
 from jaxembed.plan import UNREAD, Divisor, Entries, Placement, Plan, Slot
 from jaxembed.tables import batch_sizes as sizing
+from jaxembed.tables.base import TableSet
+from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.specs import FeatureSpec, Layout, abridge
-from jaxembed.tables.storage import Tables, float_dtype
+from jaxembed.tables.storage import Tables
 
 type Ids = Jagged | KeyedJagged
 type Inputs = tuple[FeatureSpec | None, ...]  # in the order of the ids; None for a key that is not read
@@ -77,7 +80,7 @@ class Request:
 
 
 def make_request(
-    tables: Tables, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool
+    tables: TableSet, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool
 ) -> Request:
     """The request for these arguments of `lookup` or `lookup_sequence`."""
     _check_tables(tables)
@@ -98,7 +101,7 @@ def make_request(
 
 
 def make_variable_request(
-    tables: Tables, ids: Ids, batch_sizes: Any, weights: Any, features: Iterable[str] | None, capacity: Any
+    tables: TableSet, ids: Ids, batch_sizes: Any, weights: Any, features: Iterable[str] | None, capacity: Any
 ) -> tuple[Request, jax.Array, int]:
     """The request for `lookup_variable_batch`, the offsets of the output's blocks, and its capacity."""
     _check_tables(tables)
@@ -141,19 +144,25 @@ def check_addressable(size: int, unit: int) -> None:
 
 
 def _check_tables(tables: Any) -> None:
-    if not isinstance(tables, Tables):
+    if not isinstance(tables, Tables | QuantizedTables):
         raise TypeError(
             f"`tables` must be a Tables, but got {type(tables).__name__}; "
             "make one with Tables.create or Tables.from_arrays."
         )
     shapes = tuple(stack.shape for stack in tables.stacks)
-    if shapes != tables.layout.shapes:
+    expected = (tables.layout if isinstance(tables, Tables) else tables.stored).shapes
+    if shapes != expected:
         raise ValueError(
-            f"`tables` holds arrays of shapes {shapes}, but its specs call for {tables.layout.shapes}. "
+            f"`tables` holds arrays of shapes {shapes}, but its specs call for {expected}. "
             "Do not slice or split its leaves; build other tables with Tables.from_arrays."
         )
     for stack in tables.stacks:
-        float_dtype("tables", stack.dtype)
+        if not isinstance(stack, PackedRows):
+            float_dtype("tables", stack.dtype)
+        elif any(array.dtype != jnp.uint32 for array in jax.tree.leaves(stack)):
+            raise TypeError(
+                f"`tables` holds {stack.format} codes that were cast; leave their dtype as uint32."
+            )
 
 
 def _check_ids(ids: Any) -> None:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.specs import Layout, Span
 from jaxembed.tables.storage import Tables
 
@@ -13,6 +14,13 @@ class Stack(NamedTuple):
 
     leaf: int  # its index in `jax.tree.leaves` of the tree
     span: Span
+
+
+class QuantizedArray(NamedTuple):
+    leaf: int
+    span: Span
+    part: str | None  # "scales" or "remapping"; None for codes or plain rows
+    tables: QuantizedTables
 
 
 def path_name(path: Any) -> str:
@@ -33,6 +41,26 @@ def find_stacks(tree: Any) -> list[Stack]:
                     stacks.append(Stack(leaf + at, span))
         leaf += len(arrays)
     return stacks
+
+
+def find_quantized(tree: Any) -> list[QuantizedArray]:
+    """The arrays of every `QuantizedTables` in `tree`, in order."""
+    arrays, leaf = [], 0
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, QuantizedTables)):
+        if isinstance(node, QuantizedTables):
+            owner, parts = path_name(path), []
+            for stack, tables in zip(node.stacks, node.stored.members, strict=True):
+                names = (None, "scales")[: len(jax.tree.leaves(stack))]
+                parts += [(Span(owner, node.stored, tables), name) for name in names]
+            parts += [(Span(owner, node.layout, node.pruned), "remapping")] if node.pruned else []
+            arrays += [QuantizedArray(leaf + at, *part, node) for at, part in enumerate(parts)]
+        leaf += len(jax.tree.leaves(node))
+    return arrays
+
+
+def find_all(tree: Any) -> list[Stack]:
+    """The arrays of `find_stacks`, and then those of `find_quantized`."""
+    return find_stacks(tree) + [Stack(x.leaf, x.span) for x in find_quantized(tree)]
 
 
 def _layout(node: Any) -> Layout | None:

@@ -11,32 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed.packing import as_array
-from jaxembed.tables.rows import checked_ids, put_rows
+from jaxembed.packing import check_key, float_dtype
+from jaxembed.tables import converting
+from jaxembed.tables.base import TableSet, as_table
+from jaxembed.tables.quantized import QuantizedTables
+from jaxembed.tables.rows import put_rows
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
 
 type Initializer = Callable[[jax.Array, tuple[int, int], Any], jax.Array]
 
 _BLOCK = 2**22  # numbers initialised at a time
-_SHOWN = 20  # tables in a repr
-
-
-def float_dtype(argument: str, dtype: Any) -> np.dtype:
-    """Checks that `dtype` is one that tables and lookups support."""
-    if dtype is None or jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
-        raise TypeError(f"`{argument}` must be float32, bfloat16 or float16, but got {dtype!r}.")
-    return jnp.dtype(dtype)
 
 
 def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
     """The default initializer: normal, with rows of length about 1."""
     return jax.random.normal(key, shape, dtype) / shape[1] ** 0.5
-
-
-def check_key(key: Any) -> jax.Array:
-    if not hasattr(key, "dtype"):
-        raise TypeError(f"`key` must be a JAX random key, but got {key!r}; pass jax.random.key(seed).")
-    return key
 
 
 def table_keys(key: jax.Array, tables: Iterable[TableSpec]) -> jax.Array:
@@ -60,7 +49,7 @@ class HoldsStack:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Tables:
+class Tables(TableSet):
     """Embedding tables and the features that read them. A pytree, to be put anywhere in the parameters.
 
     Make one with `create` or `from_arrays`. Its leaves are one array for each distinct dim and dtype,
@@ -110,7 +99,7 @@ class Tables:
         """Copies `[rows, dim]` arrays into tables. 16-bit floats are kept; the rest become float32."""
         if not isinstance(arrays, Mapping) or not arrays:
             raise TypeError(f"`arrays` must be a dict from table names to arrays, but got {arrays!r:.80}.")
-        checked = {name: _as_table(f"arrays[{name!r}]", array) for name, array in arrays.items()}
+        checked = {name: as_table(f"arrays[{name!r}]", array) for name, array in arrays.items()}
         specs = [TableSpec(name, *array.shape) for name, array in checked.items()]
         layout = Layout.build(specs, features, [array.dtype for array in checked.values()])
         return cls(tuple(_stack([checked[t.name] for t in tables]) for tables in layout.members), layout)
@@ -134,41 +123,36 @@ class Tables:
         >>> tables.assign("item", [2, 0, 2], [[5], [6], [7]]).to_arrays()["item"].ravel()
         Array([6., 0., 5.], dtype=float32)
         """
-        spec, stack, first_row = self.layout.position("table", table)
-        ids, values = checked_ids("ids", ids, spec), _as_table("rows", rows)
-        if values.shape != (len(ids), spec.dim):
-            raise ValueError(
-                f"`rows` has shape {values.shape}; "
-                f"pass a row of table {table!r} for each id: {(len(ids), spec.dim)}."
-            )
+        ids, values = self._new_rows(table, ids, rows)
+        _, stack, first_row = self.layout.positions[table]
         stacks = list(self.stacks)
-        stacks[stack] = put_rows(stacks[stack], first_row, ids, jnp.asarray(values))
+        stacks[stack] = put_rows(stacks[stack], first_row, ids, values)
         return dataclasses.replace(self, stacks=tuple(stacks))
 
-    @property
-    def specs(self) -> tuple[TableSpec, ...]:
-        return self.layout.tables
+    def quantize(
+        self, formats: Any, *, keep: Mapping[str, Any] | None = None, implementation: str | None = None
+    ) -> QuantizedTables:
+        """Smaller tables for serving, made a block at a time, with the bytes that FBGEMM would give them.
 
-    @property
-    def features(self) -> tuple[FeatureSpec, ...]:
-        return self.layout.features
+        A value that its format cannot hold, or that is not finite, is an error naming the row.
 
-    @property
-    def output_dim(self) -> int:
-        """The width of the pooled output: the sum of the features' dims."""
-        return sum(self.layout.positions[feature.table][0].dim for feature in self.features)
+        Args:
+          formats: "int8", "int4" or "int2", with a scale and a bias for each row; "fp8", which is unscaled
+            e4m3; or "float16", "bfloat16" or "float32". Or a dict by table name; the others keep their dtype.
+          keep: to prune tables, a dict from their names to a boolean for each row.
+          implementation: "xla" or "triton"; None picks the fastest that can run.
 
-    def __repr__(self) -> str:
-        if not all(hasattr(stack, "dtype") for stack in self.stacks):
-            return f"Tables({self.stacks!r})"
-        lines = ["Tables("]
-        for table, stack, _ in list(self.layout.positions.values())[:_SHOWN]:
-            readers = [f"{f.name!r} ({f.pooling})" for f in self.features if f.table == table.name]
-            shape = f"{self.stacks[stack].dtype}[{table.rows}, {table.dim}]"
-            lines.append(f"  {table.name!r}: {shape}, read by {', '.join(readers) or 'no feature'}")
-        if len(self.specs) > _SHOWN:
-            lines.append(f"  ... {len(self.specs) - _SHOWN} more tables")
-        return "\n".join([*lines, ")"])
+        >>> tables = Tables.from_arrays({"user": jnp.ones((4, 8)), "item": jnp.ones((3, 8))})
+        >>> tables.quantize({"user": "int8", "item": "int4"}, keep={"item": [True, False, True]})
+        QuantizedTables(
+          'user': int8[4, 8], read by 'user' (sum)
+          'item': int4[3, 8] pruned to 2 rows, read by 'item' (sum)
+        )
+        """
+        return QuantizedTables(*converting.from_tables(self, formats, keep, implementation))
+
+    def _describe(self, table: TableSpec) -> str:
+        return f"{self.stacks[self.layout.positions[table.name][1]].dtype}[{table.rows}, {table.dim}]"
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -187,15 +171,6 @@ def _create_stack(key: jax.Array, tables: tuple[TableSpec, ...], dtype: Any, ini
         return lax.dynamic_update_slice_in_dim(stack, values.astype(dtype), first, 0)
 
     return lax.fori_loop(0, -(-height // block), fill, jnp.zeros((height, dim), dtype))
-
-
-def _as_table(argument: str, data: Any) -> Any:
-    array = as_array(argument, data)
-    if array.ndim != 2:
-        raise ValueError(f"`{argument}` must be [rows, dim], but has shape {array.shape}; reshape it.")
-    if array.dtype.kind == "c":
-        raise TypeError(f"`{argument}` has dtype {array.dtype}; tables hold real numbers.")
-    return array if array.dtype in (jnp.float32, jnp.bfloat16, jnp.float16) else array.astype(np.float32)
 
 
 def _stack(arrays: list[Any]) -> jax.Array:

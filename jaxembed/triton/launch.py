@@ -1,6 +1,6 @@
 """Runs a kernel on the GPU, or in Triton's interpreter when `TRITON_INTERPRET=1`."""
 
-import threading
+import concurrent.futures
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +11,9 @@ import triton.language as tl
 from jaxembed.implementations import triton_is_interpreted
 from jaxembed.triton.compat import BACKEND_OPTIONS, triton_call
 
-_INTERPRETER = threading.Lock()  # it keeps the current program's index in a global
+# The interpreter keeps the current program's index in a global, so it has one thread. That must not start
+# from one of XLA's, which flush subnormal numbers to zero as a GPU does not.
+_INTERPRETER = concurrent.futures.ThreadPoolExecutor(1)
 
 
 def launch(
@@ -81,13 +83,16 @@ def _interpret(
             name: np.full((x.size * x.dtype.itemsize), 255, np.uint8).view(x.dtype).reshape(x.shape)
             for name, x in new.items()
         }
-        with _INTERPRETER, np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             kernel[grid](**pointers_to(buffers), **numbers, **constants)
         return [buffers.get(name) for name in writes]
 
     arrays = {name: x for name, x in {**reads, **writes}.items() if name not in {*numbers, *new, *constants}}
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), list(writes.values()))
-    return jax.pure_callback(on_host, types, arrays)
+    _INTERPRETER.submit(int)  # starts the thread
+    return jax.pure_callback(
+        lambda given: _INTERPRETER.submit(on_host, jax.tree.map(np.asarray, given)).result(), types, arrays
+    )
 
 
 def pointers_to(buffers: Mapping[str, np.ndarray | Sequence[np.ndarray]]) -> dict[str, Any]:

@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jaxembed.formats import Stack
 from jaxembed.plan import Placement, Plan
 from jaxembed.triton import tuning
 from jaxembed.triton.lanes import exists, lanes_from, within
 from jaxembed.triton.launch import launch
 from jaxembed.triton.locate import divide_by_length
+from jaxembed.triton.quantize.codes import decode_packed, load_packed, stack_operands
+from jaxembed.triton.quantize.tuning import for_pooling
 
 
 @triton.jit
@@ -26,6 +29,7 @@ def _load_ids(ids: tl.tensor, left: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple
 @triton.jit
 def pool_bags(
     stack: tl.tensor,
+    scales: tl.tensor,
     ids: tl.tensor,
     offsets: tl.tensor,
     weights: tl.tensor,
@@ -36,6 +40,7 @@ def pool_bags(
     batch: int,
     output: tl.tensor,
     DIM: tl.constexpr,
+    BITS: tl.constexpr,
     WIDTH: tl.constexpr,
     UNIT: tl.constexpr,
     DIVIDES: tl.constexpr,
@@ -58,7 +63,10 @@ def pool_bags(
         size = tl.load(edges + tl.load(about) + 1) - first
         turns = tl.cdiv(size, blocks * LANES)
     bags = offsets + first
-    table = stack + tl.load(about + 1).to(tl.int64) * DIM + column
+    if BITS:
+        first_row = tl.load(about + 1)
+    else:
+        table = stack + tl.load(about + 1).to(tl.int64) * DIM + column
     height = tl.load(about + 2)
     target = output + tl.load(about + 3).to(tl.int64) * UNIT + column
 
@@ -78,12 +86,20 @@ def pool_bags(
             factors = ()
             for u in tl.static_range(UNROLL):
                 valid = within(upcoming[u], height)
-                rows = rows + (tl.load(table + upcoming[u].to(tl.int64) * DIM, valid & in_row, 0.0),)
+                if BITS:
+                    row = first_row + upcoming[u]
+                    rows = rows + (
+                        load_packed(stack, scales, row, valid, tl.program_id(1), DIM, BITS, COLUMNS),
+                    )
+                else:
+                    rows = rows + (tl.load(table + upcoming[u].to(tl.int64) * DIM, valid & in_row, 0.0),)
                 if weights is not None:
                     factors = factors + (tl.load(weights + start + done + u, valid, 0.0),)
             upcoming = _load_ids(ids + start + done + UNROLL, length - done - UNROLL, UNROLL)
             for u in tl.static_range(UNROLL):
-                if weights is not None:
+                if BITS:
+                    total += decode_packed(rows[u], None if weights is None else factors[u], BITS)
+                elif weights is not None:
                     total += rows[u].to(tl.float32) * factors[u]
                 else:
                     total += rows[u].to(tl.float32)
@@ -99,7 +115,7 @@ def pool_bags(
 
 
 def pool(
-    stacks: Sequence[jax.Array],
+    stacks: Sequence[Stack],
     ids: jax.Array,
     offsets: jax.Array,
     weights: jax.Array | None,
@@ -114,14 +130,16 @@ def pool(
     if placement is not None:
         output = jnp.zeros((plan.flat_rows, plan.width), dtype)
     for index in plan.stacks_read:  # each launch fills its own columns
-        stack = stacks[index]
-        dim = stack.shape[1]
+        (operands, bits), dim = stack_operands(stacks[index]), stacks[index].shape[1]
         features = [
             (at, slot.first_row, slot.rows, slot.column // plan.unit, slot.divisor)
             for at, slot in enumerate(plan.slots)
             if slot.stack == index
         ]
-        config = tuning.pool_config(dim, len(features) * batch, len(ids) / bags)
+        if bits:
+            config = for_pooling(dim, len(ids) / bags)
+        else:
+            config = tuning.pool_config(dim, len(features) * batch, len(ids) / bags)
         (output,) = launch(
             pool_bags,
             (
@@ -129,7 +147,7 @@ def pool(
                 triton.cdiv(dim, config.columns),
             ),
             reads={
-                "stack": stack,
+                **operands,
                 "ids": ids,
                 "offsets": offsets,
                 "weights": weights,
@@ -142,6 +160,7 @@ def pool(
             writes={"output": output},
             warps=1,
             DIM=dim,
+            BITS=bits,
             WIDTH=plan.width,
             UNIT=plan.unit,
             DIVIDES=plan.divides,

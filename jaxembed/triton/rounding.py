@@ -12,6 +12,11 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def random_bits(row: tl.tensor, column: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    return _scramble(_scramble(row.to(tl.uint32) ^ seed) + column.to(tl.uint32) * 0x9E3779B9)
+
+
+@triton.jit
 def _add_and_truncate(x: tl.tensor, noise: tl.tensor, DROPPED_BITS: tl.constexpr) -> tl.tensor:
     bits = x.to(tl.uint32, bitcast=True) + (noise >> (32 - DROPPED_BITS))
     return (bits >> DROPPED_BITS << DROPPED_BITS).to(tl.float32, bitcast=True)
@@ -22,7 +27,7 @@ def round_stochastically(
     x: tl.tensor, DTYPE: tl.constexpr, row: tl.tensor, column: tl.tensor, seed: tl.tensor
 ) -> tl.tensor:
     """Rounds `x` to a float32 that `DTYPE` holds exactly."""
-    noise = _scramble(_scramble(row.to(tl.uint32) ^ seed) + column.to(tl.uint32) * 0x9E3779B9)
+    noise = random_bits(row, column, seed)
     if tl.bfloat16 == DTYPE:
         rounded = _add_and_truncate(x, noise, 16)
     else:

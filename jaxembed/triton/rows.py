@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jaxembed.formats import Stack
 from jaxembed.plan import Entries, Plan
 from jaxembed.triton import tuning
 from jaxembed.triton.launch import launch
+from jaxembed.triton.quantize.codes import decode_packed, load_packed, stack_operands
 
 
 @triton.jit
@@ -24,8 +26,30 @@ def _rows_of_block(
 
 
 @triton.jit
+def _read(
+    stack: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    mine: tl.tensor,
+    tile: tl.tensor,
+    DIM: tl.constexpr,
+    BITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """One tile of columns of some rows, in float32, with zeros past their end."""
+    column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    if BITS:
+        loaded = load_packed(stack, scales, row, mine, tile, DIM, BITS, COLUMNS)
+        value = tl.where(column < DIM, decode_packed(loaded, None, BITS), 0.0)
+    else:
+        value = tl.load(stack + row * DIM + column, mine & (column < DIM), 0.0).to(tl.float32)
+    return value
+
+
+@triton.jit
 def gather_rows(
     stack: tl.tensor,
+    scales: tl.tensor,
     keys: tl.tensor,
     factors: tl.tensor,
     capacity: int,
@@ -33,6 +57,7 @@ def gather_rows(
     height: int,
     output: tl.tensor,
     DIM: tl.constexpr,
+    BITS: tl.constexpr,
     WIDTH: tl.constexpr,
     CLEARS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -40,7 +65,7 @@ def gather_rows(
 ) -> None:
     position, row, mine = _rows_of_block(keys, capacity, first_key, height, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    value = tl.load(stack + row * DIM + column, mine & (column < DIM), 0.0).to(tl.float32)
+    value = _read(stack, scales, row, mine, tl.program_id(1), DIM, BITS, COLUMNS)
     if factors is not None:
         value *= tl.load(factors + position, mine, 0.0)
     written = (mine | CLEARS) & (position < capacity) & (column < WIDTH)
@@ -50,6 +75,7 @@ def gather_rows(
 @triton.jit
 def dot_rows(
     stack: tl.tensor,
+    scales: tl.tensor,
     keys: tl.tensor,
     places: tl.tensor,
     factors: tl.tensor,
@@ -59,6 +85,7 @@ def dot_rows(
     height: int,
     output: tl.tensor,
     DIM: tl.constexpr,
+    BITS: tl.constexpr,
     UNIT: tl.constexpr,
     CLEARS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -67,9 +94,9 @@ def dot_rows(
     position, row, mine = _rows_of_block(keys, capacity, first_key, height, ROWS)
     place = tl.load(places + position, mine, 0).to(tl.int64) * UNIT
     products = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, DIM, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)[None, :]
-        value = tl.load(stack + row * DIM + column, mine & (column < DIM), 0.0).to(tl.float32)
+    for tile in range((DIM + COLUMNS - 1) // COLUMNS):
+        column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        value = _read(stack, scales, row, mine, tile, DIM, BITS, COLUMNS)
         products += value * tl.load(cotangent + place + column, mine & (column < DIM), 0.0).to(tl.float32)
     total = tl.sum(products, 1, keep_dims=True)
     if factors is not None:
@@ -78,19 +105,21 @@ def dot_rows(
 
 
 def _each_stack(
-    kernel: Any, stacks: Sequence[jax.Array], plan: Plan, output: Any, reads: dict[str, Any], **constants: Any
+    kernel: Any, stacks: Sequence[Stack], plan: Plan, output: Any, reads: dict[str, Any], **constants: Any
 ) -> jax.Array:
     """Launches `kernel` once per stack. The first launch also clears the positions that are not its own."""
     capacity, *width = output.shape
     for index in plan.stacks_read:
         height, dim = stacks[index].shape
+        operands, bits = stack_operands(stacks[index])
         columns = min(tuning.power_of_two(width[0] if width else dim), 256)
+        columns = max(columns, 32 // bits) if bits else columns
         rows = tuning.rows_per_program(columns)
         (output,) = launch(
             kernel,
             (triton.cdiv(capacity, rows), triton.cdiv(width[0], columns) if width else 1),
             reads={
-                "stack": stacks[index],
+                **operands,
                 "capacity": capacity,
                 "first_key": plan.first_keys[index],
                 "height": height,
@@ -99,6 +128,7 @@ def _each_stack(
             writes={"output": output},
             warps=4,
             DIM=dim,
+            BITS=bits,
             CLEARS=index == plan.stacks_read[0],
             ROWS=rows,
             COLUMNS=columns,
@@ -107,13 +137,13 @@ def _each_stack(
     return output
 
 
-def gather(stacks: Sequence[jax.Array], entries: Entries, *, plan: Plan, dtype: Any) -> jax.Array:
+def gather(stacks: Sequence[Stack], entries: Entries, *, plan: Plan, dtype: Any) -> jax.Array:
     output = jax.ShapeDtypeStruct((len(entries.keys), plan.width), dtype)
     reads = {"keys": entries.keys, "factors": entries.factors}
     return _each_stack(gather_rows, stacks, plan, output, reads, WIDTH=plan.width)
 
 
-def dots(stacks: Sequence[jax.Array], entries: Entries, cotangent: jax.Array, *, plan: Plan) -> jax.Array:
+def dots(stacks: Sequence[Stack], entries: Entries, cotangent: jax.Array, *, plan: Plan) -> jax.Array:
     output = jax.ShapeDtypeStruct((len(entries.keys),), jnp.float32)
     return _each_stack(
         dot_rows, stacks, plan, output, {**entries._asdict(), "cotangent": cotangent}, UNIT=plan.unit

@@ -11,6 +11,7 @@ from jaxembed import implementations, packing
 from jaxembed.jagged import Jagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.flash import attend
+from jaxembed.packing import as_flag
 from jaxembed.plan import Attention
 
 _HEADS, _ONE_HEAD = "[capacity, heads, dim]", "[capacity, dim]"
@@ -54,7 +55,7 @@ def jagged_attention(
     """
     if activation not in ("softmax", "silu"):
         raise ValueError(f'`activation` must be "softmax" or "silu", but got {activation!r}.')
-    causal = checks.as_flag("causal", causal)
+    causal = as_flag("causal", causal)
     silu, limit = activation == "silu", checks.as_limit(max_length)
     _check(q, k, v, _HEADS, _ONE_HEAD)
     scale = q.values.shape[-1] ** -0.5 if scale is None else _as_scale(scale)
@@ -83,9 +84,7 @@ def jagged_flash_attention_basic(
     [[[3.0], [2.0]]]
     """
     _check(q, k, v, _ONE_HEAD)
-    return _run(
-        q, k, v, _as_in_fbgemm(max_length, checks.as_flag("use_mask", use_mask), precision), implementation
-    )
+    return _run(q, k, v, _as_in_fbgemm(max_length, as_flag("use_mask", use_mask), precision), implementation)
 
 
 def multi_head_jagged_flash_attention(

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxembed import packing
 from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.ops.varying import check_not_split
 
 
 def check_jagged(name: str, x: Any, *layouts: str) -> None:
@@ -34,22 +35,6 @@ def check_jagged(name: str, x: Any, *layouts: str) -> None:
         )
     if layouts and x.values.ndim not in [layout.count(",") + 1 for layout in layouts]:
         raise ValueError(f"`{name}.values` has shape {x.values.shape}; reshape it to {' or '.join(layouts)}.")
-
-
-def check_not_split(name: str, array: Any) -> None:
-    if isinstance(array, jax.Array) and any(jax.typeof(array).sharding.spec):
-        raise ValueError(
-            f"`{name}` is {jax.typeof(array)}, split over a mesh, but jagged ops work on one device's rows. "
-            "Call them inside jax.shard_map, with a Jagged for each shard."
-        )
-
-
-def as_flag(name: str, value: Any) -> bool:
-    if packing.is_traced(value):
-        raise TypeError(
-            f"`{name}` must be known while tracing, but is traced. Make it a static argument of jit."
-        )
-    return bool(value)
 
 
 def check_row_counts(**counts: int) -> None:

@@ -12,6 +12,7 @@ from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.blocks import locate_elements, packed_like, squares_of
 from jaxembed.ops.jagged.reduce import row_totals, spread
+from jaxembed.packing import as_flag
 from jaxembed.plan import Squares
 
 
@@ -48,7 +49,7 @@ def jagged2_softmax(
     """
     squares = squares_of(blocks)
     (values,) = checks.as_floats(blocks=blocks.values)
-    how = _How(checks.as_limit(max_length), checks.as_flag("transpose", transpose), implementation)
+    how = _How(checks.as_limit(max_length), as_flag("transpose", transpose), implementation)
     return packed_like(_apply(how, values, squares), blocks, squares)
 
 

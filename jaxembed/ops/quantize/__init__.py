@@ -1,0 +1,1 @@
+"""Quantized formats, with the bytes that FBGEMM writes."""

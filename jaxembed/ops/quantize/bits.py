@@ -1,0 +1,100 @@
+"""Arithmetic that gives the same bits on every platform, and packing codes into bytes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxembed.ops.varying import vary_like
+
+ONE = 1 << 23  # a step of a float32's exponent
+MAGNITUDE = 0x7FFFFFFF
+INFINITY = 0x7F800000
+
+
+def bits_of(x: Any) -> jax.Array:
+    return lax.bitcast_convert_type(jnp.asarray(x, jnp.float32), jnp.int32)
+
+
+def float_of(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def divide(a: Any, b: Any) -> jax.Array:
+    """`a / b` in float32 for a positive `b`, correctly rounded where all three are normal numbers.
+
+    XLA multiplies by the inverse of a constant, and on a GPU it divides approximately.
+    """
+    top, bottom = bits_of(a), bits_of(b)
+    numerator, denominator = top % ONE + ONE, bottom % ONE + ONE
+    is_less = (numerator < denominator).astype(jnp.int32)
+    numerator <<= is_less
+    quotient = (numerator.astype(jnp.float32) / denominator.astype(jnp.float32) * ONE).astype(jnp.int32)
+    remainder = numerator * ONE - quotient * denominator  # small, so the overflows cancel
+    quotient += (2 * remainder + denominator) // (2 * denominator)
+    exponents = (top & MAGNITUDE) >> 23, bottom >> 23
+    exponent = exponents[0] - exponents[1] + 127 - is_less
+    normal = jnp.stack(jnp.broadcast_arrays(*exponents, exponent))
+    exact = float_of((exponent - 1) * ONE + quotient | top & ~MAGNITUDE)
+    return jnp.where(((normal > 0) & (normal < 255)).all(0), exact, float_of(top) / float_of(bottom))
+
+
+def encode_float(x: jax.Array, exponent_bits: int, fraction_bits: int, bias: int, most: float) -> jax.Array:
+    """The int32 code of the nearest small float, ties to even. What is past `most`, or NaN, becomes that."""
+    bits, dropped = bits_of(x), 23 - fraction_bits
+    magnitude = jnp.minimum(bits & MAGNITUDE, bits_of(most))
+    rebased = magnitude - (127 - bias) * ONE
+    normal = (rebased + (1 << dropped - 1) - 1 + (rebased >> dropped & 1)) >> dropped
+    coarse = 2.0 ** (1 - bias + dropped)  # its last bit is worth one subnormal
+    subnormal = bits_of(float_of(magnitude) + coarse) - bits_of(coarse)
+    return jnp.where(rebased < ONE, subnormal, normal) | (bits >> 31 & 1) << exponent_bits + fraction_bits
+
+
+def decode_float(codes: jax.Array, exponent_bits: int, fraction_bits: int, bias: int) -> jax.Array:
+    """The float32 values of small floats that have no infinity or NaN."""
+    sign = 1 << exponent_bits + fraction_bits
+    magnitude = codes.astype(jnp.int32) & sign - 1
+    normal = float_of((magnitude << 23 - fraction_bits) + (127 - bias) * ONE)
+    subnormal = magnitude.astype(jnp.float32) * 2.0 ** (1 - bias - fraction_bits)
+    values = jnp.where(magnitude < 1 << fraction_bits, subnormal, normal)
+    return jnp.where(codes & sign != 0, -values, values)
+
+
+def pack(codes: jax.Array, bits: int) -> jax.Array:
+    """Codes along the last axis, which fill whole bytes, with the first in the lowest bits."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    by_byte = codes.astype(jnp.uint8).reshape(*codes.shape[:-1], -1, len(shifts))
+    return (by_byte << shifts).sum(-1, dtype=jnp.uint8)
+
+
+def unpack(packed: jax.Array, bits: int) -> jax.Array:
+    """The inverse of `pack`, for unsigned integers of any width."""
+    shifts = np.arange(0, 8 * packed.dtype.itemsize, bits, dtype=packed.dtype)
+    codes = packed[..., None] >> shifts & (1 << bits) - 1
+    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * len(shifts))
+
+
+def pad_to(x: jax.Array, width: int) -> jax.Array:
+    """`x` with zeros after its last axis."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
+
+
+def saturate(x: jax.Array, dtype: Any) -> jax.Array:
+    """A cast under which finite numbers stay finite, and the others do not become so."""
+    x, most = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
+    return jnp.where(jnp.isfinite(x), jnp.clip(x, -most, most), x).astype(dtype)
+
+
+def straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
+    """`rounded`, with the derivative of `x`."""
+    return _straight_through(vary_like(x, rounded), rounded)
+
+
+@jax.custom_jvp
+def _straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
+    return rounded
+
+
+_straight_through.defjvp(lambda primals, tangents: (_straight_through(*primals), tangents[0]))

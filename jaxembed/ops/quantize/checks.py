@@ -1,0 +1,81 @@
+"""Argument checks that the quantization ops share."""
+
+import math
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxembed import packing
+from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.ops.varying import check_not_split
+
+
+def as_values(name: str, data: Any) -> jax.Array:
+    """A float32, bfloat16 or float16 array with at least one axis. Other real numbers become float32."""
+    array = _as_array(name, data)
+    if array.dtype.kind == "c":
+        raise TypeError(f"`{name}` has dtype {array.dtype}; only real numbers can be quantized.")
+    return jnp.asarray(array, array.dtype if array.dtype in packing.FLOATS else jnp.float32)
+
+
+def as_bytes(name: str, data: Any) -> jax.Array:
+    array = _as_array(name, data)
+    if array.dtype != jnp.uint8:
+        raise TypeError(
+            f"`{name}` has dtype {array.dtype}, but must be the uint8 array that quantizing gave. "
+            "For bytes held in another type, pass its .view(numpy.uint8)."
+        )
+    return jnp.asarray(array)
+
+
+def _as_array(name: str, data: Any) -> Any:
+    if isinstance(data, Jagged | KeyedJagged):
+        raise TypeError(f"`{name}` must be an array, but got a {type(data).__name__}; pass its `values`.")
+    array = packing.as_array(name, data)
+    if array.ndim == 0:
+        raise ValueError(f"`{name}` is a scalar, but quantizing runs along a last axis; reshape it to [1].")
+    check_not_split(name, array)
+    return array
+
+
+def one_of[T](name: str, value: T, choices: Collection[T]) -> T:
+    if packing.is_traced(value) or not isinstance(value, str | numbers.Integral) or value not in choices:
+        static = "; make it a static argument of jit" if packing.is_traced(value) else ""
+        raise ValueError(f"`{name}` must be one of {tuple(choices)}, but got {value!r}{static}.")
+    return next(choice for choice in choices if choice == value)
+
+
+def format_name(name: str, value: Any, choices: Collection[str]) -> str:
+    """A format given by its name, or as the dtype of that name."""
+    return one_of(name, jnp.dtype(value).name if isinstance(value, type | np.dtype) else value, choices)
+
+
+def positive_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"`{name}` must be a positive Python number, but got {value!r}.")
+    return float(value)
+
+
+def decoded_dim(dim: Any, width: int, most: int, size_of: Callable[[int], int]) -> int:
+    """`dim`, checked against rows of `width` bytes that hold `most` values; by default, all of those."""
+    if dim is None:
+        return most
+    dim = packing.whole_number("dim", dim, 0)
+    if size_of(dim) != width:
+        raise ValueError(
+            f"`dim` is {dim}, which takes {size_of(dim)} bytes, but the last axis of `packed` has {width}. "
+            "Pass the last dim of the original, and the options that it was quantized with."
+        )
+    return dim
+
+
+def by_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array, width: int, dtype: Any) -> jax.Array:
+    """Applies a map from `[rows, dim]` to `[rows, width]` along the last axis, with no gradient."""
+    if 0 in (x.size, width):
+        return jnp.zeros((*x.shape[:-1], width), dtype)
+    return function(lax.stop_gradient(x).reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], width)

@@ -1,0 +1,195 @@
+"""Small floats: 8-bit ones, alone or with a scale for each row, and the simulated MSFP."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxembed import packing
+from jaxembed.ops.quantize import bits, checks
+
+
+class Hfp8(NamedTuple):
+    exponent_bits: int
+    bias: int
+    most: float
+
+    def encode(self, x: jax.Array) -> jax.Array:
+        if native := _NATIVE.get(self.exponent_bits):
+            info = jnp.finfo(native)
+            factor = 2.0 ** (self.bias + info.minexp - 1)
+            if self.most * factor <= float(info.max):
+                magnitude = jnp.fmin(abs(x.astype(jnp.float32)), self.most)
+                return jnp.copysign(magnitude * factor, x).astype(native).view(jnp.uint8)
+        codes = bits.encode_float(x, self.exponent_bits, 7 - self.exponent_bits, self.bias, self.most)
+        return codes.astype(jnp.uint8)
+
+    def decode(self, codes: jax.Array) -> jax.Array:
+        """Not by a cast, because JAX's types spend their last codes on infinity or NaN."""
+        return bits.decode_float(codes, self.exponent_bits, 7 - self.exponent_bits, self.bias)
+
+
+_NATIVE = {4: jnp.float8_e4m3fn, 5: jnp.float8_e5m2}
+SCALED = {"e4m3": Hfp8(4, 15, 0.9375), "e5m2": Hfp8(5, 31, 0.875)}
+_TRAILER = 8  # bytes after the codes of a row: a float32 scale and an int32
+
+
+def quantize_hfp8(x: Any, exponent_bits: int = 4, bias: int = 7, max_value: float | None = None) -> jax.Array:
+    """Each value as a byte with a sign, `exponent_bits` of exponent and the rest of fraction, as in FBGEMM.
+
+    Rounding is to nearest, ties to even. With the defaults, the bytes are those of `jnp.float8_e4m3fn`.
+
+    Args:
+      x: float32, bfloat16 or float16, of any shape.
+      exponent_bits: from 1 to 6.
+      bias: of the exponent, from 0 to 120.
+      max_value: the largest magnitude. There is no infinity or NaN, so those become it too. By default
+        it is the largest that leaves the last exponent unused: 240 with the other defaults.
+
+    >>> dequantize_hfp8(quantize_hfp8(jnp.array([0.3, -1000.0])))
+    Array([   0.3125, -240.    ], dtype=float32)
+    """
+    return _hfp8(exponent_bits, bias, max_value).encode(lax.stop_gradient(checks.as_values("x", x)))
+
+
+def dequantize_hfp8(
+    packed: Any, exponent_bits: int = 4, bias: int = 7, dtype: Any = jnp.float32
+) -> jax.Array:
+    """The inverse of `quantize_hfp8`. A value past the range of `dtype` becomes its largest."""
+    values = _hfp8(exponent_bits, bias, None).decode(checks.as_bytes("packed", packed))
+    return bits.saturate(values, packing.float_dtype("dtype", dtype))
+
+
+def _hfp8(exponent_bits: Any, bias: Any, max_value: Any) -> Hfp8:
+    exponent_bits = checks.one_of("exponent_bits", exponent_bits, range(1, 7))
+    if (bias := packing.whole_number("bias", bias, 0)) > 120:
+        raise ValueError(f"`bias` is {bias}, but float32 cannot hold the values of one above 120; lower it.")
+    largest = 2.0 ** (2**exponent_bits - 1 - bias) * (2 - 2.0 ** (exponent_bits - 7))
+    most = largest / 2 if max_value is None else checks.positive_number("max_value", max_value)
+    if most > largest:
+        raise ValueError(f"`max_value` is {most}, but these floats end at {largest}; lower it, or `bias`.")
+    return Hfp8(exponent_bits, bias, most)
+
+
+def quantize_fp8_rowwise(x: Any, format: str = "e4m3", *, row_dim: int | None = None) -> jax.Array:
+    """Packs the last axis of `x` into 8-bit floats that are scaled to fit it, with FBGEMM's bytes.
+
+    A row is its codes, padded to a multiple of 4, a float32 scale, and an int32. One with a NaN or an
+    infinity decodes as NaN.
+
+    Args:
+      x: float32, bfloat16 or float16, of any shape.
+      format: "e4m3", or for gradients, "e5m2".
+      row_dim: a multiple of 4, for FBGEMM's padded form. The last axis is then cut into rows of this size,
+        whose int32s tell how much of the last is padding.
+
+    >>> dequantize_fp8_rowwise(quantize_fp8_rowwise(jnp.array([7.5, 1.0, -0.3])), dim=3)
+    Array([ 7.5   ,  1.    , -0.3125], dtype=float32)
+    """
+    x, kind = checks.as_values("x", x), SCALED[checks.one_of("format", format, SCALED)]
+    dim = x.shape[-1]
+    size = -(-dim // 4) * 4 if row_dim is None else _row_dim(row_dim)
+    count = 1 if row_dim is None else -(-dim // size)
+
+    def encode(rows: jax.Array) -> jax.Array:
+        values = bits.pad_to(rows.astype(jnp.float32), count * size).reshape(len(rows), count, size)
+        finite = jnp.isfinite(values).all(2, keepdims=True)
+        # Past 2**125 the scale would be subnormal, so larger values are cut off.
+        scale = bits.divide(kind.most, jnp.minimum(abs(values).max(2, keepdims=True), 2.0**125) + 1e-20)
+        # Earlier rows point to the last. FBGEMM points one further in an unpadded array of several rows.
+        marks = np.arange(1 - count, 1, dtype=np.int32) - (len(rows) > 1 and dim % size == 0)
+        marks[-1] = 0 if row_dim is None else count * size - dim
+        scale_bits = jnp.where(finite, bits.bits_of(scale), 0x7FC00000)
+        trailer = jnp.concatenate(jnp.broadcast_arrays(scale_bits, jnp.asarray(marks)[:, None]), axis=2)
+        return jnp.concatenate(
+            [kind.encode(jnp.where(finite, values * scale, 0)), trailer.view(jnp.uint8)], 2
+        )
+
+    return checks.by_rows(encode, x, count * (size + _TRAILER), jnp.uint8)
+
+
+def dequantize_fp8_rowwise(
+    packed: Any,
+    format: str = "e4m3",
+    dtype: Any = jnp.float32,
+    *,
+    row_dim: int | None = None,
+    dim: int | None = None,
+) -> jax.Array:
+    """The inverse of `quantize_fp8_rowwise`, given the same `format` and `row_dim`.
+
+    Args:
+      packed: uint8. With `row_dim`, it may be several results joined along the last axis.
+      format: as in `quantize_fp8_rowwise`, as is `row_dim`.
+      dtype: float32, bfloat16 or float16. A value past its range becomes its largest.
+      dim: the last dim of the original, to drop the padding. With `row_dim` it is read from `packed`,
+        except under `jit`, where it is required.
+    """
+    packed, kind = checks.as_bytes("packed", packed), SCALED[checks.one_of("format", format, SCALED)]
+    dtype, width = packing.float_dtype("dtype", dtype), packed.shape[-1]
+    size = max(width - _TRAILER, 0) // 4 * 4 if row_dim is None else _row_dim(row_dim)
+    count, extra = divmod(width, size + _TRAILER)
+    if extra or (row_dim is None and count != 1):
+        raise ValueError(
+            f"The last axis of `packed` has {width} bytes, which are no whole rows of {size} codes and "
+            f"{_TRAILER} more bytes. Pass the `row_dim` that it was quantized with."
+        )
+    rows = packed.reshape(*packed.shape[:-1], count, size + _TRAILER)
+    values = kind.decode(rows[..., :size]) / rows[..., size : size + 4].view(jnp.float32)
+    values = bits.saturate(values, dtype).reshape(*packed.shape[:-1], count * size)
+    if row_dim is None:
+        return values[..., : checks.decoded_dim(dim, width, size, lambda dim: -(-dim // 4) * 4 + _TRAILER)]
+    return _without_padding(values, rows[..., -4:].view(jnp.int32), size, dim)
+
+
+def _without_padding(values: jax.Array, marks: jax.Array, size: int, dim: Any) -> jax.Array:
+    count = marks.shape[-2]
+    pads = jnp.clip(marks.ravel()[:count], 0, size) if marks.size else jnp.zeros(count, jnp.int32)
+    ends = jnp.cumsum(size - pads)
+    stored = None if packing.is_traced(ends) or not marks.size else int(ends[-1])
+    if dim is None and packing.is_traced(marks):
+        raise ValueError("Under jit, `dim` is required with `row_dim`; pass the last dim of the original.")
+    dim = stored if dim is None else packing.whole_number("dim", dim, 0)
+    if dim is not None and (dim > count * size or stored not in (None, dim)):
+        holds = f"at most {count * size}" if stored is None else stored
+        raise ValueError(f"`dim` is {dim}, but `packed` holds {holds} values; pass the original's last dim.")
+    if dim in (None, count * size):
+        return values
+    columns = jnp.arange(dim)
+    skipped = jnp.cumulative_sum(pads, include_initial=True)[jnp.searchsorted(ends, columns, side="right")]
+    return jnp.take(values, columns + skipped, axis=-1)
+
+
+def _row_dim(row_dim: Any) -> int:
+    if (size := packing.whole_number("row_dim", row_dim, 4)) % 4:
+        raise ValueError(f"`row_dim` must be a multiple of 4, but got {size}.")
+    return size
+
+
+def fake_quantize_msfp(x: Any, box_size: int, fraction_bits: int, bias: int, max_value: float) -> jax.Array:
+    """Rounds `x` as Microsoft Floating Point would, keeping its dtype. Gradients pass straight through.
+
+    Each `box_size` values along the last axis share `n`, their largest binary exponent. A value with exponent
+    `e` is rounded, ties to even, to a multiple of `2 ** (n - fraction_bits + max(0, 1 - bias - e))`, and then
+    cut off at `max_value`.
+
+    >>> fake_quantize_msfp(jnp.array([4.3, 0.6, 0.6, 0.1]), 2, 2, 15, 100.0)
+    Array([4.   , 1.   , 0.625, 0.125], dtype=float32)
+    """
+    x, box_size = checks.as_values("x", x), packing.whole_number("box_size", box_size, 1)
+    fraction_bits = checks.one_of("fraction_bits", fraction_bits, range(1, 24))
+    bias, dim = min(packing.whole_number("bias", bias, 0), 128), x.shape[-1]
+    most = min(checks.positive_number("max_value", max_value), float(jnp.finfo(x.dtype).max))
+
+    def simulate(rows: jax.Array) -> jax.Array:
+        size = min(box_size, dim)
+        boxes = bits.pad_to(rows.astype(jnp.float32), -(-dim // size) * size).reshape(len(rows), -1, size)
+        exponents = (bits.bits_of(boxes) >> 23 & 255) - 127
+        step = exponents.max(2, keepdims=True) - fraction_bits + jnp.maximum(1 - bias - exponents, 0)
+        step = jnp.clip(step, -126, 126)
+        rounded = jnp.rint(boxes * bits.float_of(127 - step << 23)) * bits.float_of(127 + step << 23)
+        return jnp.clip(rounded, -most, most).reshape(len(rows), -1)[:, :dim].astype(x.dtype)
+
+    return bits.straight_through(x, checks.by_rows(simulate, x, dim, x.dtype))

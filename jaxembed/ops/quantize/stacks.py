@@ -1,0 +1,91 @@
+"""Stacks of tables in any format, to and from float rows and FBGEMM's inference rows.
+
+An inference row of an integer format is a float16 scale, a float16 bias and the codes. The other formats have
+only their values.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed.formats import CODE_BITS, PackedRows, Stack
+from jaxembed.ops.quantize import bits, rowwise
+from jaxembed.ops.quantize.floats import Hfp8
+
+_FP8 = Hfp8(4, 7, 240.0)
+_HEADER = 4  # bytes
+LARGEST = {
+    **dict.fromkeys(("int8", "int4", "int2", "float16"), float(jnp.finfo(jnp.float16).max)),
+    "fp8": _FP8.most,
+    "bfloat16": float(jnp.finfo(jnp.bfloat16).max),
+    "float32": float(jnp.finfo(jnp.float32).max),
+}
+
+
+def row_bytes(format: str, dim: int, alignment: int = 1) -> int:
+    """The size of an inference row."""
+    if format in CODE_BITS:
+        size = -(-dim * CODE_BITS[format] // 8) + _HEADER * (format != "fp8")
+    else:
+        size = dim * jnp.dtype(format).itemsize
+    return size + -size % alignment
+
+
+def encode(values: jax.Array, format: str, implementation: str | None) -> Stack:
+    """`[rows, dim]` floats as a stack."""
+    if format not in CODE_BITS:
+        return bits.saturate(values, format)
+    if format == "fp8":
+        rows = _FP8.encode(values)
+    elif format == "int8":  # FBGEMM finds the codes with a float32 scale and bias, and then narrows those
+        wide = rowwise.quantize_rowwise(values, scale_first=True, implementation=implementation)
+        rows = jnp.concatenate(
+            [rowwise.to_half(wide[:, :8].view(jnp.float32)).view(jnp.uint8), wide[:, 8:]], 1
+        )
+    else:
+        rows = rowwise.quantize_rowwise(
+            values, CODE_BITS[format], scale_first=True, implementation=implementation
+        )
+    return from_bytes(rows, format, values.shape[1])
+
+
+def decode(stack: Stack) -> jax.Array:
+    """The rows of a stack, in float32."""
+    if not isinstance(stack, PackedRows):
+        return jnp.asarray(stack, jnp.float32)
+    codes = bits.unpack(jnp.asarray(stack.codes), CODE_BITS[stack.format])[:, : stack.dim]
+    if stack.format == "fp8":
+        return _FP8.decode(codes)
+    scale, bias = jnp.split(
+        jnp.asarray(stack.scales)[:, None].view(jnp.float16).astype(jnp.float32), 2, axis=1
+    )
+    return codes.astype(jnp.float32) * scale + bias
+
+
+def from_bytes(rows: Any, format: str, dim: int) -> Any:
+    """Inference rows, of NumPy or of JAX, as a stack of the same library."""
+    xp = np if isinstance(rows, np.ndarray) else jnp
+
+    def part(start: int, stop: int, dtype: Any) -> Any:
+        padded = xp.pad(rows[:, start:stop], ((0, 0), (0, (start - stop) % jnp.dtype(dtype).itemsize)))
+        return (np.ascontiguousarray(padded) if xp is np else padded).view(dtype)
+
+    size = row_bytes(format, dim)
+    if format not in CODE_BITS:
+        return part(0, size, jnp.dtype(format))
+    if format == "fp8":
+        return PackedRows(part(0, size, np.uint32), None, format, dim)
+    return PackedRows(part(_HEADER, size, np.uint32), part(0, _HEADER, np.uint32)[:, 0], format, dim)
+
+
+def to_bytes(stack: Any, width: int) -> np.ndarray:
+    """A stack of NumPy arrays as inference rows, padded with zeros to `width`."""
+    arrays = [stack.scales, stack.codes] if isinstance(stack, PackedRows) else [stack]
+    rows, start = np.zeros((stack.shape[0], width), np.uint8), 0
+    for array in (x for x in arrays if x is not None):
+        part = np.ascontiguousarray(array.reshape(len(rows), -1)).view(np.uint8)[:, : width - start]
+        rows[:, start : start + part.shape[1]] = part
+        start += part.shape[1]
+    return rows

@@ -1,0 +1,71 @@
+"""What trainable and quantized tables have in common."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed.formats import PackedRows
+from jaxembed.packing import FLOATS, as_array
+from jaxembed.tables.rows import checked_ids
+from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
+
+_SHOWN = 20  # tables in a repr
+
+
+class TableSet:
+    """Named tables in stacks, and the features that read them."""
+
+    stacks: tuple[Any, ...]
+    layout: Layout
+
+    @property
+    def specs(self) -> tuple[TableSpec, ...]:
+        return self.layout.tables
+
+    @property
+    def features(self) -> tuple[FeatureSpec, ...]:
+        return self.layout.features
+
+    @property
+    def output_dim(self) -> int:
+        """The width of the pooled output: the sum of the features' dims."""
+        return sum(self.layout.positions[feature.table][0].dim for feature in self.features)
+
+    def _new_rows(self, table: str, ids: Any, rows: Any) -> tuple[jax.Array, jax.Array]:
+        """The checked arguments of `assign`."""
+        spec, *_ = self.layout.position("table", table)
+        ids, values = checked_ids("ids", ids, spec), as_table("rows", rows)
+        if values.shape != (len(ids), spec.dim):
+            raise ValueError(
+                f"`rows` has shape {values.shape}; "
+                f"pass a row of table {table!r} for each id: {(len(ids), spec.dim)}."
+            )
+        return ids, jnp.asarray(values)
+
+    def _describe(self, table: TableSpec) -> str:
+        """A table's type, for the repr."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        if not all(isinstance(stack, PackedRows) or hasattr(stack, "dtype") for stack in self.stacks):
+            return f"{type(self).__name__}({self.stacks!r})"
+        lines = [f"{type(self).__name__}("]
+        for table in self.specs[:_SHOWN]:
+            readers = [f"{f.name!r} ({f.pooling})" for f in self.features if f.table == table.name]
+            lines.append(
+                f"  {table.name!r}: {self._describe(table)}, read by {', '.join(readers) or 'no feature'}"
+            )
+        if len(self.specs) > _SHOWN:
+            lines.append(f"  ... {len(self.specs) - _SHOWN} more tables")
+        return "\n".join([*lines, ")"])
+
+
+def as_table(argument: str, data: Any) -> Any:
+    array = as_array(argument, data)
+    if array.ndim != 2:
+        raise ValueError(f"`{argument}` must be [rows, dim], but has shape {array.shape}; reshape it.")
+    if array.dtype.kind == "c":
+        raise TypeError(f"`{argument}` has dtype {array.dtype}; tables hold real numbers.")
+    return array if array.dtype in FLOATS else array.astype(np.float32)

@@ -1,0 +1,132 @@
+"""Tables for serving: quantized, and perhaps pruned."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import packing
+from jaxembed.formats import format_of
+from jaxembed.ops.quantize import stacks as stacking
+from jaxembed.tables import converting
+from jaxembed.tables.base import TableSet
+from jaxembed.tables.rows import put_rows
+from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTables(TableSet):
+    """Tables for serving, from `Tables.quantize`. The lookups and the Flax modules take them like `Tables`.
+
+    They are a pytree, and cannot be trained. Ids keep their meaning: `specs` has the original heights, and
+    a pruned row reads as zeros but counts in its bag's divisor.
+    """
+
+    stacks: tuple[Any, ...]
+    remapping: Any  # those of the pruned tables in turn, or None
+    layout: Layout = dataclasses.field(metadata={"static": True})  # as ids see the tables
+    stored: Layout = dataclasses.field(metadata={"static": True})  # as `stacks` holds them
+    pruned: tuple[TableSpec, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def from_fbgemm(
+        cls,
+        specs: Iterable[TableSpec],
+        rows: Mapping[str, Any],
+        formats: Any,
+        features: Iterable[FeatureSpec] | None = None,
+        *,
+        remappings: Mapping[str, Any] | None = None,
+        row_alignment: int = 1,
+    ) -> Self:
+        """Tables from the bytes of FBGEMM's `IntNBitTableBatchedEmbeddingBagsCodegen`.
+
+        Args:
+          specs: the tables, with their heights before any pruning.
+          rows: for each table, uint8 `[rows, bytes]`, as from `split_embedding_weights(False)`.
+          formats: one for all tables, or a dict with one for each, as in `Tables.quantize`.
+          features: as in `Tables.create`.
+          remappings: for each pruned table, the row of each id, or -1.
+          row_alignment: of the module. Its default is 1 on a CPU and 16 on a GPU.
+        """
+        layout = Layout.build(specs, features)
+        return cls(*converting.from_fbgemm(layout, rows, formats, remappings, _alignment(row_alignment)))
+
+    def to_fbgemm(self, row_alignment: int = 1) -> dict[str, np.ndarray]:
+        """Each table's rows on the host, as `from_fbgemm` takes them. Pruned ones go with `remappings`."""
+        alignment = _alignment(row_alignment)
+        rows: dict[str, np.ndarray] = {}
+        for stack, tables in zip(self.stacks, self.stored.members, strict=True):
+            width = stacking.row_bytes(format_of(stack), tables[0].dim, alignment)
+            edges = list(itertools.accumulate(table.rows for table in tables))
+            parts = np.split(stacking.to_bytes(jax.device_get(stack), width), edges[:-1])
+            rows |= {table.name: part for table, part in zip(tables, parts, strict=True)}
+        return {table.name: rows[table.name] for table in self.specs}
+
+    def to_arrays(self) -> dict[str, jax.Array]:
+        """Each table as lookups see it: in float32, at its original height."""
+        arrays, remappings = {}, self.remappings
+        for name, (table, stack, first) in self.stored.positions.items():
+            rows = remappings.get(name, jnp.arange(table.rows))
+            stored = jax.tree.map(lambda x, at=first + rows: jnp.asarray(x)[at], self.stacks[stack])
+            arrays[name] = jnp.where(rows[:, None] >= 0, stacking.decode(stored), 0)
+        return arrays
+
+    def assign(self, table: str, ids: Any, rows: Any) -> Self:
+        """`Tables.assign`, which quantizes `rows`. Pruned ids stay pruned.
+
+        Values that the table's format cannot hold are an error, or under `jit`, are cut off.
+        """
+        ids, values = self._new_rows(table, ids, rows)
+        _, stack, first_row = self.stored.positions[table]
+        format = self.formats[table]
+        misfits = converting.misfits(values, format) & (ids >= 0)
+        if not packing.is_traced(misfits) and misfits.any():
+            converting.refuse(f"`rows[{misfits.argmax()}]`", values[misfits.argmax()], format)
+        if (start := first_rows(self.pruned).get(table)) is not None:
+            ids = jnp.where(ids >= 0, jnp.asarray(self.remapping)[start + ids], -1)
+        stacks = list(self.stacks)
+        encoded = stacking.encode(values, format, None)
+        stacks[stack] = jax.tree.map(
+            lambda old, new: put_rows(old, first_row, ids, new), stacks[stack], encoded
+        )
+        return dataclasses.replace(self, stacks=tuple(stacks))
+
+    @property
+    def formats(self) -> dict[str, str]:
+        """The format of each table."""
+        return {name: format_of(self.stacks[stack]) for name, (_, stack, _) in self.stored.positions.items()}
+
+    @property
+    def remappings(self) -> dict[str, Any]:
+        """For each pruned table, the stored row of each id, or -1."""
+        starts = first_rows(self.pruned)
+        return {
+            table.name: self.remapping[starts[table.name] :][: table.rows].copy() for table in self.pruned
+        }
+
+    def _describe(self, table: TableSpec) -> str:
+        stored, stack, _ = self.stored.positions[table.name]
+        pruned = f" pruned to {stored.rows} rows" if table in self.pruned else ""
+        return f"{format_of(self.stacks[stack])}[{table.rows}, {table.dim}]{pruned}"
+
+
+def first_rows(tables: Iterable[TableSpec]) -> dict[str, int]:
+    """Where each table starts in an array that has an entry for each row of each."""
+    starts, total = {}, 0
+    for table in tables:
+        starts[table.name], total = total, total + table.rows
+    return starts
+
+
+def _alignment(row_alignment: Any) -> int:
+    if (alignment := packing.whole_number("row_alignment", row_alignment, 1)) > 4096:
+        raise ValueError(
+            f"`row_alignment` is {alignment}, past the limit of 4096 bytes; pass FBGEMM's, as 16."
+        )
+    return alignment

@@ -1,0 +1,1 @@
+"""Kernels that encode and decode quantized formats."""

@@ -1,0 +1,124 @@
+"""Packing codes into bytes inside a kernel, and reading the rows of a stack in any format."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from jaxembed.formats import CODE_BITS, PackedRows, Stack
+
+_INTEGRAL = tl.constexpr(2.0**23)  # floats from here on have integers in their last bits
+
+
+@triton.jit
+def pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """`[rows, columns]` int32 codes as bytes, with the first in the lowest bits."""
+    for level in tl.static_range(2):
+        if BITS << level < 8:
+            low, high = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
+            codes = low | high << (BITS << level)
+    return codes.to(tl.uint8)
+
+
+@triton.jit
+def nearest_integer(x: tl.tensor) -> tl.tensor:
+    """For `0 <= x < 256`, ties to even. A GPU adds several times faster than it converts."""
+    return (x + _INTEGRAL).to(tl.int32, bitcast=True) & 255
+
+
+@triton.jit
+def _field(words: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr, IS_FLOAT: tl.constexpr) -> tl.tensor:
+    """The value of the code at bit `SHIFT` of each word."""
+    if IS_FLOAT:  # e4m3 in the place of a float32, which is then too small by the difference of their biases
+        placed = (words << (24 - SHIFT) >> 4) & -0x78100000
+        value = placed.to(tl.float32, bitcast=True) * 2.0**120
+    else:  # under an exponent at which it is the whole part
+        placed = (words >> SHIFT // 16 * 16) & ((1 << BITS) - 1 << SHIFT % 16) | (150 - SHIFT % 16 << 23)
+        value = placed.to(tl.float32, bitcast=True) - (1 << 23 - SHIFT % 16)
+    return value
+
+
+@triton.jit
+def _interleave(
+    words: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    SHIFT: tl.constexpr,
+    STEP: tl.constexpr,
+    BITS: tl.constexpr,
+    WORD_BITS: tl.constexpr,
+    IS_FLOAT: tl.constexpr,
+) -> tl.tensor:
+    """The values at bits `SHIFT`, `SHIFT + STEP` and so on, in order along new axes."""
+    if STEP == WORD_BITS:
+        values = _field(words, SHIFT, BITS, IS_FLOAT)
+        if bias is not None:
+            values = values * scale + bias
+        elif scale is not None:
+            values = values * scale
+    else:
+        values = tl.join(
+            _interleave(words, scale, bias, SHIFT, 2 * STEP, BITS, WORD_BITS, IS_FLOAT),
+            _interleave(words, scale, bias, SHIFT + STEP, 2 * STEP, BITS, WORD_BITS, IS_FLOAT),
+        )
+    return values
+
+
+@triton.jit
+def unpack(
+    words: tl.tensor, scale: tl.tensor, bias: tl.tensor, BITS: tl.constexpr, IS_FLOAT: tl.constexpr = False
+) -> tl.tensor:
+    """`code * scale + bias` for `[rows, words]` of any integer type. Codes stay in their word's thread."""
+    WORD_BITS: tl.constexpr = words.dtype.primitive_bitwidth
+    values = _interleave(words.to(tl.int32), scale, bias, 0, BITS, BITS, WORD_BITS, IS_FLOAT)
+    return tl.reshape(values, (words.shape[0], words.shape[1] * (WORD_BITS // BITS)))
+
+
+@triton.jit
+def halves(word: tl.tensor) -> tl.tuple:
+    """The two float16 numbers in a 32-bit word, as float32."""
+    low = word.to(tl.int16).to(tl.float16, bitcast=True)
+    high = (word >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    return low.to(tl.float32), high.to(tl.float32)
+
+
+@triton.jit
+def load_packed(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    valid: tl.tensor,
+    tile: tl.tensor,
+    DIM: tl.constexpr,
+    BITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    """What `decode_packed` needs for one tile of columns. The two are apart so that loads can overlap."""
+    WORDS: tl.constexpr = (DIM * BITS + 31) // 32
+    TILE: tl.constexpr = COLUMNS * BITS // 32
+    word = tile * TILE + tl.arange(0, TILE)[None, :]
+    loaded = (tl.load(codes + word + row.to(tl.int64) * WORDS, valid & (word < WORDS), 0),)
+    if scales is not None:
+        loaded = loaded + (tl.load(scales + row, valid, 0),)
+    return loaded
+
+
+@triton.jit
+def decode_packed(loaded: tl.tuple, factor: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Float32 rows, times `factor` unless that is None."""
+    if len(loaded) == 1:
+        values = unpack(loaded[0], factor, None, BITS, True)
+    else:
+        scale, bias = halves(loaded[1])
+        if factor is not None:
+            scale *= factor
+            bias *= factor
+        values = unpack(loaded[0], scale, bias, BITS)
+    return values
+
+
+def stack_operands(stack: Stack) -> tuple[dict[str, Any], int]:
+    """The kernel arguments `stack` and `scales`, and `BITS`, which is 0 for a plain array."""
+    if isinstance(stack, PackedRows):
+        return {"stack": stack.codes, "scales": stack.scales}, CODE_BITS[stack.format]
+    return {"stack": stack, "scales": None}, 0

@@ -1,0 +1,34 @@
+"""Tile shapes for the quantization kernels, as pure functions of shapes.
+
+They follow from the sizes of loads and from instruction counts, and have not been timed on a GPU.
+"""
+
+from typing import Any, NamedTuple
+
+from jaxembed.triton.tuning import WARP, PoolConfig, power_of_two
+
+WIDEST_ROW = 8192  # that one program holds
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As arguments of `launch`."""
+        return {"ROWS": self.rows, "COLUMNS": self.columns, "warps": self.warps}
+
+
+def for_streaming(dim: int, rows: int) -> Tile:
+    """For kernels that read and write everything once. Each thread takes 16 numbers."""
+    columns = min(max(power_of_two(dim), 4), WIDEST_ROW)
+    height = min(max(2048 // columns, 1), power_of_two(rows))
+    return Tile(height, columns, max(height * columns // (16 * WARP), 1))
+
+
+def for_pooling(dim: int, ids_per_bag: float) -> PoolConfig:
+    """For packed rows. Each thread sums 16 numbers, which of int8 are one 16-byte load."""
+    columns = min(max(power_of_two(dim), 16), 512)
+    return PoolConfig(min(16 * WARP // columns, WARP // 2), 1, columns, 1 if ids_per_bag < 2 else 4)
