@@ -89,7 +89,8 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
         )
     by_row = [(states[leaf], span) for leaf, span in per_row_state(state)]
 
-    counts = collections.Counter(table.name for _, span in stacks for table in span.tables)
+    named = {(span.owner, table.name) for _, span in stacks for table in span.tables}
+    counts = collections.Counter(name for _, name in named)
     owners = {span.owner for _, span in stacks}
     sizes: dict[str, list[int]] = collections.defaultdict(lambda: [0, 0])
     for column, arrays in enumerate((stacks, by_row)):

@@ -1,4 +1,4 @@
-"""Lowers training steps and jagged ops for an H100, and prints how many kernels each step has.
+"""Lowers training steps, jagged ops and quantization for an H100, and prints how many kernels each step has.
 
 `test_implementations.py` runs this in a process of its own, because Triton either interprets or compiles.
 """
@@ -41,6 +41,27 @@ def lower_jagged(name, dtype):
     )
 
 
+def lower_quantized():
+    def round_trips(x, key):
+        mx4 = je.ops.fake_quantize_mx4(x), je.ops.fake_quantize_mx4(x, 24, "stochastic", key=key)
+        return mx4, [je.ops.dequantize_rowwise(je.ops.quantize_rowwise(x, bits), bits) for bits in (8, 4)]
+
+    def lookups(tables, ids, weights):
+        pooled, pullback = jax.vjp(functools.partial(je.lookup, tables, ids), weights)
+        return pooled, pullback(pooled), sequence(tables, ids)
+
+    specs = [je.TableSpec(name, 1000, 128) for name in ("int4", "fp8")]
+    tables = jax.eval_shape(
+        lambda: je.Tables.create(specs, jax.random.key(0)).quantize({x.name: x.name for x in specs})
+    )
+    ids = je.Jagged.from_lengths(jnp.zeros(4096, int), jnp.full(512, 8))
+    for traced in (
+        jax.jit(round_trips).trace(jnp.zeros((4096, 128), jnp.bfloat16), jax.random.key(0)),
+        jax.jit(lookups).trace(tables, ids, jnp.ones(4096)),
+    ):
+        traced.lower(lowering_platforms=("cuda",))
+
+
 def sequence(*arguments):
     return je.lookup_sequence(*arguments).values
 
@@ -68,4 +89,5 @@ if __name__ == "__main__":
     for name in ("pad", "sum", "softmax", "block softmax", "mask blocks", "to blocks", "dense attention"):
         lower_jagged(name, "bfloat16")
     lower_jagged("times dense", "float32")
+    lower_quantized()
     print(json.dumps(counts))

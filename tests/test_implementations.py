@@ -39,6 +39,10 @@ KERNELS = {
     "attend_forward",
     "attend_to_queries",
     "attend_to_keys",
+    "encode_groups",
+    "decode_groups",
+    "encode_rows",
+    "decode_rows",
 }
 
 

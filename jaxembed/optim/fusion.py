@@ -21,7 +21,7 @@ from jaxembed.optim.state import FusedState, Group
 from jaxembed.packing import whole_number
 from jaxembed.tables import gradient
 from jaxembed.tables.guards import Advising
-from jaxembed.tables.search import find_stacks
+from jaxembed.tables.search import find_quantized, find_stacks
 from jaxembed.tables.specs import Layout
 from jaxembed.tables.storage import HoldsStack, Tables
 
@@ -138,6 +138,7 @@ def labels(tree: Any) -> Any:
     def is_sparse(x: Any) -> bool:
         return isinstance(x, Tables | gradient.SparseGrad | HoldsStack)
 
+    _refuse_quantized(tree)
     return jax.tree.map(lambda x: "sparse" if is_sparse(x) else "dense", tree, is_leaf=is_sparse)
 
 
@@ -175,6 +176,15 @@ def _refuse_dense_gradient() -> NoReturn:
     )
 
 
+def _refuse_quantized(params: Any) -> None:
+    if found := find_quantized(params):
+        where = f" at {owner!r}" if (owner := found[0].span.owner) else ""
+        raise TypeError(
+            f"`params` has a QuantizedTables{where}, which cannot be trained; keep it out of the optimizer's "
+            "parameters, or train the Tables that it was made from."
+        )
+
+
 def _nothing_dense(params: Any) -> optax.EmptyState:
     if jax.tree.leaves(params):
         raise ValueError(
@@ -184,6 +194,7 @@ def _nothing_dense(params: Any) -> optax.EmptyState:
 
 
 def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[Group, ...]:
+    _refuse_quantized(params)
     stacks = find_stacks(params)
     for at, leaf in enumerate(jax.tree.leaves(params)):
         if at >= len(stacks) or stacks[at].leaf != at:

@@ -64,7 +64,10 @@ class Codec:
         return jax.eval_shape(self.encode, values).shape[0]
 
     def encode(self, x: Any) -> jax.Array:
-        """Finite values stay finite. NaN and infinity decode as one of those, except in unscaled "fp8"."""
+        """Finite values stay finite, but for an "int8" row whose range overflows float32.
+
+        NaN and infinity decode as one of those, except in unscaled "fp8".
+        """
         x = lax.stop_gradient(checks.as_values("x", x))
         if self.format in _CASTS:
             values, most = x.astype(jnp.float32), float(jnp.finfo(self.dtype).max)

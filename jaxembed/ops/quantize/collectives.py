@@ -68,9 +68,19 @@ def quantized_psum_scatter(
     return _run(there, back, x, axis_name, forward, backward)
 
 
+def _devices(axis_name: Hashable) -> int:
+    try:
+        return lax.axis_size(axis_name)
+    except NameError as error:
+        raise ValueError(
+            f"`axis_name` is {axis_name!r}, which is no axis here; call this inside jax.shard_map, "
+            "with an axis of its mesh."
+        ) from error
+
+
 def _axis(name: str, axis: Any, x: jax.Array, split_among: Hashable = ()) -> int:
     axis = checks.one_of(name, axis, range(-x.ndim, x.ndim)) % x.ndim
-    if x.shape[axis] % (devices := lax.axis_size(split_among)):
+    if x.shape[axis] % (devices := _devices(split_among)):
         raise ValueError(
             f"`x` has shape {x.shape}, whose `{name}`, {axis}, cannot be split among {devices} devices; "
             f"pad it to a multiple of {devices}."
@@ -85,6 +95,7 @@ def _run(
         return given if isinstance(given, Codec) else Codec(checks.format_name(name, given, FORMATS))
 
     codecs = codec("forward", forward), codec("backward", forward if backward is None else backward)
+    _devices(axis_name)
     x = varying.vary_like(varying.as_device_values(x), lax.axis_index(axis_name))
     return _linear(there, back, *codecs, x)
 

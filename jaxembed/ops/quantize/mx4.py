@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxembed import packing
+from jaxembed import implementations, packing
 from jaxembed.formats import Mx4, Mx4Rounding
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.quantize import bits, checks
@@ -48,6 +48,7 @@ def quantize_mx4(
     >>> quantize_mx4(jnp.array([0.5, 1, 1.5, 2, 3, 4, 6, -6]), 8).tobytes().hex(" ")
     '21 43 65 f7 7f'
     """
+    implementations.check_name(implementation)
     x, mx4 = checks.as_values("x", x), as_mx4(group_size, format)
     random_values = packing.as_flag("stochastic_casting", stochastic_casting) and key is not None
     how = _rounding(rounding, mx4, random_values)
@@ -81,6 +82,7 @@ def dequantize_mx4(
     >>> dequantize_mx4(quantize_mx4(jnp.array([1.0, 2.9, -12.0])), dim=3)
     Array([  1.,   3., -12.], dtype=float32)
     """
+    implementations.check_name(implementation)
     packed, mx4 = checks.as_bytes("packed", packed), as_mx4(group_size, format)
     dtype, width = packing.float_dtype("dtype", dtype), packed.shape[-1]
     if width % mx4.group_bytes:

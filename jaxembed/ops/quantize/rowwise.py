@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import packing
+from jaxembed import implementations, packing
 from jaxembed.formats import NARROWEST_RANGE, Rowwise
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.quantize import checks
@@ -29,8 +29,9 @@ def quantize_rowwise(
 ) -> jax.Array:
     """Packs the last axis of `x` into codes that span its range, a scale and a bias, with FBGEMM's bytes.
 
-    A value is `code * scale + bias`. The first code of a byte is in its lowest bits. A row with a NaN or an
-    infinity decodes as NaN. A float16 scale or bias stops at 65,504, and values out of its reach are cut off.
+    A value is `code * scale + bias`. The first code of a byte is in its lowest bits. A row decodes as NaN
+    if it has a NaN or an infinity, or if its range overflows float32. A float16 scale or bias stops at
+    65,504, and values out of its reach are cut off.
 
     Args:
       x: float32, bfloat16 or float16, of any shape.
@@ -44,6 +45,7 @@ def quantize_rowwise(
     >>> quantize_rowwise(jnp.array([0, 1, 2.5, 15]), 4).tobytes().hex(" ")
     '10 f2 00 3c 00 00'
     """
+    implementations.check_name(implementation)
     x, layout = checks.as_values("x", x), _layout(bits, scale_dtype, scale_first, alignment)
     if min_max is not None:
         min_max = checks.as_values("min_max", min_max)
@@ -84,6 +86,7 @@ def dequantize_rowwise(
     >>> dequantize_rowwise(quantize_rowwise(jnp.array([1.0, 2.2, 4.0]), 2), 2, dim=3)
     Array([1., 2., 4.], dtype=float32)
     """
+    implementations.check_name(implementation)
     packed, layout = checks.as_bytes("packed", packed), _layout(bits, scale_dtype, scale_first, alignment)
     dtype, width = packing.float_dtype("dtype", dtype), packed.shape[-1]
 
