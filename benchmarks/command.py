@@ -34,7 +34,7 @@ def main() -> None:
     args = parser.parse_args()
     workloads = {name: WORKLOADS[name] for name in args.workloads}
     if args.tiny:
-        workloads = {f"tiny {name}": _shrink(workload) for name, workload in workloads.items()}
+        workloads = {f"tiny {name}": shrink(workload) for name, workload in workloads.items()}
 
     results: dict[str, Any] = {"format": 1, "contenders": {}, "skipped": {}}
     results["least_bytes"] = {name: work.least_bytes(work.draw(0)) for name, work in workloads.items()}
@@ -59,7 +59,7 @@ def add_output_options(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--tiny", action="store_true", help="shrink the inputs, to try the command on a CPU")
 
 
-def _shrink(work: Workload) -> Workload:
+def shrink(work: Workload) -> Workload:
     return dataclasses.replace(work, rows=tuple(min(rows, 1000) for rows in work.rows), batch=16)
 
 

@@ -32,19 +32,22 @@ class Problem:
         size = max(map(self.workload.output_size, self.batches))
         return np.random.default_rng(0).standard_normal(size, np.float32)
 
+    def values(self, rows: Any, columns: Any) -> Any:
+        return initial_weights(rows, columns)
+
     def first_row(self, table: int) -> int:
         """Among the tables of its dim."""
         work = self.workload
         return sum(work.rows[at] for at in range(table) if work.dims[at] == work.dims[table])
 
-    def check_output(self, output: np.ndarray) -> None:
+    def check_output(self, output: np.ndarray, rtol: float = 1e-7) -> None:
         """Compares a sample of the first batch's output."""
         for table, dim in enumerate(self.workload.dims):
             ids, weights, places = self._entries(table)
             for place in places[:: len(places) // 16 + 1]:
                 expected = weights[places == place] @ self._rows(table, ids[places == place])
                 actual = output.ravel()[place : place + dim]
-                np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg="wrong lookup")
+                np.testing.assert_allclose(actual, expected, rtol, atol=1e-4, err_msg="wrong lookup")
 
     def check_weight_gradient(self, gradient: np.ndarray) -> None:
         """Compares a sample of the gradient of the first batch's per-sample weights."""
@@ -96,4 +99,4 @@ class Problem:
 
     def _rows(self, table: int, ids: np.ndarray) -> np.ndarray:
         rows = self.first_row(table) + ids.astype(np.int64)
-        return initial_weights(rows[:, None], np.arange(self.workload.dims[table]))
+        return self.values(rows[:, None], np.arange(self.workload.dims[table]))

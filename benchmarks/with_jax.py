@@ -12,6 +12,7 @@ import optax
 
 import jaxembed as je
 from benchmarks.problem import EPS, LR, Problem, initial_weights
+from jaxembed.workloads.catalog import Workload
 from jaxembed.workloads.timing import measure_jax
 
 
@@ -34,12 +35,15 @@ class _Inputs(NamedTuple):
     sizes: jax.Array | None
 
 
-def run_jaxembed(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
-    work = problem.workload
-    specs = [
+def table_specs(work: Workload) -> list[je.TableSpec]:
+    return [
         je.TableSpec(f"table{at}", *shape) for at, shape in enumerate(zip(work.rows, work.dims, strict=True))
     ]
-    shapes = jax.eval_shape(lambda: je.Tables.create(specs, jax.random.key(0), dtype=work.dtype))
+
+
+def run_jaxembed(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
+    work = problem.workload
+    shapes = jax.eval_shape(lambda: je.Tables.create(table_specs(work), jax.random.key(0), dtype=work.dtype))
 
     def lookup(tables: je.Tables, x: _Inputs) -> jax.Array:
         if work.ranks:
@@ -86,7 +90,7 @@ def _stack(like: jax.ShapeDtypeStruct) -> jax.Array:
     return initial_weights(jnp.arange(like.shape[0])[:, None], jnp.arange(like.shape[1])).astype(like.dtype)
 
 
-def _inputs(problem: Problem) -> list[_Inputs]:
+def padded_inputs(problem: Problem) -> list[_Inputs]:
     """The batches, padded to the same shapes."""
     capacity, bags = (max(len(batch[at]) for batch in problem.batches) for at in (0, 1))
     return [
@@ -110,7 +114,7 @@ def _run(
     value_and_grad: Callable[..., Any] | None,
     tx: optax.GradientTransformation,
 ) -> dict[str, Any]:
-    batches, params = _inputs(problem), jax.tree.map(_stack, shapes)
+    batches, params = padded_inputs(problem), jax.tree.map(_stack, shapes)
     cotangent = jnp.asarray(problem.cotangent.reshape(jax.eval_shape(lookup, params, batches[0]).shape))
     state = tx.init(params)
 

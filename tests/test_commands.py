@@ -69,6 +69,15 @@ def test_the_jagged_benchmark_checks_and_times_its_ops(tmp_path):
     assert all(x["wall_ms"] > 0 for x in json.loads((tmp_path / "results.json").read_text())["timings"])
 
 
+def test_the_quantization_benchmark_checks_and_times_its_ops(tmp_path):
+    options = ["--tiny", "--formats", "mx4", "int4", "--workloads", "dlrm", "--contenders", "jaxembed"]
+    table = run_python("-m", "benchmarks.quantized", *options, "--output", tmp_path / "results.json").stdout
+    assert [table.count(f"| {name} |") for name in ("mx4", "int4", "dlrm, int4")] == [2, 2, 1]
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["least_bytes"]["mx4"] == 64 * 4 * (32 * 4 + 17)
+    assert results["contenders"]["jaxembed"]["problems"]["dlrm, int4"]["lookup"]["wall_ms"] > 0
+
+
 def test_the_next_item_example_learns_from_the_history():
     result = run_python(ROOT / "examples/next_item.py", "--steps", 100, "--json")
     # The last item alone gives the genre 60% of the time, for a hit rate of at most 0.38.

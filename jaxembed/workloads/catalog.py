@@ -61,10 +61,14 @@ class Workload:
         ranks = (1 + quantiles * ((rows + 1.0) ** power - 1)) ** (1 / power)
         return np.clip(ranks.astype(np.int64) - 1, 0, rows - 1) * _SCATTER % rows
 
+    def distinct_rows(self, batch: Batch) -> np.ndarray:
+        """How many rows of each table the batch reads."""
+        edges = batch.offsets[np.cumsum(batch.sizes.sum(1))[:-1]]
+        return np.array([len(np.unique(ids)) for ids in np.split(batch.ids, edges)])
+
     def least_bytes(self, batch: Batch) -> dict[str, int]:
         """What a lookup and a step must move, if each distinct row moves only once."""
-        edges = batch.offsets[np.cumsum(batch.sizes.sum(1))[:-1]]
-        distinct = np.array([len(np.unique(ids)) for ids in np.split(batch.ids, edges)])
+        distinct = self.distinct_rows(batch)
         rows = int(distinct @ self.dims) * (4 if self.dtype == "float32" else 2)
         state = int(8 * distinct @ self.dims if self.rule == "adam" else 4 * distinct.sum())
         streamed = batch.ids.nbytes * (1 + self.weighted) + batch.offsets.nbytes + self.output_size(batch) * 4

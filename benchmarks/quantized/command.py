@@ -1,0 +1,91 @@
+"""Times quantization, and lookups in quantized tables, of jaxembed and FBGEMM_GPU on the same inputs.
+
+Every result is checked against NumPy first.
+"""
+
+import argparse
+import concurrent.futures
+import importlib
+import importlib.util
+import json
+import multiprocessing
+import sys
+from typing import Any
+
+from benchmarks import report
+from benchmarks.command import add_output_options, shrink
+from benchmarks.quantized.problem import BITS, Served, Stream
+from jaxembed.workloads.catalog import HEADLINE
+
+CONTENDERS = {
+    "jaxembed": ("benchmarks.quantized.with_jax", "run_jaxembed"),
+    "fbgemm": ("benchmarks.quantized.with_fbgemm", "run_fbgemm"),
+    "xla": ("benchmarks.quantized.with_jax", "run_xla"),
+}
+_TITLES = {"quantize": "Quantize", "dequantize": "Dequantize", "lookup": "Lookup into float16"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.quantized", description=__doc__)
+    parser.add_argument("--formats", nargs="+", choices=["mx4", *BITS], default=["mx4", *BITS])
+    parser.add_argument("--workloads", nargs="*", choices=HEADLINE, default=["uniform", "dlrm"])
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add_output_options(parser, "quantized.json")
+    args = parser.parse_args()
+    problems: dict[str, Stream | Served] = {
+        x: Stream(x, 64) if args.tiny else Stream(x) for x in args.formats
+    }
+    for name in args.workloads:
+        work = shrink(HEADLINE[name]) if args.tiny else HEADLINE[name]
+        problems |= {f"{name}, {x}": Served(work, x) for x in args.formats if x in BITS}
+
+    results: dict[str, Any] = {"format": 1, "contenders": {}, "skipped": {}}
+    results["least_bytes"] = {name: problem.least_bytes for name, problem in problems.items()}
+    for contender in args.contenders:
+        if contender == "fbgemm" and importlib.util.find_spec("fbgemm_gpu") is None:
+            results["skipped"][contender] = "fbgemm-gpu is not installed"
+            continue
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            results["contenders"][contender] = pool.submit(_run, contender, problems).result()
+        args.output.write_text(json.dumps(results, indent=1))
+    print(render(results))
+    if any(about["failed"] for about in results["contenders"].values()):
+        sys.exit("The problems listed above failed.")
+
+
+def _run(contender: str, problems: dict[str, Stream | Served]) -> dict[str, Any]:
+    module_name, function = CONTENDERS[contender]
+    module, timings, failed = importlib.import_module(module_name), {}, {}
+    for name, problem in problems.items():
+        print(f"{contender}: {name}", file=sys.stderr, flush=True)
+        try:
+            timings[name] = getattr(module, function)(problem)
+        except Exception as error:
+            failed[name] = report.reason(error)
+    return module.describe() | {"problems": timings, "failed": failed}
+
+
+def render(results: dict[str, Any]) -> str:
+    contenders, lines = results["contenders"], report.header(results)
+    for measure, title in _TITLES.items():
+        rows = []
+        for problem, least_bytes in results["least_bytes"].items():
+            timings = {
+                name: about["problems"][problem][measure]
+                for name, about in contenders.items()
+                if measure in about["problems"].get(problem, {})
+            }
+            row = {name: report.times(timing) for name, timing in timings.items()}
+            if "jaxembed" in timings:
+                ours, bandwidth = report.ms(timings["jaxembed"]), contenders["jaxembed"]["copy_gb_per_s"]
+                if "fbgemm" in timings:
+                    row["Over FBGEMM"] = f"{report.ms(timings['fbgemm']) / ours:.2f}x"
+                row["Of bandwidth"] = f"{least_bytes / ours / 1e6 / bandwidth:.0%}"
+            rows += [{"Problem": problem} | row] if row else []
+        lines += report.table(title, rows)
+    failures = [
+        f"- Not timed: {name}, {problem}: {reason}"
+        for name, about in contenders.items()
+        for problem, reason in about["failed"].items()
+    ]
+    return "\n".join([*lines, "", *failures])

@@ -1,0 +1,66 @@
+"""The FBGEMM_GPU contender: its ops, and its inference module with default settings, tables on the device."""
+
+import functools
+from typing import Any
+
+import torch
+from fbgemm_gpu import quantize_utils
+from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
+from fbgemm_gpu.split_embedding_configs import SparseType
+
+from benchmarks.problem import INPUT_SETS, initial_weights
+from benchmarks.quantized.problem import CALLS, Served, Stream
+from benchmarks.with_fbgemm import describe, measure_torch, on_gpu
+
+__all__ = ["describe", "run_fbgemm"]
+ops = torch.ops.fbgemm
+_BLOCK = 2**20  # rows initialised at a time
+
+
+def run_fbgemm(problem: Stream | Served) -> dict[str, Any]:
+    return _stream(problem) if isinstance(problem, Stream) else _serve(problem)
+
+
+def _stream(problem: Stream) -> dict[str, Any]:
+    encode, decode = {
+        "mx4": (quantize_utils.fp32_to_mx4, quantize_utils.mx4_to_fp32),
+        "int8": (ops.FloatToFused8BitRowwiseQuantized, ops.Fused8BitRowwiseQuantizedToFloat),
+        "int4": (
+            functools.partial(ops.FloatToFusedNBitRowwiseQuantizedSBHalf, bit_rate=4),
+            functools.partial(ops.FusedNBitRowwiseQuantizedSBHalfToFloat, bit_rate=4),
+        ),
+    }[problem.format]
+    rows, columns = (torch.arange(size, device="cuda") for size in (problem.rows, problem.dim))
+    inputs = [initial_weights(rows[:, None] + number, columns) for number in range(INPUT_SETS)]
+    packed = [encode(x) for x in inputs]
+    problem.check(tuple(packed[0].shape), decode(packed[0])[on_gpu(problem.sample)].cpu().numpy())
+    return {
+        "quantize": measure_torch(lambda number: encode(inputs[number % INPUT_SETS]), CALLS),
+        "dequantize": measure_torch(lambda number: decode(packed[number % INPUT_SETS]), CALLS),
+    }
+
+
+def _serve(problem: Served) -> dict[str, Any]:
+    work = problem.workload
+    module = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+        [
+            ("", rows, dim, SparseType[problem.format.upper()], inference.EmbeddingLocation.DEVICE)
+            for rows, dim in zip(work.rows, work.dims, strict=True)
+        ],
+        output_dtype=SparseType.FP16,
+        device=0,
+    )
+    module.initialize_weights()
+    for at, (table, headers) in enumerate(module.split_embedding_weights()):
+        headers[:] = torch.tensor(problem.scale_and_bias, dtype=torch.float16, device="cuda").view(
+            torch.uint8
+        )
+        columns = torch.arange(work.dims[at], device="cuda")
+        for first in range(0, len(table), _BLOCK):
+            rows = torch.arange(first, min(first + _BLOCK, len(table)), device="cuda") + problem.first_row(at)
+            codes = problem.codes(rows[:, None], columns)
+            codes = codes if problem.format == "int8" else codes[:, ::2] | codes[:, 1::2] << 4
+            table[first : first + _BLOCK, : codes.shape[1]] = codes
+    batches = [(on_gpu(batch.ids), on_gpu(batch.offsets)) for batch in problem.batches]
+    problem.check(module(*batches[0]).cpu().numpy())
+    return {"lookup": measure_torch(lambda number: module(*batches[number % INPUT_SETS]), CALLS)}
