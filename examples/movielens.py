@@ -1,7 +1,7 @@
 """Predicts whether a user will give a film four stars or more, from the films they rated before.
 
 Trains on MovieLens (GroupLens, https://grouplens.org/datasets/movielens/), which you download yourself.
-The last fifth of each user's ratings is held out.
+The last fifth of each user's ratings is held out. The tables are then quantized, and scored again.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import json
 import pathlib
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ import jaxembed as je
 from jaxembed.workloads.clicks import auc
 
 DIM, BATCH, LONGEST_HISTORY = 32, 512, 50
+FORMATS = ("float32", "int8", "int4")
 NAMES = {False: "jaxembed", True: "nnx.Embed twin"}
 
 
@@ -114,8 +115,7 @@ def build(examples: Examples, twin: bool) -> tuple[Model, nnx.Optimizer]:
     return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
 
 
-def fit(examples: Examples, epochs: int, twin: bool) -> float:
-    """Trains a model, and returns its test AUC."""
+def fit(examples: Examples, epochs: int, twin: bool) -> Model:
     model, optimizer = build(examples, twin)
     value_and_grad = nnx.value_and_grad if twin else je.nnx.value_and_grad
 
@@ -131,9 +131,21 @@ def fit(examples: Examples, epochs: int, twin: bool) -> float:
     order = np.concatenate([rng.permutation(examples.train) for _ in range(epochs)])
     for batch in tqdm(examples.batches(order), NAMES[twin], -(-len(order) // BATCH)):
         step(model, optimizer, batch)
+    return model
+
+
+def score(model: Model, examples: Examples) -> float:
+    """The AUC on the ratings that are held out."""
     predict = nnx.jit(Model.__call__)
     scores = [predict(model, batch.ids) for batch in examples.batches(examples.test)]
     return auc(examples.liked[examples.test], np.concatenate(scores))
+
+
+def serve(model: Model, examples: Examples, format: str) -> dict[str, float]:
+    """The size and the score of the model's tables in a format for serving."""
+    tables, served = model.embed.tables.quantize(format), nnx.clone(model)
+    served.embed = je.nnx.EmbeddingBags.from_tables(tables)
+    return {"bytes": je.memory_report(tables).weights, "auc": score(served, examples)}
 
 
 def main() -> None:
@@ -155,11 +167,16 @@ def main() -> None:
         parser.exit(2, f"{args.path} has too few ratings: those held out must include likes and dislikes.\n")
     print(f"Read {len(examples.users):,} ratings, of which {len(examples.test):,} are held out.")
 
-    result = {"ratings": len(examples.users)}
+    result: dict[str, Any] = {"ratings": len(examples.users)}
     for twin in [False, True][: 1 + args.twin]:
         start = time.perf_counter()
-        score = result["twin_auc" if twin else "auc"] = fit(examples, args.epochs, twin)
-        print(f"{NAMES[twin]}: test AUC {score:.4f} after {time.perf_counter() - start:.1f} s")
+        model = fit(examples, args.epochs, twin)
+        reached = result["twin_auc" if twin else "auc"] = score(model, examples)
+        print(f"{NAMES[twin]}: test AUC {reached:.4f} after {time.perf_counter() - start:.1f} s")
+        if not twin:
+            result["served"] = {format: serve(model, examples, format) for format in FORMATS}
+            for format, served in result["served"].items():
+                print(f"  {format:>7} tables: {served['bytes']:>11,} bytes, test AUC {served['auc']:.4f}")
     if args.json:
         print(json.dumps(result))
 

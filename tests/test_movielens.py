@@ -75,3 +75,8 @@ def test_the_example_learns_as_its_dense_twin_does(tmp_path):
     report = json.loads(result.stdout.splitlines()[-1])
     assert report["auc"] > 0.85
     assert report["auc"] == pytest.approx(report["twin_auc"], abs=0.01)
+    for format, row_bytes in {"float32": 4 * 32, "int8": 32 + 4, "int4": 16 + 4}.items():
+        assert report["served"][format] == {
+            "bytes": 80 * row_bytes,
+            "auc": pytest.approx(report["auc"], abs=0.01),
+        }
