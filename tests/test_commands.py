@@ -107,6 +107,10 @@ def test_every_name_in_the_migration_tables_exists():
         for line in (ROOT / "docs/migrating.md").read_text().splitlines()
         if " | " in line
     ]
-    names = set(re.findall(r"`((?:optim|ops|checkpoint|nnx|linen|Tables)\.\w+|lookup\w*)", " ".join(rows)))
+    names = set(
+        re.findall(
+            r"`((?:optim|ops|checkpoint|nnx|linen|(?:Quantized)?Tables)\.\w+|lookup\w*)", " ".join(rows)
+        )
+    )
     assert len(names) > 30
     assert all(callable(operator.attrgetter(name)(je)) for name in names)
