@@ -71,6 +71,13 @@ class PackedRows:
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.dim
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the arrays are those that the format and the dim call for."""
+        rows, words = self.shape[0], -(-self.dim * CODE_BITS[self.format] // 32)
+        shapes = [(rows, words)] if self.format == "fp8" else [(rows, words), (rows,)]
+        return [(x.shape, x.dtype) for x in jax.tree.leaves(self)] == [(x, "uint32") for x in shapes]
+
 
 type Stack = jax.Array | PackedRows
 

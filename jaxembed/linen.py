@@ -1,19 +1,15 @@
 """Embedding tables for Flax Linen, trained by the stock `TrainState`."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax import serialization
 
-from jaxembed.formats import PackedRows
-from jaxembed.optim.state import FusedState
+from jaxembed import flax_state
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.lookup import lookup, lookup_sequence
-from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.request import Ids
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
 from jaxembed.tables.storage import Initializer, Tables, scaled_normal
@@ -71,20 +67,4 @@ class EmbeddingBags(nn.Module):
         return lookup_sequence(self.tables, ids, weights, **options)
 
 
-def _register_for_serialization(kind: type, *fields: str) -> None:
-    def to_state_dict(node: Any) -> dict[str, Any]:
-        return {field: serialization.to_state_dict(getattr(node, field)) for field in fields}
-
-    def from_state_dict(target: Any, state: dict[str, Any]) -> Any:
-        values = {
-            field: serialization.from_state_dict(getattr(target, field), state[field]) for field in fields
-        }
-        return dataclasses.replace(target, **values)
-
-    serialization.register_serialization_state(kind, to_state_dict, from_state_dict)
-
-
-_register_for_serialization(Tables, "stacks")
-_register_for_serialization(QuantizedTables, "stacks", "remapping")
-_register_for_serialization(PackedRows, "codes", "scales")
-_register_for_serialization(FusedState, "step", "rounding_seed", "inner")
+flax_state.register()

@@ -37,6 +37,12 @@ def test_any_last_dim_comes_back(format):
     assert np.isfinite(trip(x)[1][:, 40]).tolist() == [True, False, False]
 
 
+@pytest.mark.parametrize(("scale", "value"), [(128, 511.75), (2**32, 65_504 / 2**32)])
+def test_a_loss_scale_cuts_off_large_gradients(scale, value):
+    codec = ops.Codec("float16", loss_scale=scale)
+    assert codec.decode(codec.encode([1000, np.inf]), 2).tolist() == [value, np.inf]
+
+
 def test_a_loss_scale_keeps_small_gradients():
     plain, scaled = ops.Codec(jnp.float16), ops.Codec("float16", loss_scale=2**20)
     assert not plain.decode(plain.encode(X * 1e-9), 12).any()
@@ -150,6 +156,7 @@ def test_a_value_that_all_devices_share_gets_the_sum_of_their_gradients():
             lambda: on_devices(lambda x: ops.quantized_all_gather(x, "x", forward="e4"))(X),
             "`forward` must be",
         ),
+        (lambda: ops.quantized_all_gather(np.arange(3), "x", forward="float32"), "`x` has dtype int"),
         (lambda: ops.quantized_all_gather(X, "x", forward="fp8"), "inside jax.shard_map"),
     ],
 )

@@ -110,6 +110,13 @@ def test_kernels_compile_for_an_h100(tmp_path):
         subprocess.run([ptxas, "-O0", "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"], check=True)
 
 
+def test_more_rows_than_a_kernel_can_count_are_declined():
+    pytest.importorskip("jax_triton")
+    quantize = jax.jit(lambda x: je.ops.quantize_rowwise(x, implementation="triton"))
+    with pytest.raises(NotImplementedError, match="2,147,483,648"):
+        quantize.trace(jax.ShapeDtypeStruct((2**31, 1), "float16")).lower(lowering_platforms=("cuda",))
+
+
 def test_a_kernel_whose_buffers_would_be_mixed_up_is_refused():
     launch = pytest.importorskip("jaxembed.triton.launch").launch
     kernel = types.SimpleNamespace(__name__="kernel", arg_names=["new", "updated"])

@@ -88,6 +88,11 @@ def test_msfp(options):
     assert_same_bits(pullback(X), [X])
 
 
+def test_msfp_keeps_what_is_not_finite_to_its_box():
+    value = ops.fake_quantize_msfp([1, np.nan, 2, 3, -np.inf, 1], 2, 3, 15, 100)
+    np.testing.assert_array_equal(value, [np.nan, np.nan, 2, 3, np.nan, np.nan])
+
+
 @pytest.mark.parametrize("shape", [(0,), (0, 40), (3, 0)])
 @pytest.mark.parametrize("row_dim", [None, 16])
 def test_nothing_to_quantize(shape, row_dim):

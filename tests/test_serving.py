@@ -35,6 +35,12 @@ MIXED = {"a": "int8", "b": "fp8", "c": "int4"}
 KEEP = {"a": np.arange(7) % 3 > 0, "c": np.arange(30) % 2 == 0}
 
 
+@pytest.fixture
+def linen():
+    """Using it registers the tables with `flax.serialization`."""
+    return je.linen
+
+
 def trained():
     return je.Tables.from_arrays(ARRAYS, FEATURES)
 
@@ -214,6 +220,44 @@ def test_linen_serves_them(tables):
         assert_close(apply(restored, IDS), oracle.pooled(expected_arrays(), FEATURES, BAGS))
 
 
+def test_linen_trains_the_layers_above(tables):
+    model = nn.Sequential([je.linen.EmbeddingBags(tables.specs, FEATURES), nn.Dense(1)])
+
+    def loss(head):
+        return model.apply({"params": {"layers_0": {"tables": tables}, "layers_1": head}}, IDS).sum()
+
+    gradient = jax.grad(loss)({"kernel": jnp.ones((18, 1)), "bias": jnp.zeros(1)})
+    assert_close(gradient["kernel"][:, 0], oracle.pooled(expected_arrays(), FEATURES, BAGS).sum(0))
+
+
+@pytest.mark.usefixtures("linen")
+def test_flax_does_not_load_one_format_as_another(tables):
+    for other in (trained(), trained().quantize(MIXED | {"c": "int2"}, keep=KEEP), trained().quantize(MIXED)):
+        for saved, target in ((tables, other), (other, tables)):
+            with pytest.raises(ValueError, match="was saved"):
+                serialization.from_bytes(target, serialization.to_bytes(saved))
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "int2", "fp8", "float16"])
+def test_under_jit_large_values_are_cut_off(format):
+    rows = np.array([[-1e6, 1, 2, 3], [1e6, -7e4, 0, 0]], "f")
+    most = 240 if format == "fp8" else 65_504
+    assigned = jax.jit(lambda x, rows: x.assign("a", [0, 1], rows))(trained().quantize(format), rows)
+    assert_close(assigned.to_arrays()["a"][:2], served(rows.clip(-most, most), format))
+
+
+def test_a_table_with_no_rows_left_is_imported():
+    rows, remappings = {"t": np.zeros((0, 8), np.uint8)}, {"t": [-1] * 3}
+    tables = je.QuantizedTables.from_fbgemm([je.TableSpec("t", 3, 4)], rows, "int8", remappings=remappings)
+    assert je.lookup(tables, je.Jagged.from_lists([[0, 2]])).tolist() == [[0] * 4]
+
+
+def test_quantized_tables_stay_on_their_device():
+    device = jax.devices("cpu")[1]
+    tables = jax.device_put(trained(), device).quantize(MIXED, keep=KEEP)
+    assert {x.device for x in jax.tree.leaves(tables)} == {device}
+
+
 @pytest.mark.parametrize("key", ["{name}", "embedding_bags.{name}.weight"])
 def test_safetensors(tables, tmp_path, key):
     checkpoint.save_safetensors(tmp_path / "x", tables, key=key)
@@ -233,6 +277,8 @@ def test_checkpoints_find_them_by_name(tables, tmp_path):
     target = backwards.quantize(MIXED, keep={name: x[::-1] for name, x in KEEP.items()})
     restored = checkpoint.restore(tmp_path, {"tables": jax.eval_shape(lambda: target)})
     assert_same_bits(restored["tables"].to_arrays(), tables.to_arrays())
+    with pytest.raises(ValueError, match="any `keep` with 4 rows"):
+        checkpoint.restore(tmp_path, {"tables": trained().quantize(MIXED, keep=KEEP | {"a": ~KEEP["a"]})})
     for other in (trained(), trained().quantize(MIXED | {"c": "int2"}, keep=KEEP), trained().quantize(MIXED)):
         with pytest.raises(ValueError, match=r"table '[ac]'"):
             checkpoint.restore(tmp_path, {"tables": other})
@@ -246,12 +292,16 @@ def stored_tables():
     return je.Tables.from_arrays(arrays).quantize(formats, keep=keep), expected_arrays(formats, keep, arrays)
 
 
+@pytest.mark.usefixtures("linen")
 def test_stored_files_still_open(tmp_path):
     tables, arrays = stored_tables()
     directory = shutil.copytree(ROOT / "tests/fixtures/checkpoint_1_quantized", tmp_path / "copy")
     for loaded in (
         checkpoint.load_safetensors(ROOT / "tests/fixtures/tables_2.safetensors"),
         checkpoint.restore(directory, jax.eval_shape(lambda: tables)),
+        serialization.from_bytes(
+            jax.eval_shape(lambda: tables), (ROOT / "tests/fixtures/quantized_1.msgpack").read_bytes()
+        ),
     ):
         assert loaded.formats == tables.formats
         assert_close(loaded.to_arrays(), arrays, 1e-6)
@@ -263,6 +313,8 @@ def with_value(value):
 
 def test_a_row_that_is_pruned_need_not_fit():
     assert not with_value(np.nan).quantize("int4", keep={"c": np.arange(30) != 4}).to_arrays()["c"][4].any()
+    pruned = trained().quantize("int4", keep=KEEP)
+    assert_same_bits(pruned.assign("a", [0], [[np.nan] * 4]).to_arrays(), pruned.to_arrays())
 
 
 def imported(tables, **changes):
@@ -293,6 +345,8 @@ def total(tables):
         (lambda x: imported(x, formats={"a": "int8"}), "`formats` has nothing for"),
         (lambda x: imported(x, remappings=x.remappings | {"a": [0]}), "has 1 entries"),
         (lambda x: imported(x, remappings=x.remappings | {"a": [4] * 7}), "is 4, but 4 rows are stored"),
+        (lambda x: total(jax.tree.map(lambda y: y.astype("i"), x)), "not int8 rows of 4"),
+        (lambda x: total(jax.tree.map(lambda y: y[:, :0] if y.ndim == 2 else y, x)), "not int8 rows of 4"),
         (lambda x: je.value_and_grad(total)(x), "[Qq]uantized"),
         (lambda x: je.optimizer(je.optim.sgd(0.1), optax.adam(0.1)).init({"tables": x}), "[Qq]uantized"),
         (lambda x: je.fused(je.optim.sgd(0.1)).init(x), "[Qq]uantized"),

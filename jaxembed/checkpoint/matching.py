@@ -85,6 +85,8 @@ def _fault(
         theirs["dtype"] and ours["dtype"] and theirs["dtype"] != ours["dtype"]
     ):
         saved, now = (f"{x['dtype'] or 'a number'}{x['shape']}" for x in (theirs, ours))
+        if str(theirs["dtype"]).startswith("pruned"):
+            now += f" (any `keep` with {theirs['shape'][0]} rows gives the saved height)"
         return f"{entry} was saved as {saved}, but is {now} in `target`; make them agree, or {cure}"
     return None
 

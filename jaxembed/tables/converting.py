@@ -127,7 +127,7 @@ def from_fbgemm(layout: Layout, rows: Any, formats: Any, remappings: Any, alignm
         name, format = table.name, formats[table.name]
         array = rows[name] = packing.as_numbers(f"rows[{name!r}]", rows[name])
         width = stacking.row_bytes(format, table.dim, alignment)
-        height = max(len(np.atleast_1d(array)), 1) if name in remappings else table.rows
+        height = len(np.atleast_1d(array)) if name in remappings else table.rows
         if (array.dtype, array.shape) != (np.uint8, (height, width)):
             raise ValueError(
                 f"`rows[{name!r}]` is {array.dtype}{list(array.shape)}, but {height} rows of {table.dim} in "
@@ -136,6 +136,7 @@ def from_fbgemm(layout: Layout, rows: Any, formats: Any, remappings: Any, alignm
             )
         if name in remappings:
             remappings[name] = _remapping(table, remappings[name], height)
+            rows[name] = array if height else np.zeros((1, width), np.uint8)  # no stack is empty
     stored, stacks = _stored(layout, formats, {name: len(rows[name]) for name in remappings}), []
     for members in stored.members:
         parts = [stacking.from_bytes(rows[t.name], formats[t.name], t.dim) for t in members]
@@ -193,5 +194,7 @@ def _stored(layout: Layout, formats: Mapping[str, str], heights: Mapping[str, in
 def _fields(stacks: list[Stack], remappings: Mapping[str, Any], layout: Layout, stored: Layout) -> Fields:
     pruned = tuple(table for table in layout.tables if table.name in remappings)
     parts = [remappings[table.name].astype(np.int32) for table in pruned]
-    remapping = jnp.array(np.concatenate(parts)) if pruned else None
+    first = jax.tree.leaves(stacks)[0]
+    device = first.device if not packing.is_traced(first) and first.committed else None
+    remapping = jnp.array(np.concatenate(parts), device=device) if pruned else None
     return Fields(tuple(stacks), remapping, Layout.build(layout.tables, layout.features), stored, pruned)

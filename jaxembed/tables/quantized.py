@@ -80,16 +80,16 @@ class QuantizedTables(TableSet):
     def assign(self, table: str, ids: Any, rows: Any) -> Self:
         """`Tables.assign`, which quantizes `rows`. Pruned ids stay pruned.
 
-        Values that the table's format cannot hold are an error, or under `jit`, are cut off.
+        Values that the table's format cannot hold are an error. Under `jit`, large ones are cut off.
         """
         ids, values = self._new_rows(table, ids, rows)
         _, stack, first_row = self.stored.positions[table]
         format = self.formats[table]
+        if (start := first_rows(self.pruned).get(table)) is not None:
+            ids = jnp.where(ids >= 0, jnp.asarray(self.remapping)[start + ids], -1)
         misfits = converting.misfits(values, format) & (ids >= 0)
         if not packing.is_traced(misfits) and misfits.any():
             converting.refuse(f"`rows[{misfits.argmax()}]`", values[misfits.argmax()], format)
-        if (start := first_rows(self.pruned).get(table)) is not None:
-            ids = jnp.where(ids >= 0, jnp.asarray(self.remapping)[start + ids], -1)
         stacks = list(self.stacks)
         encoded = stacking.encode(values, format, None)
         stacks[stack] = jax.tree.map(

@@ -159,9 +159,11 @@ def _check_tables(tables: Any) -> None:
     for stack in tables.stacks:
         if not isinstance(stack, PackedRows):
             float_dtype("tables", stack.dtype)
-        elif any(array.dtype != jnp.uint32 for array in jax.tree.leaves(stack)):
+        elif not stack.is_whole:
+            held = ", ".join(f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(stack))
             raise TypeError(
-                f"`tables` holds {stack.format} codes that were cast; leave their dtype as uint32."
+                f"`tables` holds {held}, which are not {stack.format} rows of {stack.dim}. Do not cast or "
+                "slice its leaves, or replace them with those of another format."
             )
 
 

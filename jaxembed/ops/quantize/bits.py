@@ -83,8 +83,13 @@ def pad_to(x: jax.Array, width: int) -> jax.Array:
 
 def saturate(x: jax.Array, dtype: Any) -> jax.Array:
     """A cast under which finite numbers stay finite, and the others do not become so."""
-    x, most = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
-    return jnp.where(jnp.isfinite(x), jnp.clip(x, -most, most), x).astype(dtype)
+    return cut_off(x, float(jnp.finfo(dtype).max)).astype(dtype)
+
+
+def cut_off(x: jax.Array, most: float) -> jax.Array:
+    """`x` in float32, with no finite magnitude above `most`."""
+    x = x.astype(jnp.float32)
+    return jnp.where(jnp.isfinite(x), jnp.clip(x, -most, most), x)
 
 
 def straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:

@@ -24,6 +24,7 @@ class Codec:
       row_dim: how many values share a scale; the last row is filled up. For "fp8", None means no scale,
         so that values stop at ±0.9375.
       loss_scale: for the 16-bit formats, a factor that keeps small gradients from becoming zero.
+        In float16, finite values then stop at `65504 / loss_scale`, and never become infinite.
       rounding: for "mx4", as in `quantize_mx4`.
       implementation: for "int8" and "mx4": "xla" or "triton"; None picks the fastest that can run.
 
@@ -49,7 +50,7 @@ class Codec:
         elif self.row_dim is not None or self.format not in (*_CASTS, "fp8"):
             packing.whole_number("row_dim", self.row_dim, 1)
         if self.loss_scale is not None:
-            checks.positive_number("loss_scale", self.loss_scale)
+            object.__setattr__(self, "loss_scale", checks.positive_number("loss_scale", self.loss_scale))
             if self.format not in _CASTS[1:]:
                 raise ValueError(f"`loss_scale` is for float16 and bfloat16; leave it out for {self.format}.")
 

@@ -35,7 +35,7 @@ def quantized_all_to_all(
       forward: a `Codec`, or the name of its format, for the values.
       backward: the same for their gradient. By default, `forward`.
     """
-    x = checks.as_values("x", x)
+    x = _as_floats(x)
     split_axis, concat_axis = (
         _axis("split_axis", split_axis, x, axis_name),
         _axis("concat_axis", concat_axis, x),
@@ -49,7 +49,7 @@ def quantized_all_gather(
     x: Any, axis_name: Hashable, axis: int = 0, *, forward: Codec | str, backward: Codec | str | None = None
 ) -> jax.Array:
     """`jax.lax.all_gather` with `tiled=True`, along `axis`. The rest is as in `quantized_all_to_all`."""
-    x = checks.as_values("x", x)
+    x = _as_floats(x)
     place = axis_name, _axis("axis", axis, x)
     there, back = functools.partial(_all_gather, *place), functools.partial(_psum_scatter, *place)
     return _run(there, back, x, axis_name, forward, backward)
@@ -62,10 +62,19 @@ def quantized_psum_scatter(
 
     Each device's part is encoded once, and the sum is taken in float32 where it arrives.
     """
-    x = checks.as_values("x", x)
+    x = _as_floats(x)
     place = axis_name, _axis("axis", axis, x, axis_name)
     there, back = functools.partial(_psum_scatter, *place), functools.partial(_all_gather, *place)
     return _run(there, back, x, axis_name, forward, backward)
+
+
+def _as_floats(x: Any) -> jax.Array:
+    values = checks.as_values("x", x)
+    if not jnp.issubdtype(dtype := getattr(x, "dtype", values.dtype), jnp.floating):
+        raise TypeError(
+            f"`x` has dtype {dtype}, which encoding could change; send it with jax.lax's collective."
+        )
+    return values
 
 
 def _devices(axis_name: Hashable) -> int:

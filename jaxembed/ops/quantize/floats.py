@@ -39,14 +39,15 @@ _TRAILER = 8  # bytes after the codes of a row: a float32 scale and an int32
 def quantize_hfp8(x: Any, exponent_bits: int = 4, bias: int = 7, max_value: float | None = None) -> jax.Array:
     """Each value as a byte with a sign, `exponent_bits` of exponent and the rest of fraction, as in FBGEMM.
 
-    Rounding is to nearest, ties to even. With the defaults, the bytes are those of `jnp.float8_e4m3fn`.
+    Rounding is to nearest, ties to even. With the defaults, the bytes of values up to 240 are those of
+    `jnp.float8_e4m3fn`.
 
     Args:
-      x: float32, bfloat16 or float16, of any shape.
+      x: float32, bfloat16 or float16, with one axis or more.
       exponent_bits: from 1 to 6.
       bias: of the exponent, from 0 to 120.
-      max_value: the largest magnitude. There is no infinity or NaN, so those become it too. By default
-        it is the largest that leaves the last exponent unused: 240 with the other defaults.
+      max_value: where magnitudes are cut off, before rounding. There is no infinity or NaN, so those become
+        it too. The default leaves the last exponent unused, and is 240 with the other defaults.
 
     >>> dequantize_hfp8(quantize_hfp8(jnp.array([0.3, -1000.0])))
     Array([   0.3125, -240.    ], dtype=float32)
@@ -80,7 +81,7 @@ def quantize_fp8_rowwise(x: Any, format: str = "e4m3", *, row_dim: int | None = 
     infinity decodes as NaN.
 
     Args:
-      x: float32, bfloat16 or float16, of any shape.
+      x: float32, bfloat16 or float16, with one axis or more.
       format: "e4m3", or for gradients, "e5m2".
       row_dim: a multiple of 4, for FBGEMM's padded form. The last axis is then cut into rows of this size,
         whose int32s tell how much of the last is padding.
@@ -173,7 +174,7 @@ def fake_quantize_msfp(x: Any, box_size: int, fraction_bits: int, bias: int, max
 
     Each `box_size` values along the last axis share `n`, their largest binary exponent. A value with exponent
     `e` is rounded, ties to even, to a multiple of `2 ** (n - fraction_bits + max(0, 1 - bias - e))`, and then
-    cut off at `max_value`.
+    cut off at `max_value`. A NaN or an infinity makes its box NaN.
 
     >>> fake_quantize_msfp(jnp.array([4.3, 0.6, 0.6, 0.1]), 2, 2, 15, 100.0)
     Array([4.   , 1.   , 0.625, 0.125], dtype=float32)
@@ -190,6 +191,7 @@ def fake_quantize_msfp(x: Any, box_size: int, fraction_bits: int, bias: int, max
         step = exponents.max(2, keepdims=True) - fraction_bits + jnp.maximum(1 - bias - exponents, 0)
         step = jnp.clip(step, -126, 126)
         rounded = jnp.rint(boxes * bits.float_of(127 - step << 23)) * bits.float_of(127 + step << 23)
+        rounded = jnp.where(jnp.isfinite(boxes).all(2, keepdims=True), rounded, jnp.nan)
         return jnp.clip(rounded, -most, most).reshape(len(rows), -1)[:, :dim].astype(x.dtype)
 
     return bits.straight_through(x, checks.by_rows(simulate, x, dim, x.dtype))

@@ -34,7 +34,7 @@ def quantize_mx4(
     Values go to the nearest code, ties away from zero. A group with a NaN or an infinity decodes as NaN.
 
     Args:
-      x: float32, bfloat16 or float16, of any shape.
+      x: float32, bfloat16 or float16, with one axis or more.
       group_size: an even number from 8 to 128.
       rounding: how a group's largest magnitude is rounded to a power of two to find the scale: "even",
         "nearest", "floor", "ceil", or with a `key`, "stochastic".

@@ -34,7 +34,7 @@ def quantize_rowwise(
     65,504, and values out of its reach are cut off.
 
     Args:
-      x: float32, bfloat16 or float16, of any shape.
+      x: float32, bfloat16 or float16, with one axis or more.
       bits: 8, 4 or 2.
       scale_dtype: of the scale and the bias: by default float32 for 8 bits, and otherwise float16.
       scale_first: whether those two come before the codes.

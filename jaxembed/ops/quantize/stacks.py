@@ -34,9 +34,10 @@ def row_bytes(format: str, dim: int, alignment: int = 1) -> int:
 
 
 def encode(values: jax.Array, format: str, implementation: str | None) -> Stack:
-    """`[rows, dim]` floats as a stack."""
+    """`[rows, dim]` floats as a stack. Finite values are cut off at the format's largest."""
     if format not in CODE_BITS:
         return bits.saturate(values, format)
+    values = bits.cut_off(values, LARGEST[format])  # or int8 would get codes for a bias that it cannot store
     if format == "fp8":
         rows = _FP8.encode(values)
     elif format == "int8":  # FBGEMM finds the codes with a float32 scale and bias, and then narrows those

@@ -21,6 +21,13 @@ class Tile(NamedTuple):
         return {"ROWS": self.rows, "COLUMNS": self.columns, "warps": self.warps}
 
 
+def count(rows: int) -> int:
+    """A number of rows or groups, as a kernel's 32-bit argument."""
+    if rows >= 2**31:
+        raise NotImplementedError(f"its kernel takes under 2**31 rows or groups, but got {rows:,}; split `x`")
+    return rows
+
+
 def for_streaming(dim: int, rows: int) -> Tile:
     """For kernels that read and write everything once. Each thread takes 16 numbers."""
     columns = min(max(power_of_two(dim), 4), WIDEST_ROW)
