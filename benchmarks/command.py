@@ -13,6 +13,7 @@ import json
 import multiprocessing
 import pathlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from benchmarks import report
@@ -36,17 +37,29 @@ def main() -> None:
     if args.tiny:
         workloads = {f"tiny {name}": shrink(workload) for name, workload in workloads.items()}
 
-    results: dict[str, Any] = {"format": 1, "contenders": {}, "skipped": {}}
-    results["least_bytes"] = {name: work.least_bytes(work.draw(0)) for name, work in workloads.items()}
-    for contender in args.contenders:
-        if contender == "fbgemm" and importlib.util.find_spec("fbgemm_gpu") is None:
-            results["skipped"][contender] = "fbgemm-gpu is not installed"
-            continue
+    least_bytes = {name: work.least_bytes(work.draw(0)) for name, work in workloads.items()}
+    print(report.render(run_contenders(args, _run, workloads, least_bytes)))
+
+
+def new_results(contenders: list[str]) -> dict[str, Any]:
+    """The start of a benchmark's JSON, which names the contenders that cannot run here."""
+    skipped = {}
+    if "fbgemm" in contenders and importlib.util.find_spec("fbgemm_gpu") is None:
+        skipped["fbgemm"] = "fbgemm-gpu is not installed"
+    return {"format": 1, "contenders": {}, "skipped": skipped}
+
+
+def run_contenders(
+    args: argparse.Namespace, run: Callable[[str, Any], Any], problems: Any, least_bytes: dict[str, Any]
+) -> dict[str, Any]:
+    """Collects `run(contender, problems)` for each contender, and writes the results as they come."""
+    results = new_results(args.contenders) | {"least_bytes": least_bytes}
+    for contender in (name for name in args.contenders if name not in results["skipped"]):
         # A process each, so that every contender has the whole GPU and starts with cold caches.
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            results["contenders"][contender] = pool.submit(_run, contender, workloads).result()
+            results["contenders"][contender] = pool.submit(run, contender, problems).result()
         args.output.write_text(json.dumps(results, indent=1))
-    print(report.render(results))
+    return results
 
 
 def add_output_options(parser: argparse.ArgumentParser, default: str) -> None:

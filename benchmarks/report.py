@@ -11,7 +11,7 @@ _TITLES = {"forward": "Lookup", "step": "Step from a given output gradient", "lo
 
 def render(results: dict[str, Any]) -> str:
     contenders = results["contenders"]
-    lines, bandwidth = header(results), contenders.get("jaxembed", {}).get("copy_gb_per_s")
+    lines = header(results)
     for measure, title in _TITLES.items():
         rows, speedups = [], []
         for workload, least_bytes in results["least_bytes"].items():
@@ -20,17 +20,12 @@ def render(results: dict[str, Any]) -> str:
             }
             if not (timings := {name: timing for name, timing in timings.items() if timing}):
                 continue
-            row = {"Workload": workload} | {name: times(timing) for name, timing in timings.items()}
-            if ours := timings.get("jaxembed"):
-                if "fbgemm" in timings:
-                    speedup = ms(timings["fbgemm"]) / ms(ours)
-                    speedups += [speedup] if workload in HEADLINE else []
-                    row["Over FBGEMM"] = f"{speedup:.2f}x"
-                if measure in least_bytes:
-                    row["Of bandwidth"] = f"{least_bytes[measure] / ms(ours) / 1e6 / bandwidth:.0%}"
-                if "scratch_mib" in ours:
-                    row["Scratch"] = f"{ours['scratch_mib']:.0f} MiB"
-                    row["First call"] = f"{ours['first_call_s']:.1f} s"
+            row = {"Workload": workload} | compare(timings, least_bytes.get(measure), bandwidth(results))
+            if workload in HEADLINE and (ratio := speedup(timings)):
+                speedups.append(ratio)
+            if "scratch_mib" in (ours := timings.get("jaxembed", {})):
+                row["Scratch"] = f"{ours['scratch_mib']:.0f} MiB"
+                row["First call"] = f"{ours['first_call_s']:.1f} s"
             rows.append(row)
         if speedups:
             rows.append(
@@ -50,10 +45,30 @@ def header(results: dict[str, Any]) -> list[str]:
         versions = ", ".join(f"{package} {version}" for package, version in about["versions"].items())
         lines.append(f"- {name}: {about['device']}; {versions}")
     lines += [f"- {name}: not run, because {reason}" for name, reason in results["skipped"].items()]
-    bandwidth = contenders.get("jaxembed", {}).get("copy_gb_per_s")
-    if bandwidth:
-        lines.append(f"- Copy bandwidth: {bandwidth:.0f} GB/s")
+    if gb_per_s := bandwidth(results):
+        lines.append(f"- Copy bandwidth: {gb_per_s:.0f} GB/s")
     return lines
+
+
+def bandwidth(results: dict[str, Any]) -> float | None:
+    return results["contenders"].get("jaxembed", {}).get("copy_gb_per_s")
+
+
+def speedup(timings: dict[str, Any]) -> float | None:
+    """Of jaxembed over FBGEMM, if both were timed."""
+    return ms(timings["fbgemm"]) / ms(timings["jaxembed"]) if {"jaxembed", "fbgemm"} <= set(timings) else None
+
+
+def compare(
+    timings: dict[str, Any], least_bytes: int | None = None, gb_per_s: float | None = None
+) -> dict[str, str]:
+    """The cells for one problem: each contender's times, and jaxembed's against FBGEMM and against a copy."""
+    row = {name: times(timing) for name, timing in timings.items()}
+    if ratio := speedup(timings):
+        row["Over FBGEMM"] = f"{ratio:.2f}x"
+    if least_bytes and gb_per_s and "jaxembed" in timings:
+        row["Of bandwidth"] = f"{least_bytes / ms(timings['jaxembed']) / 1e6 / gb_per_s:.0%}"
+    return row
 
 
 def table(title: str, rows: list[dict[str, str]]) -> list[str]:

@@ -1,6 +1,6 @@
 """The FBGEMM_GPU contender: its training module with default settings, tables on the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import fbgemm_gpu
@@ -9,7 +9,7 @@ import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
-from benchmarks.problem import EPS, LR, Problem, initial_weights
+from benchmarks.problem import EPS, LR, Problem
 from jaxembed.workloads.timing import Call, Kernel, measure
 
 _BLOCK = 2**20  # rows initialised at a time
@@ -35,10 +35,8 @@ def run_fbgemm(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
     )
     tables = module.split_embedding_weights()
     for at, table in enumerate(tables):
-        columns = torch.arange(table.shape[1], device="cuda")
-        for first in range(0, len(table), _BLOCK):
-            rows = torch.arange(first, min(first + _BLOCK, len(table)), device="cuda") + problem.first_row(at)
-            table[first : first + _BLOCK] = initial_weights(rows[:, None], columns)
+        for block, rows, columns in blocks(problem, at):
+            table[block] = problem.values(rows, columns)
     batches = [
         {
             "indices": on_gpu(batch.ids),
@@ -75,6 +73,14 @@ def run_fbgemm(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
         {"loss_step": loss_step} if with_loss else {}
     )
     return {name: measure_torch(call, calls) for name, call in timed.items()}
+
+
+def blocks(problem: Problem, table: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Slices of a table's rows, with the positions at which the problem gives their values."""
+    height, columns = problem.workload.rows[table], torch.arange(problem.workload.dims[table], device="cuda")
+    for first in range(0, height, _BLOCK):
+        rows = torch.arange(first, min(first + _BLOCK, height), device="cuda") + problem.first_row(table)
+        yield slice(first, first + _BLOCK), rows[:, None], columns
 
 
 def measure_torch(call: Call, calls: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import jaxembed as je
-from benchmarks.problem import EPS, LR, Problem, initial_weights
+from benchmarks.problem import EPS, LR, Problem
 from jaxembed.workloads.catalog import Workload
 from jaxembed.workloads.timing import measure_jax
 
@@ -85,9 +85,15 @@ def run_plain_jax(problem: Problem, calls: int, with_loss: bool) -> dict[str, An
     return _run(problem, calls, shape, lookup, gradient, jax.value_and_grad if with_loss else None, tx)
 
 
-@jax.jit(static_argnums=0)
-def _stack(like: jax.ShapeDtypeStruct) -> jax.Array:
-    return initial_weights(jnp.arange(like.shape[0])[:, None], jnp.arange(like.shape[1])).astype(like.dtype)
+def filled(problem: Problem, shapes: Any) -> Any:
+    """A pytree of stacks with the problem's values."""
+
+    @jax.jit(static_argnums=0)
+    def stack(like: jax.ShapeDtypeStruct) -> jax.Array:
+        rows, columns = map(jnp.arange, like.shape)
+        return problem.values(rows[:, None], columns).astype(like.dtype)
+
+    return jax.tree.map(stack, shapes)
 
 
 def padded_inputs(problem: Problem) -> list[_Inputs]:
@@ -114,7 +120,7 @@ def _run(
     value_and_grad: Callable[..., Any] | None,
     tx: optax.GradientTransformation,
 ) -> dict[str, Any]:
-    batches, params = padded_inputs(problem), jax.tree.map(_stack, shapes)
+    batches, params = padded_inputs(problem), filled(problem, shapes)
     cotangent = jnp.asarray(problem.cotangent.reshape(jax.eval_shape(lookup, params, batches[0]).shape))
     state = tx.init(params)
 

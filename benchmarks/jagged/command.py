@@ -8,7 +8,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import importlib
-import importlib.util
 import json
 import multiprocessing
 import os
@@ -16,7 +15,7 @@ import sys
 from typing import Any
 
 from benchmarks import report
-from benchmarks.command import add_output_options
+from benchmarks.command import add_output_options, new_results
 from benchmarks.jagged.problem import OPS, SHAPES, Problem, Timed
 
 CONTENDERS = {
@@ -49,9 +48,7 @@ def main() -> None:
         if OPS[op].everywhere or shape == "even"
     ]
 
-    results: dict[str, Any] = {"format": 1, "contenders": {}, "skipped": {}, "timings": []}
-    if "fbgemm" in args.contenders and importlib.util.find_spec("fbgemm_gpu") is None:
-        results["skipped"]["fbgemm"] = "fbgemm-gpu is not installed"
+    results = new_results(args.contenders) | {"timings": []}
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share the card
     with contextlib.ExitStack() as stack:
         workers = []
@@ -112,11 +109,8 @@ def render(results: dict[str, Any], problems: list[tuple[str, str]]) -> str:
                     for name in CONTENDERS
                     if (key := (shape, op, measure, name)) in fastest
                 }
-                row = {name: report.times(timing) for name, timing in timings.items()}
-                if {"jaxembed", "fbgemm"} <= set(timings):
-                    row["Over FBGEMM"] = (
-                        f"{report.ms(timings['fbgemm']) / report.ms(timings['jaxembed']):.2f}x"
-                    )
+                row = report.compare(timings)
+                if report.speedup(timings):
                     row["Its kernel"] = timings["fbgemm"]["way"]
                 rows += [{"Op": op} | row] if row else []
             lines += report.table(f"{shape}, {title}", rows)

@@ -4,16 +4,12 @@ Every result is checked against NumPy first.
 """
 
 import argparse
-import concurrent.futures
 import importlib
-import importlib.util
-import json
-import multiprocessing
 import sys
 from typing import Any
 
 from benchmarks import report
-from benchmarks.command import add_output_options, shrink
+from benchmarks.command import add_output_options, run_contenders, shrink
 from benchmarks.quantized.problem import BITS, Served, Stream
 from jaxembed.workloads.catalog import HEADLINE
 
@@ -39,15 +35,7 @@ def main() -> None:
         work = shrink(HEADLINE[name]) if args.tiny else HEADLINE[name]
         problems |= {f"{name}, {x}": Served(work, x) for x in args.formats if x in BITS}
 
-    results: dict[str, Any] = {"format": 1, "contenders": {}, "skipped": {}}
-    results["least_bytes"] = {name: problem.least_bytes for name, problem in problems.items()}
-    for contender in args.contenders:
-        if contender == "fbgemm" and importlib.util.find_spec("fbgemm_gpu") is None:
-            results["skipped"][contender] = "fbgemm-gpu is not installed"
-            continue
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            results["contenders"][contender] = pool.submit(_run, contender, problems).result()
-        args.output.write_text(json.dumps(results, indent=1))
+    results = run_contenders(args, _run, problems, {name: x.least_bytes for name, x in problems.items()})
     print(render(results))
     if any(about["failed"] for about in results["contenders"].values()):
         sys.exit("The problems listed above failed.")
@@ -75,12 +63,7 @@ def render(results: dict[str, Any]) -> str:
                 for name, about in contenders.items()
                 if measure in about["problems"].get(problem, {})
             }
-            row = {name: report.times(timing) for name, timing in timings.items()}
-            if "jaxembed" in timings:
-                ours, bandwidth = report.ms(timings["jaxembed"]), contenders["jaxembed"]["copy_gb_per_s"]
-                if "fbgemm" in timings:
-                    row["Over FBGEMM"] = f"{report.ms(timings['fbgemm']) / ours:.2f}x"
-                row["Of bandwidth"] = f"{least_bytes / ours / 1e6 / bandwidth:.0%}"
+            row = report.compare(timings, least_bytes, report.bandwidth(results))
             rows += [{"Problem": problem} | row] if row else []
         lines += report.table(title, rows)
     failures = [

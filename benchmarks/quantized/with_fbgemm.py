@@ -10,11 +10,10 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 
 from benchmarks.problem import INPUT_SETS, initial_weights
 from benchmarks.quantized.problem import CALLS, Served, Stream
-from benchmarks.with_fbgemm import describe, measure_torch, on_gpu
+from benchmarks.with_fbgemm import blocks, describe, measure_torch, on_gpu
 
 __all__ = ["describe", "run_fbgemm"]
 ops = torch.ops.fbgemm
-_BLOCK = 2**20  # rows initialised at a time
 
 
 def run_fbgemm(problem: Stream | Served) -> dict[str, Any]:
@@ -55,12 +54,10 @@ def _serve(problem: Served) -> dict[str, Any]:
         headers[:] = torch.tensor(problem.scale_and_bias, dtype=torch.float16, device="cuda").view(
             torch.uint8
         )
-        columns = torch.arange(work.dims[at], device="cuda")
-        for first in range(0, len(table), _BLOCK):
-            rows = torch.arange(first, min(first + _BLOCK, len(table)), device="cuda") + problem.first_row(at)
-            codes = problem.codes(rows[:, None], columns)
+        for block, rows, columns in blocks(problem, at):
+            codes = problem.codes(rows, columns)
             codes = codes if problem.format == "int8" else codes[:, ::2] | codes[:, 1::2] << 4
-            table[first : first + _BLOCK, : codes.shape[1]] = codes
+            table[block, : codes.shape[1]] = codes
     batches = [(on_gpu(batch.ids), on_gpu(batch.offsets)) for batch in problem.batches]
     problem.check(module(*batches[0]).cpu().numpy())
     return {"lookup": measure_torch(lambda number: module(*batches[number % INPUT_SETS]), CALLS)}

@@ -10,7 +10,7 @@ import numpy as np
 import jaxembed as je
 from benchmarks.problem import INPUT_SETS, initial_weights
 from benchmarks.quantized.problem import BITS, CALLS, Served, Stream
-from benchmarks.with_jax import describe, padded_inputs, table_specs
+from benchmarks.with_jax import describe, filled, padded_inputs, table_specs
 from jaxembed.workloads.timing import measure_jax
 
 __all__ = ["describe", "run_jaxembed", "run_xla"]
@@ -45,15 +45,9 @@ def _stream(problem: Stream, implementation: str | None) -> dict[str, Any]:
 
 
 def _serve(problem: Served, implementation: str | None) -> dict[str, Any]:
-    @jax.jit(static_argnums=0)
-    def fill(like: jax.ShapeDtypeStruct) -> jax.Array:
-        return problem.values(jnp.arange(like.shape[0])[:, None], jnp.arange(like.shape[1])).astype(
-            like.dtype
-        )
-
     specs = table_specs(problem.workload)
     shapes = jax.eval_shape(lambda: je.Tables.create(specs, jax.random.key(0), dtype=jnp.float16))
-    tables = jax.tree.map(fill, shapes).quantize(problem.format, implementation=implementation)
+    tables = filled(problem, shapes).quantize(problem.format, implementation=implementation)
     lookup = jax.jit(functools.partial(je.lookup, output_dtype=jnp.float16, implementation=implementation))
     batches = [x.ids for x in padded_inputs(problem)]
     problem.check(np.asarray(lookup(tables, batches[0])))
