@@ -24,7 +24,7 @@ from helpers import (
 from quantize_oracle import served
 
 import jaxembed as je
-from jaxembed import checkpoint
+from jaxembed import checkpoint, linen
 
 RNG = np.random.default_rng(0)
 ARRAYS = random_arrays(RNG)
@@ -33,12 +33,6 @@ WEIGHTS = random_weights(RNG, BAGS)
 IDS, PACKED_WEIGHTS = pack(BAGS, 1, 80), pack(WEIGHTS, np.nan, 80)
 MIXED = {"a": "int8", "b": "fp8", "c": "int4"}
 KEEP = {"a": np.arange(7) % 3 > 0, "c": np.arange(30) % 2 == 0}
-
-
-@pytest.fixture
-def linen():
-    """Using it registers the tables with `flax.serialization`."""
-    return je.linen
 
 
 def trained():
@@ -211,7 +205,7 @@ def test_nnx_serves_them_and_trains_the_rest(tables, tmp_path):
 
 
 def test_linen_serves_them(tables):
-    model = nn.Sequential([je.linen.EmbeddingBags(tables.specs, FEATURES)])
+    model = nn.Sequential([linen.EmbeddingBags(tables.specs, FEATURES)])
     variables = {"params": {"layers_0": {"tables": tables}}}
     restored = serialization.from_bytes(
         jax.tree.map(jnp.zeros_like, variables), serialization.to_bytes(variables)
@@ -221,7 +215,7 @@ def test_linen_serves_them(tables):
 
 
 def test_linen_trains_the_layers_above(tables):
-    model = nn.Sequential([je.linen.EmbeddingBags(tables.specs, FEATURES), nn.Dense(1)])
+    model = nn.Sequential([linen.EmbeddingBags(tables.specs, FEATURES), nn.Dense(1)])
 
     def loss(head):
         return model.apply({"params": {"layers_0": {"tables": tables}, "layers_1": head}}, IDS).sum()
@@ -230,7 +224,6 @@ def test_linen_trains_the_layers_above(tables):
     assert_close(gradient["kernel"][:, 0], oracle.pooled(expected_arrays(), FEATURES, BAGS).sum(0))
 
 
-@pytest.mark.usefixtures("linen")
 def test_flax_does_not_load_one_format_as_another(tables):
     for other in (trained(), trained().quantize(MIXED | {"c": "int2"}, keep=KEEP), trained().quantize(MIXED)):
         for saved, target in ((tables, other), (other, tables)):
@@ -292,7 +285,6 @@ def stored_tables():
     return je.Tables.from_arrays(arrays).quantize(formats, keep=keep), expected_arrays(formats, keep, arrays)
 
 
-@pytest.mark.usefixtures("linen")
 def test_stored_files_still_open(tmp_path):
     tables, arrays = stored_tables()
     directory = shutil.copytree(ROOT / "tests/fixtures/checkpoint_1_quantized", tmp_path / "copy")

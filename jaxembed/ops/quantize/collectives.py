@@ -35,7 +35,7 @@ def quantized_all_to_all(
       forward: a `Codec`, or the name of its format, for the values.
       backward: the same for their gradient. By default, `forward`.
     """
-    x = _as_floats(x)
+    x = _checked(x, axis_name)
     split_axis, concat_axis = (
         _axis("split_axis", split_axis, x, axis_name),
         _axis("concat_axis", concat_axis, x),
@@ -49,7 +49,7 @@ def quantized_all_gather(
     x: Any, axis_name: Hashable, axis: int = 0, *, forward: Codec | str, backward: Codec | str | None = None
 ) -> jax.Array:
     """`jax.lax.all_gather` with `tiled=True`, along `axis`. The rest is as in `quantized_all_to_all`."""
-    x = _as_floats(x)
+    x = _checked(x, axis_name)
     place = axis_name, _axis("axis", axis, x)
     there, back = functools.partial(_all_gather, *place), functools.partial(_psum_scatter, *place)
     return _run(there, back, x, axis_name, forward, backward)
@@ -62,34 +62,31 @@ def quantized_psum_scatter(
 
     Each device's part is encoded once, and the sum is taken in float32 where it arrives.
     """
-    x = _as_floats(x)
+    x = _checked(x, axis_name)
     place = axis_name, _axis("axis", axis, x, axis_name)
     there, back = functools.partial(_psum_scatter, *place), functools.partial(_all_gather, *place)
     return _run(there, back, x, axis_name, forward, backward)
 
 
-def _as_floats(x: Any) -> jax.Array:
+def _checked(x: Any, axis_name: Hashable) -> jax.Array:
     values = checks.as_values("x", x)
     if not jnp.issubdtype(dtype := getattr(x, "dtype", values.dtype), jnp.floating):
         raise TypeError(
             f"`x` has dtype {dtype}, which encoding could change; send it with jax.lax's collective."
         )
-    return values
-
-
-def _devices(axis_name: Hashable) -> int:
     try:
-        return lax.axis_size(axis_name)
+        lax.axis_size(axis_name)
     except NameError as error:
         raise ValueError(
             f"`axis_name` is {axis_name!r}, which is no axis here; call this inside jax.shard_map, "
             "with an axis of its mesh."
         ) from error
+    return values
 
 
 def _axis(name: str, axis: Any, x: jax.Array, split_among: Hashable = ()) -> int:
     axis = checks.one_of(name, axis, range(-x.ndim, x.ndim)) % x.ndim
-    if x.shape[axis] % (devices := _devices(split_among)):
+    if x.shape[axis] % (devices := lax.axis_size(split_among)):
         raise ValueError(
             f"`x` has shape {x.shape}, whose `{name}`, {axis}, cannot be split among {devices} devices; "
             f"pad it to a multiple of {devices}."
@@ -104,7 +101,6 @@ def _run(
         return given if isinstance(given, Codec) else Codec(checks.format_name(name, given, FORMATS))
 
     codecs = codec("forward", forward), codec("backward", forward if backward is None else backward)
-    _devices(axis_name)
     x = varying.vary_like(varying.as_device_values(x), lax.axis_index(axis_name))
     return _linear(there, back, *codecs, x)
 

@@ -136,7 +136,7 @@ def _launch(kernel: Any, rows: int, dim: int, mx4: Mx4, reads: dict[str, Any], *
     (output,) = launch(
         kernel,
         triton.cdiv(groups, tile.rows),
-        reads=reads | {"groups": tuning.count(groups)},
+        reads=reads | {"groups": groups},
         DIM=dim if dim % mx4.group_size else mx4.group_size,  # whole groups need no kernel for each dim
         GROUP=mx4.group_size,
         FRACTION_BITS=mx4.fraction_bits,

@@ -156,7 +156,7 @@ def _launch(
     (output,) = launch(
         kernel,
         triton.cdiv(rows, tile.rows) * parts,
-        reads=reads | {"rows": tuning.count(rows)},
+        reads=reads | {"rows": rows},
         DIM=dim,
         BITS=layout.bits,
         FIELD_BYTES=layout.field_bytes,

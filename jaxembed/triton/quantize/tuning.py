@@ -21,15 +21,10 @@ class Tile(NamedTuple):
         return {"ROWS": self.rows, "COLUMNS": self.columns, "warps": self.warps}
 
 
-def count(rows: int) -> int:
-    """A number of rows or groups, as a kernel's 32-bit argument."""
-    if rows >= 2**31:
-        raise NotImplementedError(f"its kernel takes under 2**31 rows or groups, but got {rows:,}; split `x`")
-    return rows
-
-
 def for_streaming(dim: int, rows: int) -> Tile:
     """For kernels that read and write everything once. Each thread takes 16 numbers."""
+    if rows >= 2**31:  # the kernels take it as a 32-bit argument
+        raise NotImplementedError(f"its kernel takes under 2**31 rows or groups, but got {rows:,}; split `x`")
     columns = min(max(power_of_two(dim), 4), WIDEST_ROW)
     height = min(max(2048 // columns, 1), power_of_two(rows))
     return Tile(height, columns, max(height * columns // (16 * WARP), 1))
