@@ -3,11 +3,14 @@
 import functools
 import importlib
 import importlib.util
+import math
 import os
 
 import jax
 
 NAMES = ("xla", "triton", "pallas")
+KERNELS = ("triton", "pallas")  # in the order in which the automatic choice tries them
+_OLDEST_GPUS = {"triton": ("Ampere or later", 8), "pallas": ("Hopper or later", 9)}
 INSTALL_CURE = 'install the `cuda` extra, as in `pip install ".[cuda]"` in a clone of jaxembed'
 
 
@@ -25,25 +28,33 @@ def obstacle(implementation: str, platform: str) -> str | None:
     """Why `implementation` cannot run on `platform`, with the cure; None if it can."""
     if implementation == "xla":
         return None
-    if implementation == "pallas":
-        return "jaxembed has no Pallas kernels; leave `implementation` as None"
-    if platform != "cuda" and not triton_is_interpreted():
+    if platform != "cuda" and not (implementation == "triton" and triton_is_interpreted()):
         return (
             f"its kernels need an NVIDIA GPU, and this computation is for {platform}; leave `implementation` "
             f"as None, or on a GPU machine {INSTALL_CURE}"
         )
-    return _triton_import_failure() or _old_gpu()
+    if reason := unfit_gpu(*_OLDEST_GPUS[implementation]):
+        return f"its kernels {reason}; leave `implementation` as None"
+    return _triton_import_failure() if implementation == "triton" else None
 
 
 def choose(platform: str) -> str:
-    """The fastest implementation that can run on `platform`."""
-    return "triton" if platform == "cuda" and not obstacle("triton", platform) else "xla"
+    """The implementation that the automatic choice tries first on `platform`."""
+    return next((name for name in KERNELS if platform == "cuda" and not obstacle(name, platform)), "xla")
 
 
 def default_platform() -> str:
     """The platform of JAX's default device, by the name that lowering uses."""
     client = jax.devices()[0].client
     return "cuda" if "cuda" in client.platform_version.lower() else client.platform
+
+
+def unfit_gpu(needed: str, oldest: float, too_new: float = math.inf) -> str | None:
+    """What is wrong with this machine's GPU, if it has one whose compute capability is out of range."""
+    device = jax.local_devices()[0]
+    if oldest <= float(getattr(device, "compute_capability", oldest)) < too_new:
+        return None
+    return f"need a GPU of the generation {needed}, and this is a {device.device_kind}"
 
 
 @functools.cache
@@ -55,11 +66,4 @@ def _triton_import_failure() -> str | None:
         importlib.import_module("jaxembed.triton.launch")
     except Exception as error:  # mismatched versions fail in many ways
         return f"importing jax-triton failed ({type(error).__name__}: {error}); to repair it, {INSTALL_CURE}"
-    return None
-
-
-def _old_gpu() -> str | None:
-    device = jax.local_devices()[0]
-    if float(getattr(device, "compute_capability", "inf")) < 8:
-        return f'its kernels need an Ampere or later GPU, and this is a {device.device_kind}; use "xla"'
     return None

@@ -79,6 +79,15 @@ class Plan:
         ]
         return np.array(rows, np.int32)
 
+    def feature_table(self, stack: int) -> np.ndarray:
+        """`[n, 5]` int32, for the slots that read `stack`: number, first row, height, column and divisor."""
+        rows = [
+            (at, s.first_row, s.rows, s.column // self.unit, s.divisor)
+            for at, s in enumerate(self.slots)
+            if s.stack == stack
+        ]
+        return np.array(rows, np.int32)
+
 
 class Placement(NamedTuple):
     """The bags of a lookup in which each feature has its own number of them."""

@@ -31,14 +31,24 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
-@pytest.fixture(scope="session", params=["xla", "triton"])
+@pytest.fixture(scope="session", params=implementations.NAMES)
 def implementation(request):
+    if request.param == "pallas" and not ON_GPU:
+        request.getfixturevalue("interpreted_pallas")
     if reason := implementations.obstacle(request.param, implementations.default_platform()):
         pytest.skip(f"{request.param} cannot run: {reason}")
     if request.param == "triton" and not ON_GPU:
         request.getfixturevalue("checked_memory")
         request.getfixturevalue("quick_interpreter")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def interpreted_pallas():
+    import pallas_interpreter
+
+    with pallas_interpreter.installed():
+        yield
 
 
 @pytest.fixture(scope="session")

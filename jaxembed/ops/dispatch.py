@@ -24,12 +24,13 @@ from jaxembed import implementations
 class Op:
     """A function with several implementations. Positional arguments are arrays; keywords are static.
 
-    The Triton version is the function of the same name in `jaxembed.triton.<module>`. It may decline
-    a case with `NotImplementedError`: the automatic choice then moves on, and a named one fails.
+    Each of `kernels` has a function of the same name in `jaxembed.<implementation>.<module>`. It may
+    decline a case with `NotImplementedError`: the automatic choice then moves on, and a named one fails.
     """
 
     xla: Callable[..., Any]
     module: str
+    kernels: tuple[str, ...]
 
     def __call__(self, *args: Any, implementation: str | None, **static: Any) -> Any:
         implementations.check_name(implementation)
@@ -39,9 +40,9 @@ class Op:
         return out_tree.unflatten(_op_p.bind(*leaves, call=call))
 
 
-def op(module: str) -> Callable[[Callable[..., Any]], Op]:
-    """Declares the decorated function to be the XLA version of an op."""
-    return lambda xla: Op(xla, module)
+def op(module: str, pallas: bool = False) -> Callable[[Callable[..., Any]], Op]:
+    """Declares the decorated function to be the XLA version of an op that has a Triton version too."""
+    return lambda xla: Op(xla, module, implementations.KERNELS if pallas else ("triton",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,17 +118,27 @@ def _lower(ctx: Any, *operands: Any, call: _Call, platform: str | None) -> Any:
 
 def _run(call: _Call, platform: str, leaves: Sequence[jax.Array]) -> Any:
     if call.implementation is not None:
+        if call.implementation not in ("xla", *call.op.kernels):
+            raise NotImplementedError(
+                f"implementation={call.implementation!r} has no kernel for jaxembed's {call} step; "
+                "leave `implementation` as None."
+            )
         if reason := implementations.obstacle(call.implementation, platform):
             raise RuntimeError(f"implementation={call.implementation!r} cannot run: {reason}.")
         return call.function(call.implementation)(*leaves)
-    if (chosen := implementations.choose(platform)) != "xla":
-        try:
-            return call.function(chosen)(*leaves)
-        except NotImplementedError as declined:
-            _warn_once(f"jaxembed is using XLA for {call}: {declined}")
-    elif platform == "cuda":
-        reason = implementations.obstacle("triton", platform)
-        _warn_once(f"jaxembed is using XLA on this GPU, which is slower than Triton: {reason}.")
+    if platform == "cuda":
+        reasons = []
+        for name in call.op.kernels:
+            if reason := implementations.obstacle(name, platform):
+                reasons.append(f"{name.title()} cannot run: {reason}.")
+                continue
+            try:
+                return call.function(name)(*leaves)
+            except NotImplementedError as declined:
+                reasons.append(f"For {call}, {declined}")
+        _warn_once(
+            " ".join(["jaxembed is using XLA on this GPU, which is slower than its kernels.", *reasons])
+        )
     return call.function("xla")(*leaves)
 
 

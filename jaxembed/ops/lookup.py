@@ -14,7 +14,7 @@ from jaxembed.ops.segments import row_of_each, segment_sum
 from jaxembed.plan import Divisor, Entries, Placement, Plan
 
 
-@op("locate")
+@op("locate", pallas=True)
 def locate(
     ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, placement: Placement | None, *, plan: Plan
 ) -> Entries:
@@ -45,7 +45,7 @@ def locate(
     )
 
 
-@op("pool")
+@op("pool", pallas=True)
 def pool(
     stacks: Sequence[Stack],
     ids: jax.Array,
@@ -89,7 +89,7 @@ def _side_by_side(sums_by_stack: dict[int, jax.Array], plan: Plan) -> jax.Array:
     return output if (np.diff(order) == 1).all() else output[:, order]
 
 
-@op("rows")
+@op("rows", pallas=True)
 def gather(stacks: Sequence[Stack], entries: Entries, *, plan: Plan, dtype: Any) -> jax.Array:
     """The scaled row of each entry, as `[capacity, plan.width]`, with zeros after a narrower row."""
     output = jnp.zeros((len(entries.keys), plan.width), jnp.float32)
@@ -99,7 +99,7 @@ def gather(stacks: Sequence[Stack], entries: Entries, *, plan: Plan, dtype: Any)
     return (output if entries.factors is None else output * entries.factors[:, None]).astype(dtype)
 
 
-@op("rows")
+@op("rows", pallas=True)
 def dots(stacks: Sequence[Stack], entries: Entries, cotangent: jax.Array, *, plan: Plan) -> jax.Array:
     """Each entry's scaled row times the cotangent at its place: the gradient of a per-sample weight."""
     output = jnp.zeros(len(entries.keys), jnp.float32)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxembed import program
+from jaxembed.arithmetic.rounding import random_bits, round_stochastically
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.lookup import read_places
-from jaxembed.ops.rounding import round_stochastically
 from jaxembed.ops.segments import run_ends, segment_sum, sort_with_order
 from jaxembed.plan import Entries
 from jaxembed.program import RowProgram, Rule
@@ -109,7 +109,7 @@ def squared_norm(gradient: RowGradient, implementation: str | None) -> jax.Array
     return norms.sum()
 
 
-@op("update")
+@op("update", pallas=True)
 def update_rows(
     arrays: Sequence[jax.Array],
     entries: Entries,
@@ -170,6 +170,9 @@ def _rewrite(
     written = []
     for at, (x, index, value) in enumerate(zip(arrays, indices, new, strict=True)):
         if seed is not None and program.is_narrow(x.dtype) and x.shape[1:] == arrays[0].shape[1:]:
-            value = round_stochastically(value.astype(jnp.float32), x.dtype, rows, seed, at)
+            # The noise depends on the seed, the array, the row and the column, not on the batch's order.
+            columns = lax.iota(jnp.uint32, x.shape[1]) + at * x.shape[1]
+            noise = random_bits(rows.astype(jnp.uint32)[:, None], columns, seed)
+            value = round_stochastically(value.astype(jnp.float32), x.dtype, noise)
         written.append(x.at[index].set(value.astype(x.dtype), mode="drop"))
     return written

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxembed import implementations
-from jaxembed.ops.rounding import scramble
+from jaxembed.arithmetic.rounding import scramble
 from jaxembed.ops.update import RowGradient
 from jaxembed.optim import lifting
 from jaxembed.optim.assignment import AlreadyFused, PerTable, check_is_rule

@@ -131,11 +131,7 @@ def pool(
         output = jnp.zeros((plan.flat_rows, plan.width), dtype)
     for index in plan.stacks_read:  # each launch fills its own columns
         (operands, bits), dim = stack_operands(stacks[index]), stacks[index].shape[1]
-        features = [
-            (at, slot.first_row, slot.rows, slot.column // plan.unit, slot.divisor)
-            for at, slot in enumerate(plan.slots)
-            if slot.stack == index
-        ]
+        features = plan.feature_table(index)
         if bits:
             config = for_pooling(dim, len(ids) / bags)
         else:
@@ -151,7 +147,7 @@ def pool(
                 "ids": ids,
                 "offsets": offsets,
                 "weights": weights,
-                "features": jnp.array(features, jnp.int32),
+                "features": jnp.asarray(features),
                 "edges": placement and placement.edges,
                 "places": placement and placement.places,
                 "capacity": len(ids),

@@ -100,7 +100,7 @@ def multiply(subscripts: str, a: jax.Array, b: jax.Array, precision: Any) -> jax
     )
 
 
-@op("jagged.matmul")
+@op("jagged.matmul", pallas=True)
 def times_dense(
     x: jax.Array, dense: jax.Array, offsets: jax.Array, *, limit: int, transposed: bool, precision: Any
 ) -> jax.Array:
@@ -110,7 +110,7 @@ def times_dense(
     return tiles.write(jnp.zeros((len(x), products.shape[2]), x.dtype), products)
 
 
-@op("jagged.matmul")
+@op("jagged.matmul", pallas=True)
 def outer_sums(x: jax.Array, y: jax.Array, offsets: jax.Array, *, limit: int, precision: Any) -> jax.Array:
     rows = Rows(offsets, len(x), limit)
     tiles = rows.all_tiles()

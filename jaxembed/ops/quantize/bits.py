@@ -5,21 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxembed.arithmetic.floats import MAGNITUDE, ONE, bits_of, float_of
 from jaxembed.ops.varying import vary_like
-
-ONE = 1 << 23  # a step of a float32's exponent
-MAGNITUDE = 0x7FFFFFFF
-INFINITY = 0x7F800000
-
-
-def bits_of(x: Any) -> jax.Array:
-    return lax.bitcast_convert_type(jnp.asarray(x, jnp.float32), jnp.int32)
-
-
-def float_of(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def divide(a: Any, b: Any) -> jax.Array:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxembed import packing
+from jaxembed.arithmetic.floats import bits_of, float_of
 from jaxembed.ops.quantize import bits, checks
 
 
@@ -102,7 +103,7 @@ def quantize_fp8_rowwise(x: Any, format: str = "e4m3", *, row_dim: int | None = 
         # Earlier rows point to the last. FBGEMM points one further in an unpadded array of several rows.
         marks = np.arange(1 - count, 1, dtype=np.int32) - (len(rows) > 1 and dim % size == 0)
         marks[-1] = 0 if row_dim is None else count * size - dim
-        scale_bits = jnp.where(finite, bits.bits_of(scale), 0x7FC00000)
+        scale_bits = jnp.where(finite, bits_of(scale), 0x7FC00000)
         trailer = jnp.concatenate(jnp.broadcast_arrays(scale_bits, jnp.asarray(marks)[:, None]), axis=2)
         return jnp.concatenate(
             [kind.encode(jnp.where(finite, values * scale, 0)), trailer.view(jnp.uint8)], 2
@@ -187,10 +188,10 @@ def fake_quantize_msfp(x: Any, box_size: int, fraction_bits: int, bias: int, max
     def simulate(rows: jax.Array) -> jax.Array:
         size = min(box_size, dim)
         boxes = bits.pad_to(rows.astype(jnp.float32), -(-dim // size) * size).reshape(len(rows), -1, size)
-        exponents = (bits.bits_of(boxes) >> 23 & 255) - 127
+        exponents = (bits_of(boxes) >> 23 & 255) - 127
         step = exponents.max(2, keepdims=True) - fraction_bits + jnp.maximum(1 - bias - exponents, 0)
         step = jnp.clip(step, -126, 126)
-        rounded = jnp.rint(boxes * bits.float_of(127 - step << 23)) * bits.float_of(127 + step << 23)
+        rounded = jnp.rint(boxes * float_of(127 - step << 23)) * float_of(127 + step << 23)
         rounded = jnp.where(jnp.isfinite(boxes).all(2, keepdims=True), rounded, jnp.nan)
         return jnp.clip(rounded, -most, most).reshape(len(rows), -1)[:, :dim].astype(x.dtype)
 

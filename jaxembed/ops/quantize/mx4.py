@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxembed import implementations, packing
+from jaxembed.arithmetic.floats import MAGNITUDE, ONE, bits_of
+from jaxembed.arithmetic.mx4 import code_of, scale_of, value_of
+from jaxembed.arithmetic.rounding import random_bits
 from jaxembed.formats import Mx4, Mx4Rounding
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.quantize import bits, checks
-from jaxembed.ops.quantize.bits import INFINITY, MAGNITUDE, ONE, bits_of, float_of
-from jaxembed.ops.rounding import random_bits
 
 _FRACTION_BITS = {"e2m1": 1, "e3m0": 0}
 _ABOVE_ROOT_OF_TWO = 0x3504F4  # the first such fraction
@@ -140,52 +141,23 @@ def _rounding(name: Any, mx4: Mx4, random_values: bool) -> Mx4Rounding:
     return Mx4Rounding(increment, name == "stochastic", random_values)
 
 
-@op("quantize.mx4")
+@op("quantize.mx4", pallas=True)
 def encode_mx4(x: jax.Array, seeds: jax.Array | None, *, mx4: Mx4, how: Mx4Rounding) -> jax.Array:
-    """Works on bits wherever a number may be subnormal, because XLA flushes those to zero on a CPU."""
     values = bits_of(bits.pad_to(x, mx4.groups(x.shape[1]) * mx4.group_size)).reshape(-1, mx4.group_size)
-    magnitudes, dropped = values & MAGNITUDE, 23 - mx4.fraction_bits
 
     def noise(seed: int, columns: int) -> jax.Array:
         assert seeds is not None
         groups, columns_ = lax.iota(jnp.uint32, len(values))[:, None], lax.iota(jnp.uint32, columns)
-        return (random_bits(groups, columns_, seeds[seed]) >> 32 - dropped).astype(jnp.int32)
+        return random_bits(groups, columns_, seeds[seed])
 
-    largest = magnitudes.max(1, keepdims=True)
-    increment = jnp.maximum(noise(0, 1), how.increment) if how.random_scale else how.increment
-    scale = jnp.clip((largest + increment >> 23) - (3 - mx4.fraction_bits), 0, 252)
-    scaled = jnp.where(
-        magnitudes < ONE,
-        magnitudes.astype(jnp.float32) * float_of(jnp.maximum(105 - scale, 0) * ONE),
-        float_of(magnitudes) * float_of((254 - scale) * ONE),
-    )
-
-    half = mx4.smallest_normal / 2
-    if not how.random_values:
-        scaled = float_of(bits_of(scaled) & -(1 << 15))  # so that the sum below cannot round up to a tie
-        scaled = scaled if mx4.fraction_bits else jnp.where(scaled < mx4.smallest_normal, 0, scaled)
-    # With the subnormals moved into the binade below the normals, a float's bits count in codes.
-    position = bits_of(jnp.maximum(scaled, scaled * 0.5 + half)) - bits_of(half)
-    position += noise(1, mx4.group_size) if how.random_values else 1 << dropped - 1
-    codes = jnp.minimum(position >> dropped, 7) | values >> 28 & 8
-
-    finite = largest < INFINITY
-    groups = [bits.pack(jnp.where(finite, codes, 0), 4), jnp.where(finite, scale, 255).astype(jnp.uint8)]
-    return jnp.concatenate(groups, axis=1).reshape(len(x), -1)
+    largest = (values & MAGNITUDE).max(1, keepdims=True)
+    scale = scale_of(largest, noise(0, 1) if how.random_scale else None, mx4, how)
+    codes = code_of(values, scale, noise(1, mx4.group_size) if how.random_values else None, mx4)
+    return jnp.concatenate([bits.pack(codes, 4), scale.astype(jnp.uint8)], axis=1).reshape(len(x), -1)
 
 
-@op("quantize.mx4")
+@op("quantize.mx4", pallas=True)
 def decode_mx4(packed: jax.Array, *, mx4: Mx4, dim: int, dtype: Any) -> jax.Array:
     groups = packed.reshape(-1, mx4.group_bytes)
     codes, scale = bits.unpack(groups[:, :-1], 4).astype(jnp.int32), groups[:, -1:].astype(jnp.int32)
-    bias = 1 if mx4.fraction_bits else 3
-    unscaled = bits.decode_float(codes & 7, 3 - mx4.fraction_bits, mx4.fraction_bits, bias)
-    exponent = (bits_of(unscaled) >> 23) + scale - 127
-    magnitudes = jnp.where(
-        (exponent <= 0) | (unscaled == 0),
-        (unscaled * 2**22).astype(jnp.int32) << jnp.minimum(scale, 3),
-        jnp.where(exponent < 255, exponent * ONE + bits_of(unscaled) % ONE, INFINITY),
-    )
-    values = jnp.minimum(magnitudes, bits_of(jnp.finfo(dtype).max)) | (codes & 8) << 28
-    values = float_of(jnp.where(scale == 255, bits_of(jnp.nan), values))
-    return values.reshape(len(packed), -1)[:, :dim].astype(dtype)
+    return value_of(codes, scale, mx4, dtype).reshape(len(packed), -1)[:, :dim]

@@ -24,7 +24,7 @@ class Tile(NamedTuple):
 def for_streaming(dim: int, rows: int) -> Tile:
     """For kernels that read and write everything once. Each thread takes 16 numbers."""
     if rows >= 2**31:  # the kernels take it as a 32-bit argument
-        raise NotImplementedError(f"its kernel takes under 2**31 rows or groups, but got {rows:,}; split `x`")
+        raise NotImplementedError(f"the Triton kernel takes under 2**31 rows or groups, but got {rows:,}.")
     columns = min(max(power_of_two(dim), 4), WIDEST_ROW)
     height = min(max(2048 // columns, 1), power_of_two(rows))
     return Tile(height, columns, max(height * columns // (16 * WARP), 1))

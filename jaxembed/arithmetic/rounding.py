@@ -1,4 +1,4 @@
-"""Stochastic rounding from float32 to 16 bits. The kernels draw the same random bits."""
+"""Stochastic rounding from float32 to 16 bits. Triton's kernels draw the same random bits."""
 
 from typing import Any
 
@@ -22,13 +22,8 @@ def random_bits(rows: jax.Array, columns: jax.Array, seed: jax.Array) -> jax.Arr
     return scramble(scramble(rows ^ seed) + columns * np.uint32(0x9E3779B9))
 
 
-def round_stochastically(x: jax.Array, dtype: Any, rows: jax.Array, seed: jax.Array, array: int) -> jax.Array:
-    """Rounds `x`, the new values of `rows`, up or down with odds that keep its expected value.
-
-    The noise depends on the seed, the array's number, the row and the column, not on the order of the batch.
-    """
-    columns = jnp.arange(x.shape[1], dtype=jnp.uint32) + array * x.shape[1]
-    noise = random_bits(rows.astype(jnp.uint32)[:, None], columns, seed)
+def round_stochastically(x: jax.Array, dtype: Any, noise: jax.Array) -> jax.Array:
+    """Rounds `x` up or down by the random bits `noise`, with odds that keep its expected value."""
     if dtype == jnp.bfloat16:
         rounded = _add_and_truncate(x, noise, 16)
     else:

@@ -1,0 +1,1 @@
+"""Kernels in the Mosaic GPU backend of Pallas, which need nothing but `jax[cuda]`."""

@@ -1,0 +1,188 @@
+"""Products of jagged rows with one dense matrix each, and with one another, on Hopper's tensor cores.
+
+The copy engine (TMA) moves the dense matrices. Jagged rows start anywhere and end before values that must
+not be read, so the threads move those, masked, to and from shared memory.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxembed import implementations
+from jaxembed.pallas import tuning
+from jaxembed.pallas.launch import launch
+from jaxembed.pallas.search import last_where
+from jaxembed.pallas.tile import THREADS, Tile
+
+
+def _shared(shape: tuple[int, int], dtype: Any) -> Any:
+    """Shared memory, arranged as the tensor cores read it."""
+    transforms = plgpu.TilingTransform((8, 128 // dtype.itemsize)), plgpu.SwizzleTransform(128)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def _tile(height: int, width: int) -> Tile:
+    return Tile(8, 8, width, repeats=height * 8 // THREADS)
+
+
+def _read(ref: Any, shape: tuple[int, int], start: jax.Array, count: jax.Array, column: Any) -> jax.Array:
+    """A block of `ref`, with zeros after its first `count` rows."""
+    tile = _tile(*shape)
+    return tile.load(ref, start + tile.rows(), tile.rows() < count, ref.shape[1], column)
+
+
+def multiply_by_dense(
+    program: jax.Array,
+    *,
+    x: Any,
+    dense: Any,
+    offsets: Any,
+    output: Any,
+    limit: int,
+    transposed: bool,
+    product: tuning.Product,
+) -> None:
+    (height, width, depth), (capacity, k), rows = product, x.shape, dense.shape[0]
+    across = output.shape[1] // width
+    number, column = lax.div(program, across), lax.rem(program, across) * width
+
+    # The padding before the first row and after the last are two more stretches, which give zeros.
+    def start_of(stretch: jax.Array) -> jax.Array:
+        offset = jnp.clip(offsets[jnp.clip(stretch - 1, 0, rows)], 0, capacity)
+        return jnp.where(stretch == 0, 0, jnp.where(stretch > rows + 1, capacity, offset))
+
+    def first_tile(stretch: jax.Array) -> jax.Array:
+        """Leaves each stretch enough numbers for its tiles, and at most one to spare."""
+        return lax.div(start_of(stretch), height) + stretch
+
+    stretch = last_where(lambda probe: first_tile(probe) <= number, rows + 2, jnp.int32(0))
+    done = (number - first_tile(stretch)) * height
+    start = start_of(stretch) + done
+    count = start_of(stretch + 1) - start
+    kept = jnp.where((stretch == 0) | (stretch > rows), 0, jnp.minimum(count, limit - done))
+
+    def multiply(total: Any, left: Any, right: Any, arrived: Any) -> None:
+        @pl.loop(0, jnp.where(kept > 0, k // depth, 0))
+        def _(step: jax.Array) -> None:
+            inner, outer = pl.ds(step * depth, depth), pl.ds(column, width)
+            block = dense.at[stretch - 1, outer, inner] if transposed else dense.at[stretch - 1, inner, outer]
+            plgpu.copy_gmem_to_smem(block, right, arrived)
+            left[...] = _read(x, left.shape, start, kept, step * depth)
+            plgpu.commit_smem()
+            plgpu.barrier_wait(arrived)
+            plgpu.wgmma(total, left, right.transpose((1, 0)) if transposed else right)
+            plgpu.wgmma_wait(0)
+
+    def accumulate(total: Any) -> jax.Array:
+        right = _shared((width, depth) if transposed else (depth, width), x.dtype)
+        pl.run_scoped(
+            functools.partial(multiply, total), _shared((height, depth), x.dtype), right, plgpu.Barrier()
+        )
+        return total[...]
+
+    @pl.when(count > 0)
+    def _() -> None:
+        total, tile = pl.run_scoped(accumulate, plgpu.ACC((height, width))), _tile(height, width)
+
+        def write(buffer: Any) -> None:
+            buffer[...] = total.astype(x.dtype)
+            values = jnp.where(tile.spread(tile.rows() < kept), tile.pin(buffer[...]), 0)
+            tile.store(output, start + tile.rows(), tile.rows() < count, values, output.shape[1], column)
+
+        pl.run_scoped(write, _shared((height, width), x.dtype))
+
+
+def multiply_into_dense(
+    program: jax.Array, *, x: Any, y: Any, offsets: Any, output: Any, limit: int, product: tuning.Product
+) -> None:
+    (height, width, depth), (parts, _, k, m), capacity = product, output.shape, x.shape[0]
+    down, across = k // height, m // width
+    line, column = lax.rem(lax.div(program, across), down) * height, lax.rem(program, across) * width
+    part, row = lax.rem(lax.div(program, down * across), parts), lax.div(program, down * across * parts)
+    start = jnp.clip(offsets[row], 0, capacity)
+    end = start + jnp.clip(jnp.clip(offsets[row + 1], 0, capacity) - start, 0, limit)
+
+    def read(step: Any) -> tuple[jax.Array, jax.Array]:
+        at = start + (step * parts + part) * depth
+        return _read(x, (depth, height), at, end - at, line), _read(y, (depth, width), at, end - at, column)
+
+    def multiply(total: Any, left: Any, right: Any) -> None:
+        def add_step(step: jax.Array, blocks: Any) -> Any:
+            left[...], right[...] = blocks
+            plgpu.commit_smem()
+            upcoming = read(step + 1)
+            plgpu.wgmma(total, left.transpose((1, 0)), right)
+            plgpu.wgmma_wait(0)
+            return upcoming
+
+        lax.fori_loop(0, pl.cdiv(end - start - part * depth, parts * depth), add_step, read(0))
+
+    def accumulate(total: Any) -> jax.Array:
+        buffers = _shared((depth, height), x.dtype), _shared((depth, width), x.dtype)
+        pl.run_scoped(functools.partial(multiply, total), *buffers)
+        return total[...]
+
+    total = pl.run_scoped(accumulate, plgpu.ACC((height, width)))
+
+    def write(buffer: Any) -> None:
+        buffer[...] = total.astype(output.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(buffer, output.at[part, row, pl.ds(line, height), pl.ds(column, width)])
+        plgpu.wait_smem_to_gmem(0)
+
+    pl.run_scoped(write, _shared((height, width), output.dtype))
+
+
+def _check(dtype: Any) -> None:
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        raise NotImplementedError(f"the Pallas products take bfloat16 and float16, but got {dtype}.")
+    if reason := implementations.unfit_gpu("Hopper", 9, 10):
+        raise NotImplementedError(f"the Pallas products {reason}.")
+
+
+def _padded(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, [(0, 0), *((0, -dim % tuning.SIDE) for dim in x.shape[1:])])
+
+
+def times_dense(
+    x: jax.Array, dense: jax.Array, offsets: jax.Array, *, limit: int, transposed: bool, precision: Any
+) -> jax.Array:
+    _check(x.dtype)
+    axis = 1 if transposed else 2
+    m, x, dense = dense.shape[axis], _padded(x), _padded(dense)
+    product = tuning.for_times_dense(x.shape[1], dense.shape[axis])
+    (output,) = launch(
+        multiply_by_dense,
+        (len(x) // product.height + len(dense) + 2) * (dense.shape[axis] // product.width),
+        reads={"x": x, "dense": dense, "offsets": offsets},
+        writes={"output": jax.ShapeDtypeStruct((len(x), dense.shape[axis]), x.dtype)},
+        barriers=True,
+        limit=limit,
+        transposed=transposed,
+        product=product,
+    )
+    return output[:, :m]
+
+
+def outer_sums(x: jax.Array, y: jax.Array, offsets: jax.Array, *, limit: int, precision: Any) -> jax.Array:
+    _check(x.dtype)
+    left, right, rows = _padded(x), _padded(y), len(offsets) - 1
+    k, m = left.shape[1], right.shape[1]
+    product = tuning.for_outer_sums(k, m)
+    programs = rows * (k // product.height) * (m // product.width)
+    parts = tuning.parts_per_row(programs, min(len(x) / rows, limit))
+    (sums,) = launch(
+        multiply_into_dense,
+        programs * parts,
+        reads={"x": left, "y": right, "offsets": offsets},
+        writes={"output": jax.ShapeDtypeStruct((parts, rows, k, m), x.dtype if parts == 1 else jnp.float32)},
+        barriers=True,
+        limit=limit,
+        product=product,
+    )
+    return (sums[0] if parts == 1 else sums.sum(0).astype(x.dtype))[:, : x.shape[1], : y.shape[1]]

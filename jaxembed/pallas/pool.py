@@ -1,0 +1,116 @@
+"""The pooled lookup. A program takes some bags of one feature, and keeps several rows of each in flight."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxembed.formats import Stack
+from jaxembed.pallas import tuning
+from jaxembed.pallas.launch import launch
+from jaxembed.pallas.locate import divisor_of
+from jaxembed.pallas.rows import float_stack
+from jaxembed.plan import Placement, Plan
+
+
+def pool_bags(
+    program: jax.Array,
+    *,
+    stack: Any,
+    ids: Any,
+    offsets: Any,
+    weights: Any,
+    features: Any,
+    placement: Any,
+    output: Any,
+    batch: int,
+    row_units: int,
+    divides: bool,
+    walk: tuning.Walk,
+) -> None:
+    (tile, unroll), capacity, dim = walk, ids.shape[0], stack.shape[1]
+    # Programs go feature by feature, so that a table's hot rows stay in the cache while it is read.
+    blocks, across = pl.cdiv(batch, tile.height), pl.cdiv(dim, tile.width)
+    feature, block = lax.div(program, blocks * across), lax.rem(lax.div(program, across), blocks)
+    first_column = lax.rem(program, across) * tile.width
+    slot, first_row, height, column, divisor = (features[feature, i] for i in range(5))
+
+    def pool_block(first_bag: jax.Array, size: Any, block: jax.Array) -> None:
+        sample = block * tile.height + tile.rows()
+        bag, exists = first_bag + sample, sample < size
+        start = jnp.clip(tile.take(offsets, bag, exists), 0, capacity)
+        length = jnp.clip(tile.take(offsets, bag + 1, exists), start, capacity) - start
+
+        def ids_from(done: Any) -> list[jax.Array]:
+            return [tile.take(ids, start + (done + u), done + u < length, -1) for u in range(unroll)]
+
+        def add_rows(turn: jax.Array, state: Any) -> Any:
+            # All loads are issued before any is used, the next turn's ids among them.
+            (total, these), done = state, turn * unroll
+            valid = [(row >= 0) & (row < height) for row in these]
+            rows = [
+                tile.load(stack, first_row + these[u], valid[u], dim, first_column) for u in range(unroll)
+            ]
+            if weights is not None:
+                factors = [tile.take(weights, start + (done + u), valid[u]) for u in range(unroll)]
+            upcoming = ids_from(done + unroll)
+            for u in range(unroll):
+                row = rows[u].astype(jnp.float32)
+                total += row if weights is None else row * tile.spread(factors[u])
+            return total, upcoming
+
+        turns = lax.div(tile.warp_max(length) + (unroll - 1), unroll)
+        total, _ = lax.fori_loop(0, turns, add_rows, (tile.zeros(), ids_from(0)))
+        if divides:
+            total /= tile.spread(divisor_of(tile.per_row(divisor), length))
+        place = sample * row_units + column if placement is None else tile.take(placement.places, bag, exists)
+        tile.store(output, place, exists & (place >= 0), total, dim, first_column)
+
+    if placement is None:
+        pool_block(slot * batch, batch, block)
+    else:  # `batch` is only typical, so the programs of a feature with more bags take several blocks each
+        first_bag = placement.edges[slot]
+        size = placement.edges[slot + 1] - first_bag
+        each = lax.div(size + (blocks * tile.height - 1), blocks * tile.height)
+        pl.loop(0, each)(lambda i: pool_block(first_bag, size, block * each + i))
+
+
+def pool(
+    stacks: Sequence[Stack],
+    ids: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array | None,
+    placement: Placement | None,
+    *,
+    plan: Plan,
+    dtype: Any,
+) -> jax.Array:
+    bags = len(offsets) - 1
+    batch = pl.cdiv(bags, len(plan.slots))
+    output: Any = jax.ShapeDtypeStruct((batch * plan.width // plan.unit, plan.unit), dtype)
+    if placement is not None:
+        output = jnp.zeros((plan.flat_rows, plan.unit), dtype)
+    for index in plan.stacks_read:  # each launch fills its own columns
+        stack, features = float_stack(stacks[index]), plan.feature_table(index)
+        walk = tuning.for_pooling(stack.shape[1], len(ids) / bags)
+        (output,) = launch(
+            pool_bags,
+            len(features) * pl.cdiv(batch, walk.tile.height) * pl.cdiv(stack.shape[1], walk.tile.width),
+            reads={
+                "stack": stack,
+                "ids": ids,
+                "offsets": offsets,
+                "weights": weights,
+                "features": jnp.asarray(features),
+                "placement": placement,
+            },
+            writes={"output": output},
+            batch=batch,
+            row_units=plan.width // plan.unit,
+            divides=plan.divides,
+            walk=walk,
+        )
+    return output.reshape(-1, plan.width)

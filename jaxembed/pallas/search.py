@@ -1,0 +1,21 @@
+"""Binary search."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def last_where(holds: Callable[[jax.Array], jax.Array], count: int, zero: jax.Array) -> jax.Array:
+    """The last index below `count` at which `holds`, or 0. It must hold up to some index and then no more.
+
+    `zero` is a scalar, or an array for many searches at once. `holds` sees no index out of range.
+    """
+
+    def halve(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, span = state
+        probe = low + (span >> 1)
+        return jnp.where(holds(probe), probe, low), span - (span >> 1)
+
+    return lax.fori_loop(0, (count - 1).bit_length(), halve, (zero, jnp.int32(count)))[0]

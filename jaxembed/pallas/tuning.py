@@ -1,0 +1,84 @@
+"""Tile shapes for the kernels, as pure functions of shapes.
+
+They have not been timed. Each gives a warp the work that was fastest for the same job in Triton, on an H100.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from jax.experimental import pallas as pl
+
+from jaxembed.pallas.tile import Tile
+
+MAX_UPDATE_DIM = 2048  # one warp holds a whole row of every array in registers
+FULL_GRID = 1024  # about as many programs as are resident at once
+SIDE = 64  # of a tile of the tensor cores; a product's dims are padded to multiples of it
+FOR_LOCATING = Tile(1, 1, 1, repeats=4)
+
+
+class Walk(NamedTuple):
+    """Each row of the tile walks along a list."""
+
+    tile: Tile
+    unroll: int  # loads of each row in flight
+
+
+class Product(NamedTuple):
+    height: int
+    width: int
+    depth: int  # of each step
+
+
+def for_rows(dim: int) -> Tile:
+    """For kernels in which each position is handled alone."""
+    tile = Tile.covering(dim)
+    width = min(tile.width, 256)
+    return dataclasses.replace(tile, width=width, repeats=max(16 * tile.team // width, 1) if dim > 2 else 4)
+
+
+def for_pooling(dim: int, ids_per_bag: float) -> Walk:
+    tile = for_rows(dim)
+    if ids_per_bag < 2:
+        return Walk(tile, 1)
+    return Walk(dataclasses.replace(tile, repeats=1), 8 if ids_per_bag >= 12 and tile.width <= 128 else 4)
+
+
+def for_updating(dim: int) -> Walk:
+    return Walk(Tile.covering(dim), 4 if 32 < dim <= 256 else 1)
+
+
+def chunk_length(dim: int, entries: int) -> int:
+    """Long chunks leave fewer runs unfinished. Small batches need short ones, as do narrow rows."""
+    return 16 if dim <= 32 or entries < 2**17 else 32 if entries < 2**21 else 64
+
+
+def most_chunks(entries: int, sharers: int, length: int, tile: Tile) -> int:
+    """The chunks to launch for one of several updates that share `entries`, in shares that are not known."""
+    every = pl.cdiv(entries, length)
+    return min(every, max(every * 3 // (2 * sharers), FULL_GRID * tile.height))
+
+
+def for_summing(dim: int) -> Walk:
+    return Walk(Tile.covering(dim), max(min(1024 // dim, 8), 1))
+
+
+def for_mx4(group_size: int) -> Tile:
+    """A row is a group, and a column is a byte of its codes."""
+    return Tile.covering(group_size // 2, vector=2, repeats=4)
+
+
+def for_times_dense(k: int, m: int) -> Product:
+    return Product(SIDE, _side(m), _side(k))
+
+
+def for_outer_sums(k: int, m: int) -> Product:
+    return Product(SIDE, _side(m), SIDE)
+
+
+def parts_per_row(programs: int, mean: float) -> int:
+    """Among how many programs to share each row's sum, so that a few long rows still fill the GPU."""
+    return int(max(min(256 // programs, mean // 512), 1))
+
+
+def _side(dim: int) -> int:
+    return SIDE if dim % (2 * SIDE) else 2 * SIDE
