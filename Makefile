@@ -35,10 +35,13 @@ $(VENV)/installed: pyproject.toml $(VENV)/created
 	$(PIP) -e ".$(if $(CUDA),[cuda])"
 	touch $@
 
-# The CUDA plugin alone, without its large dependencies, lets the tests compile kernels with no GPU.
+# Parts of jax[cuda13] let the tests compile kernels with no GPU. The compiler lies where JAX does not look.
 $(VENV)/installed-dev: pyproject.toml $(VENV)/created
 	$(PIP) -e ".[dev$(CUDA:%=,%)]" $(PINS)
 	if [ "$$(uname)" = Linux ]; then \
-		$(PIP) --no-deps "jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')"; \
+		version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+		$(PIP) --no-deps jax-cuda13-plugin==$$version && \
+		$(PIP) --no-deps --upgrade --target $(VENV)/cuda-compiler \
+			jax-cuda13-pjrt==$$version "nvidia-cuda-nvcc==13.*" "nvidia-nvvm==13.*"; \
 	fi
 	touch $@

@@ -13,7 +13,7 @@ import json
 import multiprocessing
 import pathlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from benchmarks import report
@@ -22,6 +22,7 @@ from jaxembed.workloads.catalog import HEADLINE, WORKLOADS, Workload
 
 CONTENDERS = {
     "jaxembed": ("benchmarks.with_jax", "run_jaxembed"),
+    "pallas": ("benchmarks.with_jax", "run_pallas"),
     "fbgemm": ("benchmarks.with_fbgemm", "run_fbgemm"),
     "plain-jax": ("benchmarks.with_jax", "run_plain_jax"),
 }
@@ -30,7 +31,7 @@ CONTENDERS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add_contenders(parser, CONTENDERS)
     add_output_options(parser, "benchmark.json")
     args = parser.parse_args()
     workloads = {name: WORKLOADS[name] for name in args.workloads}
@@ -60,6 +61,14 @@ def run_contenders(
             results["contenders"][contender] = pool.submit(run, contender, problems).result()
         args.output.write_text(json.dumps(results, indent=1))
     return results
+
+
+def add_contenders(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    usual, about = (
+        [name for name in names if name != "pallas"],
+        'default: all but "pallas", which needs Hopper',
+    )
+    parser.add_argument("--contenders", nargs="+", choices=list(names), default=usual, help=about)
 
 
 def add_output_options(parser: argparse.ArgumentParser, default: str) -> None:

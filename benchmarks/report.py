@@ -7,13 +7,17 @@ from typing import Any
 from jaxembed.workloads.catalog import HEADLINE
 
 _TITLES = {"forward": "Lookup", "step": "Step from a given output gradient", "loss_step": "Step with a loss"}
+_OURS = {  # the contenders that are compared, and the headings of their columns
+    "jaxembed": ("Over FBGEMM", "Of bandwidth"),
+    "pallas": ("Pallas over FBGEMM", "Pallas of bandwidth"),
+}
 
 
 def render(results: dict[str, Any]) -> str:
     contenders = results["contenders"]
     lines = header(results)
     for measure, title in _TITLES.items():
-        rows, speedups = [], []
+        rows, speedups = [], {}
         for workload, least_bytes in results["least_bytes"].items():
             timings = {
                 name: about["workloads"].get(workload, {}).get(measure) for name, about in contenders.items()
@@ -21,19 +25,16 @@ def render(results: dict[str, Any]) -> str:
             if not (timings := {name: timing for name, timing in timings.items() if timing}):
                 continue
             row = {"Workload": workload} | compare(timings, least_bytes.get(measure), bandwidth(results))
-            if workload in HEADLINE and (ratio := speedup(timings)):
-                speedups.append(ratio)
+            for name, (heading, _) in _OURS.items():
+                if workload in HEADLINE and (ratio := speedup(timings, name)):
+                    speedups.setdefault(heading, []).append(ratio)
             if "scratch_mib" in (ours := timings.get("jaxembed", {})):
                 row["Scratch"] = f"{ours['scratch_mib']:.0f} MiB"
                 row["First call"] = f"{ours['first_call_s']:.1f} s"
             rows.append(row)
         if speedups:
-            rows.append(
-                {
-                    "Workload": "geometric mean of the headline ones",
-                    "Over FBGEMM": f"{statistics.geometric_mean(speedups):.2f}x",
-                }
-            )
+            means = {heading: f"{statistics.geometric_mean(x):.2f}x" for heading, x in speedups.items()}
+            rows.append({"Workload": "geometric mean of the headline ones"} | means)
         lines += table(title, rows)
     return "\n".join(lines)
 
@@ -51,12 +52,14 @@ def header(results: dict[str, Any]) -> list[str]:
 
 
 def bandwidth(results: dict[str, Any]) -> float | None:
-    return results["contenders"].get("jaxembed", {}).get("copy_gb_per_s")
+    return next(
+        (about["copy_gb_per_s"] for name, about in results["contenders"].items() if name in _OURS), None
+    )
 
 
-def speedup(timings: dict[str, Any]) -> float | None:
-    """Of jaxembed over FBGEMM, if both were timed."""
-    return ms(timings["fbgemm"]) / ms(timings["jaxembed"]) if {"jaxembed", "fbgemm"} <= set(timings) else None
+def speedup(timings: dict[str, Any], ours: str = "jaxembed") -> float | None:
+    """Over FBGEMM, if both were timed."""
+    return ms(timings["fbgemm"]) / ms(timings[ours]) if {ours, "fbgemm"} <= set(timings) else None
 
 
 def compare(
@@ -64,10 +67,11 @@ def compare(
 ) -> dict[str, str]:
     """The cells for one problem: each contender's times, and jaxembed's against FBGEMM and against a copy."""
     row = {name: times(timing) for name, timing in timings.items()}
-    if ratio := speedup(timings):
-        row["Over FBGEMM"] = f"{ratio:.2f}x"
-    if least_bytes and gb_per_s and "jaxembed" in timings:
-        row["Of bandwidth"] = f"{least_bytes / ms(timings['jaxembed']) / 1e6 / gb_per_s:.0%}"
+    for name, (over_fbgemm, of_bandwidth) in _OURS.items():
+        if ratio := speedup(timings, name):
+            row[over_fbgemm] = f"{ratio:.2f}x"
+        if least_bytes and gb_per_s and name in timings:
+            row[of_bandwidth] = f"{least_bytes / ms(timings[name]) / 1e6 / gb_per_s:.0%}"
     return row
 
 

@@ -1,5 +1,6 @@
 """The JAX contenders: jaxembed through its public API, and plain JAX with a dense gradient."""
 
+import functools
 import importlib.metadata
 import time
 from collections.abc import Callable
@@ -41,17 +42,19 @@ def table_specs(work: Workload) -> list[je.TableSpec]:
     ]
 
 
-def run_jaxembed(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
+def run_jaxembed(problem: Problem, calls: int, with_loss: bool, **options: Any) -> dict[str, Any]:
     work = problem.workload
     shapes = jax.eval_shape(lambda: je.Tables.create(table_specs(work), jax.random.key(0), dtype=work.dtype))
 
     def lookup(tables: je.Tables, x: _Inputs) -> jax.Array:
         if work.ranks:
             capacity = len(problem.cotangent)
-            return je.lookup_variable_batch(tables, x.ids, x.sizes, x.weights, capacity=capacity).values
+            return je.lookup_variable_batch(
+                tables, x.ids, x.sizes, x.weights, capacity=capacity, **options
+            ).values
         if work.pooled:
-            return je.lookup(tables, x.ids, x.weights)
-        return je.lookup_sequence(tables, x.ids, x.weights).values
+            return je.lookup(tables, x.ids, x.weights, **options)
+        return je.lookup_sequence(tables, x.ids, x.weights, **options).values
 
     def gradient(tables: je.Tables, x: _Inputs, cotangent: jax.Array) -> tuple[list[jax.Array], Any]:
         output, pullback = jax.vjp(lambda weights: lookup(tables, x._replace(weights=weights)), x.weights)
@@ -62,8 +65,11 @@ def run_jaxembed(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any
         grads = je.SparseGrad.from_cotangent(tables, x.ids, given, x.weights, batch_sizes=x.sizes)
         return results, grads
 
-    tx = je.fused(getattr(je.optim, work.rule)(LR, eps=EPS))
+    tx = je.fused(getattr(je.optim, work.rule)(LR, eps=EPS), **options)
     return _run(problem, calls, shapes, lookup, gradient, je.value_and_grad if with_loss else None, tx)
+
+
+run_pallas = functools.partial(run_jaxembed, implementation="pallas")
 
 
 def run_plain_jax(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:

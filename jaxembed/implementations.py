@@ -54,7 +54,7 @@ def unfit_gpu(needed: str, oldest: float, too_new: float = math.inf) -> str | No
     device = jax.local_devices()[0]
     if oldest <= float(getattr(device, "compute_capability", oldest)) < too_new:
         return None
-    return f"need a GPU of the generation {needed}, and this is a {device.device_kind}"
+    return f"need a GPU of the generation {needed}, and this one is {device.device_kind}"
 
 
 @functools.cache

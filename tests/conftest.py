@@ -1,14 +1,17 @@
-"""Runs the suite over every implementation. Without a GPU, Triton's kernels run in its interpreter."""
+"""Runs the suite over every implementation. Without a GPU, kernels run in their interpreters."""
 
+import contextlib
 import dataclasses
 import gc
 import os
+import re
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start other processes
 
 import hypothesis
 import jax
 import numpy as np
+import pallas_interpreter
 import pytest
 
 from jaxembed import implementations
@@ -26,29 +29,48 @@ hypothesis.settings.register_profile("quick", max_examples=12, deadline=None, de
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-pallas", action="store_true", help="interpret Pallas in every test, which is slow"
+    )
+
+
+def uses_pallas(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("implementation") == "pallas"
+
+
 def pytest_runtest_setup(item):
+    if uses_pallas(item) and not (
+        ON_GPU or item.get_closest_marker("pallas") or item.config.option.all_pallas
+    ):
+        pytest.skip("Pallas needs an NVIDIA GPU here, or --all-pallas")
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if not uses_pallas(item):
+        return (yield)
+    try:
+        with contextlib.nullcontext() if ON_GPU else pallas_interpreter.installed():
+            return (yield)
+    except NotImplementedError as error:  # Pallas covers some ops and dtypes; the marked tests say which
+        if item.get_closest_marker("pallas") or not re.search("has no kernel for|^the Pallas ", str(error)):
+            raise
+        pytest.skip(str(error).splitlines()[0])
 
 
 @pytest.fixture(scope="session", params=implementations.NAMES)
 def implementation(request):
     if request.param == "pallas" and not ON_GPU:
-        request.getfixturevalue("interpreted_pallas")
+        return request.param
     if reason := implementations.obstacle(request.param, implementations.default_platform()):
         pytest.skip(f"{request.param} cannot run: {reason}")
     if request.param == "triton" and not ON_GPU:
         request.getfixturevalue("checked_memory")
         request.getfixturevalue("quick_interpreter")
     return request.param
-
-
-@pytest.fixture(scope="session")
-def interpreted_pallas():
-    import pallas_interpreter
-
-    with pallas_interpreter.installed():
-        yield
 
 
 @pytest.fixture(scope="session")

@@ -8,10 +8,14 @@ import sys
 import jax
 import numpy as np
 import optax
+import pytest
 
 import jaxembed as je
+from jaxembed import implementations
 
 ROOT = pathlib.Path(__file__).parent.parent
+with_kernels = pytest.mark.parametrize("implementation", implementations.KERNELS, indirect=True)
+with_pallas = pytest.mark.parametrize("implementation", ["pallas"], indirect=True)
 
 # Two stacks, all four poolings, and a shared table whose features are not adjacent.
 SHAPES = {"a": (7, 4), "b": (3, 6), "c": (30, 4)}

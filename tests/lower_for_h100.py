@@ -15,10 +15,11 @@ from jagged_cases import CASES, Sizes, call, draw, value_and_gradients
 import jaxembed as je
 
 
-def count_kernels(dim, dtype, rule, pooling, ids_per_bag, weighted=False, lookup=je.lookup):
+def train_step(dim, dtype, rule, pooling, ids_per_bag, weighted=False, lookup=je.lookup, bags=2**17):
+    """The function, and the types of its arguments."""
     specs, features = [je.TableSpec("t", 10**7, dim)], [je.FeatureSpec("f", "t", pooling)]
     tables = jax.eval_shape(lambda: je.Tables.create(specs, jax.random.key(0), features, dtype))
-    ids = je.Jagged.from_lengths(jnp.zeros(2**17 * ids_per_bag, int), jnp.full(2**17, ids_per_bag))
+    ids = je.Jagged.from_lengths(jnp.zeros(bags * ids_per_bag, int), jnp.full(bags, ids_per_bag))
     params, tx = (tables, jnp.ones(ids.capacity) if weighted else None), je.optimizer(rule, optax.sgd(0.1))
 
     def loss(params, ids):
@@ -28,8 +29,14 @@ def count_kernels(dim, dtype, rule, pooling, ids_per_bag, weighted=False, lookup
         updates, state = tx.update(je.value_and_grad(loss)(params, ids)[1], state, params)
         return optax.apply_updates(params, updates), state
 
-    traced = jax.jit(step).trace(params, jax.eval_shape(tx.init, params), ids)
-    return traced.lower(lowering_platforms=("cuda",)).as_text().count("@triton_kernel_call")
+    return step, params, jax.eval_shape(tx.init, params), ids
+
+
+def count_kernels(*arguments, **options):
+    step, *types = train_step(*arguments, **options)
+    return (
+        jax.jit(step).trace(*types).lower(lowering_platforms=("cuda",)).as_text().count("@triton_kernel_call")
+    )
 
 
 def lower_jagged(name, dtype):
@@ -67,7 +74,7 @@ def sequence(*arguments):
 
 
 def variable(tables, ids, weights):
-    return je.lookup_variable_batch(tables, ids, [[2**16, 2**16]], weights).values
+    return je.lookup_variable_batch(tables, ids, [[len(ids.lengths) // 2] * 2], weights).values
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from jaxembed import implementations
 from jaxembed.pallas import launch, threads
 
 _WORKER = concurrent.futures.ThreadPoolExecutor(1)  # the interpreter's memory is a global
+_RUN = jax.jit(launch.run, static_argnums=0)
 _FAULTS = []
 _LAST_USE = {}  # for each ref: the warp that wrote each number, and the lowest and highest that read it
 
@@ -78,12 +79,14 @@ def _store(ref, row, column, mask, values, layout):
         data.ravel()[index[moves]] = numbers[moves]
         return data
 
-    ref[...] = _on_host(write, jax.ShapeDtypeStruct(ref.shape, ref.dtype), ref, layout, True, row, column, mask, values)
+    ref[...] = _on_host(
+        write, jax.ShapeDtypeStruct(ref.shape, ref.dtype), ref, layout, True, row, column, mask, values
+    )
 
 
 @contextlib.contextmanager
 def installed():
-    run, obstacle = jax.jit(launch.run, static_argnums=0), implementations.obstacle
+    obstacle = implementations.obstacle
 
     def interpret(how, arrays):
         _FAULTS.clear()
@@ -95,7 +98,7 @@ def installed():
             patch.setattr(threads, "load", _load)
             patch.setattr(threads, "store", _store)
             patch.setattr(threads, "warp_max", lambda x, _: x.max())
-            results = jax.tree.map(np.asarray, run(how, *arrays))
+            results = jax.tree.map(np.asarray, _RUN(how, *arrays))
         assert not _FAULTS, f"{how.kernel.__name__} has {_FAULTS[0]}"
         return results
 
@@ -111,6 +114,8 @@ def installed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "run", from_host)
         patch.setattr(
-            implementations, "obstacle", lambda name, where: None if name == "pallas" else obstacle(name, where)
+            implementations,
+            "obstacle",
+            lambda name, where: None if name == "pallas" else obstacle(name, where),
         )
         yield

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import apply, assert_close, assert_same_bits, explicit_step, run_python
+from helpers import apply, assert_close, assert_same_bits, explicit_step, run_python, with_kernels
 
 import jaxembed as je
+from jaxembed import implementations
 from jaxembed.workloads.timing import measure_jax
 
 pytestmark = pytest.mark.gpu
@@ -81,19 +82,23 @@ def test_large_batches(implementation, dim, batch, longest):
 
 
 @pytest.mark.parametrize("dim", [8, 128])
-def test_a_rule_whose_tables_have_nearly_all_ids(dim):
+def test_a_rule_whose_tables_have_nearly_all_ids(implementation, dim):
     """Its share of the grid is then too small, so its chunks grow, and the lookup takes more turns."""
     rng, sizes = np.random.default_rng(0), [5, 2_000_000, 3]
     tables = je.Tables.from_arrays({name: np.zeros((100_000, dim), "f") for name in "abc"})
     rules = {name: je.optim.sgd(-rate) for name, rate in zip("abc", (1, 2, 3), strict=True)}
-    tx, rows = je.fused(je.optim.per_table(rules)), (100_000 * rng.random(sum(sizes)) ** 4).astype(int)
+    tx = je.fused(je.optim.per_table(rules), implementation=implementation)
+    rows = (100_000 * rng.random(sum(sizes)) ** 4).astype(int)
     ids = je.Jagged.from_padded(rows[:, None])
+
+    def lookup(tables, ids):
+        return je.lookup_variable_batch(tables, ids, sizes, implementation=implementation).values
 
     @jax.jit
     def step(tables, ids):
-        _, grads = je.value_and_grad(lambda t: je.lookup_variable_batch(t, ids, sizes).values.sum())(tables)
+        _, grads = je.value_and_grad(lambda t: lookup(t, ids).sum())(tables)
         tables, _ = apply(tx, tables, tx.init(tables), grads)
-        return tables.stacks[0], je.lookup_variable_batch(tables, ids, sizes).values.reshape(-1, dim).min(1)
+        return tables.stacks[0], lookup(tables, ids).reshape(-1, dim).min(1)
 
     keys = rows + np.repeat([0, 100_000, 200_000], sizes)
     expected = np.bincount(keys, minlength=300_000) * np.repeat([1, 2, 3], 100_000)
@@ -101,10 +106,11 @@ def test_a_rule_whose_tables_have_nearly_all_ids(dim):
     assert_close((stack.min(1), stack.max(1), output), (expected, expected, expected[keys]), 0)
 
 
-def test_hot_rows_are_no_slower_than_uniform_ids():
+@with_kernels
+def test_hot_rows_are_no_slower_than_uniform_ids(implementation):
     rng, rows, batch = np.random.default_rng(0), 2_000_000, 32768
     tx, cotangent = (
-        je.fused(je.optim.rowwise_adagrad(0.1)),
+        je.fused(je.optim.rowwise_adagrad(0.1), implementation=implementation),
         jax.random.normal(jax.random.key(0), (batch, 128)),
     )
     step = jax.jit(explicit_step(tx), donate_argnums=(0, 1))
@@ -132,7 +138,7 @@ def far_end_of_a_50_gb_table():
     def read():
         return np.concatenate([jax.lax.dynamic_slice_in_dim(tables.stacks[0], row, 1) for row in chosen])
 
-    for implementation in ("xla", "triton"):
+    for implementation in [x for x in implementations.NAMES if not implementations.obstacle(x, "cuda")]:
         before = read()
         assert len(np.unique(before)) > 300
         assert_close(je.lookup(tables, ids, implementation=implementation), before, 0)

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import pathlib
 import subprocess
+import sys
 import types
 import warnings
 
@@ -44,6 +45,20 @@ KERNELS = {
     "encode_rows",
     "decode_rows",
 }
+PALLAS_KERNELS = {
+    "pool_bags",
+    "locate_entries",
+    "gather_rows",
+    "dot_rows",
+    "find_cut",
+    "update_chunks",
+    "fold_heads",
+    "finish_runs",
+    "multiply_by_dense",
+    "multiply_into_dense",
+    "encode_groups",
+    "decode_groups",
+}
 
 
 def lowered(platform, **options):
@@ -55,7 +70,8 @@ def lowered(platform, **options):
 
 
 def test_importing_loads_no_kernel_compiler_and_touches_no_device():
-    check = "import sys, jaxembed; print({'triton', 'torch', 'flax'} & set(sys.modules))"
+    heavy = {"triton", "torch", "flax", "jax.experimental.pallas"}
+    check = f"import sys, jaxembed; print({heavy} & set(sys.modules))"
     assert (
         run_python("-c", check + "; jaxembed.nnx, jaxembed.linen", JAX_PLATFORMS="none").stdout == "set()\n"
     )
@@ -66,16 +82,15 @@ def test_other_platforms_get_xla(platform):
     assert "custom_call" not in lowered(platform).as_text()
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"), [("triton", "need an NVIDIA GPU"), ("pallas", "no Pallas kernels")]
-)
-def test_a_named_implementation_runs_or_says_why_not(monkeypatch, name, reason):
+@pytest.mark.parametrize("name", implementations.KERNELS)
+def test_a_named_implementation_runs_or_says_why_not(monkeypatch, name):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(RuntimeError, match=reason):
+    with pytest.raises(RuntimeError, match="need an NVIDIA GPU"):
         lowered("cpu", implementation=name)
 
 
-def test_a_gpu_without_triton_warns_once_with_the_cure(monkeypatch):
+@pytest.fixture
+def without_triton(monkeypatch):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *a: None if "triton" in name else find_spec(name, *a)
@@ -84,6 +99,49 @@ def test_a_gpu_without_triton_warns_once_with_the_cure(monkeypatch):
         implementations, "_triton_import_failure", implementations._triton_import_failure.__wrapped__
     )
     dispatch._warn_once.cache_clear()
+
+
+def pretend_gpu(monkeypatch, kind, capability):
+    device = types.SimpleNamespace(device_kind=kind, compute_capability=capability)
+    monkeypatch.setattr(implementations, "jax", types.SimpleNamespace(local_devices=lambda: [device]))
+
+
+def test_hopper_without_triton_gets_pallas(monkeypatch, without_triton):
+    pretend_gpu(monkeypatch, "H100", "9.0")
+    assert implementations.choose("cuda") == "pallas"
+    assert lowered("cuda").as_text().count("@mosaic_gpu") == 1
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "reason"),
+    [
+        ("9.0", "float32", "take bfloat16 and float16, but got float32"),
+        ("10.0", "float16", "generation Hopper,"),
+    ],
+)
+def test_what_pallas_declines_moves_on_to_xla(monkeypatch, without_triton, capability, dtype, reason):
+    pretend_gpu(monkeypatch, "GPU", capability)
+    x = je.Jagged(np.ones((2, 64), dtype), [0, 2])
+
+    def lower(**options):
+        traced = jax.jit(lambda x: je.ops.jagged_jagged_bmm(x, x, **options)).trace(x)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    with pytest.raises(NotImplementedError, match=reason):
+        lower(implementation="pallas")
+    with pytest.warns(RuntimeWarning, match=f"triton is not installed.*{reason}"):
+        assert "custom_call" not in lower()
+
+
+def test_an_op_with_no_pallas_kernel_says_so():
+    with pytest.raises(
+        NotImplementedError, match=r"'pallas' has no kernel for .*leave `implementation` as None"
+    ):
+        je.ops.jagged_softmax(je.Jagged(np.ones((2, 3)), [0, 2]), implementation="pallas")
+
+
+def test_an_older_gpu_without_triton_warns_once_with_the_cure(monkeypatch, without_triton):
+    pretend_gpu(monkeypatch, "A100", "8.0")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert (
@@ -91,6 +149,7 @@ def test_a_gpu_without_triton_warns_once_with_the_cure(monkeypatch):
         )
     (warning,) = caught
     assert "triton is not installed; install the `cuda` extra" in str(warning.message)
+    assert "Hopper or later, and this one is A100" in str(warning.message)
 
 
 def test_kernels_compile_for_an_h100(tmp_path):
@@ -108,6 +167,15 @@ def test_kernels_compile_for_an_h100(tmp_path):
     for source in sources:
         assert "atom." not in source.read_text()
         subprocess.run([ptxas, "-O0", "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"], check=True)
+
+
+def test_pallas_kernels_compile_for_an_h100():
+    if not (compiler := pathlib.Path(sys.prefix, "cuda-compiler")).is_dir():
+        pytest.skip("compiling for a GPU needs XLA's CUDA compiler, which `make test` installs on Linux")
+    result = run_python(ROOT / "tests/compile_pallas_for_h100.py", compiler, JAX_PLATFORMS="cpu")
+    report = json.loads(result.stdout)
+    assert set(report["kernels"]) == PALLAS_KERNELS
+    assert max(report["scratch"]) < 2**26  # each table has over 2**29 bytes
 
 
 def test_more_rows_than_a_kernel_can_count_are_declined():

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same_bits
+from helpers import assert_same_bits, with_kernels
 from jagged_cases import CASES, WITH_KERNELS, Sizes, call, check, draw, value_and_gradients
 
 import jaxembed as je
@@ -17,20 +17,22 @@ LARGE = Sizes(x=(0, 1, 300, 64, 129, 257), y=(70, 0, 190, 64, 260, 1), n=280, k=
 PRODUCTS = ["times dense", "outer sums", "to blocks", "attention", "causal attention"]
 
 
+@with_kernels
 @pytest.mark.parametrize("name", WITH_KERNELS)
-def test_full_tiles_in_bfloat16(name):
-    check(CASES[name], "triton", LARGE, "bfloat16", 3e-2)
+def test_full_tiles_in_bfloat16(implementation, name):
+    check(CASES[name], implementation, LARGE, "bfloat16", 3e-2)
 
 
+@with_kernels
 @pytest.mark.parametrize("name", PRODUCTS)
 @pytest.mark.parametrize(
     ("dtype", "k", "m"), [("float16", 256, 200), ("bfloat16", 1, 37), ("float32", 128, 100)]
 )
-def test_other_dims_at_default_precision(name, dtype, k, m):
+def test_other_dims_at_default_precision(implementation, name, dtype, k, m):
     with jax.default_matmul_precision("default"):
         check(
             CASES[name],
-            "triton",
+            implementation,
             dataclasses.replace(LARGE, k=k, m=m),
             dtype,
             3e-2 if dtype == "bfloat16" else 1e-2,
@@ -75,7 +77,8 @@ def test_a_batch_of_70000_rows():
     assert_same_bits(ops.dense_to_jagged(padded, x.offsets, implementation="triton").values, x.values)
 
 
-def test_values_past_element_two_to_the_31():
+@with_kernels
+def test_values_past_element_two_to_the_31(implementation):
     capacity, dim = 2**24 + 64, 128
 
     @jax.jit
@@ -83,10 +86,12 @@ def test_values_past_element_two_to_the_31():
         x = je.Jagged(jnp.zeros((capacity, dim), jnp.bfloat16).at[-2:].set(last), offsets)
         return [
             ops.jagged_to_padded_dense(x, 2)[-1],
-            ops.jagged_dense_bmm(x, jnp.eye(dim, dtype=jnp.bfloat16)[None]).values[-2:],
+            ops.jagged_dense_bmm(
+                x, jnp.eye(dim, dtype=jnp.bfloat16)[None], implementation=implementation
+            ).values[-2:],
             ops.jagged_attention(x, x, x, None).values[-2:],
             ops.jagged_softmax(x).values[-2:] * 2 * last,
-            ops.jagged_jagged_bmm(x, x)[0, 1:2].repeat(2, 0) / 2,
+            ops.jagged_jagged_bmm(x, x, implementation=implementation)[0, 1:2].repeat(2, 0) / 2,
         ]
 
     last = jnp.arange(dim, dtype=jnp.bfloat16)

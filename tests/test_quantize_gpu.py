@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_close, with_kernels
 
 import jaxembed as je
 from jaxembed import ops
@@ -15,13 +15,14 @@ pytestmark = pytest.mark.gpu
 GRID = np.array([0.5, 1, 1.5, 2, 3, 4, 6, -6], jnp.bfloat16)
 
 
+@with_kernels
 @pytest.mark.parametrize("size", [2**31 - 8, 2**31 + 64])
-def test_mx4_around_two_to_the_31_values(size):
+def test_mx4_around_two_to_the_31_values(implementation, size):
     @jax.jit
     def ends(last):
         x = jnp.concatenate([jnp.full(size - 8, 4, jnp.bfloat16), last])
-        packed = ops.quantize_mx4(x, implementation="triton")
-        decoded = ops.dequantize_mx4(packed, dtype=x.dtype, dim=size, implementation="triton")
+        packed = ops.quantize_mx4(x, implementation=implementation)
+        decoded = ops.dequantize_mx4(packed, dtype=x.dtype, dim=size, implementation=implementation)
         return decoded[size - 8 :], decoded[: size - 8].min(), decoded[: size - 8].max()
 
     assert [x.tolist() for x in ends(GRID)] == [GRID.tolist(), 4, 4]

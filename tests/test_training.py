@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxembed as je
-from jaxembed import program
+from jaxembed import implementations, program
 
 RECORDED = np.load(ROOT / "tests/fixtures/fbgemm_training.npz")
 ABOUT = json.loads(RECORDED["about"].item())
@@ -100,7 +100,7 @@ def check_runs(implementation, counts, dim, capacity):
 
 STEPS = {
     name: (tx := je.fused(je.optim.adagrad(1.0), implementation=name), explicit_step(tx))
-    for name in ("xla", "triton")
+    for name in implementations.NAMES
 }
 
 
@@ -119,7 +119,8 @@ def test_hot_rows(implementation, counts):
 
 @pytest.mark.parametrize("dim", [3, 64])
 def test_a_table_with_more_than_its_share_of_ids(implementation, dim, monkeypatch):
-    monkeypatch.setattr("jaxembed.triton.tuning.FULL_GRID", 0)  # so that the chunks grow at this size
+    for kernels in implementations.KERNELS:
+        monkeypatch.setattr(f"jaxembed.{kernels}.tuning.FULL_GRID", 0)  # so that the chunks grow at this size
     rng, rules = np.random.default_rng(0), {name: je.optim.sgd(-1.0) for name in "abcd"}
     bags = {"a": [[1]], "b": [(9 * rng.random(300) ** 3).astype(int)], "c": [[]], "d": [[8, 0, 8]]}
     tables = je.Tables.from_arrays(dict.fromkeys(bags, np.zeros((9, dim))))
@@ -201,6 +202,7 @@ def test_sixteen_bit_state(implementation):
     check_against_dense(implementation, optax.adam(0.05, mu_dtype=jnp.bfloat16), tolerance=2**-6)
 
 
+@pytest.mark.pallas
 def test_every_translated_primitive(implementation):
     def change(g, w):
         size = abs(g) + 1

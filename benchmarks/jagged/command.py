@@ -15,11 +15,12 @@ import sys
 from typing import Any
 
 from benchmarks import report
-from benchmarks.command import add_output_options, new_results
+from benchmarks.command import add_contenders, add_output_options, new_results
 from benchmarks.jagged.problem import OPS, SHAPES, Problem, Timed
 
 CONTENDERS = {
     "jaxembed": ("benchmarks.jagged.with_jax", "prepare_jaxembed"),
+    "pallas": ("benchmarks.jagged.with_jax", "prepare_pallas"),
     "fbgemm": ("benchmarks.jagged.with_fbgemm", "prepare_fbgemm"),
     "xla": ("benchmarks.jagged.with_jax", "prepare_xla"),
     "cudnn": ("benchmarks.jagged.with_jax", "prepare_cudnn"),
@@ -32,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jagged", description=__doc__)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS), metavar="OP")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add_contenders(parser, CONTENDERS)
     add_output_options(parser, "jagged.json")
     args = parser.parse_args()
     shapes = {name: SHAPES[name] for name in args.shapes}
@@ -70,7 +71,7 @@ def main() -> None:
             pool.shutdown()
             args.output.write_text(json.dumps(results, indent=1))
     print(render(results, [(shape, problem.name) for shape, problem in problems]))
-    if any("failed" in x and x["contender"] in ("jaxembed", "xla") for x in results["timings"]):
+    if any("failed" in x and x["contender"] in ("jaxembed", "pallas", "xla") for x in results["timings"]):
         sys.exit("jaxembed failed on the ops listed above.")
 
 

@@ -16,7 +16,7 @@ from benchmarks.with_jax import describe
 from jaxembed import ops
 from jaxembed.workloads.timing import measure_jax
 
-__all__ = ["describe", "prepare_cudnn", "prepare_jaxembed", "prepare_xla"]
+__all__ = ["describe", "prepare_cudnn", "prepare_jaxembed", "prepare_pallas", "prepare_xla"]
 
 
 class _Layout(NamedTuple):
@@ -120,6 +120,12 @@ def _timed(
 
 def prepare_jaxembed(problem: Problem) -> list[Timed]:
     return _timed(problem, "default", through_jaxembed(problem))
+
+
+def prepare_pallas(problem: Problem) -> list[Timed]:
+    if problem.name not in ("jagged_dense_bmm", "jagged_jagged_bmm") or problem.shape.dtype == "float32":
+        return []
+    return _timed(problem, "pallas", through_jaxembed(problem, implementation="pallas"))
 
 
 def prepare_xla(problem: Problem) -> list[Timed]:

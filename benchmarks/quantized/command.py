@@ -9,12 +9,13 @@ import sys
 from typing import Any
 
 from benchmarks import report
-from benchmarks.command import add_output_options, run_contenders, shrink
+from benchmarks.command import add_contenders, add_output_options, run_contenders, shrink
 from benchmarks.quantized.problem import BITS, Served, Stream
 from jaxembed.workloads.catalog import HEADLINE
 
 CONTENDERS = {
     "jaxembed": ("benchmarks.quantized.with_jax", "run_jaxembed"),
+    "pallas": ("benchmarks.quantized.with_jax", "run_pallas"),
     "fbgemm": ("benchmarks.quantized.with_fbgemm", "run_fbgemm"),
     "xla": ("benchmarks.quantized.with_jax", "run_xla"),
 }
@@ -25,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quantized", description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=["mx4", *BITS], default=["mx4", *BITS])
     parser.add_argument("--workloads", nargs="*", choices=HEADLINE, default=["uniform", "dlrm"])
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add_contenders(parser, CONTENDERS)
     add_output_options(parser, "quantized.json")
     args = parser.parse_args()
     problems: dict[str, Stream | Served] = {

@@ -1,4 +1,4 @@
-"""The JAX contenders: jaxembed's public API with default settings, and with its XLA versions."""
+"""The JAX contenders: jaxembed's public API with default settings, and with a named implementation."""
 
 import functools
 from typing import Any
@@ -13,7 +13,7 @@ from benchmarks.quantized.problem import BITS, CALLS, Served, Stream
 from benchmarks.with_jax import describe, filled, padded_inputs, table_specs
 from jaxembed.workloads.timing import measure_jax
 
-__all__ = ["describe", "run_jaxembed", "run_xla"]
+__all__ = ["describe", "run_jaxembed", "run_pallas", "run_xla"]
 
 
 def run_jaxembed(problem: Stream | Served, implementation: str | None = None) -> dict[str, Any]:
@@ -23,6 +23,10 @@ def run_jaxembed(problem: Stream | Served, implementation: str | None = None) ->
 
 
 run_xla = functools.partial(run_jaxembed, implementation="xla")
+
+
+def run_pallas(problem: Stream | Served) -> dict[str, Any]:
+    return run_jaxembed(problem, "pallas") if problem.format == "mx4" else {}
 
 
 def _stream(problem: Stream, implementation: str | None) -> dict[str, Any]:
