@@ -106,10 +106,12 @@ def pretend_gpu(monkeypatch, kind, capability):
     monkeypatch.setattr(implementations, "jax", types.SimpleNamespace(local_devices=lambda: [device]))
 
 
-def test_hopper_without_triton_gets_pallas(monkeypatch, without_triton):
+@pytest.mark.parametrize("x64", [False, True])
+def test_hopper_without_triton_gets_pallas(monkeypatch, without_triton, x64):
     pretend_gpu(monkeypatch, "H100", "9.0")
     assert implementations.choose("cuda") == "pallas"
-    assert lowered("cuda").as_text().count("@mosaic_gpu") == 1
+    with jax.enable_x64(x64):
+        assert lowered("cuda").as_text().count("@mosaic_gpu") == 1
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ def run(how: Launch, reads: Mapping[str, Any], updated: Mapping[str, Any]) -> di
     def body(*buffers: Any) -> None:
         new = dict(zip(dict(how.new), buffers[len(inputs) :], strict=True))
         given = jax.tree.unflatten(tree, buffers[: len(inputs)])
-        how.kernel(lax.axis_index("program"), **given, **refs, **new, **dict(how.constants))
+        with jax.enable_x64(False):  # Python's numbers are 32-bit in a kernel, whatever the program's setting
+            how.kernel(lax.axis_index("program"), **given, **refs, **new, **dict(how.constants))
 
     outputs = plgpu.kernel(
         body,

@@ -44,7 +44,7 @@ def lookup(
         its bag's divisor. "skip" says nothing; "warn" and "error" name the feature and the count, at
         the price of a call to the host.
       decay: from `jaxembed.optim.pending_decay`, for tables trained with lazy weight decay.
-      implementation: "xla" or "triton"; None picks the fastest that can run.
+      implementation: "xla", "triton" or "pallas"; None picks the fastest that can run.
 
     Returns:
       `[batch, sum of the features' dims]`, the features side by side.

@@ -31,7 +31,7 @@ def jagged_dense_bmm(
       dense: `[rows, k, m]`.
       max_length: only so many values of a row count, and the rest give zeros.
       precision: as for `jax.numpy.dot`. On a GPU, float32 is multiplied as TF32 unless it is "highest".
-      implementation: "xla" or "triton"; None picks the fastest that can run.
+      implementation: "xla", "triton" or "pallas"; None picks the fastest that can run.
 
     Returns:
       Values `[capacity, m]`, with the offsets of `x`.

@@ -26,7 +26,7 @@ class Codec:
       loss_scale: for the 16-bit formats, a factor that keeps small gradients from becoming zero.
         In float16, finite values then stop at `65504 / loss_scale`, and never become infinite.
       rounding: for "mx4", as in `quantize_mx4`.
-      implementation: for "int8" and "mx4": "xla" or "triton"; None picks the fastest that can run.
+      implementation: for "int8" and "mx4", as in `quantize_rowwise` and `quantize_mx4`.
 
     >>> codec = Codec("mx4")
     >>> encoded = codec.encode(jnp.ones((5, 40)))

@@ -44,7 +44,7 @@ def quantize_mx4(
       key: a JAX random key, to round values up or down so that each decodes to itself on average.
         A scale is then raised if its group's largest value would be cut off.
       stochastic_casting: False keeps the `key` for the scale alone.
-      implementation: "xla" or "triton"; None picks the fastest that can run.
+      implementation: "xla", "triton" or "pallas"; None picks the fastest that can run.
 
     >>> quantize_mx4(jnp.array([0.5, 1, 1.5, 2, 3, 4, 6, -6]), 8).tobytes().hex(" ")
     '21 43 65 f7 7f'
