@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxembed import ops, optim
 from jaxembed.hashing import hash_ids
 from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.keyed_array import KeyedArray
 from jaxembed.memory import memory_report
 from jaxembed.optim.fusion import fused, labels, optimizer
 from jaxembed.tables.autodiff import value_and_grad
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "FeatureSpec",
     "Jagged",
+    "KeyedArray",
     "KeyedJagged",
     "QuantizedTables",
     "SparseGrad",

@@ -77,7 +77,7 @@ class Jagged:
           capacity: the size of `values`. `jit` compiles once per size, so for batches that vary pass
             an int, or "bucket" to round up to one of a few sizes. None fits the values exactly.
         """
-        values, lengths = _flatten_rows("rows", rows)
+        values, lengths = packing.flatten_rows("rows", rows)
         return cls(packing.join([values], capacity), packing.offsets_of(lengths))
 
     @classmethod
@@ -100,7 +100,7 @@ class Jagged:
             )
         lengths = None if lengths is None else packing.as_array("lengths", lengths)
         traced = packing.is_traced(padded, lengths, padding_value)
-        keep = _kept(padded, lengths, padding_value, jnp if traced else np)
+        keep = packing.kept(padded, lengths, padding_value, jnp if traced else np)
         if not traced:
             values = packing.join([np.asarray(padded)[keep]], capacity)
             return cls(values, packing.offsets_of(keep.sum(1)))
@@ -160,10 +160,7 @@ class KeyedJagged:
     offsets: jax.Array  # [len(keys) * batch_size + 1], int32
 
     def __init__(self, keys: Iterable[str], values: Any, offsets: Any) -> None:
-        names = () if isinstance(keys, str) else tuple(keys)
-        if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-            raise ValueError(f"`keys` must be a list of one or more distinct strings, but got {keys!r}.")
-        rows = Jagged(values, offsets)
+        names, rows = packing.as_keys("keys", keys), Jagged(values, offsets)
         if (len(rows.offsets) - 1) % len(names):
             raise ValueError(
                 f"`offsets` describes {len(rows.offsets) - 1} rows, which {len(names)} keys cannot share "
@@ -227,6 +224,73 @@ class KeyedJagged:
         """Every key's rows."""
         return {key: self[key] for key in self.keys}
 
+    # The next four are ops, which are built on this module, so each imports its own when it is called.
+
+    def select(
+        self, keys: Iterable[str], capacity: Capacity = None, *, implementation: str | None = None
+    ) -> "KeyedJagged":
+        """The given keys, in the given order.
+
+        Args:
+          keys: distinct keys.
+          capacity: of the result. By default it fits exactly, and under `jit` it stays the same.
+          implementation: as in `ops.jagged_index_select`.
+
+        >>> KeyedJagged.from_dict({"a": [1, 2], "b": [3, 4], "c": [5, 6]}).select(["c", "a"]).values.tolist()
+        [5, 6, 1, 2]
+        """
+        from jaxembed.ops.sparse import keyed
+
+        return keyed.select(self, keys, capacity, implementation)
+
+    def split(
+        self,
+        sizes: Sequence[int],
+        capacity: Capacity | Sequence[Capacity] = None,
+        *,
+        implementation: str | None = None,
+    ) -> list["KeyedJagged"]:
+        """Parts with `sizes` keys each, in order. `capacity` is as in `select`: one for all, or one for each.
+
+        >>> [x.keys for x in KeyedJagged.from_dict({"a": [1], "b": [2], "c": [3]}).split([2, 1])]
+        [('a', 'b'), ('c',)]
+        """
+        from jaxembed.ops.sparse import keyed
+
+        return keyed.split(self, sizes, capacity, implementation)
+
+    @staticmethod
+    def concatenate(
+        parts: Sequence["KeyedJagged"],
+        axis: int,
+        capacity: Capacity = None,
+        *,
+        implementation: str | None = None,
+    ) -> "KeyedJagged":
+        """Joins parts with different keys (`axis=0`), or the samples of parts with the same keys (`axis=1`).
+
+        By default the capacity fits exactly, and under `jit` it is the sum of the parts' capacities.
+
+        >>> x = KeyedJagged.from_dict({"a": [1], "b": [2]})
+        >>> KeyedJagged.concatenate([x, KeyedJagged.from_dict({"b": [4], "a": [3]})], axis=1)["a"].to_lists()
+        [[1], [3]]
+        """
+        from jaxembed.ops.sparse import keyed
+
+        return keyed.concatenate(parts, axis, capacity, implementation)
+
+    def take(
+        self, indices: Any, capacity: Capacity = None, *, implementation: str | None = None
+    ) -> "KeyedJagged":
+        """The samples at `indices`, from every key: `ops.keyed_jagged_index_select_dim1`.
+
+        >>> KeyedJagged.from_dict({"a": [[1, 2], [3]]}).take([1, 1, 0])["a"].to_lists()
+        [[3], [3], [1, 2]]
+        """
+        from jaxembed.ops.jagged.select import keyed_jagged_index_select_dim1
+
+        return keyed_jagged_index_select_dim1(self, indices, None, capacity, implementation=implementation)
+
     def __repr__(self) -> str:
         if not _is_readable(self):
             return f"KeyedJagged(keys={self.keys}, values={self.values!r}, offsets={self.offsets!r})"
@@ -252,9 +316,7 @@ class KeyedJagged:
 
 def rows_of_key(x: KeyedJagged, key: str) -> Jagged:
     """One key's rows where they lie, with the values of other keys as padding."""
-    if key not in x.keys:
-        raise KeyError(f"{key!r} is not one of the keys {list(x.keys)}.")
-    first = x.keys.index(key) * x.batch_size
+    first = packing.find_keys([key], x.keys)[0] * x.batch_size
     return Jagged.tree_unflatten(None, (x.values, x.offsets[first : first + x.batch_size + 1]))
 
 
@@ -263,23 +325,6 @@ def _take(values: Any, positions: jax.Array) -> jax.Array:
     if len(values) == 0:
         return jnp.zeros((len(positions), *values.shape[1:]), values.dtype)
     return jnp.take(values, positions, axis=0, mode="fill", fill_value=0)
-
-
-def _flatten_rows(name: str, rows: Iterable[Any]) -> tuple[np.ndarray, list[int]]:
-    if not isinstance(rows, Iterable) or isinstance(rows, Mapping):
-        raise TypeError(f"`{name}` must be a list of rows, but got {rows!r:.80}.")
-    rows = list(rows)
-    for at, row in enumerate(rows):
-        if not (isinstance(row, list | tuple | range) or getattr(row, "ndim", 0) > 0):
-            raise TypeError(
-                f"`{name}[{at}]` must be a list or an array, but got {row!r:.80}. "
-                "Write a single value as [value], and a missing one as []."
-            )
-    if any(hasattr(row, "dtype") for row in rows):
-        values = packing.join((packing.as_numbers(name, row) for row in rows), None)
-    else:
-        values = packing.as_numbers(name, list(itertools.chain.from_iterable(rows)))
-    return values, [len(row) for row in rows]
 
 
 def _rows_of(name: str, entry: Any) -> tuple[Any, Any]:
@@ -291,31 +336,12 @@ def _rows_of(name: str, entry: Any) -> tuple[Any, Any]:
     elif isinstance(entry, Iterable) and all(map(np.isscalar, entry := list(entry))):
         array = packing.as_numbers(name, entry)
     else:
-        values, lengths = _flatten_rows(name, entry)
+        values, lengths = packing.flatten_rows(name, entry)
         return values, packing.offsets_of(lengths)
     if array.ndim == 0:
         raise ValueError(f"`{name}` is a scalar; give it one row per sample.")
     batch, width = len(array), array.shape[1] if array.ndim > 1 else 1
     return array.reshape(batch * width, *array.shape[2:]), np.arange(batch + 1) * width
-
-
-def _kept(padded: Any, lengths: Any, padding_value: Any, xp: Any) -> Any:
-    """The `[rows, width]` mask of the values that `from_padded` keeps; `xp` is NumPy or jax.numpy."""
-    rows, width = padded.shape[:2]
-    if lengths is not None and padding_value is not None:
-        raise ValueError("Both `lengths` and `padding_value` were given; pass one of them.")
-    if lengths is not None:
-        packing.check_index_vector("lengths", lengths)
-        if len(lengths) != rows:
-            raise ValueError(f"`lengths` has {len(lengths)} entries for {rows} rows; pass one per row.")
-        if not packing.is_traced(lengths):
-            packing.check_lengths(np.asarray(lengths), width)
-        return xp.arange(width) < xp.asarray(lengths)[:, None]
-    if padding_value is None:
-        return xp.ones((rows, width), bool)
-    padded = xp.asarray(padded)
-    is_padding = (padded == padding_value) | (xp.isnan(padded) & xp.isnan(padding_value))
-    return ~is_padding.all(tuple(range(2, padded.ndim)))
 
 
 def concatenate(parts: Sequence[Jagged], capacity: Capacity) -> tuple[jax.Array, jax.Array]:

@@ -1,7 +1,9 @@
 """Argument checks, and NumPy helpers for turning host data into fixed-size device buffers."""
 
+import collections
+import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -35,6 +37,34 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if value < least:
         raise ValueError(f"`{name}` must be at least {least}, but got {value}.")
     return operator.index(value)
+
+
+def as_sizes(name: str, sizes: Any, least: int = 0) -> tuple[int, ...]:
+    """A list of ints that are known while tracing."""
+    if not isinstance(sizes, Iterable) or isinstance(sizes, Mapping) or getattr(sizes, "ndim", 1) != 1:
+        raise TypeError(f"`{name}` must be a list of ints, but got {sizes!r:.80}.")
+    if isinstance(sizes, jax.Array) and not is_traced(sizes):
+        sizes = sizes.tolist()  # under jit, its items would be traced
+    return tuple(whole_number(f"{name}[{at}]", size, least) for at, size in enumerate(sizes))
+
+
+def as_keys(name: str, keys: Any) -> tuple[str, ...]:
+    names = tuple(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else ()
+    if not names or not all(isinstance(key, str) for key in names):
+        raise ValueError(f"`{name}` must be a list of one or more distinct strings, but got {keys!r:.120}.")
+    key, times = collections.Counter(names).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"`{name}` has the key {key!r} {times} times; keys must be distinct strings.")
+    return names
+
+
+def find_keys(wanted: Iterable[str], keys: Sequence[str]) -> list[int]:
+    """Where each of `wanted` is among `keys`."""
+    places = {key: at for at, key in enumerate(keys)}
+    try:
+        return [places[key] for key in wanted]
+    except KeyError as error:
+        raise KeyError(f"{error} is not one of the keys {list(keys)!r:.400}.") from None
 
 
 def as_flag(name: str, value: Any) -> bool:
@@ -194,3 +224,40 @@ def join(pieces: Iterable[np.ndarray], capacity: Capacity) -> np.ndarray:
     needed = sum(map(len, filled))
     padding = np.zeros((choose_capacity(needed, capacity) - needed, *shapes.pop()), filled[0].dtype)
     return np.concatenate([*filled, padding])
+
+
+def flatten_rows(name: str, rows: Iterable[Any]) -> tuple[np.ndarray, list[int]]:
+    """The values and the lengths of a list of rows."""
+    if not isinstance(rows, Iterable) or isinstance(rows, Mapping):
+        raise TypeError(f"`{name}` must be a list of rows, but got {rows!r:.80}.")
+    rows = list(rows)
+    for at, row in enumerate(rows):
+        if not (isinstance(row, list | tuple | range) or getattr(row, "ndim", 0) > 0):
+            raise TypeError(
+                f"`{name}[{at}]` must be a list or an array, but got {row!r:.80}. "
+                "Write a single value as [value], and a missing one as []."
+            )
+    if any(hasattr(row, "dtype") for row in rows):
+        values = join((as_numbers(name, row) for row in rows), None)
+    else:
+        values = as_numbers(name, list(itertools.chain.from_iterable(rows)))
+    return values, [len(row) for row in rows]
+
+
+def kept(padded: Any, lengths: Any, padding_value: Any, xp: Any) -> Any:
+    """The `[rows, width]` mask of the values that `Jagged.from_padded` keeps; `xp` is NumPy or jax.numpy."""
+    rows, width = padded.shape[:2]
+    if lengths is not None and padding_value is not None:
+        raise ValueError("Both `lengths` and `padding_value` were given; pass one of them.")
+    if lengths is not None:
+        check_index_vector("lengths", lengths)
+        if len(lengths) != rows:
+            raise ValueError(f"`lengths` has {len(lengths)} entries for {rows} rows; pass one per row.")
+        if not is_traced(lengths):
+            check_lengths(np.asarray(lengths), width)
+        return xp.arange(width) < xp.asarray(lengths)[:, None]
+    if padding_value is None:
+        return xp.ones((rows, width), bool)
+    padded = xp.asarray(padded)
+    is_padding = (padded == padding_value) | (xp.isnan(padded) & xp.isnan(padding_value))
+    return ~is_padding.all(tuple(range(2, padded.ndim)))

@@ -57,13 +57,19 @@ def bounds_check_indices(
         raise ValueError(f"`replacement` must be -1 or 0, but got {replacement!r}.")
     heights, indices = _saturated("rows_per_table", rows_per_table), _saturated("indices", indices)
     offsets = _saturated("offsets", offsets)
-    edges, count = _feature_edges(len(heights), len(offsets) - 1, batch_sizes), len(indices)
+    features, bags = len(heights), len(offsets) - 1
+    if features == 0 or bags < 0 or (batch_sizes is None and bags % features):
+        raise ValueError(
+            f"`offsets` has {bags + 1} entries for the {features} features of `rows_per_table`. "
+            "Pass at least one feature, and features * batch + 1 offsets, or else `batch_sizes`."
+        )
+    edges, count = feature_edges(features, bags, batch_sizes), len(indices)
     closed = offsets if padded else offsets.at[-1].set(count)
     repaired = lax.cummax(jnp.clip(closed, 0, count))
     moved = repaired != closed
     bad_bags = moved[1:].sum() + (moved[0] & ~moved[1:2].any()) + (closed[-1] != offsets[-1])
     feature = row_of_each(repaired[edges], count)
-    bad = (feature < len(heights)) & ((indices < -1) | (indices >= heights.at[feature].get(mode="clip")))
+    bad = (feature < features) & ((indices < -1) | (indices >= heights.at[feature].get(mode="clip")))
     return Repaired(jnp.where(bad, replacement, indices), repaired, bad.sum(), bad_bags)
 
 
@@ -216,13 +222,8 @@ def checked_batch_sizes(batch_sizes: Any, features: int, bags: int) -> Any:
     return sizes
 
 
-def _feature_edges(features: int, bags: int, batch_sizes: Any) -> jax.Array:
+def feature_edges(features: int, bags: int, batch_sizes: Any) -> jax.Array:
     """The first bag of each feature, and the one after the last's."""
-    if features == 0 or bags < 0 or (batch_sizes is None and bags % features):
-        raise ValueError(
-            f"`offsets` has {bags + 1} entries for the {features} features of `rows_per_table`. "
-            "Pass at least one feature, and features * batch + 1 offsets, or else `batch_sizes`."
-        )
     if batch_sizes is None:
         return jnp.arange(features + 1) * (bags // features)
     sizes = checked_batch_sizes(batch_sizes, features, bags)

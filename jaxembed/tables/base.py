@@ -1,5 +1,6 @@
 """What trainable and quantized tables have in common."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -7,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed.formats import PackedRows
-from jaxembed.packing import FLOATS, as_array
+from jaxembed.keyed_array import KeyedArray
+from jaxembed.packing import FLOATS, as_array, as_keys, find_keys
 from jaxembed.tables.rows import checked_ids
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
 
@@ -32,6 +34,20 @@ class TableSet:
     def output_dim(self) -> int:
         """The width of the pooled output: the sum of the features' dims."""
         return sum(self.layout.positions[feature.table][0].dim for feature in self.features)
+
+    def by_feature(self, pooled: Any, features: Iterable[str] | None = None) -> KeyedArray:
+        """Names the columns of a `lookup`'s output, without a copy. Pass the `features` that it was given.
+
+        >>> import jaxembed as je
+        >>> tables = je.Tables.from_arrays({"user": jnp.ones((3, 2)), "item": jnp.ones((3, 1))})
+        >>> pooled = je.lookup(tables, je.KeyedJagged.from_dict({"user": [0], "item": [[1, 2]]}))
+        >>> tables.by_feature(pooled)["item"].tolist()
+        [[2.0]]
+        """
+        known = [feature.name for feature in self.features]
+        names = known if features is None else as_keys("features", features)
+        dims = [self.layout.positions[self.features[at].table][0].dim for at in find_keys(names, known)]
+        return KeyedArray(names, pooled, dims)
 
     def _new_rows(self, table: str, ids: Any, rows: Any) -> tuple[jax.Array, jax.Array]:
         """The checked arguments of `assign`."""

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from jaxembed.plan import Entries, Placement, Plan
 from jaxembed.triton.launch import launch
-from jaxembed.triton.search import PROBES, narrow, top_stride
+from jaxembed.triton.search import PROBES, rows_of_block, top_stride
 
 _BLOCK = 256
 
@@ -53,22 +53,7 @@ def locate_entries(
     position = first + tl.arange(0, BLOCK)
     exists = position < capacity
     row = tl.load(ids + position, exists, -1)
-
-    # A wide search brackets the whole block in a few rounds; a binary one then places each position.
-    low = first * 0
-    high = first * 0
-    stride = first * 0 + first_stride
-    while stride > 0:
-        low = narrow(offsets, first, low, stride, bags, PROBES)
-        high = narrow(offsets, first + BLOCK - 1, high, stride, bags, PROBES)
-        stride = stride // PROBES
-    bag = low + tl.zeros((BLOCK,), tl.int32)
-    span = high - low + 1
-    while span > 1:
-        half = span // 2
-        bag = tl.where(tl.load(offsets + bag + half) <= position, bag + half, bag)
-        span -= half
-
+    bag, low, high = rows_of_block(offsets, first, position, bags, first_stride, BLOCK, PROBES)
     start = tl.load(offsets + bag)
     end = tl.load(offsets + bag + 1)
     if bag_slots is not None:

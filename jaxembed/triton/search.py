@@ -30,6 +30,34 @@ def narrow(
 
 
 @triton.jit
+def rows_of_block(
+    offsets: tl.tensor,
+    first: tl.tensor,
+    position: tl.tensor,
+    rows: int,
+    first_stride: int,
+    BLOCK: tl.constexpr,
+    PROBES: tl.constexpr,
+) -> tl.tuple:
+    """The row of each `position`, of `BLOCK` from `first` on; then the least and the greatest of those."""
+    # A wide search brackets the whole block in a few rounds; a binary one then places each position.
+    low = first * 0
+    high = first * 0
+    stride = first * 0 + first_stride
+    while stride > 0:
+        low = narrow(offsets, first, low, stride, rows, PROBES)
+        high = narrow(offsets, first + BLOCK - 1, high, stride, rows, PROBES)
+        stride = stride // PROBES
+    row = low + tl.zeros((BLOCK,), tl.int32)
+    span = high - low + 1
+    while span > 1:
+        half = span // 2
+        row = tl.where(tl.load(offsets + row + half) <= position, row + half, row)
+        span -= half
+    return row, low, high
+
+
+@triton.jit
 def find_cut(
     keys: tl.tensor,
     capacity: int,

@@ -17,7 +17,7 @@ from jaxembed.jagged import Jagged
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.dense import as_fill
-from jaxembed.ops.jagged.select import take_repeatedly
+from jaxembed.ops.jagged.gather import take_repeatedly
 from jaxembed.packing import Capacity
 from jaxembed.plan import Squares
 

@@ -1,5 +1,6 @@
 """Argument checks that the jagged ops share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -37,11 +38,25 @@ def check_jagged(name: str, x: Any, *layouts: str) -> None:
         raise ValueError(f"`{name}.values` has shape {x.values.shape}; reshape it to {' or '.join(layouts)}.")
 
 
+def check_list(name: str, items: Any, of: str) -> None:
+    if not isinstance(items, list | tuple) or not items:
+        raise TypeError(f"`{name}` must be a list of one or more {of}, but got {items!r:.80}.")
+
+
+def check_entry_counts(**counts: int) -> None:
+    """For lists that go together."""
+    _check_counts("entries", counts)
+
+
 def check_row_counts(**counts: int) -> None:
+    _check_counts("rows", counts)
+
+
+def _check_counts(what: str, counts: dict[str, int]) -> None:
     (first, expected), *others = counts.items()
     for name, count in others:
         if count != expected:
-            raise ValueError(f"`{name}` has {count} rows, but `{first}` has {expected}; pass equally many.")
+            raise ValueError(f"`{name}` has {count} {what}, but `{first}` has {expected}; pass equally many.")
 
 
 def check_packed_alike(name: str, x: Jagged, other_name: str, other: Jagged) -> None:
@@ -88,6 +103,25 @@ def as_dense(name: str, data: Any) -> jax.Array:
     return jnp.asarray(array)
 
 
+def as_weights(data: Any, capacity: int) -> jax.Array:
+    """A number, or an array of any shape, for each of `capacity` values."""
+    weights = as_dense("weights", data)
+    check_shape("weights", weights, capacity, *weights.shape[1:])
+    return weights
+
+
+def check_joinable(values: Sequence[jax.Array]) -> None:
+    """Checks the values of the `parts` of a concatenation."""
+    for at, part in enumerate(values):
+        check_shape(f"parts[{at}].values", part, "capacity", *values[0].shape[1:])
+    dtypes = [part.dtype for part in values]
+    joint = jnp.result_type(*dtypes)
+    if joint.kind in "iu" and not all(np.can_cast(dtype, joint) for dtype in dtypes):
+        raise TypeError(
+            f"Joining {' with '.join(map(str, dtypes))} would wrap some values; cast the parts to one dtype."
+        )
+
+
 def as_floats(**arrays: Any) -> list[jax.Array]:
     """The arrays, promoted to one floating-point type."""
     for name, array in arrays.items():
@@ -113,6 +147,22 @@ def as_lengths(name: str, data: Any) -> Any:
         return jnp.maximum(packing.narrow_ids(lengths), 0)
     packing.check_lengths(np.asarray(lengths), name=name)
     return np.asarray(lengths, np.int64)
+
+
+def as_rows(name: str, data: Any, count: int, what: str = "rows") -> Any:
+    """Checked NumPy numbers below `count`; or traced ones, with -1 for those out of range."""
+    indices = packing.as_indices(name, data)
+    if packing.is_traced(indices):
+        indices = packing.narrow_ids(indices)
+        return jnp.where((indices >= 0) & (indices < count), indices, -1)
+    indices = np.asarray(indices)
+    if (outside := (indices < 0) | (indices >= count)).any():
+        at = outside.argmax()
+        raise ValueError(
+            f"`{name}[{at}]` is {indices[at]}, but there are {count} {what}; "
+            "pass numbers from 0 up, below that."
+        )
+    return indices.astype(np.int32)
 
 
 def as_offsets(name: str, data: Any) -> Any:

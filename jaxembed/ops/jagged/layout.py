@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
-from jaxembed.jagged import Jagged
+from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops import varying
 from jaxembed.packing import MAX_VALUES, Capacity
 
@@ -22,6 +22,11 @@ def packed(values: jax.Array, offsets: Any, *sources: Jagged, lost: Any = False)
     if packing.is_traced(lost):
         offsets = offsets.at[-1].max(jnp.where(lost, jnp.int32(len(values) + 1), 0))
     return Jagged.tree_unflatten(None, (values, offsets))
+
+
+def keyed(keys: tuple[str, ...], x: Jagged) -> KeyedJagged:
+    """A `KeyedJagged` that is not checked."""
+    return KeyedJagged.tree_unflatten(keys, (x.values, x.offsets))
 
 
 def operands[T](*arrays: T) -> tuple[T, ...]:

@@ -1,19 +1,16 @@
 """Choosing rows, choosing parts of rows, and joining them."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import implementations, packing
+from jaxembed import packing
 from jaxembed.jagged import Jagged, KeyedJagged
-from jaxembed.ops import update
 from jaxembed.ops.jagged import checks, layout
+from jaxembed.ops.jagged.gather import choose_rows, sources
 from jaxembed.packing import Capacity
-from jaxembed.plan import Entries
 
 
 def jagged_index_select(
@@ -24,14 +21,17 @@ def jagged_index_select(
     Args:
       x: values of any shape and dtype.
       indices: row numbers. One that is out of range is an error; under `jit`, it gives an empty row.
-      capacity: of the result. Required under `jit`, where `offsets[-1] > capacity` reports an overflow.
-      implementation: of the gradient, "xla" or "triton"; None picks the fastest that can run.
+      capacity: of the result. Under `jit`, `offsets[-1] > capacity` reports an overflow, and it is required
+        unless `indices` is a constant with no repeats.
+      implementation: "xla" or "triton"; None picks the fastest that can run. It is that of the gradient,
+        and of the copy where each value is one integer or one float of up to 32 bits.
 
     >>> jagged_index_select(Jagged.from_lists([[1, 2], [], [3]]), [2, 0, 2]).to_lists()
     [[3], [1, 2], [3]]
     """
     checks.check_jagged("x", x)
-    return _select_rows(x, _as_rows(indices, checks.row_count(x)), capacity, implementation)
+    chosen = choose_rows(x, checks.as_rows("indices", indices, checks.row_count(x)), capacity)
+    return layout.packed(chosen.copy(x.values, implementation), chosen.offsets, x)
 
 
 def keyed_jagged_index_select_dim1(
@@ -53,12 +53,12 @@ def keyed_jagged_index_select_dim1(
     """
     if not isinstance(x, KeyedJagged):
         raise TypeError(f"`x` must be a KeyedJagged, but got {type(x).__name__}; see jagged_index_select.")
-    ids, samples = layout.packed(x.values, x.offsets), _as_rows(indices, x.batch_size)
+    ids, samples = layout.packed(x.values, x.offsets), checks.as_rows("indices", indices, x.batch_size)
     checks.check_jagged("x", ids)
     rows = np.arange(len(x.keys))[:, None] * x.batch_size + samples
     rows = layout.namespace(samples).where(samples < 0, -1, rows).ravel()
-    chosen = _select_rows(ids, rows, capacity, implementation)
-    result = KeyedJagged.tree_unflatten(x.keys, (chosen.values, chosen.offsets))
+    chosen = choose_rows(ids, rows, capacity)
+    result = layout.keyed(x.keys, layout.packed(chosen.copy(x.values, implementation), chosen.offsets, ids))
     if weights is None:
         return result
     if isinstance(weights, KeyedJagged) and weights.keys != x.keys:
@@ -70,10 +70,7 @@ def keyed_jagged_index_select_dim1(
             "x", ids, "weights", Jagged.tree_unflatten(None, (weights.values, weights.offsets))
         )
         weights = weights.values
-    weights = checks.as_dense("weights", weights)
-    checks.check_shape("weights", weights, x.capacity, *weights.shape[1:])
-    chosen = _select_rows(layout.packed(weights, x.offsets), rows, chosen.capacity, implementation)
-    return result, chosen.values
+    return result, chosen.copy(checks.as_weights(weights, x.capacity), implementation)
 
 
 def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capacity = None) -> Jagged:
@@ -101,7 +98,7 @@ def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capa
     start = xp.clip(xp.where(start < 0, start + lengths, start), 0, lengths)
     enough = min(x.capacity, limit * len(lengths))
     offsets, size = layout.lay_out(xp.minimum(lengths - start, limit), capacity, enough)
-    return layout.packed(layout.take(x.values, *_sources(x.offsets[:-1] + start, offsets, size)), offsets, x)
+    return layout.packed(layout.take(x.values, *sources(x.offsets[:-1] + start, offsets, size)), offsets, x)
 
 
 def jagged_1d_to_truncated_values(x: Jagged, max_length: int, capacity: Capacity = None) -> Jagged:
@@ -153,19 +150,12 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
     >>> jagged_concatenate([a, b], axis=1).to_lists()
     [[1, 2, 3], [4]]
     """
-    if not isinstance(parts, list | tuple) or not parts:
-        raise TypeError(f"`parts` must be a list of one or more Jagged, but got {parts!r:.80}.")
+    checks.check_list("parts", parts, "Jagged")
     if axis not in (0, 1):
         raise ValueError(f"`axis` must be 0 to join batches or 1 to join rows, but got {axis!r}.")
     for at, part in enumerate(parts):
         checks.check_jagged(f"parts[{at}]", part)
-        checks.check_shape(f"parts[{at}].values", part.values, "capacity", *parts[0].values.shape[1:])
-    dtypes = [part.values.dtype for part in parts]
-    joint = jnp.result_type(*dtypes)
-    if joint.kind in "iu" and not all(np.can_cast(dtype, joint) for dtype in dtypes):
-        raise TypeError(
-            f"Joining {' with '.join(map(str, dtypes))} would wrap some values; cast the parts to one dtype."
-        )
+    checks.check_joinable([part.values for part in parts])
     if axis == 1:
         checks.check_row_counts(**{f"parts[{at}]": checks.row_count(part) for at, part in enumerate(parts)})
     xp = layout.namespace(*(part.offsets for part in parts))
@@ -173,7 +163,7 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
     firsts = packing.offsets_of([part.capacity for part in parts]).tolist()
     pieces, size = layout.lay_out(join([layout.lengths_of(part) for part in parts]), capacity, firsts[-1])
     starts = join([xp.asarray(part.offsets)[:-1] + first for part, first in zip(parts, firsts, strict=False)])
-    values = layout.take(jnp.concatenate([part.values for part in parts]), *_sources(starts, pieces, size))
+    values = layout.take(jnp.concatenate([part.values for part in parts]), *sources(starts, pieces, size))
     return layout.packed(values, pieces[:: len(parts) if axis else 1], *parts)
 
 
@@ -188,73 +178,3 @@ def dense_jagged_cat_jagged_out(dense: Any, x: Jagged, capacity: Capacity = None
     checks.check_shape("dense", dense, checks.row_count(x), *x.values.shape[1:])
     first = Jagged.tree_unflatten(None, (dense, np.arange(len(dense) + 1, dtype=np.int32)))
     return jagged_concatenate([first, x], 1, capacity)
-
-
-def _as_rows(indices: Any, count: int) -> Any:
-    """Checked NumPy row numbers; or traced ones, with -1 for those out of range."""
-    indices = packing.as_indices("indices", indices)
-    if packing.is_traced(indices):
-        indices = packing.narrow_ids(indices)
-        return jnp.where((indices >= 0) & (indices < count), indices, -1)
-    indices = np.asarray(indices)
-    if (outside := (indices < 0) | (indices >= count)).any():
-        at = outside.argmax()
-        raise ValueError(
-            f"`indices[{at}]` is {indices[at]}, but there are {count} rows; "
-            "pass numbers from 0 up, below that."
-        )
-    return indices.astype(np.int32)
-
-
-def _select_rows(x: Jagged, rows: Any, capacity: Capacity, implementation: str | None) -> Jagged:
-    lengths = layout.lengths_of(x)
-    traced = packing.is_traced(lengths, rows)
-    offsets, size = layout.lay_out(
-        layout.take(jnp.asarray(lengths), rows) if traced else lengths[rows], capacity
-    )
-    sources, live = _sources(layout.take(jnp.asarray(x.offsets), rows), offsets, size)
-    return layout.packed(take_repeatedly(x.values, sources, live, implementation), offsets, x)
-
-
-@jax.jit(static_argnums=2)
-def _sources(starts: jax.Array, offsets: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
-    """For a result whose rows are copied from `starts`: where each value comes from, and whether it does."""
-    row, along, inside = layout.locate(offsets, capacity)
-    return layout.take(starts, row) + along, inside
-
-
-def take_repeatedly(
-    values: jax.Array, positions: jax.Array, live: jax.Array, implementation: str | None
-) -> jax.Array:
-    """`layout.take` for positions that repeat. Their gradients are added in float32, in a fixed order."""
-    implementations.check_name(implementation)
-    if values.size == 0 or not jnp.issubdtype(values.dtype, jnp.floating) or values.dtype.itemsize > 4:
-        return layout.take(values, positions, live)
-    keys = jnp.where(live & (positions >= 0), jnp.minimum(positions, len(values)), len(values))
-    rows = _take(
-        len(values), implementation, *layout.operands(layout.as_matrix(values), keys.astype(jnp.int32))
-    )
-    return rows.reshape(len(keys), *values.shape[1:])
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _take(count: int, implementation: str | None, values: jax.Array, keys: jax.Array) -> jax.Array:
-    return layout.take(values, keys)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _add_up(count: int, implementation: str | None, values: jax.Array, keys: jax.Array) -> jax.Array:
-    keys, places = layout.operands(keys, jnp.arange(len(keys), dtype=jnp.int32))
-    entries = update.sort_entries(Entries(keys, places, None))
-    gradient = update.RowGradient(entries, values.ravel(), values.shape[1], 0, (count, values.shape[1]))
-    return layout.operands(update.densify(gradient, implementation).astype(values.dtype), values)[0]
-
-
-_take.defvjp(
-    lambda *arguments: (_take(*arguments), arguments[-1]),
-    lambda count, name, keys, given: (_add_up(count, name, given, keys), None),
-)
-_add_up.defvjp(
-    lambda *arguments: (_add_up(*arguments), arguments[-1]),
-    lambda count, name, keys, given: (_take(count, name, given, keys), None),
-)

@@ -1,0 +1,127 @@
+"""Copying values and whole rows that may be chosen more than once, so that their gradients add."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import implementations, packing
+from jaxembed.jagged import Jagged
+from jaxembed.ops import update
+from jaxembed.ops.dispatch import op
+from jaxembed.ops.jagged import layout
+from jaxembed.packing import Capacity
+from jaxembed.plan import Entries
+
+
+class Selection(NamedTuple):
+    """The rows of a result, and where in another buffer each is copied from."""
+
+    starts: jax.Array  # in that buffer
+    offsets: jax.Array  # of the result, from 0
+    capacity: int
+
+    def copy(self, values: jax.Array, implementation: str | None) -> jax.Array:
+        """The values of the result. Only single numbers have a kernel; XLA is good at wider values."""
+        implementations.check_name(implementation)
+        shape = (self.capacity, *values.shape[1:])
+        if layout.is_empty(self.offsets, values.size, self.capacity):
+            return jnp.zeros(shape, values.dtype)
+        if values.size > len(values) or not (values.dtype.kind in "iu" or values.dtype in packing.FLOATS):
+            positions, live = sources(*self)
+            return take_repeatedly(values, positions, live, implementation)
+        arrays = layout.operands(values.ravel(), self.starts, self.offsets)
+        return _copy(len(values), self.capacity, implementation, *arrays).reshape(shape)
+
+
+def choose_rows(x: Jagged, rows: Any, capacity: Capacity, *, distinct: bool = False) -> Selection:
+    """Plans a copy of `rows`, of which -1 is an empty one.
+
+    Under `jit`, the capacity of `x` is the default if no row is seen to repeat, or they are `distinct`.
+    """
+    lengths = layout.lengths_of(x)
+    if not packing.is_traced(rows):
+        distinct = not (np.bincount(rows[rows >= 0]) > 1).any()
+    if packing.is_traced(lengths, rows):
+        lengths = layout.take(jnp.asarray(lengths), rows)
+    else:
+        lengths = np.append(lengths, 0)[rows]
+    offsets, size = layout.lay_out(lengths, capacity, x.capacity if distinct else None)
+    return Selection(layout.take(jnp.asarray(x.offsets), rows), offsets, size)
+
+
+@jax.jit(static_argnums=2)
+def sources(starts: jax.Array, offsets: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
+    """For a result whose rows are copied from `starts`: where each value comes from, and whether it does."""
+    row, along, inside = layout.locate(offsets, capacity)
+    return layout.take(starts, row) + along, inside
+
+
+@op("jagged.gather")
+def copy_rows(values: jax.Array, starts: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.Array:
+    return layout.take(values, *sources(starts, offsets, capacity))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _copy(
+    count: int,
+    capacity: int,
+    implementation: str | None,
+    values: jax.Array,
+    starts: jax.Array,
+    offsets: jax.Array,
+) -> jax.Array:
+    return copy_rows(values, starts, offsets, capacity=capacity, implementation=implementation)
+
+
+def _copy_backward(
+    count: int, capacity: int, implementation: str | None, saved: Any, given: jax.Array
+) -> Any:
+    positions, live = sources(*saved, capacity)
+    keys = _keys(positions, live, count)
+    return _add_up(count, implementation, *layout.operands(given[:, None], keys)).ravel(), None, None
+
+
+_copy.defvjp(lambda *arguments: (_copy(*arguments), arguments[-2:]), _copy_backward)
+
+
+def _keys(positions: jax.Array, live: Any, count: int) -> jax.Array:
+    """The positions, with `count` for those that give zeros."""
+    return jnp.where(live & (positions >= 0), jnp.minimum(positions, count), count).astype(jnp.int32)
+
+
+def take_repeatedly(
+    values: jax.Array, positions: jax.Array, live: Any, implementation: str | None
+) -> jax.Array:
+    """`layout.take` for positions that repeat. Their gradients are added in float32, in a fixed order."""
+    implementations.check_name(implementation)
+    if values.size == 0 or not jnp.issubdtype(values.dtype, jnp.floating) or values.dtype.itemsize > 4:
+        return layout.take(values, positions, live)
+    keys = _keys(positions, live, len(values))
+    rows = _take(len(values), implementation, *layout.operands(layout.as_matrix(values), keys))
+    return rows.reshape(len(keys), *values.shape[1:])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _take(count: int, implementation: str | None, values: jax.Array, keys: jax.Array) -> jax.Array:
+    return layout.take(values, keys)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _add_up(count: int, implementation: str | None, values: jax.Array, keys: jax.Array) -> jax.Array:
+    keys, places = layout.operands(keys, jnp.arange(len(keys), dtype=jnp.int32))
+    entries = update.sort_entries(Entries(keys, places, None))
+    gradient = update.RowGradient(entries, values.ravel(), values.shape[1], 0, (count, values.shape[1]))
+    return layout.operands(update.densify(gradient, implementation).astype(values.dtype), values)[0]
+
+
+_take.defvjp(
+    lambda *arguments: (_take(*arguments), arguments[-1]),
+    lambda count, name, keys, given: (_add_up(count, name, given, keys), None),
+)
+_add_up.defvjp(
+    lambda *arguments: (_add_up(*arguments), arguments[-1]),
+    lambda count, name, keys, given: (_take(count, name, given, keys), None),
+)

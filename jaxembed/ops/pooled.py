@@ -1,0 +1,104 @@
+"""Rearranging the columns of pooled embeddings, and bringing them to one device."""
+
+import collections
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxembed import packing
+from jaxembed.keyed_array import KeyedArray, as_columns, check_same_rows
+from jaxembed.ops.jagged import checks, layout
+
+
+def permute_pooled_embs(pooled: Any, dims: Sequence[int], permute: Sequence[int]) -> jax.Array:
+    """Block `i` of the result's columns is block `permute[i]` of `pooled`.
+
+    Args:
+      pooled: `[..., sum(dims)]`.
+      dims: the width of each block, known while tracing.
+      permute: block numbers, known while tracing. Blocks may be left out, or repeat; their gradients then add
+        in float32.
+
+    >>> permute_pooled_embs([[1, 2, 3]], [2, 1], [1, 0, 1]).tolist()
+    [[3, 1, 2, 3]]
+    """
+    dims = packing.as_sizes("dims", dims)
+    order = checks.as_rows("permute", packing.as_sizes("permute", permute), len(dims), "blocks").tolist()
+    pooled = as_columns("pooled", pooled, sum(dims))
+    if not order:
+        return pooled[..., :0]
+    return _regroup(dict(enumerate(lax.split(pooled, dims, pooled.ndim - 1))), [order])[0]
+
+
+def regroup_keyed_tensor(arrays: Sequence[KeyedArray], groups: Sequence[Sequence[str]]) -> list[jax.Array]:
+    """For each group, the columns of its keys side by side, from whichever array has them.
+
+    Args:
+      arrays: of one batch size, with no key in common.
+      groups: lists of keys. Keys may be left out, or repeat; their gradients then add in float32.
+
+    >>> sparse, dense = KeyedArray(["user", "item"], [[1, 2, 3]], [2, 1]), KeyedArray(["age"], [[4]], [1])
+    >>> [x.tolist() for x in regroup_keyed_tensor([sparse, dense], [["age", "user"], ["item", "age"]])]
+    [[[4, 1, 2]], [[3, 4]]]
+    """
+    checks.check_list("arrays", arrays, "KeyedArray")
+    for at, x in enumerate(arrays):
+        if not isinstance(x, KeyedArray):
+            raise TypeError(
+                f"`arrays[{at}]` must be a KeyedArray, but got {type(x).__name__}; name its columns with "
+                "tables.by_feature(pooled) or KeyedArray(keys, values, dims)."
+            )
+    check_same_rows({f"arrays[{at}].values": x.values for at, x in enumerate(arrays)})
+    keys = packing.as_keys("arrays", [key for x in arrays for key in x.keys])
+    checks.check_list("groups", groups, "lists of keys")
+    for at, group in enumerate(groups):
+        checks.check_list(f"groups[{at}]", group, "keys")
+    packing.find_keys((key for group in groups for key in group), keys)
+    return _regroup({key: block for x in arrays for key, block in x.to_dict().items()}, groups)
+
+
+def _regroup[K: Hashable](blocks: Mapping[K, jax.Array], groups: Sequence[Sequence[K]]) -> list[jax.Array]:
+    uses = collections.Counter(key for group in groups for key in group)
+    # Widening a block and narrowing each use of it changes no value, and puts the gradient's sum in float32.
+    shared = {key: _widened(blocks[key]) if times > 1 else blocks[key] for key, times in uses.items()}
+    return [jnp.concatenate([shared[key].astype(blocks[key].dtype) for key in group], -1) for group in groups]
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(layout.wide(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+def merge_pooled_embeddings(arrays: Sequence[Any], device: Any, axis: int = 1) -> jax.Array:
+    """Moves arrays to one device, and concatenates them there.
+
+    Args:
+      arrays: on any devices. A jitted function cannot take arrays from different ones, so call this outside.
+      device: a device, or a sharding.
+      axis: along which to join them.
+
+    >>> merge_pooled_embeddings([[[1, 2]], [[3]]], jax.devices()[0]).tolist()
+    [[1, 2, 3]]
+    """
+    return jnp.concatenate(_on_one_device(arrays, device), axis)
+
+
+def sum_reduce_to_one(arrays: Sequence[Any], device: Any) -> jax.Array:
+    """Moves arrays of one shape as `merge_pooled_embeddings` does, and adds them in order, floats in float32.
+
+    >>> sum_reduce_to_one([[1.0, 2.0], [3.0, 4.0]], jax.devices()[0]).tolist()
+    [4.0, 6.0]
+    """
+    first, *others = moved = _on_one_device(arrays, device)
+    for at, x in enumerate(moved):
+        checks.check_shape(f"arrays[{at}]", x, *first.shape)
+    return sum(map(_widened, others), _widened(first)).astype(jnp.result_type(*moved))
+
+
+def _on_one_device(arrays: Sequence[Any], device: Any) -> list[jax.Array]:
+    checks.check_list("arrays", arrays, "arrays")
+    if not isinstance(device, jax.Device | jax.sharding.Sharding):
+        raise TypeError(f"`device` must be a device or a sharding, such as jax.devices()[0], but got {device!r}.")
+    return jax.device_put([as_columns(f"arrays[{at}]", x) for at, x in enumerate(arrays)], device)

@@ -1,0 +1,1 @@
+"""Ops that route ids: between features, samples and shards."""

@@ -1,0 +1,153 @@
+"""Sending each id to the shard that holds its row."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import implementations, packing
+from jaxembed.ops.dispatch import op
+from jaxembed.ops.inputs import feature_edges
+from jaxembed.ops.jagged import checks, layout
+from jaxembed.ops.segments import sort_with_order
+from jaxembed.ops.sparse.lengths import from_lengths, reporting_overflow
+from jaxembed.ops.sparse.routing import Routing, as_routing
+
+
+class Bucketized(NamedTuple):
+    """All but `lengths` have the capacity of the given ids, and zeros for padding."""
+
+    lengths: jax.Array  # flat, ordered by bucket, feature, sample
+    indices: jax.Array  # in that order, and within a bag in the given one
+    weights: jax.Array | None
+    positions: jax.Array | None  # for each new id, how far along its given bag it was
+    unbucketize_permute: jax.Array | None  # for each given id, its place among the new
+    buckets: jax.Array | None  # for each given id
+
+
+def block_bucketize_sparse_features(
+    lengths: Any,
+    indices: Any,
+    block_sizes: Any,
+    num_buckets: int,
+    weights: Any = None,
+    *,
+    batch_sizes: Any = None,
+    total_num_blocks: Any = None,
+    boundaries: Any = None,
+    keep_ids: Any = False,
+    return_positions: bool = False,
+    return_permute: bool = False,
+    return_buckets: bool = False,
+    implementation: str | None = None,
+) -> Bucketized:
+    """Splits every bag among `num_buckets` shards of its table's rows, and renumbers the ids within each.
+
+    A table is `n` blocks of `s` rows, and each bucket holds `k = n // num_buckets` blocks in a row. An id
+    below `s * n` goes to bucket `id // (s * k)`, as `id % (s * k)`. Any other, so every id if `s` is 0, goes
+    to bucket `id % n // k`, as `id // n`. That may be a real row, so repair ids past their table first.
+    Negative ids are read as unsigned, as in FBGEMM.
+
+    Args:
+      lengths: of every feature's bags in turn, flat or as `[features, batch]`.
+      indices: the ids, and then any padding.
+      block_sizes: `s`, for each feature.
+      num_buckets: how many shards there are.
+      weights: one for each id, of any shape. The result is differentiable in them.
+      batch_sizes: how many bags each feature has, if not equally many. Bags after those must be empty.
+      total_num_blocks: `n`, for each feature: a multiple of `num_buckets`, which is the default.
+      boundaries: `[features, num_buckets + 1]` rising ids, for uneven shards. An id goes to the interval that
+        holds it, less that interval's start; if none does, to bucket `id % num_buckets`, as
+        `id // num_buckets`. Where `s` is 0, it is `id % n * last boundary // n` that chooses the bucket,
+        and the new id is `id // n`.
+      keep_ids: leaves the ids as they are. One flag for all features, or one for each.
+      return_positions: fills in `positions`.
+      return_permute: fills in `unbucketize_permute`.
+      return_buckets: fills in `buckets`.
+      implementation: "xla" or "triton"; None picks the fastest that can run.
+
+    Returns:
+      A named tuple of `lengths`, `indices`, `weights`, `positions`, `unbucketize_permute` and `buckets`,
+      with None for those not asked for. If `rows` has an embedding for each new id,
+      `rows[unbucketize_permute]` has them in the order of the given ids.
+
+    >>> result = block_bucketize_sparse_features([3, 1], [7, 1, 5, 2], [5], 2, return_permute=True)
+    >>> result.lengths.tolist(), result.indices.tolist(), result.unbucketize_permute.tolist()
+    ([1, 1, 2, 0], [1, 2, 2, 0], [2, 0, 3, 1])
+    """
+    implementations.check_name(implementation)
+    lengths = packing.as_array("lengths", lengths)
+    flat = layout.namespace(lengths).asarray(lengths).ravel() if lengths.ndim == 2 else lengths
+    x = from_lengths("indices", indices, checks.as_lengths("lengths", flat))
+    packing.check_index_vector("indices", x.values)
+    ids = x.values if x.values.dtype.itemsize >= 4 else x.values.astype(jnp.int32)
+    count, bags = packing.whole_number("num_buckets", num_buckets, 1), len(flat)
+    if count * max(bags, 1) > packing.MAX_VALUES:
+        raise ValueError(
+            f"`num_buckets` is {count:,}, which for {bags:,} bags makes more than {packing.MAX_VALUES:,} "
+            "lengths; use fewer buckets or smaller batches."
+        )
+    routing = as_routing(ids.dtype, count, block_sizes, total_num_blocks, boundaries, keep_ids)
+    features = len(routing.block_sizes)
+    if (batch_sizes is None and bags % features) or (lengths.ndim == 2 and len(lengths) != features):
+        raise ValueError(
+            f"`lengths` has shape {lengths.shape}, but `block_sizes` has {features} features. Give each "
+            "feature equally many bags, or pass flat lengths and `batch_sizes`."
+        )
+    edges = feature_edges(features, bags, batch_sizes)
+    flags = {"positions": return_positions, "permute": return_permute, "buckets": return_buckets}
+    wanted = tuple(packing.as_flag(f"return_{name}", flag) for name, flag in flags.items())
+    weights = None if weights is None else checks.as_weights(weights, len(ids))
+    result = _bucketize(ids, x.offsets, edges, routing, weights, count, wanted, implementation)
+    return result._replace(lengths=reporting_overflow(result.lengths, x, len(ids)))
+
+
+@jax.jit(static_argnums=(5, 6, 7))
+def _bucketize(
+    ids: jax.Array,
+    offsets: jax.Array,
+    edges: jax.Array,
+    routing: Routing,
+    weights: jax.Array | None,
+    count: int,
+    wanted: tuple[bool, bool, bool],
+    implementation: str | None,
+) -> Bucketized:
+    with_positions, with_permute, with_buckets = wanted
+    offsets = jnp.minimum(offsets, len(ids))
+    feature, _, live = layout.locate(offsets[edges].at[-1].set(offsets[-1]), len(ids))
+    buckets, ids = routing.route(ids, feature, count)
+    ids = layout.where(live, ids)
+    if layout.is_empty(offsets, len(ids)):
+        lengths = jnp.zeros(count * (len(offsets) - 1), jnp.int32)
+        order = places = jnp.zeros(len(ids), jnp.int32)
+    else:
+        keys = layout.where(live, buckets, count).astype(np.uint8 if count < 256 else np.int32)
+        lengths, ids, order, places = partition(
+            ids, keys, offsets, count=count, with_places=with_permute, implementation=implementation
+        )
+    return Bucketized(
+        lengths,
+        ids,
+        None if weights is None else layout.take(weights, order, live),
+        layout.take(layout.locate(offsets, len(ids)).along, order, live) if with_positions else None,
+        layout.where(live, places) if with_permute else None,
+        layout.where(live, buckets) if with_buckets else None,
+    )
+
+
+@op("partition")
+def partition(
+    ids: jax.Array, buckets: jax.Array, offsets: jax.Array, *, count: int, with_places: bool
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+    """Sorts ids stably by bucket. Padding has the bucket `count`, and `offsets` rise from 0 within the ids.
+
+    Returns:
+      The length of each bag in each bucket, the sorted ids, where each came from, and where each went.
+    """
+    bags, order = len(offsets) - 1, sort_with_order(buckets)[1]
+    bag = layout.locate(offsets, len(ids)).row
+    lengths = jnp.zeros((count, bags), jnp.int32).at[buckets.astype(jnp.int32), bag].add(1, mode="drop")
+    position = jnp.arange(len(ids), dtype=jnp.int32)
+    return lengths.ravel(), ids[order], order, position.at[order].set(position) if with_places else None

@@ -1,0 +1,115 @@
+"""Rows given as FBGEMM gives them, by lengths and values, and ops that work along such rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import packing
+from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.ops.jagged import checks, layout
+from jaxembed.ops.jagged.dense import jagged_to_padded_dense
+from jaxembed.ops.jagged.reduce import jagged_sum
+
+
+def offsets_range(offsets: Any, range_size: int) -> jax.Array:
+    """How far each of `range_size` positions is from the start of its row. From lengths, see `repeat_arange`.
+
+    Args:
+      offsets: where the rows start, with no closing entry. Positions before the first give 0.
+      range_size: where the last row ends.
+
+    >>> offsets_range([0, 3, 3], 5).tolist()
+    [0, 1, 2, 0, 1]
+    """
+    size = packing.choose_capacity(packing.whole_number("range_size", range_size, 0), None)
+    offsets = packing.as_indices("offsets", offsets)
+    if len(offsets):
+        offsets = checks.as_offsets("offsets", offsets)
+        if not packing.is_traced(offsets) and offsets[-1] > size:
+            raise ValueError(
+                f"`offsets` ends at {offsets[-1]}, but `range_size` is {size}; pass at least that."
+            )
+    _, along, inside = layout.locate(jnp.append(jnp.asarray(offsets, jnp.int32), jnp.int32(size)), size)
+    return layout.where(inside, along)
+
+
+def segment_sum_csr(
+    batch_size: int, csr_seg: Any, values: Any, *, implementation: str | None = None
+) -> jax.Array:
+    """`jagged_sum` of the rows `values[batch_size * csr_seg[i] : batch_size * csr_seg[i + 1]]`.
+
+    With the flat lengths of some features as `values`, it counts the ids of each group of features.
+
+    >>> segment_sum_csr(2, [0, 1, 3], [0, 1, 2, 3, 4, 5]).tolist()
+    [1, 14]
+    """
+    batch, values = packing.whole_number("batch_size", batch_size, 0), as_values("values", values)
+    segments = checks.as_offsets("csr_seg", csr_seg)
+    if not packing.is_traced(segments) and int(segments[-1]) * batch > len(values):
+        raise ValueError(
+            f"`csr_seg` ends at {segments[-1]}, which times a `batch_size` of {batch} is past the "
+            f"{len(values)} `values`; it counts batches, not values."
+        )
+    offsets = segments.clip(0, len(values) // max(batch, 1)) * min(batch, len(values))
+    return jagged_sum(layout.packed(values, offsets), implementation=implementation)
+
+
+def pack_segments(
+    values: Any,
+    lengths: Any,
+    max_length: int,
+    padding_value: Any = 0,
+    *,
+    return_presence_mask: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """`jagged_to_padded_dense` for rows given by their lengths.
+
+    Returns:
+      `[rows, max_length, ...]`; with `return_presence_mask`, a pair of that and `[rows, max_length]`
+      booleans that are false for padding.
+
+    >>> packed, present = pack_segments([1, 2, 3, 4], [3, 1], 2, return_presence_mask=True)
+    >>> packed.tolist(), present.tolist()
+    ([[1, 2], [4, 0]], [[True, True], [True, False]])
+    """
+    x = from_lengths("values", values, checks.as_lengths("lengths", lengths))
+    packed = jagged_to_padded_dense(x, max_length, padding_value, implementation=implementation)
+    if not packing.as_flag("return_presence_mask", return_presence_mask):
+        return packed
+    return packed, jnp.arange(max_length) < layout.lengths_of(x)[:, None]
+
+
+def as_values(name: str, data: Any) -> jax.Array:
+    if isinstance(data, Jagged | KeyedJagged):
+        raise TypeError(f"`{name}` must be an array, but got a {type(data).__name__}; pass its .values.")
+    values = checks.as_dense(name, data)
+    if values.ndim == 0:
+        raise ValueError(f"`{name}` is a scalar; pass the values of all rows, one after another.")
+    packing.choose_capacity(len(values), None)
+    return values
+
+
+def from_lengths(name: str, data: Any, lengths: Any) -> Jagged:
+    """The rows of the argument `name`, given lengths from `checks.as_lengths`."""
+    values = as_values(name, data)
+    if packing.is_traced(lengths):
+        return layout.packed(values, layout.lay_out(lengths, len(values))[0])
+    if lengths.sum() > len(values):
+        raise ValueError(
+            f"`lengths` add up to {lengths.sum()}, but `{name}` holds {len(values)}. Pass them all, or if "
+            "they were cut off by an overflow, make them with a larger `capacity`."
+        )
+    # The offsets stay in NumPy, so that they can still be read under jit.
+    return Jagged.tree_unflatten(None, (values, packing.offsets_of(lengths).astype(np.int32)))
+
+
+def reporting_overflow(lengths: Any, source: Jagged, capacity: int) -> jax.Array:
+    """The lengths of a result, made to add up to more than its capacity if `source` had lost values."""
+    lengths = jnp.asarray(lengths, jnp.int32)
+    if lengths.size == 0 or not packing.is_traced(source.offsets):
+        return lengths
+    is_last = (jnp.arange(lengths.size) == lengths.size - 1).reshape(lengths.shape)
+    return jnp.where(is_last & (source.offsets[-1] > source.capacity), capacity + 1, lengths)

@@ -1,0 +1,100 @@
+"""Which bucket an id belongs to, and what it is called there."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed import packing
+from jaxembed.ops.jagged import checks
+
+
+class Routing(NamedTuple):
+    """The arguments of `block_bucketize_sparse_features` with an entry per feature. Numbers are unsigned."""
+
+    block_sizes: jax.Array
+    total_num_blocks: jax.Array | None
+    boundaries: jax.Array | None
+    keep_ids: jax.Array
+
+    def route(self, given: jax.Array, feature: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        """Each id's bucket, as an int32 below `count` whatever the arguments hold, and its new id."""
+        ids, size = given.astype(self.block_sizes.dtype), self.block_sizes[feature]
+        blocks: Any = count  # dividing by a constant is far cheaper
+        per_bucket: Any = 1
+        if self.total_num_blocks is not None:
+            per_bucket = jnp.maximum(self.total_num_blocks // count, 1)[feature]
+            blocks = per_bucket * count
+        if self.boundaries is None:
+            block = ids // jnp.maximum(size, 1)  # `size * blocks` might wrap
+            inside = (size > 0) & (block < blocks)
+            bucket = jnp.where(inside, block, ids % blocks) // per_bucket
+            new = jnp.where(inside, ids - bucket * per_bucket * size, ids // blocks)
+        else:
+            block, (step, rest) = ids % blocks, divmod(self.boundaries[feature, -1], blocks)
+            probe = jnp.where(
+                size > 0, ids, block * step + block * rest // blocks
+            )  # split, so as not to wrap
+            interval = _last_at_most(self.boundaries, feature, probe)
+            start = self.boundaries[feature, interval]
+            inside = (start <= probe) & (interval < count)
+            bucket = jnp.where(inside, interval, (probe % count).astype(jnp.int32))
+            new = jnp.where(size > 0, jnp.where(inside, ids - start, ids // count), ids // blocks)
+        return bucket.astype(jnp.int32), jnp.where(self.keep_ids[feature], given, new.astype(given.dtype))
+
+
+def _last_at_most(table: jax.Array, row: jax.Array, target: jax.Array) -> jax.Array:
+    """For each target, the last column of its row of `table` that is not above it; else 0."""
+    last, column = table.shape[1] - 1, jnp.zeros(len(row), jnp.int32)
+    for bit in reversed(range(last.bit_length())):
+        probe = jnp.minimum(column + (1 << bit), last)
+        column = jnp.where(table[row, probe] <= target, probe, column)
+    return column
+
+
+def as_routing(
+    dtype: Any, count: int, block_sizes: Any, total_num_blocks: Any, boundaries: Any, keep_ids: Any
+) -> Routing:
+    """Checks the arguments, for `count` buckets and ids of `dtype`."""
+    unsigned = np.dtype(f"uint{8 * dtype.itemsize}")
+    sizes = _as_unsigned("block_sizes", block_sizes, unsigned)
+    if sizes.ndim != 1 or not sizes.size:
+        raise ValueError(f"`block_sizes` has shape {sizes.shape}; pass a list with a size for each feature.")
+    if total_num_blocks is not None:
+        total_num_blocks = blocks = _as_unsigned("total_num_blocks", total_num_blocks, unsigned)
+        checks.check_shape("total_num_blocks", blocks, len(sizes))
+        if not packing.is_traced(blocks) and (bad := (blocks == 0) | (blocks % count != 0)).any():
+            raise ValueError(
+                f"`total_num_blocks[{bad.argmax()}]` is {blocks[bad.argmax()]}; make it a positive multiple "
+                f"of `num_buckets`, which is {count}."
+            )
+    if boundaries is not None:
+        boundaries = _as_unsigned("boundaries", boundaries, unsigned)
+        checks.check_shape("boundaries", boundaries, len(sizes), count + 1)
+        if (
+            not packing.is_traced(boundaries)
+            and (bad := (boundaries[:, 1:] < boundaries[:, :-1]).any(1)).any()
+        ):
+            raise ValueError(
+                f"`boundaries[{bad.argmax()}]` is {boundaries[bad.argmax()].tolist()!r:.80}, which falls; "
+                "pass where each shard starts, and then where the last ends."
+            )
+    keep = packing.as_array("keep_ids", keep_ids)
+    if keep.ndim:
+        checks.check_shape("keep_ids", keep, len(sizes))
+    return Routing(sizes, total_num_blocks, boundaries, jnp.broadcast_to(keep != 0, sizes.shape))
+
+
+def _as_unsigned(name: str, data: Any, dtype: np.dtype) -> Any:
+    array = packing.as_array(name, data)
+    packing.check_index_vector(name, array.ravel())
+    if packing.is_traced(array):
+        return jnp.maximum(array, 0).astype(dtype)
+    array = np.asarray(array)
+    if (outside := (array < 0) | (array.astype(np.uint64) > np.iinfo(dtype).max)).any():
+        raise ValueError(
+            f"`{name}` holds {array[outside][0]}; pass numbers from 0 up that fit in {8 * dtype.itemsize} "
+            "bits, as the ids do."
+        )
+    return array.astype(dtype)
