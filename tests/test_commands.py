@@ -78,6 +78,22 @@ def test_the_quantization_benchmark_checks_and_times_its_ops(tmp_path):
     assert results["contenders"]["jaxembed"]["problems"]["dlrm, int4"]["lookup"]["wall_ms"] > 0
 
 
+def test_the_sparse_benchmark_checks_and_times_its_ops(tmp_path):
+    options = [
+        "--tiny",
+        "--workloads",
+        "zipf",
+        "--contenders",
+        "jaxembed",
+        "--output",
+        tmp_path / "results.json",
+    ]
+    table = run_python("-m", "benchmarks.sparse", *options).stdout
+    timings = json.loads((tmp_path / "results.json").read_text())["contenders"]["jaxembed"]["problems"]
+    assert list(timings) == [f"{op}, zipf" for op in ("permute", "bucketize", "select", "regroup")]
+    assert all(f"| {name} |" in table and x["wall_ms"] > 0 for name, x in timings.items())
+
+
 def test_the_next_item_example_learns_from_the_history():
     result = run_python(ROOT / "examples/next_item.py", "--steps", 100, "--json")
     # The last item alone gives the genre 60% of the time, for a hit rate of at most 0.38.

@@ -123,7 +123,10 @@ def test_arrays_move_to_one_device_and_their_gradients_move_back():
         jax.device_put(jnp.full((1, 2), n, "bfloat16"), d)
         for n, d in zip((256, 1, 1), devices[1:], strict=True)
     ]
-    merged, total = ops.merge_pooled_embeddings(arrays, devices[0], 0), ops.sum_reduce_to_one(arrays, devices[1])
+    merged, total = (
+        ops.merge_pooled_embeddings(arrays, devices[0], 0),
+        ops.sum_reduce_to_one(arrays, devices[1]),
+    )
     assert (merged.tolist(), merged.device) == ([[256, 256], [1, 1], [1, 1]], devices[0])
     assert (total.tolist(), total.dtype, total.device) == ([[258, 258]], "bfloat16", devices[1])
     for function in (ops.merge_pooled_embeddings, ops.sum_reduce_to_one):

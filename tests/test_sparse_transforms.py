@@ -129,7 +129,7 @@ MISTAKES = {
     "`arrays` has the key 'a' 2 times": lambda: ops.regroup_keyed_tensor([COLUMNS, COLUMNS], [["a"]]),
     "only their last axes may differ": lambda: je.KeyedArray.from_dict({"a": [[1]], "b": [[1], [2]]}),
     r"`arrays\[1\]` has shape \(1,\)": lambda: ops.sum_reduce_to_one([[1, 2], [3]], jax.devices()[0]),
-    "such as jax.devices": lambda: ops.merge_pooled_embeddings([[[1]]], 'cpu'),
+    "such as jax.devices": lambda: ops.merge_pooled_embeddings([[[1]]], "cpu"),
     "`positive_weight` must be above 0": lambda: calibrate(positive_weight=0),
     "must be below `upper_bound`": lambda: calibrate(lower_bound=1),
     "`bin_boundaries` does not rise": lambda: calibrate(bin_boundaries=[0.5, 0.2]),

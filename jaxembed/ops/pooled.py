@@ -100,5 +100,7 @@ def sum_reduce_to_one(arrays: Sequence[Any], device: Any) -> jax.Array:
 def _on_one_device(arrays: Sequence[Any], device: Any) -> list[jax.Array]:
     checks.check_list("arrays", arrays, "arrays")
     if not isinstance(device, jax.Device | jax.sharding.Sharding):
-        raise TypeError(f"`device` must be a device or a sharding, such as jax.devices()[0], but got {device!r}.")
+        raise TypeError(
+            f"`device` must be a device or a sharding, such as jax.devices()[0], but got {device!r}."
+        )
     return jax.device_put([as_columns(f"arrays[{at}]", x) for at, x in enumerate(arrays)], device)

@@ -118,7 +118,11 @@ class Places(NamedTuple):
 
 def locate(offsets: jax.Array, capacity: int) -> Places:
     position = jnp.arange(capacity, dtype=jnp.int32)
-    row = jnp.searchsorted(offsets[1:-1], position, side="right", method="scan_unrolled")
+    if jax.default_backend() == "cpu":  # which keeps each round of a search in memory, where a GPU fuses them
+        marks = jnp.zeros(capacity, jnp.int32).at[jnp.maximum(offsets[1:-1], 0)].add(1, mode="drop")
+        row = jnp.cumsum(marks)
+    else:
+        row = jnp.searchsorted(offsets[1:-1], position, side="right", method="scan_unrolled")
     along = position - offsets.at[row].get(mode="clip")
     return Places(row, along, (position >= offsets[0]) & (position < offsets[-1]))
 

@@ -1,0 +1,1 @@
+"""Times the sparse and pooled ops against FBGEMM_GPU. Run as `python -m benchmarks.sparse`."""
