@@ -125,7 +125,8 @@ def test_every_name_in_the_migration_tables_exists():
     ]
     names = set(
         re.findall(
-            r"`((?:optim|ops|checkpoint|nnx|linen|(?:Quantized)?Tables)\.\w+|lookup\w*)", " ".join(rows)
+            r"`((?:optim|ops|checkpoint|nnx|linen|KeyedJagged|(?:Quantized)?Tables)\.\w+|lookup\w*)",
+            " ".join(rows),
         )
     )
     assert len(names) > 30

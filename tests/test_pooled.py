@@ -112,7 +112,7 @@ def test_regrouped_gradients_add_in_float32_and_are_zero_for_unused_keys():
         return sum((y.astype("float32") * scale).sum() for y, scale in zip(groups, (1, 256, 1), strict=True))
 
     x = je.KeyedArray(["a", "b", "c"], jnp.array([[1, np.nan, 2, 3]], jnp.bfloat16), [1, 1, 2])
-    assert jax.grad(total)(x).values.tolist() == [[258, 0, 1, 1]]
+    assert jax.jit(jax.grad(total))(x).values.tolist() == [[258, 0, 1, 1]]
     assert jax.vmap(total)(jax.tree.map(lambda x: jnp.stack([x, 2 * x]), x)).tolist() == [263, 526]
     assert ops.permute_pooled_embs(x.values, x.dims, []).shape == (1, 0)
 

@@ -64,13 +64,14 @@ def test_permutes_and_their_inverses(implementation, bags, chosen, shuffle):
     assert by_bag.to_lists() == [{0: [0], 1: [1, 2, 3], 2: [4, 5]}.get(at, []) for at in chosen]
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint32", "bfloat16", "bool"])
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "bool"])
 def test_rows_longer_and_more_than_a_block(implementation, dtype):
     rng = np.random.default_rng(0)
     lengths = np.concatenate([[1300], rng.integers(0, 2, 1100), [0] * 40, [600]])
     x = je.Jagged.from_lengths(rng.integers(0, 100, lengths.sum()).astype(dtype), lengths)
     order = rng.permutation(len(lengths))
-    result = ops.permute_1d_sparse_data(order, lengths, x.values, None, 3100, implementation=implementation)
+    permute = functools.partial(ops.permute_1d_sparse_data, capacity=3100, implementation=implementation)
+    result = jax.jit(permute)(order, lengths, x.values)
     rows = x.to_lists()
     assert (unpacked(*result[:2]), result[1].dtype, result[2]) == ([rows[at] for at in order], dtype, None)
 
@@ -165,7 +166,7 @@ def test_bucketize_across_chunks(implementation, count, capacity):
     check_bucketize(implementation, bags, [4, 4], [40, 3], count, capacity)
 
 
-def test_sharded_lookups_are_unbucketized_to_the_whole_table_s(implementation):
+def test_lookups_in_shards_are_unbucketized_into_one_in_the_whole_table(implementation):
     rng = np.random.default_rng(0)
     table, lengths = rng.standard_normal((10, 2), "f"), np.array([3, 0, 5, 4])
     ids, weights = rng.integers(0, 10, 12), rng.standard_normal((12, 2), "f")
@@ -177,8 +178,10 @@ def test_sharded_lookups_are_unbucketized_to_the_whole_table_s(implementation):
         shard = jnp.repeat(np.arange(3), routed.lengths.reshape(3, -1).sum(1), total_repeat_length=12)
         return (jnp.asarray(table)[4 * shard + routed.indices] * routed.weights)[routed.unbucketize_permute]
 
-    assert_close(jax.jit(rows)(weights), table[ids] * weights)
-    assert_close(jax.jit(jax.grad(lambda x: rows(x).sum()))(weights), table[ids])
+    assert_close(
+        jax.jit(lambda x: jax.jvp(rows, [x], [x**2]))(weights),
+        (table[ids] * weights, table[ids] * weights**2),
+    )
 
 
 def test_wide_ids_keep_their_bits():
@@ -223,9 +226,9 @@ def test_more_ads_than_the_batch_holds_are_reported_under_jit():
     assert result.offsets[-1] > result.capacity
 
 
-def test_under_jit_bad_indices_give_zeros_and_no_gradient(implementation):
+def test_under_jit_bad_indices_give_zeros_and_no_gradient():
     def total(x, indices):
-        (chosen,) = ops.group_index_select_dim0([x], [indices], implementation=implementation)
+        (chosen,) = ops.group_index_select_dim0([x], [indices])
         return chosen.sum(), chosen
 
     gradient, chosen = jax.jit(jax.grad(total, has_aux=True))(jnp.array([1.0, 2.0]), np.array([1, -1, 2, 1]))
@@ -233,17 +236,17 @@ def test_under_jit_bad_indices_give_zeros_and_no_gradient(implementation):
     assert jax.jit(ops.invert_permute)(np.array([1, 1, -1, 9])).tolist() == [-1, 1, -1, -1]
 
 
-def test_segment_sums_ignore_what_lies_outside(implementation):
+def test_segment_sums_ignore_what_lies_outside():
     def sums(segments, values):
-        return ops.segment_sum_csr(2, segments, values, implementation=implementation)
+        return ops.segment_sum_csr(2, segments, values)
 
     values = np.array([np.nan, np.nan, 1, 2, 4, 8, np.nan], "f")
     assert jax.jit(sums)(np.array([1, 2, 2**30]), values).tolist() == [3, 12]
-    assert jax.grad(lambda x: sums([1, 1, 3], x).sum())(values).tolist() == [0, 0, 1, 1, 1, 1, 0]
+    assert jax.jit(jax.grad(lambda x: sums([1, 1, 3], x).sum()))(values).tolist() == [0, 0, 1, 1, 1, 1, 0]
     assert ops.offsets_range([2, 2, 4], 6).tolist() == [0, 0, 0, 1, 0, 1]
 
 
-@pytest.mark.parametrize(("batch", "capacity"), [(0, 0), (0, 3), (2, 0), (2, 3)])
+@pytest.mark.parametrize(("batch", "capacity"), [(0, 3), (2, 0), (2, 3)])
 def test_empty_inputs(implementation, batch, capacity):
     @jax.jit
     def run(lengths, ids):

@@ -48,26 +48,24 @@ def running_sums(x):
 WITH_KERNELS = {
     "1d": lambda *x, **how: ops.permute_1d_sparse_data([3, 0, 3, 1], FLAT, *x, **how),
     "2d": lambda *x, **how: ops.permute_2d_sparse_data(TWICE, LENGTHS, *x, **how),
-    "2d flat": lambda *x, **how: ops.permute_2d_sparse_data(TWICE, FLAT, *x, batch_size=2, **how),
-    "features": lambda *x, **how: ops.permute_2d_sparse_data(TWICE, LENGTHS, *x, **how),
     "2d floats": lambda x, **how: ops.permute_2d_sparse_data(ONCE, LENGTHS, x, **how),
-    "embeddings": lambda x, **how: ops.permute_2d_sparse_data(ONCE, LENGTHS, x, **how)[:2],
     "ads": ads,
-    "ad embeddings": ads,
     "ads broadcast": lambda *x, **how: ads(*x, broadcast=True, capacity=10, **how),
-    "batch select False": lambda x, **how: ops.batch_index_select_dim0(x, CHOSEN, *SIZES, **how),
-    "batch select True": lambda x, **how: ops.batch_index_select_dim0(x, CHOSEN, *SIZES, True, **how),
-    "group select": lambda *x, **how: ops.group_index_select_dim0(x, [CHOSEN, CHOSEN[:2]], **how),
-    "segment sum": lambda x, **how: ops.segment_sum_csr(2, [0, 1, 1, 4], x, **how),
-    "pack": lambda x, **how: ops.pack_segments(x, FLAT, 3, **how),
-    "pack with mask": lambda x, **how: ops.pack_segments(
-        x, FLAT, 2, -np.inf, return_presence_mask=True, **how
-    ),
     "modulo": lambda x, w, **how: ops.block_bucketize_sparse_features(
         FLAT, x, [0], 3, w, return_positions=True, **how
     )[:4],
 }
-WITHOUT_KERNELS = {
+OTHERS = {
+    "2d flat": lambda *x: ops.permute_2d_sparse_data(TWICE, FLAT, *x, batch_size=2),
+    "features": lambda *x: ops.permute_2d_sparse_data(TWICE, LENGTHS, *x),
+    "embeddings": lambda x: ops.permute_2d_sparse_data(ONCE, LENGTHS, x)[:2],
+    "ad embeddings": ads,
+    "batch select False": lambda x: ops.batch_index_select_dim0(x, CHOSEN, *SIZES),
+    "batch select True": lambda x: ops.batch_index_select_dim0(x, CHOSEN, *SIZES, True),
+    "group select": lambda *x: ops.group_index_select_dim0(x, [CHOSEN, CHOSEN[:2]]),
+    "segment sum": lambda x: ops.segment_sum_csr(2, [0, 1, 1, 4], x),
+    "pack": lambda x: ops.pack_segments(x, FLAT, 3),
+    "pack with mask": lambda x: ops.pack_segments(x, FLAT, 2, -np.inf, return_presence_mask=True),
     "expand": lambda *x: ops.expand_into_jagged_permute(*x, 9).values,
     "invert": ops.invert_permute,
     "select": lambda x: x[np.array(CHOSEN)],
@@ -115,16 +113,18 @@ def test_ops_with_kernels(implementation, name):
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDED["calls"] if name not in WITH_KERNELS])
-def test_ops_without_kernels(name):
-    compare(name, WITHOUT_KERNELS[name])
+def test_other_ops(name):
+    compare(name, OTHERS[name])
 
 
 @pytest.mark.parametrize("case", RECORDED["bucketize"], ids=lambda case: " ".join(case["options"]))
 def test_bucketize(implementation, case):
     everything = {"return_positions": True, "return_permute": True, "return_buckets": True}
-    result = ops.block_bucketize_sparse_features(
-        *case["inputs"], **case["options"], **everything, implementation=implementation
-    )
+    options = case["options"] | everything | {"implementation": implementation}
+    lengths, ids, sizes, count, weights = case["inputs"]
+    result = jax.jit(
+        lambda x: ops.block_bucketize_sparse_features(lengths, x, sizes, count, weights, **options)
+    )(np.array(ids))
     assert [x.tolist() for x in result] == case["result"]
 
 

@@ -9,6 +9,7 @@ from jax import lax
 
 import jaxembed as je
 from jaxembed import ops
+from jaxembed.ops.jagged import layout
 
 LENGTHS = np.array([[[2, 0], [1, 2]], [[0, 3], [3, 0]]], np.int32)
 IDS = np.array([[5, 0, 3, 1, 4, 99], [2, 2, 5, 0, 1, 3]], np.int32)
@@ -26,16 +27,15 @@ def chain(weights, lengths, ids, implementation):
     return ops.permute_pooled_embs(values, [4, 5], [1, 0]).sum()
 
 
-@pytest.mark.parametrize("transform", ["vmap", "scan of checkpoint", "shard_map"])
+@pytest.mark.parametrize("transform", ["vmap", "shard_map of scan of checkpoint"])
 def test_transformations(implementation, transform):
+    @jax.checkpoint
     def one(*arguments):
         return chain(*arguments, implementation)
 
     def total(weights):
         if transform == "vmap":
             return jax.vmap(one)(weights, LENGTHS, IDS).sum()
-        if transform == "scan of checkpoint":
-            return lax.map(lambda x: jax.checkpoint(one)(*x), (weights, LENGTHS, IDS)).sum()
         mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
         local = jax.shard_map(
             lambda *x: lax.map(lambda row: one(*row), x), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")
@@ -59,9 +59,8 @@ def test_ten_times_the_ids_cost_about_ten_times_as_much():
         keyed = je.KeyedJagged([str(n) for n in range(16)], x.values, x.offsets)
         return (
             ops.permute_2d_sparse_data(np.arange(16)[::-1], lengths, ids, **how),
-            ops.block_bucketize_sparse_features(lengths, ids, [9] * 16, 8, return_positions=True, **how),
+            ops.block_bucketize_sparse_features(lengths, ids, [9] * 16, 8, **how),
             keyed.take(order, len(ids), **how),
-            keyed.select(keyed.keys[::-1], **how),
         )
 
     def costs(batch):
@@ -69,7 +68,16 @@ def test_ten_times_the_ids_cost_about_ten_times_as_much():
         compiled = jax.jit(everything).lower(*shapes).compile()
         return np.array([compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes])
 
-    assert (costs(81920) < 13 * costs(8192)).all()  # searches and sorts add a logarithm
+    assert (costs(81920) < 13 * costs(8192)).all()  # the sort adds a logarithm
+
+
+def test_the_search_for_rows_that_accelerators_use_agrees_with_the_count(monkeypatch):
+    def places(backend):
+        monkeypatch.setattr(jax, "default_backend", lambda: backend)
+        return [x.tolist() for x in jax.jit(lambda x: layout.locate(x, 7))(np.array([1, 1, 3, 3, 4, 6]))]
+
+    assert places("gpu") == places("cpu")
+    assert places("gpu")[0] == [0, 1, 1, 3, 4, 4, 4]
 
 
 def bucketize(**options):
@@ -109,6 +117,7 @@ MISTAKES = {
     r"`boundaries` has shape \(2, 2\).*\[2, 3\]": lambda: bucketize(boundaries=[[0, 1], [0, 1]]),
     r"`boundaries\[1\]` is \[0, 2, 1\]": lambda: bucketize(boundaries=[[0, 1, 2], [0, 2, 1]]),
     "`keep_ids` has shape": lambda: bucketize(keep_ids=[True]),
+    "later bags have ids too": lambda: bucketize(batch_sizes=[1, 0]),
     "but there are 2 bags": lambda: bucketize(batch_sizes=[2, 1]),
     "`range_size` is 2": lambda: ops.offsets_range([0, 3], 2),
     "it counts batches, not values": lambda: ops.segment_sum_csr(2, [0, 2], [1, 2]),

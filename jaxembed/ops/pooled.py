@@ -103,4 +103,7 @@ def _on_one_device(arrays: Sequence[Any], device: Any) -> list[jax.Array]:
         raise TypeError(
             f"`device` must be a device or a sharding, such as jax.devices()[0], but got {device!r}."
         )
-    return jax.device_put([as_columns(f"arrays[{at}]", x) for at, x in enumerate(arrays)], device)
+    given = [
+        x if isinstance(x, jax.Array) else checks.as_dense(f"arrays[{at}]", x) for at, x in enumerate(arrays)
+    ]
+    return jax.device_put(given, device)

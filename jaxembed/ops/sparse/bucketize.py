@@ -96,6 +96,10 @@ def block_bucketize_sparse_features(
             "feature equally many bags, or pass flat lengths and `batch_sizes`."
         )
     edges = feature_edges(features, bags, batch_sizes)
+    if not packing.is_traced(x.offsets, edges) and x.offsets[int(edges[-1])] != x.offsets[-1]:
+        raise ValueError(
+            f"`batch_sizes` add up to {edges[-1]}, but later bags have ids too; give every bag a feature."
+        )
     flags = {"positions": return_positions, "permute": return_permute, "buckets": return_buckets}
     wanted = tuple(packing.as_flag(f"return_{name}", flag) for name, flag in flags.items())
     weights = None if weights is None else checks.as_weights(weights, len(ids))
