@@ -3,6 +3,7 @@
 import json
 import operator
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from helpers import ROOT, run_python
 
 import jaxembed as je
+from benchmarks.sparse import command as sparse_command
 from jaxembed import cli
 from jaxembed.workloads import clicks, timing
 
@@ -78,19 +80,16 @@ def test_the_quantization_benchmark_checks_and_times_its_ops(tmp_path):
     assert results["contenders"]["jaxembed"]["problems"]["dlrm, int4"]["lookup"]["wall_ms"] > 0
 
 
-def test_the_sparse_benchmark_checks_and_times_its_ops(tmp_path):
-    options = [
-        "--tiny",
-        "--workloads",
-        "zipf",
-        "--contenders",
-        "jaxembed",
-        "--output",
-        tmp_path / "results.json",
-    ]
-    table = run_python("-m", "benchmarks.sparse", *options).stdout
-    timings = json.loads((tmp_path / "results.json").read_text())["contenders"]["jaxembed"]["problems"]
+def test_the_sparse_benchmark_checks_and_times_its_ops(tmp_path, monkeypatch, capsys):
+    options = ["--tiny", "--workloads", "zipf", "--contenders", "xla", "--output", str(tmp_path / "out.json")]
+    monkeypatch.setattr("sys.argv", ["benchmarks.sparse", *options])
+    monkeypatch.setattr(
+        "concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1)
+    )  # is quicker
+    sparse_command.main()
+    timings = json.loads((tmp_path / "out.json").read_text())["contenders"]["xla"]["problems"]
     assert list(timings) == [f"{op}, zipf" for op in ("permute", "bucketize", "select", "regroup")]
+    table = capsys.readouterr().out
     assert all(f"| {name} |" in table and x["wall_ms"] > 0 for name, x in timings.items())
 
 

@@ -106,15 +106,39 @@ def test_permuted_columns_and_their_inverse(data, dims):
     assert_close(there_and_back(x), (np.concatenate([blocks[at] for at in order], 1), x), 0)
 
 
-def test_regrouped_gradients_add_in_float32_and_are_zero_for_unused_keys():
+@pytest.mark.parametrize("most_blocks", [128, 0], ids=["copied", "gathered"])
+def test_regrouped_gradients_add_in_float32_and_are_zero_for_unused_keys(monkeypatch, most_blocks):
+    monkeypatch.setattr(ops.pooled, "_MOST_BLOCKS", most_blocks)
+
     def total(x):
         groups = ops.regroup_keyed_tensor([x], [["a"], ["a"], ["c", "a"]])
         return sum((y.astype("float32") * scale).sum() for y, scale in zip(groups, (1, 256, 1), strict=True))
 
     x = je.KeyedArray(["a", "b", "c"], jnp.array([[1, np.nan, 2, 3]], jnp.bfloat16), [1, 1, 2])
     assert jax.jit(jax.grad(total))(x).values.tolist() == [[258, 0, 1, 1]]
-    assert jax.vmap(total)(jax.tree.map(lambda x: jnp.stack([x, 2 * x]), x)).tolist() == [263, 526]
+    assert jax.jit(jax.vmap(total))(jax.tree.map(lambda x: jnp.stack([x, 2 * x]), x)).tolist() == [263, 526]
     assert ops.permute_pooled_embs(x.values, x.dims, []).shape == (1, 0)
+
+
+def test_a_thousand_features_are_regrouped_in_a_few_steps():
+    rng = np.random.default_rng(0)
+    blocks = {str(n): rng.integers(0, 99, (2, n % 4)) for n in range(1000)}
+    blocks["ids"] = np.full((2, 1), 2**24 + 1)
+    parts = [(list(blocks)[:400], "float16"), (["ids"], "int32"), (list(blocks)[400:1000], "float32")]
+    arrays = [
+        je.KeyedArray(
+            keys,
+            np.concatenate([blocks[key] for key in keys], 1).astype(dtype),
+            [blocks[key].shape[1] for key in keys],
+        )
+        for keys, dtype in parts
+    ]
+    groups = [[str(n) for n in rng.integers(0, 1000, 900)], ["ids"], ["3", "0", "1"], ["0"]]
+    traced = jax.jit(lambda x: ops.regroup_keyed_tensor(x, groups)).trace(arrays)
+    results = traced.lower().compile()(arrays)
+    assert_close(results, [np.concatenate([blocks[key] for key in group], 1) for group in groups], 0)
+    assert [x.dtype for x in results] == ["float32", "int32", "float16", "float16"]
+    assert len(traced.jaxpr.eqns) < 100
 
 
 def test_arrays_move_to_one_device_and_their_gradients_move_back():

@@ -159,10 +159,11 @@ def test_bucketize_between_boundaries(implementation, bags, batches, sizes, bloc
     check_bucketize(implementation, bags, batches, sizes, 3, total_num_blocks=blocks, boundaries=edges)
 
 
-@pytest.mark.parametrize(("count", "capacity"), [(1, 2048), (8, 2600), (256, 2048)])
+@pytest.mark.parametrize(("count", "capacity"), [(1, 2048), (8, 2600), (256, 1030)])
 def test_bucketize_across_chunks(implementation, count, capacity):
     rng = np.random.default_rng(count)
-    bags = [[5] * 1100, [], *(rng.integers(0, 600, n).tolist() for n in (436, 0, 511, 1)), [], []]
+    longest = 1100 if capacity >= 2048 else 76  # so that bags end at the edge of a chunk
+    bags = [[5] * longest, [], *(rng.integers(0, 600, n).tolist() for n in (436, 0, 511, 1)), [], []]
     check_bucketize(implementation, bags, [4, 4], [40, 3], count, capacity)
 
 

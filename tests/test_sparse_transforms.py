@@ -27,23 +27,24 @@ def chain(weights, lengths, ids, implementation):
     return ops.permute_pooled_embs(values, [4, 5], [1, 0]).sum()
 
 
-@pytest.mark.parametrize("transform", ["vmap", "shard_map of scan of checkpoint"])
-def test_transformations(implementation, transform):
-    @jax.checkpoint
-    def one(*arguments):
-        return chain(*arguments, implementation)
+def test_shard_map_of_scan_of_vmap_of_checkpoint(implementation):
+    def stacked(x):
+        """As `[shards, steps, batch, ...]`."""
+        return np.stack([x, x[::-1]])[:, None]
 
     def total(weights):
-        if transform == "vmap":
-            return jax.vmap(one)(weights, LENGTHS, IDS).sum()
-        mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+        step = jax.vmap(jax.checkpoint(lambda *x: chain(*x, implementation)))
         local = jax.shard_map(
-            lambda *x: lax.map(lambda row: one(*row), x), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")
+            lambda *x: lax.map(lambda rows: step(*rows), [part[0] for part in x]),
+            mesh=jax.sharding.Mesh(jax.devices()[:2], ("x",)),
+            in_specs=jax.P("x"),
+            out_specs=jax.P("x"),
         )
-        return local(weights, LENGTHS, IDS).sum()
+        return local(weights, stacked(LENGTHS), stacked(IDS)).sum()
 
     second = np.array([[0, 0, 1, 1, 1, 0], [0, 0, 0, 1, 1, 1]])
-    assert_close(jax.jit(jax.grad(total))(WEIGHTS), 4 * np.nan_to_num(WEIGHTS) * (IDS % 3) * second)
+    expected = 4 * np.nan_to_num(WEIGHTS) * (IDS % 3) * second
+    assert_close(jax.jit(jax.grad(total))(stacked(WEIGHTS)), stacked(expected))
 
 
 def test_permutes_have_second_derivatives(implementation):

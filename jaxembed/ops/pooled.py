@@ -1,16 +1,18 @@
 """Rearranging the columns of pooled embeddings, and bringing them to one device."""
 
-import collections
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxembed import packing
 from jaxembed.keyed_array import KeyedArray, as_columns, check_same_rows
 from jaxembed.ops.jagged import checks, layout
+
+_MOST_BLOCKS = 128  # that are copied whole; each adds to the time to compile, so more are gathered by column
 
 
 def permute_pooled_embs(pooled: Any, dims: Sequence[int], permute: Sequence[int]) -> jax.Array:
@@ -30,7 +32,7 @@ def permute_pooled_embs(pooled: Any, dims: Sequence[int], permute: Sequence[int]
     pooled = as_columns("pooled", pooled, sum(dims))
     if not order:
         return pooled[..., :0]
-    return _regroup(dict(enumerate(lax.split(pooled, dims, pooled.ndim - 1))), [order])[0]
+    return _regroup([pooled], [dims], [order])[0]
 
 
 def regroup_keyed_tensor(arrays: Sequence[KeyedArray], groups: Sequence[Sequence[str]]) -> list[jax.Array]:
@@ -56,15 +58,48 @@ def regroup_keyed_tensor(arrays: Sequence[KeyedArray], groups: Sequence[Sequence
     checks.check_list("groups", groups, "lists of keys")
     for at, group in enumerate(groups):
         checks.check_list(f"groups[{at}]", group, "keys")
-    packing.find_keys((key for group in groups for key in group), keys)
-    return _regroup({key: block for x in arrays for key, block in x.to_dict().items()}, groups)
+    chosen = [packing.find_keys(group, keys) for group in groups]
+    return _regroup([x.values for x in arrays], [x.dims for x in arrays], chosen)
 
 
-def _regroup[K: Hashable](blocks: Mapping[K, jax.Array], groups: Sequence[Sequence[K]]) -> list[jax.Array]:
-    uses = collections.Counter(key for group in groups for key in group)
-    # Widening a block and narrowing each use of it changes no value, and puts the gradient's sum in float32.
-    shared = {key: _widened(blocks[key]) if times > 1 else blocks[key] for key, times in uses.items()}
-    return [jnp.concatenate([shared[key].astype(blocks[key].dtype) for key in group], -1) for group in groups]
+def _regroup(
+    arrays: Sequence[jax.Array], dims: Sequence[Sequence[int]], groups: Sequence[list[int]]
+) -> list[jax.Array]:
+    """Blocks are numbered through all the arrays.
+
+    Widening an array and narrowing each use of it changes no value, and puts the gradient's sums in float32.
+    """
+    owner = np.repeat(np.arange(len(arrays)), list(map(len, dims)))
+    dtypes = [jnp.result_type(*(arrays[at] for at in set(owner[group]))) for group in groups]
+    uses = np.bincount(np.concatenate(groups))
+    if max(sum(map(len, groups)), len(owner)) <= _MOST_BLOCKS:
+        blocks = [
+            block for x, sizes in zip(arrays, dims, strict=True) for block in lax.split(x, sizes, x.ndim - 1)
+        ]
+        blocks[: len(uses)] = [_widened(x) if n > 1 else x for x, n in zip(blocks, uses, strict=False)]
+        return [
+            jnp.concatenate([blocks[at].astype(dtype) for at in group], -1)
+            for group, dtype in zip(groups, dtypes, strict=True)
+        ]
+    wide, results = [_widened(x) for x in arrays], []
+    for group, dtype in zip(groups, dtypes, strict=True):
+        read = np.unique(owner[group])
+        edges = packing.offsets_of(np.concatenate(dims) * np.isin(owner, read))
+        columns = np.concatenate([np.arange(edges[at], edges[at + 1]) for at in group])
+        results.append(_take_columns(jnp.concatenate([wide[at] for at in read], -1), columns).astype(dtype))
+    return results
+
+
+def _take_columns(x: jax.Array, columns: np.ndarray) -> jax.Array:
+    """`x[..., columns]`, in rounds without repeats, so that a GPU adds the gradients in a fixed order."""
+    rounds: list[np.ndarray] = []
+    left = np.arange(len(columns))
+    while not rounds or len(left):
+        firsts = np.sort(np.unique(columns[left], return_index=True)[1])
+        rounds.append(left[firsts])
+        left = np.delete(left, firsts)
+    taken = jnp.concatenate([x.at[..., columns[places]].get(unique_indices=True) for places in rounds], -1)
+    return taken if len(rounds) == 1 else _take_columns(taken, np.argsort(np.concatenate(rounds)))
 
 
 def _widened(x: jax.Array) -> jax.Array:
@@ -75,7 +110,7 @@ def merge_pooled_embeddings(arrays: Sequence[Any], device: Any, axis: int = 1) -
     """Moves arrays to one device, and concatenates them there.
 
     Args:
-      arrays: on any devices. A jitted function cannot take arrays from different ones, so call this outside.
+      arrays: on any devices. Under `jit` they must be on the same ones, and they stay there.
       device: a device, or a sharding.
       axis: along which to join them.
 

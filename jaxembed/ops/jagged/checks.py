@@ -103,9 +103,20 @@ def as_dense(name: str, data: Any) -> jax.Array:
     return jnp.asarray(array)
 
 
+def as_values(name: str, data: Any) -> jax.Array:
+    """An array whose first axis has positions."""
+    if isinstance(data, Jagged | KeyedJagged):
+        raise TypeError(f"`{name}` must be an array, but got a {type(data).__name__}; pass its .values.")
+    values = as_dense(name, data)
+    if values.ndim == 0:
+        raise ValueError(f"`{name}` is a scalar; pass an array with at least one axis.")
+    packing.choose_capacity(len(values), None)
+    return values
+
+
 def as_weights(data: Any, capacity: int) -> jax.Array:
     """A number, or an array of any shape, for each of `capacity` values."""
-    weights = as_dense("weights", data)
+    weights = as_values("weights", data)
     check_shape("weights", weights, capacity, *weights.shape[1:])
     return weights
 

@@ -53,7 +53,10 @@ def keyed_jagged_index_select_dim1(
     """
     if not isinstance(x, KeyedJagged):
         raise TypeError(f"`x` must be a KeyedJagged, but got {type(x).__name__}; see jagged_index_select.")
-    ids, samples = layout.packed(x.values, x.offsets), checks.as_rows("indices", indices, x.batch_size)
+    ids, samples = (
+        layout.packed(x.values, x.offsets),
+        checks.as_rows("indices", indices, x.batch_size, "samples"),
+    )
     checks.check_jagged("x", ids)
     rows = np.arange(len(x.keys))[:, None] * x.batch_size + samples
     rows = layout.namespace(samples).where(samples < 0, -1, rows).ravel()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.jagged import Jagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.dense import jagged_to_padded_dense
 from jaxembed.ops.jagged.reduce import jagged_sum
@@ -45,7 +45,7 @@ def segment_sum_csr(
     >>> segment_sum_csr(2, [0, 1, 3], [0, 1, 2, 3, 4, 5]).tolist()
     [1, 14]
     """
-    batch, values = packing.whole_number("batch_size", batch_size, 0), as_values("values", values)
+    batch, values = packing.whole_number("batch_size", batch_size, 0), checks.as_values("values", values)
     segments = checks.as_offsets("csr_seg", csr_seg)
     if not packing.is_traced(segments) and int(segments[-1]) * batch > len(values):
         raise ValueError(
@@ -82,19 +82,9 @@ def pack_segments(
     return packed, jnp.arange(max_length) < layout.lengths_of(x)[:, None]
 
 
-def as_values(name: str, data: Any) -> jax.Array:
-    if isinstance(data, Jagged | KeyedJagged):
-        raise TypeError(f"`{name}` must be an array, but got a {type(data).__name__}; pass its .values.")
-    values = checks.as_dense(name, data)
-    if values.ndim == 0:
-        raise ValueError(f"`{name}` is a scalar; pass the values of all rows, one after another.")
-    packing.choose_capacity(len(values), None)
-    return values
-
-
 def from_lengths(name: str, data: Any, lengths: Any) -> Jagged:
     """The rows of the argument `name`, given lengths from `checks.as_lengths`."""
-    values = as_values(name, data)
+    values = checks.as_values(name, data)
     if packing.is_traced(lengths):
         return layout.packed(values, layout.lay_out(lengths, len(values))[0])
     if lengths.sum() > len(values):

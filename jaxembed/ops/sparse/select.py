@@ -10,7 +10,6 @@ import numpy as np
 from jaxembed import packing
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import take_repeatedly
-from jaxembed.ops.sparse.lengths import as_values
 
 
 def group_index_select_dim0(
@@ -32,7 +31,7 @@ def group_index_select_dim0(
     checks.check_entry_counts(arrays=len(arrays), indices=len(indices))
     results = []
     for at, (array, chosen) in enumerate(zip(arrays, indices, strict=True)):
-        array = as_values(f"arrays[{at}]", array)
+        array = checks.as_values(f"arrays[{at}]", array)
         rows = checks.as_rows(f"indices[{at}]", chosen, len(array))
         results.append(take_repeatedly(array, jnp.asarray(rows), True, implementation))
     return results
@@ -66,6 +65,7 @@ def batch_index_select_dim0(
     [2, 30, 40, 1, 50, 60]
     """
     counts = packing.as_sizes("input_num_indices", input_num_indices)
+    checks.check_list("input_num_indices", counts, "counts")
     heights, widths = (
         packing.as_sizes("input_rows", input_rows),
         packing.as_sizes("input_columns", input_columns),
@@ -78,12 +78,10 @@ def batch_index_select_dim0(
         raise ValueError(
             f"`input_num_indices` is {list(counts)!r:.80}, but `permute_output_dim_0_1` needs them all equal."
         )
-    inputs, indices = as_values("inputs", inputs), packing.as_indices("indices", indices)
+    inputs, indices = checks.as_values("inputs", inputs), packing.as_indices("indices", indices)
     sizes = np.multiply(heights, widths, dtype=np.int64)
     checks.check_shape("inputs", inputs, int(sizes.sum()))
     checks.check_shape("indices", indices, sum(counts))
-    if not counts:
-        return inputs
     flat = jnp.split(inputs, np.cumsum(sizes)[:-1])
     matrices = [x.reshape(shape) for x, *shape in zip(flat, heights, widths, strict=True)]
     xp = layout.namespace(indices)
