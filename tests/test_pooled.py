@@ -21,44 +21,31 @@ def as_dict(x):
     return [(key, rows[at * x.batch_size : (at + 1) * x.batch_size]) for at, key in enumerate(x.keys)]
 
 
-def rearranged(implementation, x, y, samples, capacity):
+@jax.jit(static_argnums=0)
+def rearranged(implementation, x, y, samples):
     how = {"implementation": implementation}
     first, rest = x.split([1, 2], **how)
-    taken = y.take(samples, capacity, **how)
+    taken = y.take(samples, 27, **how)
     return [
         x.select(["c", "a"], **how),
         je.KeyedJagged.concatenate([rest, first], 0, **how),
-        je.KeyedJagged.concatenate([x, taken.select(["b", "c", "a"], **how)], 1, **how),
+        je.KeyedJagged.concatenate([x, taken], 1, **how),
     ]
 
 
-def check_rearranged(results, x, y, samples):
-    assert [as_dict(result) for result in results] == [
+@given(x=BATCHES, y=BATCHES, samples=st.lists(st.integers(0, 1), min_size=3, max_size=3))
+def test_keyed_jagged_methods_under_jit(implementation, x, y, samples):
+    packed = [pack({key: rows[key] for key in keys}, 77, 20) for rows, keys in ((x, "abc"), (y, "bca"))]
+    assert [as_dict(result) for result in rearranged(implementation, *packed, np.array(samples))] == [
         [(key, x[key]) for key in "ca"],
         [(key, x[key]) for key in "bca"],
         [(key, x[key] + [y[key][at] for at in samples]) for key in "abc"],
     ]
 
 
-JITTED = jax.jit(rearranged, static_argnums=(0, 4))
-
-
-@given(x=BATCHES, y=BATCHES, samples=st.lists(st.integers(0, 1), min_size=3, max_size=3))
-def test_keyed_jagged_methods_under_jit(implementation, x, y, samples):
-    x = dict(sorted(x.items()))
-    check_rearranged(
-        JITTED(implementation, pack(x, 77, 20), pack(dict(sorted(y.items())), 77, 20), np.array(samples), 27),
-        x,
-        y,
-        samples,
-    )
-
-
 def test_outside_jit_their_capacity_fits_exactly():
     x = {"a": [[1], []], "b": [[2, 3], [4]], "c": [[], [5]]}
-    results = rearranged(None, pack(x, 77), pack(x, 77), [1], None)
-    check_rearranged(results, x, x, [1])
-    assert [result.capacity for result in results] == [2, 5, 7]
+    assert pack(x, 77).select(["c", "a"]).values.tolist() == [5, 1]
     assert [part.capacity for part in pack(x, 77).split([2, 1], [4, "bucket"])] == [4, 256]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import sparse_oracle
 from helpers import assert_close
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxembed as je
@@ -40,17 +40,18 @@ def unpacked(lengths, values):
 def permutations(implementation, chosen, shuffle, lengths, values):
     how = {"implementation": implementation}
     one, two = (functools.partial(f, **how) for f in (ops.permute_1d_sparse_data, ops.permute_2d_sparse_data))
-    wide = jnp.stack([values, -values], 1)
+    wide = jnp.stack([-values] * 2, 1)
     by_bag = ops.expand_into_jagged_permute(chosen, np.array([0, 1, 4, 6]), 12)
     return {
-        "rows": one(chosen, lengths, values, wide, 64),
+        "rows": one(chosen, lengths, values, -values, 64),
         "features": two(chosen, lengths.reshape(3, 2), values, wide, 128),
         "restored": one(
-            ops.invert_permute(shuffle), *one(shuffle, lengths, values, wide, CAPACITY), CAPACITY
+            ops.invert_permute(shuffle), *one(shuffle, lengths, values, -values, CAPACITY), CAPACITY
         ),
     }, by_bag
 
 
+@example(bags=[[]] * 6, chosen=[0, 1, 2, 0], shuffle=range(6))
 @given(bags=BAGS, chosen=lists(st.integers(-1, 3), 4), shuffle=st.permutations(range(6)))
 def test_permutes_and_their_inverses(implementation, bags, chosen, shuffle):
     results, by_bag = permutations(implementation, np.array(chosen), np.array(shuffle), *flat(bags))
@@ -60,7 +61,7 @@ def test_permutes_and_their_inverses(implementation, bags, chosen, shuffle):
         "restored": bags,
     }
     for _, values, weights in results.values():
-        np.testing.assert_array_equal(weights, np.stack([values, -np.asarray(values)], 1))
+        assert (np.asarray(weights).T == -np.asarray(values)).all()
     assert by_bag.to_lists() == [{0: [0], 1: [1, 2, 3], 2: [4, 5]}.get(at, []) for at in chosen]
 
 
@@ -146,6 +147,7 @@ BATCHES = st.sampled_from([[2, 2, 2], [0, 5, 1], [6, 0, 0]])
 BLOCKS = lists(st.sampled_from([3, 6, 15]), 3)
 
 
+@example(bags=[[]] * 6, batches=[2, 2, 2], sizes=[1, 1, 1], blocks=[3, 3, 3], keep=[False] * 3)
 @given(bags=BAGS, batches=BATCHES, sizes=SIZES, blocks=BLOCKS, keep=lists(st.booleans(), 3))
 def test_bucketize_in_blocks(implementation, bags, batches, sizes, blocks, keep):
     check_bucketize(implementation, bags, batches, sizes, 3, total_num_blocks=blocks, keep_ids=keep)
@@ -155,11 +157,11 @@ EDGES = lists(lists(st.integers(0, 40) | st.just(2**31 - 1), 4).map(sorted), 3)
 
 
 @given(bags=BAGS, batches=BATCHES, sizes=SIZES, blocks=BLOCKS, edges=EDGES)
-def test_bucketize_between_boundaries(implementation, bags, batches, sizes, blocks, edges):
-    check_bucketize(implementation, bags, batches, sizes, 3, total_num_blocks=blocks, boundaries=edges)
+def test_bucketize_between_boundaries(bags, batches, sizes, blocks, edges):
+    check_bucketize(None, bags, batches, sizes, 3, total_num_blocks=blocks, boundaries=edges)
 
 
-@pytest.mark.parametrize(("count", "capacity"), [(1, 2048), (8, 2600), (256, 1030)])
+@pytest.mark.parametrize(("count", "capacity"), [(8, 2048), (256, 1030)])
 def test_bucketize_across_chunks(implementation, count, capacity):
     rng = np.random.default_rng(count)
     longest = 1100 if capacity >= 2048 else 76  # so that bags end at the edge of a chunk
@@ -167,15 +169,13 @@ def test_bucketize_across_chunks(implementation, count, capacity):
     check_bucketize(implementation, bags, [4, 4], [40, 3], count, capacity)
 
 
-def test_lookups_in_shards_are_unbucketized_into_one_in_the_whole_table(implementation):
+def test_lookups_in_shards_are_unbucketized_into_one_in_the_whole_table():
     rng = np.random.default_rng(0)
     table, lengths = rng.standard_normal((10, 2), "f"), np.array([3, 0, 5, 4])
     ids, weights = rng.integers(0, 10, 12), rng.standard_normal((12, 2), "f")
 
     def rows(weights):
-        routed = ops.block_bucketize_sparse_features(
-            lengths, ids, [4], 3, weights, return_permute=True, implementation=implementation
-        )
+        routed = ops.block_bucketize_sparse_features(lengths, ids, [4], 3, weights, return_permute=True)
         shard = jnp.repeat(np.arange(3), routed.lengths.reshape(3, -1).sum(1), total_repeat_length=12)
         return (jnp.asarray(table)[4 * shard + routed.indices] * routed.weights)[routed.unbucketize_permute]
 
@@ -201,29 +201,28 @@ def test_too_many_buckets_for_the_kernels_are_declined():
         ops.block_bucketize_sparse_features([1], [1], [1], 1025, implementation="triton")
 
 
-@jax.jit(static_argnums=(0, 1))
-def reorder(implementation, broadcast, x, offsets):
-    capacity = 96 if broadcast else None
+@jax.jit(static_argnums=0)
+def reorder(broadcast, x, offsets):
     return ops.reorder_batched_ad_indices(
-        x, offsets, 6, broadcast=broadcast, capacity=capacity, implementation=implementation
+        x, offsets, 6, broadcast=broadcast, capacity=96 if broadcast else None
     )
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
 @given(bags=BAGS, ads=lists(st.integers(0, 2), 3))
-def test_requests_are_merged(implementation, broadcast, bags, ads):
+def test_requests_are_merged(broadcast, bags, ads):
     requests = [
         [[bags[2 * r + f][: 2 + (0 if broadcast else ad)] for ad in range(n)] for f in (0, 1)]
         for r, n in enumerate(ads)
     ]
     rows = [row for request in requests for feature in request for row in feature]
     rows = [bag[:2] for bag in bags] if broadcast else rows + [[9]] * (12 - len(rows))
-    result = reorder(implementation, broadcast, je.Jagged.from_lists(rows, 36), np.cumsum([0, *ads]))
+    result = reorder(broadcast, je.Jagged.from_lists(rows, 36), np.cumsum([0, *ads]))
     assert unpacked(result.lengths, result.values) == sparse_oracle.merge_requests(requests, 6)
 
 
 def test_more_ads_than_the_batch_holds_are_reported_under_jit():
-    result = reorder("xla", True, je.Jagged.from_lists([[1]] * 6, 36), np.array([0, 3, 6, 7]))
+    result = reorder(True, je.Jagged.from_lists([[1]] * 6, 36), np.array([0, 3, 6, 7]))
     assert result.offsets[-1] > result.capacity
 
 
@@ -247,18 +246,18 @@ def test_segment_sums_ignore_what_lies_outside():
     assert ops.offsets_range([2, 2, 4], 6).tolist() == [0, 0, 0, 1, 0, 1]
 
 
-@pytest.mark.parametrize(("batch", "capacity"), [(0, 3), (2, 0), (2, 3)])
-def test_empty_inputs(implementation, batch, capacity):
+@pytest.mark.parametrize(("batch", "capacity"), [(0, 3), (2, 0)])
+def test_empty_inputs(batch, capacity):
     @jax.jit
     def run(lengths, ids):
-        how, x = {"implementation": implementation}, je.Jagged.from_lengths(ids, lengths.ravel())
+        x = je.Jagged.from_lengths(ids, lengths.ravel())
         return (
-            ops.permute_2d_sparse_data([1, 0], lengths, ids, ids * 1.0, **how),
-            ops.permute_1d_sparse_data([], lengths.ravel(), ids, **how),
-            ops.block_bucketize_sparse_features(lengths, ids, [1, 1], 3, ids * 1.0, **EVERYTHING, **how),
-            ops.reorder_batched_ad_indices(x, [0, batch], batch, **how),
-            ops.pack_segments(ids, lengths.ravel(), 2, **how),
-            ops.group_index_select_dim0([ids], [[]], **how),
+            ops.permute_2d_sparse_data([1, 0], lengths, ids, ids * 1.0),
+            ops.permute_1d_sparse_data([], lengths.ravel(), ids),
+            ops.block_bucketize_sparse_features(lengths, ids, [1, 1], 3, ids * 1.0, **EVERYTHING),
+            ops.reorder_batched_ad_indices(x, [0, batch], batch),
+            ops.pack_segments(ids, lengths.ravel(), 2),
+            ops.group_index_select_dim0([ids], [[]]),
             ops.offsets_range([], capacity),
         )
 

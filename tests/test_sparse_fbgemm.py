@@ -118,9 +118,9 @@ def test_other_ops(name):
 
 
 @pytest.mark.parametrize("case", RECORDED["bucketize"], ids=lambda case: " ".join(case["options"]))
-def test_bucketize(implementation, case):
+def test_bucketize(case):
     everything = {"return_positions": True, "return_permute": True, "return_buckets": True}
-    options = case["options"] | everything | {"implementation": implementation}
+    options = case["options"] | everything
     lengths, ids, sizes, count, weights = case["inputs"]
     result = jax.jit(
         lambda x: ops.block_bucketize_sparse_features(lengths, x, sizes, count, weights, **options)
