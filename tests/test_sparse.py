@@ -61,7 +61,7 @@ def test_permutes_and_their_inverses(implementation, bags, chosen, shuffle):
         "restored": bags,
     }
     for _, values, weights in results.values():
-        assert (np.asarray(weights).T == -np.asarray(values)).all()
+        assert (-np.asarray(values) == np.asarray(weights).T).all()
     assert by_bag.to_lists() == [{0: [0], 1: [1, 2, 3], 2: [4, 5]}.get(at, []) for at in chosen]
 
 
