@@ -64,11 +64,10 @@ def run_contenders(
 
 
 def add_contenders(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
-    usual, about = (
-        [name for name in names if name != "pallas"],
-        'default: all but "pallas", which needs Hopper',
+    usual = [name for name in names if name != "pallas"]  # which needs a Hopper GPU
+    parser.add_argument(
+        "--contenders", nargs="+", choices=list(names), default=usual, help="default: %(default)s"
     )
-    parser.add_argument("--contenders", nargs="+", choices=list(names), default=usual, help=about)
 
 
 def add_output_options(parser: argparse.ArgumentParser, default: str) -> None:

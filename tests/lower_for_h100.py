@@ -1,4 +1,4 @@
-"""Lowers training steps, jagged ops and quantization for an H100, and prints how many kernels each step has.
+"""Lowers every Triton kernel for an H100, and prints how many kernels each training step has.
 
 `test_implementations.py` runs this in a process of its own, because Triton either interprets or compiles.
 """
@@ -69,6 +69,18 @@ def lower_quantized():
         traced.lower(lowering_platforms=("cuda",))
 
 
+def lower_sparse():
+    def route(order, lengths, ids, weights):
+        moved = je.ops.permute_2d_sparse_data(order, lengths, ids, weights, len(ids))
+        return (
+            je.ops.block_bucketize_sparse_features(lengths, ids, [9] * 16, 8),
+            je.ops.block_bucketize_sparse_features(*moved[:2], [9] * 16, 300, moved[2], return_permute=True),
+        )
+
+    arguments = jnp.arange(16), jnp.zeros((16, 512), int), jnp.zeros(2**18, int), jnp.zeros(2**18, "bfloat16")
+    jax.jit(route).trace(*arguments).lower(lowering_platforms=("cuda",))
+
+
 def sequence(*arguments):
     return je.lookup_sequence(*arguments).values
 
@@ -97,4 +109,5 @@ if __name__ == "__main__":
         lower_jagged(name, "bfloat16")
     lower_jagged("times dense", "float32")
     lower_quantized()
+    lower_sparse()
     print(json.dumps(counts))

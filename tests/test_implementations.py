@@ -44,6 +44,10 @@ KERNELS = {
     "decode_groups",
     "encode_rows",
     "decode_rows",
+    "copy_runs",
+    "count_buckets",
+    "move_to_buckets",
+    "find_bags",
 }
 PALLAS_KERNELS = {
     "pool_bags",

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from benchmarks import report
-from benchmarks.command import add_output_options, run_contenders, shrink
+from benchmarks.command import add_contenders, add_output_options, run_contenders, shrink
 from benchmarks.sparse.problem import OPS, Routed
 from jaxembed.workloads.catalog import HEADLINE
 
@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sparse", description=__doc__)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
     parser.add_argument("--workloads", nargs="+", choices=HEADLINE, default=["zipf", "dlrm"])
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add_contenders(parser, CONTENDERS)
     add_output_options(parser, "sparse.json")
     args = parser.parse_args()
     problems = {
