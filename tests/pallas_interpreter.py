@@ -119,3 +119,4 @@ def installed():
             lambda name, where: None if name == "pallas" else obstacle(name, where),
         )
         yield
+    _RUN.clear_cache()  # Linux limits a process's memory maps, and each compiled kernel takes hundreds

@@ -119,8 +119,7 @@ def test_hot_rows(implementation, counts):
 
 @pytest.mark.parametrize("dim", [3, 64])
 def test_a_table_with_more_than_its_share_of_ids(implementation, dim, monkeypatch):
-    for kernels in implementations.KERNELS:
-        monkeypatch.setattr(f"jaxembed.{kernels}.tuning.FULL_GRID", 0)  # so that the chunks grow at this size
+    monkeypatch.setattr("jaxembed.shares.FULL_GRID", 0)  # so that the chunks grow at this size
     rng, rules = np.random.default_rng(0), {name: je.optim.sgd(-1.0) for name in "abcd"}
     bags = {"a": [[1]], "b": [(9 * rng.random(300) ** 3).astype(int)], "c": [[]], "d": [[8, 0, 8]]}
     tables = je.Tables.from_arrays(dict.fromkeys(bags, np.zeros((9, dim))))

@@ -6,12 +6,9 @@ They have not been timed. Each gives a warp the work that was fastest for the sa
 import dataclasses
 from typing import NamedTuple
 
-from jax.experimental import pallas as pl
-
 from jaxembed.pallas.tile import Tile
 
 MAX_UPDATE_DIM = 2048  # one warp holds a whole row of every array in registers
-FULL_GRID = 1024  # about as many programs as are resident at once
 SIDE = 64  # of a tile of the tensor cores; a product's dims are padded to multiples of it
 FOR_LOCATING = Tile(1, 1, 1, repeats=4)
 
@@ -47,17 +44,6 @@ def for_updating(dim: int) -> Walk:
     return Walk(Tile.covering(dim), 4 if 32 < dim <= 256 else 1)
 
 
-def chunk_length(dim: int, entries: int) -> int:
-    """Long chunks leave fewer runs unfinished. Small batches need short ones, as do narrow rows."""
-    return 16 if dim <= 32 or entries < 2**17 else 32 if entries < 2**21 else 64
-
-
-def most_chunks(entries: int, sharers: int, length: int, tile: Tile) -> int:
-    """The chunks to launch for one of several updates that share `entries`, in shares that are not known."""
-    every = pl.cdiv(entries, length)
-    return min(every, max(every * 3 // (2 * sharers), FULL_GRID * tile.height))
-
-
 def for_summing(dim: int) -> Walk:
     return Walk(Tile.covering(dim), max(min(1024 // dim, 8), 1))
 
@@ -73,11 +59,6 @@ def for_times_dense(k: int, m: int) -> Product:
 
 def for_outer_sums(k: int, m: int) -> Product:
     return Product(SIDE, _side(m), SIDE)
-
-
-def parts_per_row(programs: int, mean: float) -> int:
-    """Among how many programs to share each row's sum, so that a few long rows still fill the GPU."""
-    return int(max(min(256 // programs, mean // 512), 1))
 
 
 def _side(dim: int) -> int:

@@ -20,12 +20,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxembed import shares
 from jaxembed.arithmetic.rounding import random_bits, round_stochastically
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.rules import run_rule
 from jaxembed.pallas.search import last_where
-from jaxembed.pallas.tile import Tile
+from jaxembed.pallas.tile import WARP, Tile
 from jaxembed.plan import Entries
 from jaxembed.program import RowProgram, is_narrow
 
@@ -238,8 +239,8 @@ def update_rows(
     if any(x.dtype == bool for x in arrays):
         raise NotImplementedError("the Pallas update takes no optimizer state of dtype bool.")
     updating, summing = tuning.for_updating(dim), tuning.for_summing(dim)
-    shortest = tuning.chunk_length(dim, count // sharers)
-    chunks = tuning.most_chunks(count, sharers, shortest, updating.tile)
+    shortest = shares.chunk_length(dim, count // sharers)
+    chunks = shares.most_chunks(count, sharers, shortest, WARP // updating.tile.team)
     group_count = pl.cdiv(chunks, _GROUP)
 
     def sums(rows: int) -> jax.ShapeDtypeStruct:

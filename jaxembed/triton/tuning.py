@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 WARP = 32
-FULL_GRID = 4096  # about as many one-warp programs as are resident at once
 MAX_UPDATE_DIM = 16384  # one program holds a whole row of every array in registers
 
 
@@ -16,7 +15,6 @@ class PoolConfig(NamedTuple):
 
 class UpdateConfig(NamedTuple):
     lanes: int  # chunks that a program walks side by side
-    chunk: int  # entries per chunk
     unroll: int  # entries of each chunk in flight
     finish: int  # chunks per program of the last pass
     warps: int
@@ -43,23 +41,12 @@ def pool_config(dim: int, bags: int, ids_per_bag: float) -> PoolConfig:
     return PoolConfig(lanes, 1, columns, 8 if columns <= 128 else 4)
 
 
-def update_config(dim: int, entries: int) -> UpdateConfig:
+def update_config(dim: int) -> UpdateConfig:
     columns = power_of_two(dim)
     finish = min(max(1024 // columns, 1), 16)
-    if columns <= 32:  # short chunks keep the lanes on nearby rows, which narrow rows need to use DRAM well
-        return UpdateConfig(_lanes(columns), 16, 1, finish, 1)
-    # Long chunks leave fewer runs unfinished, but a small batch needs short ones to fill the GPU.
-    chunk = 64 if entries >= 2**21 else 32 if entries >= 2**17 else 16
-    return UpdateConfig(1, chunk, 4 if columns <= 4096 else 1, finish, min(max(columns // 256, 1), 16))
-
-
-def most_chunks(entries: int, sharers: int, config: UpdateConfig) -> int:
-    """The chunks to launch for one of several updates that share `entries`, in shares that are not known.
-
-    It is somewhat more than an equal share needs, and enough to fill the GPU. A larger gets longer chunks.
-    """
-    every = -(-entries // config.chunk)
-    return min(every, max(every * 3 // (2 * sharers), FULL_GRID * config.lanes))
+    if columns <= 32:
+        return UpdateConfig(_lanes(columns), 1, finish, 1)
+    return UpdateConfig(1, 4 if columns <= 4096 else 1, finish, min(max(columns // 256, 1), 16))
 
 
 def rows_per_program(columns: int) -> int:

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jaxembed import shares
 from jaxembed.plan import Entries
 from jaxembed.program import RowProgram, is_narrow
 from jaxembed.triton import rules, tuning
@@ -334,9 +335,9 @@ def update_rows(
             f"the Triton update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}."
         )
     count, columns = len(entries.keys), tuning.power_of_two(dim)
-    config = tuning.update_config(dim, count // sharers)
-    chunks = tuning.most_chunks(count, sharers, config)
-    cut = cut_entries(entries.keys, first_key, height, config.chunk, chunks)
+    config, shortest = tuning.update_config(dim), shares.chunk_length(dim, count // sharers)
+    chunks = shares.most_chunks(count, sharers, shortest, config.lanes)
+    cut = cut_entries(entries.keys, first_key, height, shortest, chunks)
     group_count = triton.cdiv(chunks, _GROUP)
 
     def sums(rows: int) -> jax.ShapeDtypeStruct:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxembed import implementations
+from jaxembed import implementations, shares
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.search import last_where
@@ -175,7 +175,7 @@ def outer_sums(x: jax.Array, y: jax.Array, offsets: jax.Array, *, limit: int, pr
     k, m = left.shape[1], right.shape[1]
     product = tuning.for_outer_sums(k, m)
     programs = rows * (k // product.height) * (m // product.width)
-    parts = tuning.parts_per_row(programs, min(len(x) / rows, limit))
+    parts = shares.parts_per_row(programs, min(len(x) / rows, limit))
     (sums,) = launch(
         multiply_into_dense,
         programs * parts,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jaxembed import shares
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import arithmetic, dot, read, write
 from jaxembed.triton.jagged.tiles import bounds, clear_padding, clear_tail, find_tile, tiling
@@ -109,7 +110,7 @@ def outer_sums(x: jax.Array, y: jax.Array, offsets: jax.Array, *, limit: int, pr
     how = arithmetic(x.dtype, precision)
     tile = tuning.for_outer_sums(capacity / rows, k, m, how)
     programs = rows * triton.cdiv(k, tile.height) * triton.cdiv(m, tile.width)
-    parts = tuning.parts_per_row(programs, min(capacity / rows, limit))
+    parts = shares.parts_per_row(programs, min(capacity / rows, limit))
     (sums,) = launch(
         multiply_into_dense,
         (programs, parts),

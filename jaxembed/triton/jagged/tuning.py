@@ -55,11 +55,6 @@ def for_block_softmax(transposed: bool) -> Tile:
     return Tile(32, 64) if transposed else Tile(64, 8)
 
 
-def parts_per_row(programs: int, mean: float) -> int:
-    """Among how many programs to share each row's sum, so that a few long rows still fill the GPU."""
-    return int(max(min(256 // programs, mean // 512), 1))
-
-
 def _for_float32(mean: float, width: int, arithmetic: str) -> Tile:
     if arithmetic == "ieee":  # on the ordinary cores, fully unrolled
         return Tile(side(mean, 64), side(width, 64), 16, stages=2)
