@@ -34,7 +34,7 @@ def obstacle(implementation: str, platform: str) -> str | None:
             f"as None, or on a GPU machine {INSTALL_CURE}"
         )
     if reason := unfit_gpu(*_OLDEST_GPUS[implementation]):
-        return f"its kernels {reason}; leave `implementation` as None"
+        return f'its kernels {reason}; name another `implementation`, such as "xla"'
     return _triton_import_failure() if implementation == "triton" else None
 
 

@@ -61,12 +61,10 @@ if __name__ == "__main__":
         patch.syspath_prepend(sys.argv[1])
         patch.setitem(sys.modules, "triton", None)
         patch.setenv("MOSAIC_GPU_DUMP_TO", dump)
-        scratch, kernels = (
-            main(),
-            {x.stem.rpartition("_")[0]: x.read_text() for x in pathlib.Path(dump).glob("*.ptx")},
-        )
-    for name, source in kernels.items():
+        scratch = main()
+        kernels = [(x.stem.rpartition("_")[0], x.read_text()) for x in pathlib.Path(dump).glob("*.ptx")]
+    for name, source in kernels:
         assert "atom." not in source, name
         # Warps that end their loops at different times would wait at a later barrier for ever.
         assert "redux.sync" not in source or source.count("bar.sync") == 1, name
-    print(json.dumps({"kernels": list(kernels), "scratch": scratch}))
+    print(json.dumps({"kernels": list(dict(kernels)), "scratch": scratch}))

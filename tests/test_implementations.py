@@ -155,7 +155,8 @@ def test_an_older_gpu_without_triton_warns_once_with_the_cure(monkeypatch, witho
         )
     (warning,) = caught
     assert "triton is not installed; install the `cuda` extra" in str(warning.message)
-    assert "Hopper or later, and this one is A100" in str(warning.message)
+    with pytest.raises(RuntimeError, match="Hopper or later, and this one is A100"):
+        lowered("cuda", implementation="pallas")
 
 
 def test_kernels_compile_for_an_h100(tmp_path):

@@ -127,10 +127,10 @@ def _run(call: _Call, platform: str, leaves: Sequence[jax.Array]) -> Any:
             raise RuntimeError(f"implementation={call.implementation!r} cannot run: {reason}.")
         return call.function(call.implementation)(*leaves)
     if platform == "cuda":
-        reasons = []
+        reasons: list[str] = []
         for name in call.op.kernels:
             if reason := implementations.obstacle(name, platform):
-                reasons.append(f"{name.title()} cannot run: {reason}.")
+                reasons = reasons or [f"{name.title()} cannot run: {reason}."]  # the first has the cure
                 continue
             try:
                 return call.function(name)(*leaves)

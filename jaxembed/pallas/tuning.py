@@ -30,7 +30,7 @@ def for_rows(dim: int) -> Tile:
     """For kernels in which each position is handled alone."""
     tile = Tile.covering(dim)
     width = min(tile.width, 256)
-    return dataclasses.replace(tile, width=width, repeats=max(16 * tile.team // width, 1) if dim > 2 else 4)
+    return dataclasses.replace(tile, width=width, repeats=min(16 * tile.team // width, 4) or 1)
 
 
 def for_pooling(dim: int, ids_per_bag: float) -> Walk:
