@@ -37,7 +37,7 @@ def main():
     (device,) = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
 
     def compiled(function, *arguments, **options):
-        there = jax.sharding.SingleDeviceSharding(device)
+        there = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
         arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), arguments)
         return jax.jit(function, **options).lower(*arguments).compile()
 

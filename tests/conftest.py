@@ -1,5 +1,6 @@
 """Runs the suite over every implementation. Without a GPU, kernels run in their interpreters."""
 
+import collections
 import contextlib
 import dataclasses
 import gc
@@ -30,27 +31,35 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--all-pallas", action="store_true", help="interpret Pallas in every test, which is slow"
-    )
+    parser.addoption("--exhaustive", action="store_true", help="with no GPU, interpret kernels in every test")
 
 
-def uses_pallas(item):
-    return hasattr(item, "callspec") and item.callspec.params.get("implementation") == "pallas"
+def uses(item, implementation):
+    return hasattr(item, "callspec") and item.callspec.params.get("implementation") == implementation
+
+
+def pytest_collection_modifyitems(config, items):
+    """The interpreters are slow, so with no GPU they get a share of the cases. XLA gets them all."""
+    if ON_GPU or config.option.exhaustive:
+        return
+    seen = collections.Counter()
+    for item in items:
+        left_out = uses(item, "pallas") and not item.get_closest_marker("pallas")
+        if uses(item, "triton") and item.get_closest_marker("sampled"):
+            seen[item.function] += 1
+            left_out = seen[item.function] % 5 != 2
+        if left_out:
+            item.add_marker(pytest.mark.skip("needs an NVIDIA GPU, or --exhaustive"))
 
 
 def pytest_runtest_setup(item):
-    if uses_pallas(item) and not (
-        ON_GPU or item.get_closest_marker("pallas") or item.config.option.all_pallas
-    ):
-        pytest.skip("Pallas needs an NVIDIA GPU here, or --all-pallas")
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    if not uses_pallas(item):
+    if not uses(item, "pallas"):
         return (yield)
     try:
         with contextlib.nullcontext() if ON_GPU else pallas_interpreter.installed():

@@ -87,6 +87,7 @@ def test_short_and_long_bags(implementation, batch, longest):
 
 @pytest.mark.parametrize("table_dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("output_dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.sampled
 def test_sixteen_bit_tables_and_outputs(lookup, table_dtype, output_dtype):
     rng = np.random.default_rng(0)
     arrays = random_arrays(rng, dtype=table_dtype)
@@ -180,6 +181,7 @@ def test_keys_are_matched_by_name(implementation, lookup):
     assert_close(chosen, oracle.pooled(arrays, [FEATURES[3], FEATURES[1]], bags))
 
 
+@pytest.mark.sampled
 def test_a_thousand_features(lookup):
     tables = je.Tables.from_arrays({str(at): np.array([[at], [-at]], "f") for at in range(1000)})
     ids = je.KeyedJagged.from_dict({str(at): [at % 2] for at in range(1000)})

@@ -83,6 +83,7 @@ class Oracle:
 
 
 @pytest.mark.parametrize(("name", "options"), RULES, ids=IDS)
+@pytest.mark.sampled
 def test_rules_match_the_oracle_with_a_schedule(implementation, name, options, monkeypatch):
     monkeypatch.setattr(program.Untranslatable, "__init__", lambda _, why: pytest.fail(f"not fused: {why}"))
     rng = np.random.default_rng(0)
@@ -162,6 +163,7 @@ AS_RECORDED = {
 
 
 @pytest.mark.parametrize("case", AS_RECORDED)
+@pytest.mark.sampled
 def test_rules_match_fbgemm_on_a_gpu(implementation, case):
     name, options = AS_RECORDED[case]
     rule = build(name, ABOUT["lr"], ABOUT["eps"], weight_decay=ABOUT["weight_decay"], **options)

@@ -25,6 +25,7 @@ ABOUT = json.loads(RECORDED["about"].item())
 
 
 @pytest.mark.parametrize("name", ABOUT["cases"])
+@pytest.mark.sampled
 def test_training_matches_fbgemm(implementation, name):
     case = ABOUT["cases"][name]
     pooled = case["pooling"] != "none"
@@ -113,6 +114,7 @@ def test_runs_around_chunk_edges(implementation, dim, counts):
 @pytest.mark.parametrize(
     "counts", [[1100], [5, 507, 512, 1, 513, 30], [511, 2, 1030], [17500, 1, 3]], ids=str
 )
+@pytest.mark.sampled
 def test_hot_rows(implementation, counts):
     check_runs(implementation, counts, 8, sum(counts))
 
@@ -182,6 +184,7 @@ def check_against_dense(implementation, rule, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("name", STOCK | UNTRANSLATABLE)
+@pytest.mark.sampled
 def test_any_row_independent_transform(implementation, name, monkeypatch):
     translate, declined = program.translate, []
 

@@ -93,6 +93,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.sampled
 def test_sparse_gradient(implementation, name):
     expected = jax.jit(jax.value_and_grad(functools.partial(LOSSES[name], reference)))(params())
     loss = functools.partial(LOSSES[name], functools.partial(ours, implementation))
@@ -100,6 +101,7 @@ def test_sparse_gradient(implementation, name):
 
 
 @pytest.mark.parametrize("name", ["one jit twice", "scan", "vmap of ids", "second order", "shard_map"])
+@pytest.mark.sampled
 def test_plain_grad_is_dense_and_right(implementation, name):
     expected = jax.jit(jax.grad(functools.partial(LOSSES[name], reference)))(params())
     loss = functools.partial(LOSSES[name], functools.partial(ours, implementation))

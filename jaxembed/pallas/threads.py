@@ -16,6 +16,8 @@ from jax.extend.mlir.dialects import arith, memref, vector
 from jaxlib.mlir.dialects import llvm
 
 _WIDEST_ACCESS = 16  # bytes
+# Newer JAX refuses inlined code that might write to an input. Older JAX neither checks nor can be told.
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
 def load(
@@ -30,7 +32,7 @@ def load(
     result = plgpu.ShapeDtypeStruct(row.shape, ref.dtype, layout)
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), layout, layout, layout, [layout] * len(fills)),
+        arg_types=(plgpu.RefType(**_READ_ONLY), layout, layout, layout, [layout] * len(fills)),
         return_type=[result] * len(fills),
     )
     def inlined(_: Any, ref: Any, row: Any, column: Any, mask: Any, fills: list[Any]) -> list[Any]:
