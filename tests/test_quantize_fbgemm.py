@@ -64,7 +64,7 @@ def test_rowwise_with_a_given_range(implementation):
 
 def test_rowwise_layouts_of_the_gpu(implementation):
     mixed, aligned = recordings("gpu")["mixed"], recordings("gpu")["aligned"]
-    decoded = ops.dequantize_rowwise(mixed["encoded"], dim=[8, 12], implementation=implementation)
+    decoded = ops.dequantize_rowwise(mixed["encoded"], dim=[8, 16], implementation=implementation)
     check(mixed, mixed["encoded"], decoded, 3e-7)
     encoded = ops.quantize_rowwise(aligned["input"], alignment=4, implementation=implementation)
     written = np.r_[:10, 12:20]  # FBGEMM leaves the padding unset

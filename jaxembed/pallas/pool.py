@@ -62,7 +62,7 @@ def pool_bags(
                 total += row if weights is None else row * tile.spread(factors[u])
             return total, upcoming
 
-        turns = lax.div(tile.warp_max(length) + (unroll - 1), unroll)
+        turns = pl.cdiv(tile.warp_max(length), unroll)
         total, _ = lax.fori_loop(0, turns, add_rows, (tile.zeros(), ids_from(0)))
         if divides:
             total /= tile.spread(divisor_of(tile.per_row(divisor), length))
@@ -74,7 +74,7 @@ def pool_bags(
     else:  # `batch` is only typical, so the programs of a feature with more bags take several blocks each
         first_bag = placement.edges[slot]
         size = placement.edges[slot + 1] - first_bag
-        each = lax.div(size + (blocks * tile.height - 1), blocks * tile.height)
+        each = pl.cdiv(size, blocks * tile.height)
         pl.loop(0, each)(lambda i: pool_block(first_bag, size, block * each + i))
 
 

@@ -1,7 +1,4 @@
-"""Tile shapes for the kernels, as pure functions of shapes.
-
-They have not been timed. Each gives a warp the work that was fastest for the same job in Triton, on an H100.
-"""
+"""Tile shapes for the kernels, as pure functions of shapes. Measured on an H100."""
 
 import dataclasses
 from typing import NamedTuple
@@ -37,11 +34,13 @@ def for_pooling(dim: int, ids_per_bag: float) -> Walk:
     tile = for_rows(dim)
     if ids_per_bag < 2:
         return Walk(tile, 1)
-    return Walk(dataclasses.replace(tile, repeats=1), 8 if ids_per_bag >= 12 and tile.width <= 128 else 4)
+    if ids_per_bag < 12 and tile.width <= 128:
+        return Walk(dataclasses.replace(tile, repeats=2), 2)
+    return Walk(dataclasses.replace(tile, repeats=1), 8 if tile.width <= 128 else 4)
 
 
 def for_updating(dim: int) -> Walk:
-    return Walk(Tile.covering(dim), 4 if 32 < dim <= 256 else 1)
+    return Walk(Tile.covering(dim), 2 if dim <= 256 else 1)
 
 
 def for_summing(dim: int) -> Walk:

@@ -2,7 +2,7 @@
 
 One kernel counts the buckets of each chunk of ids. A running sum of the counts, bucket by bucket, says where
 each chunk's share of each bucket goes, and a second kernel puts it there. A third finds where the bags begin.
-Counts within a chunk take 10 bits, so one int32 sum serves three buckets. The sizes are not timed on a GPU.
+Counts within a chunk take 10 bits, so one int32 sum serves three buckets.
 """
 
 import jax

@@ -8,7 +8,7 @@ from jaxembed.triton.lanes import within
 from jaxembed.triton.launch import launch
 from jaxembed.triton.search import PROBES, rows_of_block, top_stride
 
-_BLOCK = 512  # 16 loads in flight for each thread of one warp; not timed on a GPU
+_BLOCK = 512  # 16 loads in flight for each thread of one warp
 
 
 @triton.jit
