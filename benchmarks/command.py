@@ -56,11 +56,20 @@ def run_contenders(
     """Collects `run(contender, problems)` for each contender, and writes the results as they come."""
     results = new_results(args.contenders) | {"least_bytes": least_bytes}
     for contender in (name for name in args.contenders if name not in results["skipped"]):
-        # A process each, so that every contender has the whole GPU and starts with cold caches.
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with process_for(contender) as pool:
             results["contenders"][contender] = pool.submit(run, contender, problems).result()
         args.output.write_text(json.dumps(results, indent=1))
     return results
+
+
+def process_for(contender: str) -> concurrent.futures.Executor:
+    """A fresh process, so that a contender starts with cold caches. That for Pallas cannot import Triton."""
+    hide = _hide_triton if contender == "pallas" else None
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), hide)
+
+
+def _hide_triton() -> None:
+    sys.modules.update(dict.fromkeys(["triton", "jax_triton"]))  # type: ignore[arg-type]
 
 
 def add_contenders(parser: argparse.ArgumentParser, names: Collection[str]) -> None:

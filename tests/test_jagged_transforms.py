@@ -86,9 +86,8 @@ def pairwise(x, implementation="xla"):
 
 def test_xla_attention_costs_follow_the_lengths():
     capacity, rows = 16384, 256
-    short, long = (
-        je.Jagged.from_lengths(jnp.ones((capacity, 8)), [length] + [8] * (rows - 1)) for length in (8, 4096)
-    )
+    batches = [je.Jagged.from_lengths(jnp.ones((capacity, 8)), [n] + [8] * (rows - 1)) for n in (8, 4096)]
+    short, long = jax.device_put(batches, jax.devices("cpu")[0])  # other tests' kernels would delay a GPU
     compiled = jax.jit(pairwise).lower(short).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4096**2  # a quarter of the long row's scores
 

@@ -63,7 +63,7 @@ def test_millions_of_values_get_the_bytes_that_a_cpu_gives(quantize, dequantize,
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "int2", "fp8"])
-@pytest.mark.parametrize(("dim", "longest"), [(128, 64), (32, 1), (200, 8)])
+@pytest.mark.parametrize(("dim", "longest"), [(128, 64), (32, 1), (200, 8), (12, 40), (600, 30)])
 def test_full_batches(format, dim, longest):
     rng = np.random.default_rng(0)
     tables = je.Tables.create([je.TableSpec(x, 5000, dim) for x in "ab"], jax.random.key(0)).quantize(format)

@@ -10,6 +10,7 @@ from jax import lax
 import jaxembed as je
 from jaxembed import ops
 from jaxembed.ops.jagged import layout
+from jaxembed.workloads.timing import measure_jax
 
 LENGTHS = np.array([[[2, 0], [1, 2]], [[0, 3], [3, 0]]], np.int32)
 IDS = np.array([[5, 0, 3, 1, 4, 99], [2, 2, 5, 0, 1, 3]], np.int32)
@@ -35,7 +36,7 @@ def test_shard_map_of_scan_of_vmap_of_checkpoint(implementation):
     def total(weights):
         step = jax.vmap(jax.checkpoint(lambda *x: chain(*x, implementation)))
         local = jax.shard_map(
-            lambda *x: lax.map(lambda rows: step(*rows), [part[0] for part in x]),
+            lambda *x: lax.map(lambda rows: step(*rows), [jnp.concatenate(part) for part in x]),
             mesh=jax.sharding.Mesh(jax.devices()[:2], ("x",)),
             in_specs=jax.P("x"),
             out_specs=jax.P("x"),
@@ -54,22 +55,39 @@ def test_permutes_have_second_derivatives(implementation):
     assert jax.jit(jax.grad(lambda x: jax.grad(cubes)(x).sum()))(jnp.arange(3.0)).tolist() == [0, 12, 24]
 
 
-def test_ten_times_the_ids_cost_about_ten_times_as_much():
-    def everything(lengths, ids, order):
-        x, how = je.Jagged.from_lengths(ids, lengths.ravel()), {"implementation": "xla"}
-        keyed = je.KeyedJagged([str(n) for n in range(16)], x.values, x.offsets)
-        return (
-            ops.permute_2d_sparse_data(np.arange(16)[::-1], lengths, ids, **how),
-            ops.block_bucketize_sparse_features(lengths, ids, [9] * 16, 8, **how),
-            keyed.take(order, len(ids), **how),
-        )
+def route(lengths, ids, order, implementation="xla"):
+    x, how = je.Jagged.from_lengths(ids, lengths.ravel()), {"implementation": implementation}
+    keyed = je.KeyedJagged([str(n) for n in range(16)], x.values, x.offsets)
+    return (
+        ops.permute_2d_sparse_data(np.arange(16)[::-1], lengths, ids, **how),
+        ops.block_bucketize_sparse_features(lengths, ids, [9] * 16, 8, **how),
+        keyed.take(order, len(ids), **how),
+    )
 
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="on a GPU, the next test measures the time itself")
+def test_ten_times_the_ids_cost_about_ten_times_as_much():
     def costs(batch):
         shapes = [jax.ShapeDtypeStruct(x, "int32") for x in ((16, batch), (512 * batch,), (batch,))]
-        compiled = jax.jit(everything).lower(*shapes).compile()
+        compiled = jax.jit(route).lower(*shapes).compile()
         return np.array([compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes])
 
     assert (costs(81920) < 13 * costs(8192)).all()  # the sort adds a logarithm
+
+
+@pytest.mark.gpu
+def test_ten_times_the_ids_take_about_ten_times_as_long(implementation):
+    def costs(batch):
+        rng = np.random.default_rng(0)
+        lengths = rng.integers(0, 65, (16, batch))
+        inputs = jax.device_put((lengths, rng.integers(0, 72, lengths.sum()), rng.permutation(batch)))
+        compiled = jax.jit(route, static_argnums=3).lower(*inputs, implementation).compile()
+        ms = measure_jax(lambda _: compiled(*inputs), 3)["device_ms"]
+        return np.array([ms, compiled.memory_analysis().temp_size_in_bytes])
+
+    usual, large = costs(8192), costs(81920)
+    print(usual, large)
+    assert (large < 13 * usual).all()
 
 
 def test_the_search_for_rows_that_accelerators_use_agrees_with_the_count(monkeypatch):

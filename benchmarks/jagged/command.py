@@ -4,18 +4,16 @@ Every result is checked against NumPy first. Several processes compile at once, 
 """
 
 import argparse
-import concurrent.futures
 import contextlib
 import dataclasses
 import importlib
 import json
-import multiprocessing
 import os
 import sys
 from typing import Any
 
 from benchmarks import report
-from benchmarks.command import add_contenders, add_output_options, new_results
+from benchmarks.command import add_contenders, add_output_options, new_results, process_for
 from benchmarks.jagged.problem import OPS, SHAPES, Problem, Timed
 
 CONTENDERS = {
@@ -57,9 +55,7 @@ def main() -> None:
             # The padded arrays of cuDNN are too large for several processes to hold.
             shares = 1 if contender == "cudnn" else min(max((os.cpu_count() or 1) // 4, 1), 4, len(problems))
             for share in range(shares):
-                pool = stack.enter_context(
-                    concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-                )
+                pool = stack.enter_context(process_for(contender))
                 workers.append((contender, pool, pool.submit(_prepare, contender, problems[share::shares])))
         for *_, ready in workers:
             ready.result()

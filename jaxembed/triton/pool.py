@@ -133,7 +133,7 @@ def pool(
         (operands, bits), dim = stack_operands(stacks[index]), stacks[index].shape[1]
         features = plan.feature_table(index)
         if bits:
-            config = for_pooling(dim, len(ids) / bags)
+            config = for_pooling(dim, bits, len(ids) / bags)
         else:
             config = tuning.pool_config(dim, len(features) * batch, len(ids) / bags)
         (output,) = launch(

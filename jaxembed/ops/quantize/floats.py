@@ -98,8 +98,9 @@ def quantize_fp8_rowwise(x: Any, format: str = "e4m3", *, row_dim: int | None = 
     def encode(rows: jax.Array) -> jax.Array:
         values = bits.pad_to(rows.astype(jnp.float32), count * size).reshape(len(rows), count, size)
         finite = jnp.isfinite(values).all(2, keepdims=True)
-        # Past 2**125 the scale would be subnormal, so larger values are cut off.
-        scale = bits.divide(kind.most, jnp.minimum(abs(values).max(2, keepdims=True), 2.0**125) + 1e-20)
+        # FBGEMM has a floor for over 20 rows only. Past 2**125 the scale would be subnormal.
+        floor = 1e-20 if row_dim is None and len(rows) > 20 else 0.0
+        scale = bits.divide(kind.most, jnp.clip(abs(values).max(2, keepdims=True), floor, 2.0**125) + 1e-20)
         # Earlier rows point to the last. FBGEMM points one further in an unpadded array of several rows.
         marks = np.arange(1 - count, 1, dtype=np.int32) - (len(rows) > 1 and dim % size == 0)
         marks[-1] = 0 if row_dim is None else count * size - dim

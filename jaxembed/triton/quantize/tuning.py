@@ -19,15 +19,16 @@ class Tile(NamedTuple):
 
 
 def for_streaming(dim: int, rows: int) -> Tile:
-    """For kernels that read and write everything once. Each thread takes 16 numbers."""
+    """For kernels that read and write everything once. Each thread takes 32 numbers."""
     if rows >= 2**31:  # the kernels take it as a 32-bit argument
         raise NotImplementedError(f"the Triton kernel takes under 2**31 rows or groups, but got {rows:,}.")
     columns = min(max(power_of_two(dim), 4), WIDEST_ROW)
-    height = min(max(2048 // columns, 1), power_of_two(rows))
-    return Tile(height, columns, max(height * columns // (16 * WARP), 1))
+    height = min(max(1024 // columns, 1), power_of_two(rows))
+    return Tile(height, columns, max(height * columns // (32 * WARP), 1))
 
 
-def for_pooling(dim: int, ids_per_bag: float) -> PoolConfig:
-    """For packed rows. Each thread sums 16 numbers, which of int8 are one 16-byte load."""
+def for_pooling(dim: int, bits: int, ids_per_bag: float) -> PoolConfig:
+    """For packed rows. Each thread sums 16 numbers, or in long bags 8, if those fill a 32-bit word."""
     columns = min(max(power_of_two(dim), 16), 512)
-    return PoolConfig(min(16 * WARP // columns, WARP // 2), 1, columns, 1 if ids_per_bag < 2 else 2)
+    numbers, unroll = (max(8, 32 // bits), 4) if ids_per_bag >= 12 else (16, 1 if ids_per_bag < 2 else 2)
+    return PoolConfig(min(max(numbers * WARP // columns, 1), WARP // 2), 1, columns, unroll)
