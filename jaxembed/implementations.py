@@ -9,7 +9,7 @@ import os
 import jax
 
 NAMES = ("xla", "triton", "pallas")
-KERNELS = ("triton", "pallas")  # in the order in which the automatic choice tries them
+KERNELS = ("triton", "pallas")  # in the order in which the automatic choice usually tries them
 _OLDEST_GPUS = {"triton": ("Ampere or later", 8), "pallas": ("Hopper or later", 9)}
 INSTALL_CURE = 'install the `cuda` extra, as in `pip install ".[cuda]"` in a clone of jaxembed'
 

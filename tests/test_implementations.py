@@ -11,7 +11,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, column, run_python
+from helpers import ROOT, column, explicit_step, run_python
 
 import jaxembed as je
 from jaxembed import implementations
@@ -139,6 +139,47 @@ def test_what_pallas_declines_moves_on_to_xla(monkeypatch, without_triton, capab
         assert "custom_call" not in lower()
 
 
+def lower_update(dim, rule):
+    tables, tx = je.Tables.from_arrays({"t": np.ones((2, dim), "f")}), je.fused(rule(0.1))
+    traced = explicit_step(tx).trace(tables, tx.init(tables), IDS, np.ones((1, dim), "f"))
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("dim", "rule", "order"),
+    [
+        (8, je.optim.sgd, ["pallas", "triton"]),
+        (32, je.optim.rowwise_adagrad, ["pallas", "triton"]),
+        (32, je.optim.adam, ["triton", "pallas"]),
+        (4, je.optim.sgd, ["triton", "pallas"]),
+        (36, je.optim.sgd, ["triton", "pallas"]),
+    ],
+)
+def test_the_update_tries_the_faster_kernel_first(monkeypatch, dim, rule, order):
+    function, tried = dispatch._Call.function, []
+
+    def decline(call, name):
+        if name == "xla":
+            return function(call, name)
+        tried.extend([name] * (str(call) == "update_rows"))
+        raise NotImplementedError("not today.")
+
+    monkeypatch.setattr(implementations, "obstacle", lambda *_: None)
+    monkeypatch.setattr(dispatch._Call, "function", decline)
+    dispatch._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="not today"):
+        lower_update(dim, rule)
+    assert tried == order
+
+
+@pytest.mark.gpu
+def test_one_step_can_mix_the_kernels():
+    if reason := implementations.obstacle("pallas", "cuda"):
+        pytest.skip(reason)
+    text = lower_update(32, je.optim.sgd)
+    assert ("@triton_kernel_call" in text, "@mosaic_gpu" in text) == (True, True)
+
+
 def test_an_op_with_no_pallas_kernel_says_so():
     with pytest.raises(
         NotImplementedError, match=r"'pallas' has no kernel for .*leave `implementation` as None"
@@ -153,6 +194,7 @@ def test_an_older_gpu_without_triton_warns_once_with_the_cure(monkeypatch, witho
         assert (
             "custom_call" not in lowered("cuda").as_text() + lowered("cuda", output_dtype="float16").as_text()
         )
+        assert "custom_call" not in lower_update(32, je.optim.sgd)
     (warning,) = caught
     assert "triton is not installed; install the `cuda` extra" in str(warning.message)
     with pytest.raises(RuntimeError, match="Hopper or later, and this one is A100"):

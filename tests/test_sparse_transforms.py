@@ -65,7 +65,7 @@ def route(lengths, ids, order, implementation="xla"):
     )
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="on a GPU, the next test measures the time itself")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="on a GPU, the next test times the kernels")
 def test_ten_times_the_ids_cost_about_ten_times_as_much():
     def costs(batch):
         shapes = [jax.ShapeDtypeStruct(x, "int32") for x in ((16, batch), (512 * batch,), (batch,))]
@@ -76,18 +76,17 @@ def test_ten_times_the_ids_cost_about_ten_times_as_much():
 
 
 @pytest.mark.gpu
-def test_ten_times_the_ids_take_about_ten_times_as_long(implementation):
+def test_the_kernels_take_about_ten_times_as_long_for_ten_times_the_ids():
     def costs(batch):
         rng = np.random.default_rng(0)
         lengths = rng.integers(0, 65, (16, batch))
         inputs = jax.device_put((lengths, rng.integers(0, 72, lengths.sum()), rng.permutation(batch)))
-        compiled = jax.jit(route, static_argnums=3).lower(*inputs, implementation).compile()
-        ms = measure_jax(lambda _: compiled(*inputs), 3)["device_ms"]
-        return np.array([ms, compiled.memory_analysis().temp_size_in_bytes])
+        compiled = jax.jit(route, static_argnums=3).lower(*inputs, "triton").compile()
+        ms, memory = measure_jax(lambda _: compiled(*inputs), 3)["device_ms"], compiled.memory_analysis()
+        # XLA keeps some scratch in the outputs' buffers, so only their sum tells.
+        return np.array([ms, memory.temp_size_in_bytes + memory.output_size_in_bytes])
 
-    usual, large = costs(8192), costs(81920)
-    print(usual, large)
-    assert (large < 13 * usual).all()
+    assert (costs(81920) < 13 * costs(8192)).all()
 
 
 def test_the_search_for_rows_that_accelerators_use_agrees_with_the_count(monkeypatch):

@@ -26,11 +26,13 @@ class Op:
 
     Each of `kernels` has a function of the same name in `jaxembed.<implementation>.<module>`. It may
     decline a case with `NotImplementedError`: the automatic choice then moves on, and a named one fails.
+    That choice takes `kernels` in order, or Pallas first where `pallas_leads` of the op's arguments is true.
     """
 
     xla: Callable[..., Any]
     module: str
     kernels: tuple[str, ...]
+    pallas_leads: Callable[..., bool] | None = None
 
     def __call__(self, *args: Any, implementation: str | None, **static: Any) -> Any:
         implementations.check_name(implementation)
@@ -40,9 +42,11 @@ class Op:
         return out_tree.unflatten(_op_p.bind(*leaves, call=call))
 
 
-def op(module: str, pallas: bool = False) -> Callable[[Callable[..., Any]], Op]:
+def op(
+    module: str, pallas: bool = False, pallas_leads: Callable[..., bool] | None = None
+) -> Callable[[Callable[..., Any]], Op]:
     """Declares the decorated function to be the XLA version of an op that has a Triton version too."""
-    return lambda xla: Op(xla, module, implementations.KERNELS if pallas else ("triton",))
+    return lambda xla: Op(xla, module, implementations.KERNELS if pallas else ("triton",), pallas_leads)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +59,13 @@ class _Call:
 
     def __repr__(self) -> str:
         return self.op.xla.__name__
+
+    def fastest_first(self, leaves: Sequence[jax.Array]) -> Sequence[str]:
+        """The op's kernels, in the order that the automatic choice tries them."""
+        leads = None if self.mapped else self.op.pallas_leads  # which expects no batch axes
+        if leads and leads(*self.tree.unflatten(leaves), **dict(self.static)):
+            return sorted(self.op.kernels, key=lambda name: name != "pallas")
+        return self.op.kernels
 
     def function(self, implementation: str) -> Callable[..., Any]:
         """The chosen implementation, over flat operands."""
@@ -128,14 +139,16 @@ def _run(call: _Call, platform: str, leaves: Sequence[jax.Array]) -> Any:
         return call.function(call.implementation)(*leaves)
     if platform == "cuda":
         reasons: list[str] = []
+        for name in call.fastest_first(leaves):
+            if not implementations.obstacle(name, platform):
+                try:
+                    return call.function(name)(*leaves)
+                except NotImplementedError as declined:
+                    reasons.append(f"For {call}, {declined}")
         for name in call.op.kernels:
             if reason := implementations.obstacle(name, platform):
-                reasons = reasons or [f"{name.title()} cannot run: {reason}."]  # the first has the cure
-                continue
-            try:
-                return call.function(name)(*leaves)
-            except NotImplementedError as declined:
-                reasons.append(f"For {call}, {declined}")
+                reasons.insert(0, f"{name.title()} cannot run: {reason}.")
+                break  # the first has the cure
         _warn_once(
             " ".join(["jaxembed is using XLA on this GPU, which is slower than its kernels.", *reasons])
         )

@@ -1,7 +1,7 @@
 """The op that writes tables: sum the gradient of each distinct row, then apply a rule to it once."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -109,7 +109,12 @@ def squared_norm(gradient: RowGradient, implementation: str | None) -> jax.Array
     return norms.sum()
 
 
-@op("update", pallas=True)
+def _is_narrow_and_light(arrays: Sequence[jax.Array], *_: Any, shape: tuple[int, int], **__: Any) -> bool:
+    """Where Pallas measured faster on an H100: narrow rows, with no state as wide as they are."""
+    return 8 <= shape[1] <= 32 and all(x.size == len(x) for x in arrays[1:])
+
+
+@op("update", pallas=True, pallas_leads=_is_narrow_and_light)
 def update_rows(
     arrays: Sequence[jax.Array],
     entries: Entries,

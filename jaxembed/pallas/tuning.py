@@ -56,7 +56,9 @@ def for_times_dense(k: int, m: int) -> Product:
     return Product(SIDE, _side(m), _side(k))
 
 
-def for_outer_sums(k: int, m: int) -> Product:
+def for_outer_sums(m: int, mean: float, longest: int) -> Product:
+    if longest > 1024 and mean > 32:  # the longest row sets the time, so it gets few steps and many programs
+        return Product(SIDE, SIDE, 2 * SIDE)
     return Product(SIDE, _side(m), SIDE)
 
 

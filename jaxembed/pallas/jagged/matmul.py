@@ -173,9 +173,10 @@ def outer_sums(x: jax.Array, y: jax.Array, offsets: jax.Array, *, limit: int, pr
     _check(x.dtype)
     left, right, rows = _padded(x), _padded(y), len(offsets) - 1
     k, m = left.shape[1], right.shape[1]
-    product = tuning.for_outer_sums(k, m)
+    mean = min(len(x) / rows, limit)
+    product = tuning.for_outer_sums(m, mean, limit)
     programs = rows * (k // product.height) * (m // product.width)
-    parts = shares.parts_per_row(programs, min(len(x) / rows, limit))
+    parts = shares.parts_per_row(programs, mean)
     (sums,) = launch(
         multiply_into_dense,
         programs * parts,
