@@ -1,7 +1,8 @@
 """Times lookups and training steps of jaxembed, FBGEMM_GPU and plain JAX on the same inputs.
 
 Every contender is checked against a NumPy reference first. The workloads need about 55 GB of GPU memory.
-Plain JAX, and the step with a loss, are timed on the five headline workloads only.
+Plain JAX, the sharded path (on a mesh of one device) and the step with a loss are timed on the five headline
+workloads only.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from jaxembed.workloads.catalog import HEADLINE, WORKLOADS, Workload
 CONTENDERS = {
     "jaxembed": ("benchmarks.with_jax", "run_jaxembed"),
     "pallas": ("benchmarks.with_jax", "run_pallas"),
+    "sharded": ("benchmarks.with_jax", "run_sharded"),
     "fbgemm": ("benchmarks.with_fbgemm", "run_fbgemm"),
     "plain-jax": ("benchmarks.with_jax", "run_plain_jax"),
 }
@@ -73,7 +75,7 @@ def _hide_triton() -> None:
 
 
 def add_contenders(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
-    usual = [name for name in names if name != "pallas"]  # which needs a Hopper GPU
+    usual = [name for name in names if name not in ("pallas", "sharded")]
     parser.add_argument(
         "--contenders", nargs="+", choices=list(names), default=usual, help="default: %(default)s"
     )
@@ -99,7 +101,7 @@ def _run(contender: str, workloads: dict[str, Workload]) -> dict[str, Any]:
     timings = {}
     for name, workload in workloads.items():
         is_headline = name.removeprefix("tiny ") in HEADLINE
-        if is_headline or contender != "plain-jax":
+        if is_headline or contender not in ("plain-jax", "sharded"):
             print(f"{contender}: {name}", file=sys.stderr, flush=True)
             calls = 6 if contender == "plain-jax" else 30
             timings[name] = getattr(module, function)(Problem(workload), calls, with_loss=is_headline)

@@ -76,10 +76,12 @@ def compare(
 
 
 def table(title: str, rows: list[dict[str, str]]) -> list[str]:
-    if not rows:
-        return []
+    return ["", f"{title}, device ms (wall ms):", "", *grid(rows)] if rows else []
+
+
+def grid(rows: list[dict[str, str]]) -> list[str]:
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = ["", f"{title}, device ms (wall ms):", "", _line(columns), _line("---" for _ in columns)]
+    lines = [_line(columns), _line("---" for _ in columns)]
     return lines + [_line(row.get(column, "") for column in columns) for row in rows]
 
 

@@ -42,9 +42,16 @@ def table_specs(work: Workload) -> list[je.TableSpec]:
     ]
 
 
-def run_jaxembed(problem: Problem, calls: int, with_loss: bool, **options: Any) -> dict[str, Any]:
+def run_jaxembed(
+    problem: Problem, calls: int, with_loss: bool, placement: str | None = None, **options: Any
+) -> dict[str, Any]:
+    """With a `placement`, the tables are sharded over a mesh of one device."""
     work = problem.workload
-    shapes = jax.eval_shape(lambda: je.Tables.create(table_specs(work), jax.random.key(0), dtype=work.dtype))
+    specs, mesh = table_specs(work), jax.sharding.Mesh(jax.devices()[:1], ("data",))
+    plan = placement and je.plan_sharding(specs, mesh, placement=placement)
+    shapes = jax.eval_shape(
+        lambda: je.Tables.create(specs, jax.random.key(0), dtype=work.dtype, sharding=plan)
+    )
 
     def lookup(tables: je.Tables, x: _Inputs) -> jax.Array:
         if work.ranks:
@@ -70,6 +77,7 @@ def run_jaxembed(problem: Problem, calls: int, with_loss: bool, **options: Any) 
 
 
 run_pallas = functools.partial(run_jaxembed, implementation="pallas")
+run_sharded = functools.partial(run_jaxembed, placement="row")
 
 
 def run_plain_jax(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:

@@ -9,10 +9,12 @@ from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.keyed_array import KeyedArray
 from jaxembed.memory import memory_report
 from jaxembed.optim.fusion import fused, labels, optimizer
+from jaxembed.planner import plan_sharding
 from jaxembed.tables.autodiff import value_and_grad
 from jaxembed.tables.gradient import SparseGrad
 from jaxembed.tables.lookup import lookup, lookup_sequence, lookup_variable_batch
 from jaxembed.tables.quantized import QuantizedTables
+from jaxembed.tables.sharding.plan import ShardingPlan
 from jaxembed.tables.specs import FeatureSpec, TableSpec
 from jaxembed.tables.storage import Tables
 
@@ -27,6 +29,7 @@ __all__ = [
     "KeyedArray",
     "KeyedJagged",
     "QuantizedTables",
+    "ShardingPlan",
     "SparseGrad",
     "TableSpec",
     "Tables",
@@ -43,6 +46,7 @@ __all__ = [
     "ops",
     "optim",
     "optimizer",
+    "plan_sharding",
     "value_and_grad",
 ]
 

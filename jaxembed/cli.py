@@ -19,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command")
     demo = commands.add_parser("demo", help="train a small DLRM-style model on generated clicks")
     demo.add_argument("--steps", type=_positive, default=500, help="default: %(default)s")
+    placements = ["table", "row", "column", "auto"]
+    demo.add_argument("--shard", choices=placements, help="spread the tables over all visible devices")
     info = commands.add_parser("info", help="say which implementations can run here, and why others cannot")
     for command, run in ((demo, _demo), (info, _info)):
         command.add_argument("--json", action="store_true", help="end the output with one line of JSON")
@@ -48,7 +50,14 @@ def _demo(args: argparse.Namespace) -> dict[str, Any]:
 
     setting = _setting()
     print("Training on {device} with the {implementation} implementation.".format(**setting), flush=True)
-    result = demo.train(args.steps)
+    try:
+        plan = args.shard and demo.plan(args.shard)
+    except ValueError as error:
+        raise SystemExit(f"jaxembed demo: --shard {args.shard}: {error}") from None
+    if plan:
+        print(plan, flush=True)
+    result = demo.train(args.steps, plan)
+    result |= {"devices": plan.mesh.size, "placements": plan.placements} if plan else {}
     print("{steps} steps in {seconds:.1f} s. Held-out loss {loss:.3f}, AUC {auc:.3f}.".format(**result))
     return setting | result
 

@@ -15,21 +15,23 @@ from jaxembed.workloads import clicks
 
 _DIM, _HIDDEN = 16, 64
 _BATCH, _HELD_OUT = 1024, 16384
+_TABLES = [je.TableSpec("users", clicks.USERS, _DIM), je.TableSpec("items", clicks.ITEMS, _DIM)]
+_FEATURES = [
+    je.FeatureSpec("user", "users"),
+    je.FeatureSpec("item", "items"),
+    je.FeatureSpec("history", "items", pooling="mean"),
+]
+_RULE = je.optim.rowwise_adagrad(0.5)
 
 
 class Dlrm(nnx.Module):
     """Embeds every feature, takes their pairwise dot products, and feeds all that to an MLP."""
 
-    def __init__(self, rngs: nnx.Rngs) -> None:
-        tables = [je.TableSpec("users", clicks.USERS, _DIM), je.TableSpec("items", clicks.ITEMS, _DIM)]
-        features = [
-            je.FeatureSpec("user", "users"),
-            je.FeatureSpec("item", "items"),
-            je.FeatureSpec("history", "items", pooling="mean"),
-        ]
-        self.bags = je.nnx.EmbeddingBags(tables, features, init=nnx.initializers.normal(0.05), rngs=rngs)
+    def __init__(self, sharding: je.ShardingPlan | None, rngs: nnx.Rngs) -> None:
+        init = nnx.initializers.normal(0.05)
+        self.bags = je.nnx.EmbeddingBags(_TABLES, _FEATURES, init=init, sharding=sharding, rngs=rngs)
         self.bottom = nnx.Linear(clicks.DENSE_FEATURES, _DIM, rngs=rngs)
-        vectors = len(features) + 1
+        vectors = len(_FEATURES) + 1
         self.hidden = nnx.Linear(vectors * _DIM + vectors * (vectors - 1) // 2, _HIDDEN, rngs=rngs)
         self.top = nnx.Linear(_HIDDEN, 1, rngs=rngs)
 
@@ -54,13 +56,22 @@ def _step(model: Dlrm, optimizer: nnx.Optimizer, batch: clicks.Clicks) -> jax.Ar
     return loss
 
 
-def train(steps: int) -> dict[str, Any]:
+def plan(placement: str) -> je.ShardingPlan:
+    """For all visible devices."""
+    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+    lengths = {"history": clicks.LONGEST_HISTORY / 2}
+    return je.plan_sharding(
+        _TABLES, mesh, _FEATURES, placement=placement, batch_size=_BATCH, bag_lengths=lengths, rule=_RULE
+    )
+
+
+def train(steps: int, sharding: je.ShardingPlan | None = None) -> dict[str, Any]:
     """Trains with a progress bar, and returns the loss and AUC on held-out clicks."""
     start = time.perf_counter()
     source = clicks.ClickSource(seed=0)
     held_out = source.draw(_HELD_OUT)
-    model = nnx.jit(lambda: Dlrm(nnx.Rngs(0)))()
-    tx = je.optimizer(sparse=je.optim.rowwise_adagrad(0.5), dense=optax.adam(1e-2))
+    model = nnx.jit(lambda: Dlrm(sharding, nnx.Rngs(0)))()
+    tx = je.optimizer(sparse=_RULE, dense=optax.adam(1e-2))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     with tqdm(range(steps), unit="step") as progress:
         for step in progress:

@@ -9,10 +9,12 @@ from flax import linen as nn
 
 from jaxembed import flax_state
 from jaxembed.tables.base import TableSet
+from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.request import Ids
+from jaxembed.tables.sharding.plan import ShardingPlan
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
-from jaxembed.tables.storage import Initializer, Tables, scaled_normal
+from jaxembed.tables.storage import Tables
 
 __all__ = ["EmbeddingBags"]
 
@@ -34,6 +36,7 @@ class EmbeddingBags(nn.Module):
     features: Sequence[FeatureSpec] | None = None
     dtype: Any = jnp.float32
     embedding_init: Initializer = scaled_normal
+    sharding: ShardingPlan | None = None
 
     def __post_init__(self) -> None:
         # As tuples the module is hashable, which `jit` needs of a TrainState's `apply_fn`.
@@ -43,8 +46,9 @@ class EmbeddingBags(nn.Module):
 
     def setup(self) -> None:
         def create() -> Tables:
+            key, init = self.make_rng("params"), self.embedding_init
             return Tables.create(
-                self.specs, self.make_rng("params"), self.features, self.dtype, init=self.embedding_init
+                self.specs, key, self.features, self.dtype, init=init, sharding=self.sharding
             )
 
         # `self.param` would compare leaves with those of fresh tables, and `value_and_grad` adds some.

@@ -26,7 +26,7 @@ class TableBytes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MemoryReport:
-    """Sizes in bytes. Print it for a table.
+    """Sizes in bytes. Print it for a table. For sharded tables they are one device's, padding included.
 
     Attributes:
       tables: each table's `weights` and `optimizer_state`, by its name, or path if two share a name.
@@ -99,9 +99,10 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
             owner = max(
                 (x for x in owners if f"/{span.owner}".endswith(f"/{x}")), key=len, default=span.owner
             )
+            height = sum(table.rows for table in span.tables)
             for table in span.tables:
                 name = table.name if counts[table.name] < 2 else f"{owner}/{table.name}"
-                sizes[name][column] += _bytes(array) // span.rows * table.rows
+                sizes[name][column] += _bytes(_shard(array, span)) * table.rows // height
     other = [
         sum(map(_bytes, every)) - sum(_bytes(x) for x, _ in some)
         for every, some in ((weights, stacks), (states, by_row))
@@ -131,7 +132,7 @@ def _inspect(
     faults: dict[tuple[str, str], dict[str, None]] = collections.defaultdict(dict)
     for what, arrays in (("the tables", stacks), ("the optimizer state of", by_row)):
         for array, span in arrays:
-            kind, fault = _kind(array), None
+            kind, fault, array = _kind(array), None, _shard(array, span)
             # Small copies are no concern, and a small array's shape may be an activation's by chance.
             is_large = scratch >= _bytes(array) >= 2**20
             if arrays is stacks and not taken[kind]:
@@ -173,6 +174,13 @@ def _makes(text: str, opcode: str, shape: tuple[int, ...], dtype: str) -> bool:
     """Whether compiled HLO has an instruction of this kind and type."""
     result = re.escape(f"{_HLO_TYPES.get(dtype, dtype)}[{','.join(map(str, shape))}]")
     return re.search(rf"= {result}\S* {opcode}\(", text) is not None
+
+
+def _shard(array: Any, span: Span) -> Any:
+    """What one device holds of `array`."""
+    if span.spread is None:
+        return array
+    return jax.ShapeDtypeStruct(span.spread.sharding(array.shape).shard_shape(array.shape), array.dtype)
 
 
 def _kind(x: Any) -> tuple[tuple[int, ...], str]:

@@ -13,11 +13,13 @@ from flax import nnx
 from jaxembed import optim
 from jaxembed.tables import autodiff
 from jaxembed.tables.gradient import for_stack
+from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.request import Ids
+from jaxembed.tables.sharding.plan import ShardingPlan
 from jaxembed.tables.specs import FeatureSpec, TableSpec
-from jaxembed.tables.storage import HoldsStack, Initializer, Tables, scaled_normal
+from jaxembed.tables.storage import HoldsStack, Tables
 
 __all__ = ["EmbeddingBags", "TableParam", "reset_rows", "restore", "value_and_grad"]
 
@@ -46,9 +48,10 @@ class EmbeddingBags(nnx.Module):
         *,
         dtype: Any = jnp.float32,
         init: Initializer = scaled_normal,
+        sharding: ShardingPlan | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self._hold(Tables.create(specs, rngs.params(), features, dtype, init=init))
+        self._hold(Tables.create(specs, rngs.params(), features, dtype, init=init, sharding=sharding))
 
     @classmethod
     def from_tables(cls, tables: Tables | QuantizedTables) -> Self:

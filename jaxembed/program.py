@@ -78,8 +78,18 @@ class RowProgram:
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
 
-    def run(self, scalars: Sequence[jax.Array], *inputs: jax.Array) -> list[jax.Array]:
-        """Evaluates the program with jax.numpy. Inputs are `[n]`, `[n, 1]` or `[n, dim]`."""
+    @property
+    def sums_rows(self) -> bool:
+        """Whether one column of a row can affect another."""
+        return any(step.op in REDUCTIONS for step in self.steps)
+
+    def run(
+        self, scalars: Sequence[jax.Array], *inputs: jax.Array, axes: tuple[Any, ...] = ()
+    ) -> list[jax.Array]:
+        """Evaluates the program with jax.numpy. Inputs are `[n]`, `[n, 1]` or `[n, dim]`.
+
+        `axes` are those of a mesh over which the columns are split.
+        """
         inputs_2d = [x.reshape(len(x), -1) for x in inputs]
         values: list[jax.Array] = []
         for step in self.steps:
@@ -94,6 +104,7 @@ class RowProgram:
                 value = operands[0].astype(step.detail)
             elif step.op in REDUCTIONS:
                 value = REDUCTIONS[step.op](jnp.broadcast_to(operands[0], inputs[0].shape), 1, keepdims=True)
+                value = lax.psum(value, axes) if axes else value
             else:
                 value = ELEMENTWISE[step.op](*operands)
             values.append(value.astype(step.dtype))
@@ -143,6 +154,18 @@ def mixing_primitives(jaxpr: Any) -> Iterator[str]:
         loses_rows = any(x.aval.shape.count(PROBE_ROWS) != 1 for x in equation.outvars)
         if loses_rows or shapes[0].index(PROBE_ROWS) in along:
             yield equation.primitive.name
+
+
+def is_elementwise(jaxpr: Any) -> bool:
+    """Whether all that a traced rule does to rows is element-wise, and can be translated."""
+    simple = {*ELEMENTWISE, *_IDENTITIES, *_RESHAPES, "convert_element_type", "integer_pow"}
+    return all(
+        all(map(is_elementwise, jaxprs_in_params(equation.params)))
+        if equation.primitive.name in _CALLS
+        else equation.primitive.name in simple
+        for equation in jaxpr.eqns
+        if any(PROBE_ROWS in x.aval.shape for x in equation.invars)
+    )
 
 
 def translate(jaxpr: Any) -> tuple[RowProgram, list[jax.Array]]:

@@ -17,7 +17,7 @@ import pytest
 
 from jaxembed import implementations
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 ON_GPU = implementations.default_platform() == "cuda"
 if not ON_GPU:

@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_same_bits, random_arrays
 
 import jaxembed as je
-from jaxembed.tables import storage
+from jaxembed.tables import initializers
 
 KEY = jax.random.key(0)
 A, B, C = je.TableSpec("a", 300, 16), je.TableSpec("b", 5, 3), je.TableSpec("c", 41, 16)
@@ -38,7 +38,7 @@ def test_donating_tables_spares_the_users_arrays():
 
 def test_values_depend_on_the_name_and_row_alone(monkeypatch):
     together = je.Tables.create([A, B, C], KEY).to_arrays()
-    monkeypatch.setattr(storage, "_BLOCK", 16 * 7)
+    monkeypatch.setattr(initializers, "_BLOCK", 16 * 7)
     alone = je.Tables.create([je.TableSpec("c", 50, 16)], KEY).to_arrays()
     np.testing.assert_allclose(alone["c"][:41], together["c"], rtol=1e-6)
     assert not np.allclose(together["a"][:41], together["c"])

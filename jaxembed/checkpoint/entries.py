@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxembed.optim.state import Group, fused_states, groups_in
 from jaxembed.tables.search import find_all, find_quantized, find_stacks, path_name
+from jaxembed.tables.specs import Span, TableSpec
 
 
 class Entry(NamedTuple):
@@ -21,6 +22,7 @@ class Entry(NamedTuple):
     group: Group | None = None  # for the state of a fused rule, with
     field: str | None = None  # the name of this part of it; or "scales" or "remapping", of a quantized table
     quantized: tuple[str, int] | None = None  # the format and the dim, for such a table's rows
+    sharded: Span | None = None  # what the leaf covers, if it is sharded; `rows` then only gives the height
 
     @property
     def is_table(self) -> bool:
@@ -54,23 +56,25 @@ class Entry(NamedTuple):
 def entries_of(argument: str, tree: Any) -> list[Entry]:
     """The entries of `tree`. Those of one leaf are in the order of their rows."""
     entries = [
-        Entry(leaf, span.owner, rows, table.name)
+        Entry(leaf, span.owner, rows, table.name, sharded=span if span.spread else None)
         for leaf, span in find_stacks(tree)
-        for table, rows in span.slices()
+        for table, rows in _slices(span)
     ]
     for leaf, span, part, tables in find_quantized(tree):
         formats, pruned = tables.formats, {table.name for table in tables.pruned}
-        for table, rows in span.slices():
+        for table, rows in _slices(span):
             quantized = (
                 None if part else ("pruned " * (table.name in pruned) + formats[table.name], table.dim)
             )
             entries.append(Entry(leaf, span.owner, rows, table.name, field=part, quantized=quantized))
     # What a group's tables share, such as Adam's step, is stored with each, so any of them can bring it back.
     entries += [
-        Entry(leaf, path, rows if at in group.by_row else None, table.name, group, field)
+        Entry(leaf, path, rows, table.name, group, field, sharded=group.span if group.span.spread else None)
+        if at in group.by_row
+        else Entry(leaf, path, None, table.name, group, field)
         for path, group, leaves in groups_in(tree)
         for at, (leaf, field) in enumerate(zip(leaves, group.names, strict=True))
-        for table, rows in group.span.slices()
+        for table, rows in _slices(group.span)
     ]
     named = {entry.leaf for entry in entries}
     seeds = {leaf + 1 for _, leaf, _ in fused_states(tree)}
@@ -93,6 +97,12 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
     if twice := [entry for entry in entries if counts[entry.key] > 1]:
         raise ValueError(f"`{argument}` has two places that are both named {twice[0].path!r}; rename one.")
     return entries
+
+
+def _slices(span: Span) -> list[tuple[TableSpec, slice]]:
+    if span.spread is not None:
+        return [(table, slice(0, table.rows)) for table in span.tables]
+    return [(table, slice(at, at + rows)) for table, _, rows, at in span.blocks]
 
 
 def features_of(tree: Any) -> dict[str, list[list[Any]]]:

@@ -18,6 +18,7 @@ import safetensors.numpy
 
 from jaxembed.checkpoint import quantized
 from jaxembed.tables.quantized import QuantizedTables
+from jaxembed.tables.sharding.layout import ShardedLayout
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge
 from jaxembed.tables.storage import Tables
 
@@ -55,6 +56,8 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, key: str =
     if isinstance(tables, QuantizedTables):
         tensors, details = quantized.to_tensors(tables, keys)
         about |= {"format": QUANTIZED_FORMAT, "quantized": details}
+    elif isinstance(tables.layout, ShardedLayout):
+        tensors = {keys[name]: np.asarray(array) for name, array in tables.to_arrays().items()}
     else:
         stacks = [np.ascontiguousarray(stack) for stack in jax.device_get(tables.stacks)]
         tensors = {

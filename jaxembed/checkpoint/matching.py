@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed.checkpoint.entries import Entry, describe, features_of, is_key, is_number
-from jaxembed.tables.specs import FeatureSpec, abridge
+from jaxembed.tables.sharding import shards
+from jaxembed.tables.specs import FeatureSpec, Span, abridge
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +92,11 @@ def _fault(
     return None
 
 
-def assemble(target: Any, entries: list[Entry], arrays: dict[str, np.ndarray]) -> Any:
-    """`target` with the entries that `arrays` has replaced. Empties `arrays`, to free memory as it goes."""
+def assemble(target: Any, entries: list[Entry], arrays: dict[str, Any]) -> Any:
+    """`target` with the entries that `arrays` has replaced. Empties `arrays`, to free memory as it goes.
+
+    An entry with rows need only take an index of slices.
+    """
     leaves, tree = jax.tree.flatten(target)
     by_leaf, by_rule = collections.defaultdict(list), {}
     for entry in entries:
@@ -102,7 +106,9 @@ def assemble(target: Any, entries: list[Entry], arrays: dict[str, np.ndarray]) -
     for leaf, parts in by_leaf.items():
         first, old = parts[0], leaves[leaf]
         found = {part.key: arrays.pop(part.key) for part in parts if part.key in arrays}
-        if first.rows is not None and found:
+        if first.sharded is not None and found:
+            leaves[leaf] = _dealt_out(first.sharded, parts, found, old)
+        elif first.rows is not None and found:
             leaves[leaf] = _like(old, _joined(parts, found, old))
         elif found:
             value = _agreed([x for x in parts if x.key in found], found)
@@ -118,13 +124,21 @@ def assemble(target: Any, entries: list[Entry], arrays: dict[str, np.ndarray]) -
     return jax.tree.unflatten(tree, leaves)
 
 
-def _joined(parts: list[Entry], found: dict[str, np.ndarray], old: Any) -> np.ndarray:
+def _dealt_out(span: Span, parts: list[Entry], found: dict[str, Any], old: Any) -> jax.Array:
+    by_table = {part.table: found[part.key] for part in parts if part.key in found}
+    kept = next((_kept(part, old) for part in parts if part.key not in found), None)
+    return shards.assemble(
+        span, old, lambda x, at: by_table[x.name][at] if x.name in by_table else None, kept
+    )
+
+
+def _joined(parts: list[Entry], found: dict[str, Any], old: Any) -> np.ndarray:
     """The rows of all tables in one array. Empties `found`."""
     if len(parts) == 1:
-        return found.pop(parts[0].key)
+        return found.pop(parts[0].key)[()]
     joined = np.empty(old.shape, old.dtype)
     for part in parts:
-        joined[part.rows] = found.pop(part.key) if part.key in found else _kept(part, old)[part.rows]
+        joined[part.rows] = found.pop(part.key)[()] if part.key in found else _kept(part, old)[part.rows]
     return joined
 
 
@@ -165,5 +179,7 @@ def _like(old: Any, value: np.ndarray) -> Any:
     if is_key(old):
         key = jax.random.wrap_key_data(jnp.array(value), dtype=old.dtype)
         return jax.device_put(key, sharding) if placed else key
+    if placed and sharding and not sharding.is_fully_addressable:
+        return jax.make_array_from_callback(value.shape, sharding, value.astype(old.dtype).__getitem__)
     # With `may_alias`, a CPU array could share NumPy's buffer, and then could not be donated.
     return jax.device_put(value.astype(old.dtype, copy=False), sharding if placed else None, may_alias=False)

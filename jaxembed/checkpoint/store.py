@@ -1,6 +1,7 @@
-"""Checkpoints on Orbax. Each step's folder holds a JSON manifest and a flat dict of arrays."""
+"""Checkpoints on Orbax. Each step's folder holds a JSON manifest, a flat dict of arrays, and any shards."""
 
 import contextlib
+import functools
 import math
 import os
 import zlib
@@ -12,23 +13,24 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxembed.checkpoint import matching
+from jaxembed.checkpoint import matching, shards
 from jaxembed.checkpoint.entries import Entry, describe, entries_of, features_of, is_key
 from jaxembed.packing import whole_number
+from jaxembed.tables.sharding.shards import to_host
 from jaxembed.tables.specs import names_of
 
 type Directory = str | os.PathLike[str]
 
-FORMAT = 1
+FORMAT, SHARDED_FORMAT = 1, 2
 _MANIFEST = "jaxembed"
-_CHUNK = 2**26  # bytes; the chunks of a large table are compressed in parallel
 
 
 def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None) -> None:
     """Saves a pytree, with tables and their optimizer state stored by table name.
 
     It returns once the checkpoint is whole. If it is interrupted, earlier checkpoints stay as they were.
-    The host needs memory for about three copies of the tree; the device needs none.
+    The host needs memory for about three copies of the tree; the device needs none. Sharded tables pass
+    through in small chunks instead. With several processes, all call this, and each writes its own part.
 
     Args:
       directory: holds a folder for each step, and is created if need be.
@@ -55,18 +57,26 @@ def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None)
             f"`step` is {step}, but {path} already has step {steps[-1]}; save a later step, or elsewhere."
         )
 
-    on_host = [np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf) for leaf in leaves]
-    arrays = {x.key: on_host[x.leaf] if x.rows is None else on_host[x.leaf][x.rows] for x in entries}
+    sharded, whole = [x for x in entries if x.sharded], [x for x in entries if not x.sharded]
+    on_host = {
+        at: to_host(jax.random.key_data(leaves[at]) if is_key(leaves[at]) else leaves[at])
+        for at in dict.fromkeys(x.leaf for x in whole)
+    }
+    arrays = {x.key: on_host[x.leaf] if x.rows is None else on_host[x.leaf][x.rows] for x in whole}
+    notes = {key: {"crc32": _checksum(x)} for key, x in arrays.items()}
     manifest = {
         "format": FORMAT,
-        "arrays": {x.key: describe(x, leaves[x.leaf]) | {"crc32": _checksum(arrays[x.key])} for x in entries},
+        "arrays": {x.key: describe(x, leaves[x.leaf]) | notes.get(x.key, {"sharded": True}) for x in entries},
         "features": features_of(tree),
-    }
+    } | ({"format": SHARDED_FORMAT, "processes": jax.process_count()} if sharded else {})
     items: dict[str, Any] = {_MANIFEST: ocp.args.JsonSave(manifest)}
     if filled := {key: array for key, array in arrays.items() if array.size}:  # Orbax refuses empty ones
         items["arrays"] = ocp.args.PyTreeSave(
-            filled, dict.fromkeys(filled, ocp.SaveArgs(chunk_byte_size=_CHUNK))
+            filled,
+            dict.fromkeys(filled, ocp.SaveArgs(chunk_byte_size=shards.CHUNK)),  # compressed in parallel
         )
+    if sharded:
+        items["shards"] = shards.Save(functools.partial(shards.own_chunks, sharded, leaves))
     options = ocp.CheckpointManagerOptions(
         step_prefix="step", max_to_keep=keep, cleanup_tmp_directories=True, enable_async_checkpointing=False
     )
@@ -85,7 +95,8 @@ def restore(
 ) -> Any:
     """Returns `target` with the saved values. Tables are matched by name, in whatever order they now are.
 
-    A wrong shape or dtype is an error naming the array, and so is a table that only one side has.
+    A wrong shape or dtype is an error naming the array, and so is a table that only one side has. How
+    tables were sharded does not matter: they come back as those of `target` are.
 
     Args:
       directory: as given to `save`.
@@ -115,14 +126,19 @@ def restore(
     folder = path / f"step_{step}"
     with _explaining_damage(path, step, steps), ocp.Checkpointer(ocp.JsonCheckpointHandler()) as reader:
         manifest = dict(reader.restore(folder / _MANIFEST))
-    if manifest.get("format") != FORMAT:
+    if manifest.get("format") not in (FORMAT, SHARDED_FORMAT):
         raise ValueError(
-            f"Step {step} in {path} has format {manifest.get('format')!r}, and this jaxembed reads {FORMAT}; "
-            "upgrade jaxembed."
+            f"Step {step} in {path} has format {manifest.get('format')!r}, and this jaxembed reads {FORMAT} "
+            f"and {SHARDED_FORMAT}; upgrade jaxembed."
         )
     matching.check(manifest, target, entries, skipped)
-    with _explaining_damage(path, step, steps):
-        arrays = _read(folder / "arrays", manifest["arrays"], [x for x in entries if x not in skipped])
+    explaining = functools.partial(_explaining_damage, path, step, steps)
+    with explaining():
+        stored, wanted = manifest["arrays"], [x for x in entries if x not in skipped]
+        arrays = _read(folder / "arrays", stored, [x for x in wanted if "sharded" not in stored[x.key]])
+        arrays |= shards.find(
+            folder / "shards", manifest, [x for x in wanted if x.key not in arrays], explaining
+        )
     return matching.assemble(target, entries, arrays)
 
 
@@ -145,7 +161,7 @@ def _read(folder: epath.Path, stored: dict[str, Any], entries: list[Entry]) -> d
 
 
 def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return zlib.crc32(shards.as_bytes(array))
 
 
 @contextlib.contextmanager

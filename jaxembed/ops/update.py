@@ -1,7 +1,8 @@
 """The op that writes tables: sum the gradient of each distinct row, then apply a rule to it once."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +15,31 @@ from jaxembed.ops.lookup import read_places
 from jaxembed.ops.segments import run_ends, segment_sum, sort_with_order
 from jaxembed.plan import Entries
 from jaxembed.program import RowProgram, Rule
+from jaxembed.spread import Spread
 
 
-class RowGradient(NamedTuple):
-    """The gradient of a stack, or of adjacent rows of one, not yet summed: the entries with their keys."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowGradient:
+    """The gradient of a stack, or of adjacent rows of one, not yet summed: the entries with their keys.
+
+    With a `spread`, the arrays are those of all devices end to end, and the rest describes one device's.
+    """
 
     entries: Entries  # sorted by key
     cotangent: jax.Array
-    unit: int
-    first_key: int
-    shape: tuple[int, int]
-    sharers: int = 1  # about how many gradients have entries in this list; a hint for the kernel
-    first_row: int = 0  # within the stack
+    unit: int = jax.tree.static()
+    first_key: int = jax.tree.static()
+    shape: tuple[int, int] = jax.tree.static()
+    sharers: int = jax.tree.static(
+        default=1
+    )  # about how many gradients share the list; a hint for the kernel
+    first_row: int = jax.tree.static(default=0)  # within the stack
+    spread: Spread | None = dataclasses.field(default=None, metadata={"static": True})
 
     def of_rows(self, first_row: int, rows: int, sharers: int) -> "RowGradient":
-        return self._replace(
+        return dataclasses.replace(
+            self,
             first_key=self.first_key + first_row,
             shape=(rows, self.shape[1]),
             sharers=max(sharers, self.sharers),
@@ -63,24 +74,43 @@ def apply_rule(
       seed: a uint32 for rounding stochastically into 16-bit rows; None rounds to nearest.
       implementation: as everywhere.
     """
-    count, dim = len(gradient.entries.keys), gradient.shape[1]
-    if count == 0:
+    if not len(gradient.entries.keys):
         return list(arrays)
-    seed = seed if any(program.is_narrow(x.dtype) for x in arrays) else None
     try:
-        row_program, scalars = program.translate(program.trace(rule, dim, arrays))
+        row_program, scalars = program.translate(program.trace(rule, gradient.shape[1], arrays))
     except program.Untranslatable:
-        rows, by_run = _by_run(gradient)
-        (sums,) = apply_rule(
-            by_run, add_rows, [jnp.zeros((count, dim), jnp.float32)], implementation=implementation
-        )
-        return _rewrite(arrays, rows, gradient.first_row, gradient.shape[0], lambda *x: rule(sums, *x), seed)
+        return apply_unfused(gradient, rule, arrays, seed, implementation)
+    return apply_program(gradient, row_program, scalars, arrays, seed, implementation)
+
+
+def apply_unfused(
+    gradient: RowGradient,
+    rule: Rule,
+    arrays: Sequence[jax.Array],
+    seed: jax.Array | None,
+    implementation: str | None,
+) -> list[jax.Array]:
+    """`apply_rule`, in which the kernel only sums each row's gradient into a buffer."""
+    rows, by_run = _by_run(gradient)
+    sums = densify(by_run, implementation)
+    return _rewrite(arrays, rows, gradient.first_row, gradient.shape[0], lambda *x: rule(sums, *x), seed)
+
+
+def apply_program(
+    gradient: RowGradient,
+    row_program: RowProgram,
+    scalars: Sequence[jax.Array],
+    arrays: Sequence[jax.Array],
+    seed: jax.Array | None,
+    implementation: str | None,
+) -> list[jax.Array]:
+    """`apply_rule`, in one kernel."""
     return update_rows(
         list(arrays),
         gradient.entries,
         gradient.cotangent,
-        scalars,
-        seed,
+        list(scalars),
+        seed if any(program.is_narrow(x.dtype) for x in arrays) else None,
         rule=row_program,
         shape=gradient.shape,
         unit=gradient.unit,
@@ -129,7 +159,7 @@ def update_rows(
     first_row: int,
     sharers: int,
 ) -> list[jax.Array]:
-    """`apply_rule` for a rule that has been translated."""
+    """Runs a translated rule on the touched rows."""
     rows, runs = _number_runs(entries.keys - first_key, shape[0])
     gradients = read_places(cotangent, entries.places, shape[1], unit)
     if entries.factors is not None:
@@ -154,8 +184,8 @@ def _by_run(gradient: RowGradient) -> tuple[jax.Array, RowGradient]:
     """The touched rows, and the same gradient for an array that holds just those."""
     rows, runs = _number_runs(gradient.entries.keys - gradient.first_key, gradient.shape[0])
     entries = gradient.entries._replace(keys=runs)
-    return rows, gradient._replace(
-        entries=entries, first_key=0, first_row=0, shape=(len(rows), gradient.shape[1])
+    return rows, dataclasses.replace(
+        gradient, entries=entries, first_key=0, first_row=0, shape=(len(rows), gradient.shape[1])
     )
 
 

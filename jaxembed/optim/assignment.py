@@ -59,6 +59,14 @@ def per_table(rules: Mapping[str, Choice], default: Choice | EllipsisType = ...)
     return PerTable(dict(rules), default)
 
 
+def as_per_table(argument: str, tx: Any) -> PerTable:
+    """For an argument that is one rule, or what `per_table` returns."""
+    if isinstance(tx, PerTable):
+        return tx
+    check_is_rule(argument, tx)
+    return PerTable({}, tx)
+
+
 class AlreadyFused(optax.GradientTransformationExtraArgs):
     """What `fused` and `optimizer` return, told apart so that it is not used as a rule."""
 

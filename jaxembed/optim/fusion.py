@@ -15,7 +15,7 @@ from jaxembed import implementations
 from jaxembed.arithmetic.rounding import scramble
 from jaxembed.ops.update import RowGradient
 from jaxembed.optim import lifting
-from jaxembed.optim.assignment import AlreadyFused, PerTable, check_is_rule
+from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import FusedState, Group
 from jaxembed.packing import whole_number
@@ -84,9 +84,7 @@ def fused(
     """
     implementations.check_name(implementation)
     seed = whole_number("seed", seed, 0) % 2**32
-    if not isinstance(tx, PerTable):
-        check_is_rule("tx", tx)
-    assignment = tx if isinstance(tx, PerTable) else PerTable({}, tx)
+    assignment = as_per_table("tx", tx)
     rules = [optax.with_extra_args_support(rule) for rule in assignment.rules]
 
     def init(params: Any) -> FusedState:
@@ -94,14 +92,12 @@ def fused(
 
         @jax.jit  # so that no slice or float32 copy of a table is made
         def init_groups(stacks: list[jax.Array]) -> tuple[Any, ...]:
-            parts = [stacks[g.leaf][g.span.first_row : g.span.first_row + g.span.rows] for g in groups]
-            return tuple(
-                rules[g.rule].init(x.astype(jnp.float32)) for g, x in zip(groups, parts, strict=True)
-            )
+            states = tuple(lifting.init_group(rules[g.rule], g, stacks[g.leaf]) for g in groups)
+            return jnp.zeros((), jnp.int32), jnp.array(seed, jnp.uint32), states
 
         stacks = jax.tree.leaves(params)
-        states = init_groups(stacks)
-        return FusedState(jnp.zeros((), jnp.int32), jnp.array(seed, jnp.uint32), states, groups, len(stacks))
+        step, rounding_seed, states = init_groups(stacks)
+        return FusedState(step, rounding_seed, states, groups, len(stacks))
 
     def update(grads: Any, state: FusedState, params: Any = None, **extra: Any) -> tuple[Any, FusedState]:
         gradients, stacks = _row_gradients(grads, params, implementation), jax.tree.leaves(params)
@@ -120,7 +116,7 @@ def fused(
                 group,
                 new_stacks[group.leaf],
                 ready,
-                gradients[group.leaf][1].of_rows(span.first_row, span.rows, sharers[span.owner]),
+                gradients[group.leaf][1].of_rows(span.first_row, span.local_rows, sharers[span.owner]),
                 noise if stochastic_rounding else None,
                 implementation,
                 extra,
@@ -200,6 +196,15 @@ def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[G
         if at >= len(stacks) or stacks[at].leaf != at:
             raise ValueError(f"jaxembed.fused got a parameter of shape {jnp.shape(leaf)}; {_ONLY_TABLES}.")
     rule_of = assignment.indices(table.name for _, span in stacks for table in span.tables)
+    for _, span in stacks:
+        # Such tables take the same rows of different devices, which all run one program.
+        first, *others = (table.name for table in span.tables)
+        odd = [name for name in others if rule_of[name] != rule_of[first]]
+        if odd and span.spread and span.spread.kind == "table":
+            raise ValueError(
+                f"The tables {first!r} and {odd[0]!r} have one dim and are placed whole, so they need one "
+                'rule. Pass the per_table(...) to plan_sharding as `rule`, or place one by "row".'
+            )
 
     @functools.cache
     def describe(rule: int, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -232,7 +237,7 @@ def _row_gradients(grads: Any, params: Any, implementation: str | None) -> list[
 
 def _check_state(state: FusedState, layouts: list[Layout], rules: list[Any]) -> None:
     fits = len(layouts) == state.stacks and all(
-        layouts[group.leaf].positions == group.span.layout.positions
+        layouts[group.leaf].arrangement == group.span.layout.arrangement
         and group.rule < len(rules)
         and lifting.describe_state(rules[group.rule], group.span.dim) == (group.names, group.by_row)
         for group in state.groups

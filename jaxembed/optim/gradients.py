@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxembed.ops.update import squared_norm
+from jaxembed.ops.spread_update import squared_norm
 from jaxembed.optim.fusion import UpdatedTable
 from jaxembed.optim.state import FusedState
 from jaxembed.tables import gradient

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import optax
 
 from jaxembed import program
-from jaxembed.ops.update import RowGradient, apply_rule
+from jaxembed.ops.spread_update import apply_rule
+from jaxembed.ops.update import RowGradient
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import Group, leaf_names
+from jaxembed.spread import constrain
+from jaxembed.tables.sharding import shards
 
 
 def describe_state(tx: optax.GradientTransformation, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -31,6 +34,30 @@ def check_rows_are_independent(
             "Optax's LAMB, LARS, Adafactor and norm clipping do. Use one that treats rows alone, such as "
             "jaxembed.optim.lamb; to clip, put jaxembed.optim.clip_by_global_norm before the optimizer."
         )
+
+
+def is_elementwise(tx: optax.GradientTransformation, dim: int) -> bool:
+    """Whether a rule is known to fuse, and to treat each number of a row alone."""
+    rows = program.probe(dim)
+    state = jax.eval_shape(tx.init, rows)
+    try:
+        jaxpr = jax.make_jaxpr(tx.update)(rows, state, rows)
+    except TypeError:  # it needs extra arguments
+        return False
+    return program.is_elementwise(jaxpr)
+
+
+def init_group(tx: optax.GradientTransformation, group: Group, stack: jax.Array) -> Any:
+    """The rule's first state. What has a row for each row lies where those rows do."""
+    span, spread = group.span, group.span.spread
+    if spread is None:
+        return tx.init(stack[span.first_row : span.first_row + span.rows].astype(jnp.float32))
+    rows = shards.local_slice(stack, spread, span.first_row, span.local_rows)
+    leaves, tree = jax.tree.flatten(tx.init(rows.astype(jnp.float32)))
+    specs = [spread.spec(x.shape) if at in group.by_row else jax.P() for at, x in enumerate(leaves)]
+    return jax.tree.unflatten(
+        tree, [constrain(x, spread.mesh, y) for x, y in zip(leaves, specs, strict=True)]
+    )
 
 
 def update_group(

@@ -9,10 +9,10 @@ import optax
 
 from jaxembed.optim.state import per_row_state
 from jaxembed.packing import check_key
-from jaxembed.tables.rows import checked_ids, put_rows
+from jaxembed.tables.initializers import Initializer, initial_rows, scaled_normal, table_keys
+from jaxembed.tables.rows import checked_ids, read_rows, write_rows
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.specs import abridge
-from jaxembed.tables.storage import Initializer, initial_rows, scaled_normal, table_keys
 
 
 def reset_rows(
@@ -40,27 +40,27 @@ def reset_rows(
     if not isinstance(ids, Mapping):
         raise TypeError(f"`ids` must be a dict from table names to row numbers, but got {ids!r:.80}.")
     leaves, tree = jax.tree.flatten(params)
-    places = [(leaf, *pair) for leaf, span in find_stacks(params) for pair in span.slices()]
+    places = [(leaf, table, span) for leaf, span in find_stacks(params) for table in span.tables]
     names, chosen = [table.name for _, table, _ in places], {}
     for name in ids:
         if names.count(name) != 1:
             raise ValueError(f"`ids` names {name!r}, which must be just one of the tables: {abridge(names)}.")
-        leaf, table, rows = places[names.index(name)]
+        leaf, table, span = places[names.index(name)]
         chosen[name] = checked_ids(f"ids[{name!r}]", ids[name], table)
         values = jnp.zeros((len(chosen[name]), table.dim), jnp.float32)
         if key is not None:
             keys = table_keys(check_key(key), [table])[jnp.zeros(len(values), int)]
             values = initial_rows(keys, chosen[name], table.dim, init)
-        leaves[leaf] = put_rows(leaves[leaf], rows.start, chosen[name], values)
+        leaves[leaf] = write_rows(leaves[leaf], span, name, chosen[name], values)
     params = jax.tree.unflatten(tree, leaves)
     return params, _reset_state(tx, params, state, chosen)
 
 
 def _reset_state(tx: optax.GradientTransformation, params: Any, state: Any, ids: dict[str, jax.Array]) -> Any:
     targets = [
-        (leaf, rows.start, ids[table.name])
+        (leaf, (span, table.name, ids[table.name]))
         for leaf, span in per_row_state(state)
-        for table, rows in span.slices()
+        for table in span.tables
         if table.name in ids
     ]
     leaves, tree = jax.tree.flatten(state)
@@ -70,8 +70,8 @@ def _reset_state(tx: optax.GradientTransformation, params: Any, state: Any, ids:
         fresh = jax.tree.leaves(tx.init(params))
         if [jnp.shape(x) for x in fresh] != [jnp.shape(x) for x in leaves]:
             raise ValueError("`state` is not that of `tx` for these `params`; make it with tx.init(params).")
-        return [fresh[leaf].at[rows + first].get(mode="clip") for leaf, first, rows in targets]
+        return [read_rows(fresh[leaf], *rows) for leaf, rows in targets]
 
-    for (leaf, first, rows), values in zip(targets, fresh_rows(params), strict=True):
-        leaves[leaf] = put_rows(leaves[leaf], first, rows, values)
+    for (leaf, rows), values in zip(targets, fresh_rows(params), strict=True):
+        leaves[leaf] = write_rows(leaves[leaf], *rows, values)
     return jax.tree.unflatten(tree, leaves)

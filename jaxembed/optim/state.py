@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxembed.tables.rows import by_table
 from jaxembed.tables.search import Stack, find_stacks, path_name
 from jaxembed.tables.specs import Span
 
@@ -77,11 +78,12 @@ def state_by_table(state: Any) -> dict[str, dict[str, jax.Array]]:
     """
     leaves, tables = jax.tree.leaves(state), {}
     for _, group, indices in groups_in(state):
-        for table, rows in group.span.slices():
+        cut = {at: by_table(leaves[indices[at]], group.span) for at in group.by_row}
+        for table in group.span.tables:
             if table.name in tables:
                 raise ValueError(f"`state` covers two tables named {table.name!r}; give each its own name.")
             tables[table.name] = {
-                name: (leaves[index][rows] if at in group.by_row else leaves[index]).copy()
+                name: cut[at][table.name] if at in cut else leaves[index].copy()
                 for at, (name, index) in enumerate(zip(group.names, indices, strict=True))
             }
     return tables

@@ -3,26 +3,45 @@
 import dataclasses
 import functools
 import warnings
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxembed.ops.segments import row_of_each
 from jaxembed.packing import is_traced
+from jaxembed.spread import drop_axis, on_devices
 from jaxembed.tables.request import Request
 
 type Policy = Literal["skip", "warn", "error"]
 
 
-def report_bad_ids(request: Request, policy: Policy) -> Request:
-    """Warns or raises if the policy asks for it: at once, or under `jit` when the returned request runs."""
+def report_bad_ids(request: Request, policy: Policy, mesh: jax.sharding.Mesh | None = None) -> Request:
+    """Warns or raises if the policy asks for it: at once, or under `jit` when the returned request runs.
+
+    On a `mesh`, every device reports the whole batch, so that none is left waiting for one that raised.
+    """
     if policy not in ("skip", "warn", "error"):
         raise ValueError(f'`bad_ids` must be "skip", "warn" or "error", but got {policy!r}.')
     if policy == "skip" or request.is_empty:
         return request
-    counts = _count(request)
+    if mesh is None:
+        offsets = _check(request, _count(request), policy)
+    else:
+        spec = jax.P(mesh.axis_names) if request.ids.ndim > 1 else jax.P()
+        bare = dataclasses.replace(request, weights=None)
+        counts = on_devices(mesh, _count_shard, (bare,), spec, jax.P(), axes=mesh.axis_names)
+        if is_traced(counts):
+            offsets = on_devices(mesh, _check, (bare, counts), (spec, jax.P()), spec, policy=policy)
+        else:
+            offsets = _check(request, counts, policy)
+    return dataclasses.replace(request, offsets=offsets)
+
+
+def _check(request: Request, counts: jax.Array, policy: Policy) -> jax.Array:
+    """The request's offsets, once the counts have been reported."""
     names = [None if feature is None else feature.name for feature in request.inputs]
     report = functools.partial(_report, policy, names, [slot.rows for slot in request.plan.slots])
     if not is_traced(counts):
@@ -34,8 +53,12 @@ def report_bad_ids(request: Request, policy: Policy) -> Request:
         zero = jax.pure_callback(
             lambda counts: report(counts) or np.int32(0), np.int32(0), counts, vmap_method="sequential"
         )
-        return dataclasses.replace(request, offsets=request.offsets + zero)
-    return request
+        return request.offsets + zero
+    return request.offsets
+
+
+def _count_shard(request: Request, axes: tuple[Any, ...]) -> jax.Array:
+    return lax.psum(_count(drop_axis(request)), axes) if request.ids.ndim > 1 else _count(request)
 
 
 def _count(request: Request) -> jax.Array:
@@ -61,4 +84,4 @@ def _report(policy: Policy, names: list[str | None], heights: list[int], counts:
     )
     if policy == "error":
         raise ValueError(message)
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    warnings.warn(message, RuntimeWarning, stacklevel=5)

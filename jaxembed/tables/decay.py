@@ -1,6 +1,7 @@
 """Weight decay that rows have missed since their last update, applied as a lookup reads them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -43,7 +44,7 @@ def with_decay(request: Request, layout: Layout, decay: Any, implementation: str
         raise TypeError(
             f"`decay` must come from jaxembed.optim.pending_decay(state), but got {type(decay).__name__}."
         )
-    mine = [at for at, span in enumerate(decay.spans) if span.layout.positions == layout.positions]
+    mine = [at for at, span in enumerate(decay.spans) if span.layout.arrangement == layout.arrangement]
     if not mine:
         raise ValueError(f"`decay` has nothing for {layout!r}; leave it out for tables with no lazy decay.")
     if len(owners := {decay.spans[at].owner for at in mine}) > 1:
@@ -51,13 +52,36 @@ def with_decay(request: Request, layout: Layout, decay: Any, implementation: str
             f"`decay` is for {len(owners)} sets of tables like {layout!r}, but must be for one. Take it from "
             "the state of their optimizer, and give tables in different places different names."
         )
-    if request.is_empty:
+    stacks = layout.banks[request.spread]
+    mine = [at for at in mine if decay.spans[at].stack in stacks]
+    if request.is_empty or not mine:
         return request
-    keys = dataclasses.replace(request, weights=None).entries(implementation).keys
-    factors = jnp.ones(len(keys), jnp.float32)
-    for at in mine:
-        span = decay.spans[at]
-        rows = keys - (request.plan.first_keys[span.stack] + span.first_row)
-        factor = decay.backlogs[at].factor(decay.last_steps[at].at[rows].get(mode="clip"))
-        factors = jnp.where((rows >= 0) & (rows < span.rows), factor, factors)
+    spans = [decay.spans[at] for at in mine]
+    firsts = tuple(request.plan.first_keys[stacks.index(span.stack)] + span.first_row for span in spans)
+    backlogs = [decay.backlogs[at] for at in mine]
+    if request.spread is not None:
+        backlogs = jax.tree.map(lambda x: lax.broadcast(x, request.ids.shape[:1]), backlogs)
+    factors = dataclasses.replace(request, weights=None).run(
+        _factors,
+        [decay.last_steps[at] for at in mine],
+        backlogs,
+        firsts=firsts,
+        implementation=implementation,
+    )
     return dataclasses.replace(request, decay=lax.stop_gradient(factors))
+
+
+def _factors(
+    last_steps: Sequence[jax.Array],
+    request: Request,
+    backlogs: Sequence[Backlog],
+    firsts: Sequence[int],
+    implementation: str | None,
+) -> jax.Array:
+    keys = request.entries(implementation).keys
+    factors = jnp.ones(len(keys), jnp.float32)
+    for last_step, backlog, first_key in zip(last_steps, backlogs, firsts, strict=True):
+        rows = keys - first_key
+        factor = backlog.factor(last_step.at[rows].get(mode="clip"))
+        factors = jnp.where((rows >= 0) & (rows < len(last_step)), factor, factors)
+    return factors

@@ -16,9 +16,9 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxembed.formats import PackedRows
 from jaxembed.ops import lookup as ops
 from jaxembed.ops import varying
-from jaxembed.ops.update import densify
+from jaxembed.ops.spread_update import densify
 from jaxembed.tables import tape
-from jaxembed.tables.gradient import Part, sorted_gradients
+from jaxembed.tables.parts import Part, sorted_gradients
 from jaxembed.tables.request import Request
 
 
@@ -61,12 +61,14 @@ def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: st
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _read(how: _How, source: _Source, request: Request) -> jax.Array:
-    settings = {"plan": request.plan, "dtype": how.dtype, "implementation": how.implementation}
+    return request.run(_output, source.stacks, dtype=how.dtype, implementation=how.implementation)
+
+
+def _output(stacks: Sequence[Any], request: Request, **settings: Any) -> jax.Array:
     if request.plan.pooled:
-        return ops.pool(
-            source.stacks, request.ids, request.offsets, request.factors, request.placement, **settings
-        )
-    return ops.gather(source.stacks, request.entries(how.implementation), **settings)
+        operands = request.ids, request.offsets, request.factors, request.placement
+        return ops.pool(stacks, *operands, plan=request.plan, **settings)
+    return ops.gather(stacks, request.entries(settings["implementation"]), plan=request.plan, **settings)
 
 
 def _read_forward(how: _How, source: Any, request: Any) -> tuple[jax.Array, Any]:
@@ -83,14 +85,17 @@ def _read_backward(how: _How, residuals: Any, cotangent: Any) -> tuple[Any, Any]
     for_weights = None
     if wanted.operand:
         for_weights = _weight_gradient(how, source, dataclasses.replace(request, weights=None), cotangent)
-    nothing: Any = None
-    return (for_source, Request(nothing, nothing, for_weights, request.plan, request.inputs)), logs
+    return (for_source, dataclasses.replace(jax.tree.map(lambda _: None, request), weights=for_weights)), logs
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _weight_gradient(how: _How, source: _Source, request: Request, cotangent: jax.Array) -> jax.Array:
-    entries = request.entries(how.implementation)
-    return ops.dots(source.stacks, entries, cotangent, plan=request.plan, implementation=how.implementation)
+    return request.run(_dots, source.stacks, cotangent, implementation=how.implementation)
+
+
+def _dots(stacks: Sequence[Any], request: Request, cotangent: jax.Array, implementation: str | None) -> Any:
+    entries = request.entries(implementation)
+    return ops.dots(stacks, entries, cotangent, plan=request.plan, implementation=implementation)
 
 
 def _weight_gradient_forward(how: _How, source: Any, request: Any, cotangent: Any) -> tuple[jax.Array, Any]:
@@ -121,7 +126,9 @@ def _source_gradient(how: _How, wanted: _Wanted, part: Part) -> tuple[_Source, A
     receipt, logs = (None, None) if wanted.log_key is None else tape.make_log(wanted.log_key, part)
     dense: list[Any] = [None] * len(wanted.stacks)
     if any(wanted.stacks):
-        gradients = sorted_gradients([part], part.request.plan.shapes, how.implementation)
+        gradients = sorted_gradients(
+            [part], part.request.plan.shapes, part.request.spread, how.implementation
+        )
         for stack in part.request.plan.stacks_read:
             if wanted.stacks[stack]:
                 dense[stack] = densify(gradients[stack], how.implementation).astype(how.stack_dtypes[stack])

@@ -1,21 +1,24 @@
 """The gradient of tables, kept as the lookups that produced it."""
 
 import dataclasses
-import math
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxembed.jagged import Jagged, KeyedJagged
-from jaxembed.ops import update
 from jaxembed.ops.segments import run_starts, sort_with_order
-from jaxembed.plan import Entries
+from jaxembed.ops.spread_update import densify
+from jaxembed.ops.update import RowGradient
+from jaxembed.spread import Spread
+from jaxembed.tables import parts as merging
 from jaxembed.tables.guards import Advising, Seal
+from jaxembed.tables.parts import Part
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.request import Ids, Request, check_addressable, make_request, make_variable_request
+from jaxembed.tables.request import Ids, make_request, make_variable_request
+from jaxembed.tables.sharding import routing
 from jaxembed.tables.specs import Layout
 from jaxembed.tables.storage import Tables
 
@@ -24,13 +27,6 @@ _ADVICE = (
     "and use clip_by_global_norm, global_norm, apply_if_finite and accumulate from jaxembed.optim"
 )
 _SEAL = Seal("jaxembed_gradient", _ADVICE)
-
-
-class Part(NamedTuple):
-    """One lookup's share of a gradient. `scan`, `vmap` and `shard_map` add leading axes, which are summed."""
-
-    cotangent: jax.Array
-    request: Request
 
 
 @jax.tree_util.register_dataclass
@@ -84,6 +80,10 @@ class SparseGrad(metaclass=Advising):
             )
         pooled = not isinstance(cotangent, Jagged | KeyedJagged)
         values = jnp.asarray(cotangent if pooled else cotangent.values)
+        if batch_sizes is None and routing.is_sharded(tables):
+            home = routing.home_request(tables, ids, weights, features, pooled)
+            _check_cotangent(values, routing.output_shape(home))
+            return from_parts(routing.parts_of(tables.layout, home, values), tables.layout)
         if batch_sizes is None:
             request = make_request(tables, ids, weights, features, pooled)
         elif values.ndim != 1:
@@ -91,18 +91,14 @@ class SparseGrad(metaclass=Advising):
         else:
             request, _, _ = make_variable_request(tables, ids, batch_sizes, weights, features, len(values))
             values = jnp.pad(values, (0, -len(values) % request.plan.unit)).reshape(request.output_shape)
-        if values.shape != request.output_shape:
-            raise ValueError(
-                f"`cotangent` has shape {values.shape}, but the lookup's output has {request.output_shape}. "
-                "Pass an array for a pooled lookup, and a Jagged or KeyedJagged for a sequence lookup."
-            )
+        _check_cotangent(values, request.output_shape)
         if values.dtype not in (jnp.bfloat16, jnp.float16):
             values = values.astype(jnp.float32)
         return from_parts([Part(values, request)], tables.layout)
 
     def to_dense(self, *, implementation: str | None = None) -> Any:
         """The same gradient as float32 `Tables`, or for an NNX `TableParam`, as an array."""
-        stacks = tuple(update.densify(rows, implementation) for rows in row_gradients(self, implementation))
+        stacks = tuple(densify(rows, implementation) for rows in row_gradients(self, implementation))
         return Tables(stacks, self._layout) if self._only is None else stacks[0]
 
     def __add__(self, other: Any) -> "SparseGrad":
@@ -144,6 +140,14 @@ class SparseGrad(metaclass=Advising):
         return f"SparseGrad({self._layout!r}, lookups={len(self._parts)})"
 
 
+def _check_cotangent(values: jax.Array, shape: tuple[int, ...]) -> None:
+    if values.shape != shape:
+        raise ValueError(
+            f"`cotangent` has shape {values.shape}, but the lookup's output has {shape}. "
+            "Pass an array for a pooled lookup, and a Jagged or KeyedJagged for a sequence lookup."
+        )
+
+
 def is_sparse_grad(x: Any) -> bool:
     return isinstance(x, SparseGrad)
 
@@ -171,66 +175,39 @@ def enable_if(gradient: SparseGrad, condition: jax.Array) -> SparseGrad:
 def check_belongs(gradient: SparseGrad, params: Any) -> None:
     """Checks that `gradient` is that of `params`, a `Tables` or one stack."""
     shapes = [gradient._layout.shapes[stack] for stack in _stacks(gradient)]
-    other_tables = isinstance(params, Tables) and params.layout.positions != gradient._layout.positions
+    other_tables = isinstance(params, Tables) and params.layout.arrangement != gradient._layout.arrangement
     if other_tables or shapes != [jnp.shape(x) for x in jax.tree.leaves(params)]:
         raise ValueError(f"{gradient!r} is not the gradient of {params!r}; pass the parameters it came from.")
 
 
-def row_gradients(gradient: SparseGrad, implementation: str | None) -> list[update.RowGradient]:
+def row_gradients(gradient: SparseGrad, implementation: str | None) -> list[RowGradient]:
     """The gradient of each stack, in the form that the update op takes."""
-    parts = _open_parts(gradient)
-    every_stack = sorted_gradients(parts, gradient._layout.shapes, implementation)
-    return [every_stack[stack] for stack in _stacks(gradient)]
-
-
-def sorted_gradients(
-    parts: Sequence[Part], shapes: Sequence[tuple[int, int]], implementation: str | None
-) -> list[update.RowGradient]:
-    """Merges `parts` with one sort, and gives each stack its view of the result."""
-    nothing = jnp.zeros(0, jnp.int32)
-    gradients = [
-        update.RowGradient(Entries(nothing, nothing, None), jnp.zeros(0), 1, 0, shape) for shape in shapes
-    ]
-    if not parts:
-        return gradients
-    plan = parts[0].request.plan
-    entries, cotangent = _merge(parts, implementation)
-    entries = update.sort_entries(entries)
-    read = {stack for part in parts for stack in part.request.plan.stacks_read}
-    for stack in read:
-        gradients[stack] = update.RowGradient(
-            entries, cotangent, plan.unit, plan.first_keys[stack], shapes[stack], len(read)
-        )
-    return gradients
+    layout, found = gradient._layout, dict[int, RowGradient]()
+    for spread, parts in _by_bank(gradient).items():
+        shapes = tuple(layout.local_shapes[stack] for stack in layout.banks[spread])
+        gradients = merging.sorted_gradients(parts, shapes, spread, implementation)
+        found |= dict(zip(layout.banks[spread], gradients, strict=True))
+    return [found[stack] for stack in _stacks(gradient)]
 
 
 def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
-    """Whether all that reaches a row is finite. Padding, empty bags and bad ids do not count."""
-    parts = _open_parts(gradient)
-    if not parts:
-        return jnp.array(True)
-    plan = parts[0].request.plan
-    (keys, places, factors), cotangent = _merge(parts, implementation)
-    bad_units = ~jnp.isfinite(cotangent.reshape(-1, plan.unit)).all(1)
-    bad_before = jnp.cumulative_sum(bad_units.astype(jnp.int32), include_initial=True)
-    stack = jnp.searchsorted(
-        jnp.array(plan.first_keys[1:-1], jnp.int32), keys, side="right", method="compare_all"
-    )
-    ends = places + jnp.array([dim // plan.unit for _, dim in plan.shapes])[stack]
-    bad = bad_before[ends] > bad_before[places]
-    if factors is not None:
-        bad |= ~jnp.isfinite(factors)
-    return ~(bad & (keys != plan.no_key)).any()
+    """Whether all that reaches a row is finite."""
+    banks = _by_bank(gradient).items()
+    return jnp.stack([merging.is_finite(parts, spread, implementation) for spread, parts in banks]).all()
 
 
 def keep_first_occurrences(
     gradient: SparseGrad, features: Container[str] | None, implementation: str | None
 ) -> SparseGrad:
     """Turns into bad ids all but the first of each row's ids in `features`."""
+    if None not in gradient._layout.banks:
+        raise TypeError(
+            "first_occurrence cannot order the ids of sharded tables; write their rows with Tables.assign."
+        )
     parts = [_only_features(part, features) for part in gradient._parts]
     if not parts:
         return gradient
-    (keys, _, _), _ = _merge([_map_weights(lambda _: None, part) for part in parts], implementation)
+    (keys, _, _), _ = merging.merge([_map_weights(lambda _: None, part) for part in parts], implementation)
     keys, order = sort_with_order(keys)
     first = jnp.zeros(len(keys), bool).at[order].set(run_starts(keys), unique_indices=True)
     masks = jnp.split(first, np.cumsum([part.request.ids.size for part in parts[:-1]], dtype=int))
@@ -268,6 +245,12 @@ def _map_weights(function: Any, part: Part) -> Part:
     return part._replace(request=dataclasses.replace(part.request, weights=weights))
 
 
+def _by_bank(gradient: SparseGrad) -> dict[Spread | None, list[Part]]:
+    """The opened parts of each bank that the gradient stands for."""
+    parts, spreads = _open_parts(gradient), (gradient._layout.spreads[stack] for stack in _stacks(gradient))
+    return {spread: [part for part in parts if part.request.spread == spread] for spread in spreads}
+
+
 def _open_parts(gradient: SparseGrad) -> list[Part]:
     """The parts with their weights unsealed, and with only empty bags if the gradient is disabled."""
     enabled = is_enabled(gradient)
@@ -276,29 +259,3 @@ def _open_parts(gradient: SparseGrad) -> list[Part]:
         Part(cotangent, dataclasses.replace(request, offsets=jnp.where(enabled, request.offsets, 0)))
         for cotangent, request in parts
     ]
-
-
-def _merge(parts: Sequence[Part], implementation: str | None) -> tuple[Entries, jax.Array]:
-    """The entries of all parts, with places that point into their cotangents laid end to end."""
-    unit = parts[0].request.plan.unit
-    check_addressable(sum(part.cotangent.size for part in parts), unit)
-    located, base = [], 0
-    for cotangent, request in parts:
-        leading = request.ids.shape[:-1]
-        copies = math.prod(leading)
-        requests = jax.tree.map(lambda x, n=copies: x.reshape(n, x.shape[-1]), request)
-        if copies == 1:
-            entries = jax.tree.map(lambda x: x[0], requests).entries(implementation)
-        else:
-            entries = jax.vmap(lambda one: one.entries(implementation))(requests)
-            starts = jnp.arange(copies, dtype=jnp.int32)[:, None] * (cotangent.size // copies // unit)
-            entries = jax.tree.map(jnp.ravel, entries._replace(places=entries.places + starts))
-        located.append(entries._replace(places=entries.places + base))
-        base += cotangent.size // unit
-    if any(entries.factors is not None for entries in located):
-        located = [
-            x._replace(factors=jnp.ones(len(x.keys), jnp.float32)) if x.factors is None else x
-            for x in located
-        ]
-    merged = jax.tree.map(lambda *pieces: jnp.concatenate(pieces), *located)
-    return merged, jnp.concatenate([part.cotangent.ravel() for part in parts])

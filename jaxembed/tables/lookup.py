@@ -15,6 +15,8 @@ from jaxembed.tables.derivatives import read
 from jaxembed.tables.pruning import as_stored
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.request import Ids, Request, make_request, make_variable_request
+from jaxembed.tables.sharding import routing
+from jaxembed.tables.sharding.layout import ShardedLayout
 from jaxembed.tables.storage import Tables
 
 
@@ -36,7 +38,8 @@ def lookup(
     Args:
       tables: the tables, with their features. Quantized ones are decoded as they are read.
       ids: a `KeyedJagged`, whose keys are matched to features by name (other keys are ignored); or a
-        `Jagged` of `features * batch` bags, all of the first feature's bags first, as in FBGEMM.
+        `Jagged` of `features * batch` bags, all of the first feature's bags first, as in FBGEMM. For
+        sharded tables, it may also come from `ShardingPlan.split`.
       weights: one factor per id: an array shaped like `ids.values`, or packed like `ids`.
       features: the names of the features to look up, in output order. By default, all.
       output_dtype: float32, bfloat16 or float16.
@@ -53,7 +56,7 @@ def lookup(
     >>> lookup(tables, Jagged.from_lists([[0, 1], [], [2]])).ravel()
     Array([6., 0., 9.], dtype=float32)
     """
-    request = make_request(tables, ids, weights, features, pooled=True)
+    request = _make_request(tables, ids, weights, features, pooled=True)
     return _run(tables, request, output_dtype, bad_ids, decay, implementation)
 
 
@@ -80,7 +83,7 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
     >>> lookup_sequence(tables, Jagged.from_lists([[0, 1], [], [2]])).to_lists()
     [[[1.0], [5.0]], [], [[9.0]]]
     """
-    request = make_request(tables, ids, weights, features, pooled=False)
+    request = _make_request(tables, ids, weights, features, pooled=False)
     rows = _run(tables, request, output_dtype, bad_ids, decay, implementation)
     return jax.tree.unflatten(jax.tree.structure(ids), [rows, ids.offsets])
 
@@ -121,6 +124,11 @@ def lookup_variable_batch(
     return Jagged.tree_unflatten(None, (output.ravel()[:size], blocks))
 
 
+def _make_request(tables: Any, ids: Ids, weights: Any, features: Any, pooled: bool) -> Request:
+    make = routing.home_request if routing.is_sharded(tables) else make_request
+    return make(tables, ids, weights, features, pooled)
+
+
 def _run(
     tables: Tables | QuantizedTables,
     request: Request,
@@ -131,6 +139,14 @@ def _run(
 ) -> jax.Array:
     implementations.check_name(implementation)
     dtype = float_dtype("output_dtype", output_dtype)
+    if isinstance(layout := tables.layout, ShardedLayout):
+
+        def read_bank(sent: Request) -> jax.Array:
+            stacks = [tables.stacks[at] for at in layout.banks[sent.spread]]
+            return read(stacks, with_decay(sent, layout, decay, implementation), jnp.float32, implementation)
+
+        request = report_bad_ids(request, bad_ids, layout.plan.mesh)
+        return routing.round_trip(layout, request, read_bank, dtype, implementation)
     request = with_decay(report_bad_ids(request, bad_ids), tables.layout, decay, implementation)
     if isinstance(tables, QuantizedTables):
         request = as_stored(request, tables)

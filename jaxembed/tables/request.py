@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jaxembed.ops import lookup as ops
 from jaxembed.ops.segments import row_of_each, segment_sum, spread
 from jaxembed.packing import float_dtype, narrow_ids
 from jaxembed.plan import UNREAD, Divisor, Entries, Placement, Plan, Slot
+from jaxembed.spread import Spread
 from jaxembed.tables import batch_sizes as sizing
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.quantized import QuantizedTables
@@ -46,6 +47,11 @@ class Request:
     inputs: Inputs = dataclasses.field(metadata={"static": True})
     placement: Placement | None = None  # for variable batch sizes
     decay: jax.Array | None = None  # scales each id's row as it is read, but not that row's gradient
+    # With this, the arrays have an axis of devices before their last, and the plan is for one's own stacks.
+    spread: Spread | None = dataclasses.field(default=None, metadata={"static": True})
+    samples: int = dataclasses.field(
+        default=0, metadata={"static": True}
+    )  # of the batch that it was made for
 
     @property
     def bags(self) -> int:
@@ -78,24 +84,36 @@ class Request:
         operands = (self.ids, self.offsets, self.factors, self.placement)
         return ops.locate(*operands, plan=self.plan, implementation=implementation)
 
+    def run(self, function: Callable[..., Any], stored: Sequence[Any], *own: Any, **static: Any) -> Any:
+        """`function(stored, self, *own)`, on each device if the request is spread."""
+        if self.spread is None:
+            return function(stored, self, *own, **static)
+        return self.spread.map(function, stored, self, *own, **static)
+
 
 def make_request(
     tables: TableSet, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool
 ) -> Request:
     """The request for these arguments of `lookup` or `lookup_sequence`."""
-    _check_tables(tables)
+    check_tables(tables)
+    return request_for(tables.layout, ids, weights, features, pooled)
+
+
+def request_for(
+    layout: Layout, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool
+) -> Request:
     _check_ids(ids)
-    inputs, outputs = _match(tables.layout, ids, features, pooled)
+    inputs, outputs = _match(layout, ids, features, pooled)
     batch, extra = divmod(len(ids.offsets) - 1, len(inputs))
     if extra:
         raise ValueError(
             f"`ids` has {len(ids.offsets) - 1} bags, which is not a multiple of the {len(inputs)} features. "
             "Pass every feature's bags in turn, or a KeyedJagged, or choose features with `features=`."
         )
-    plan = _plan(tables.layout, inputs, outputs, pooled, weights is not None)
+    plan = _plan(layout, inputs, outputs, pooled, weights is not None)
     offsets = jnp.asarray(ids.offsets, jnp.int32)
     offsets = offsets[::batch] if batch and not pooled else offsets
-    request = Request(narrow_ids(ids.values), offsets, None, plan, inputs)
+    request = Request(narrow_ids(ids.values), offsets, None, plan, inputs, samples=batch)
     check_addressable(request.output_shape[0] * plan.width, plan.unit)
     return _with_weights(request, weights, ids)
 
@@ -104,7 +122,12 @@ def make_variable_request(
     tables: TableSet, ids: Ids, batch_sizes: Any, weights: Any, features: Iterable[str] | None, capacity: Any
 ) -> tuple[Request, jax.Array, int]:
     """The request for `lookup_variable_batch`, the offsets of the output's blocks, and its capacity."""
-    _check_tables(tables)
+    check_tables(tables)
+    if None not in tables.layout.banks:
+        raise TypeError(
+            "`tables` is sharded, which needs one batch size for all features. Pad them with empty bags, "
+            "and call lookup."
+        )
     _check_ids(ids)
     if isinstance(ids, KeyedJagged):
         raise TypeError(
@@ -127,7 +150,7 @@ def make_variable_request(
 def _with_weights(request: Request, weights: Any, ids: Ids) -> Request:
     if weights is None:
         return request
-    weights = _flat_weights(weights, ids)
+    weights = flat_weights(weights, ids)
     divided = any(f is not None and f.pooling in _DIVIDED_BY_WEIGHTS for f in request.inputs)
     if request.plan.pooled and request.bags and divided:
         weights = _normalize(weights, request)
@@ -143,7 +166,7 @@ def check_addressable(size: int, unit: int) -> None:
         )
 
 
-def _check_tables(tables: Any) -> None:
+def check_tables(tables: Any) -> None:
     if not isinstance(tables, Tables | QuantizedTables):
         raise TypeError(
             f"`tables` must be a Tables, but got {type(tables).__name__}; "
@@ -228,7 +251,7 @@ def _plan(
     return Plan(tuple(slots[feature] for feature in inputs), layout.shapes, width, pooled)
 
 
-def _flat_weights(weights: Any, ids: Ids) -> jax.Array:
+def flat_weights(weights: Any, ids: Ids) -> jax.Array:
     if isinstance(weights, Jagged | KeyedJagged):
         keys = [getattr(x, "keys", None) for x in (weights, ids)]
         same = keys[0] == keys[1] and weights.offsets.shape == ids.offsets.shape

@@ -1,14 +1,18 @@
-"""Checks and scatters for writing chosen rows directly."""
+"""Reading and writing chosen rows directly."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxembed import packing
 from jaxembed.ops.segments import run_starts, sort_with_order
-from jaxembed.tables.specs import TableSpec
+from jaxembed.spread import on_devices
+from jaxembed.tables.sharding import shards
+from jaxembed.tables.sharding.layout import ShardedLayout
+from jaxembed.tables.specs import Span, TableSpec
 
 
 def checked_ids(argument: str, ids: Any, table: TableSpec) -> jax.Array:
@@ -30,3 +34,51 @@ def put_rows(array: jax.Array, first_row: int, ids: jax.Array, values: jax.Array
     ids, order = sort_with_order(ids)
     rows = jnp.where(run_starts(ids) & (ids >= 0), ids + first_row, len(array))
     return jnp.asarray(array).at[rows].set(values[order].astype(array.dtype), mode="drop")
+
+
+def by_table(array: Any, span: Span) -> dict[str, Any]:
+    """A copy of each table's rows of an array that covers `span`. Sharded ones come to the host."""
+    if span.spread is not None:
+        return shards.by_table(array, span)
+    if len(span.tables) == 1:  # a slice of everything is the array itself, which the next step may donate
+        return {span.tables[0].name: array.copy()}
+    return {table.name: array[at : at + rows] for table, _, rows, at in span.blocks}
+
+
+def write_rows(array: jax.Array, span: Span, table: str, ids: jax.Array, values: jax.Array) -> jax.Array:
+    """`put_rows` for a table's rows of an array that covers `span`."""
+    if (spread := span.spread) is None:
+        return _write(array, ids, values, span=span, table=table)
+    spec = spread.spec(array.shape)
+    specs = spec, jax.P(), jax.P() if spread.is_scattered else spec
+    return on_devices(spread.mesh, _write, (array, ids, values), specs, spec, span=span, table=table)
+
+
+def read_rows(array: jax.Array, span: Span, table: str, ids: jax.Array) -> jax.Array:
+    """The rows that `write_rows` would replace."""
+    if (spread := span.spread) is None:
+        return _read(array, ids, span=span, table=table)
+    spec = spread.spec(array.shape)
+    specs = (spec, jax.P()), jax.P() if spread.is_scattered else spec
+    return on_devices(spread.mesh, _read, (array, ids), *specs, span=span, table=table)
+
+
+def _write(array: jax.Array, ids: jax.Array, values: jax.Array, *, span: Span, table: str) -> jax.Array:
+    return put_rows(array, *_held_here(span, table, ids), values)
+
+
+def _read(array: jax.Array, ids: jax.Array, *, span: Span, table: str) -> jax.Array:
+    first_row, ids = _held_here(span, table, ids)
+    rows = array.at[jnp.where(ids < 0, len(array), ids + first_row)].get(mode="fill", fill_value=0)
+    if span.spread is None or not span.spread.is_scattered:
+        return rows
+    return lax.psum(rows, span.spread.axes).astype(rows.dtype)
+
+
+def _held_here(span: Span, table: str, ids: jax.Array) -> tuple[int, jax.Array]:
+    """Where this device's rows of a table start, and the ids counted from there; -1 for other devices'."""
+    layout, spread = span.layout, span.spread
+    if isinstance(layout, ShardedLayout) and spread is not None and spread.is_scattered:
+        _, owner, block = layout.plan._homes[table]
+        ids = jnp.where((ids >= 0) & (owner + ids // block == lax.axis_index(spread.axes)), ids % block, -1)
+    return layout.positions[table][2] - span.first_row, ids

@@ -36,7 +36,7 @@ def find_stacks(tree: Any) -> list[Stack]:
             whole = isinstance(node, Tables)
             owner = path_name(path if whole else path[:-1])
             for at, array in enumerate(arrays):
-                span = Span(owner, layout, layout.members[at if whole else node.get_metadata("stack")])
+                span = layout.span(at if whole else node.get_metadata("stack"), owner)
                 if getattr(array, "shape", ())[:1] == (span.rows,):
                     stacks.append(Stack(leaf + at, span))
         leaf += len(arrays)

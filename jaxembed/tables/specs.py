@@ -5,9 +5,10 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 from jaxembed.packing import whole_number
+from jaxembed.spread import Spread
 
 type Pooling = Literal["sum", "mean", "weighted_mean", "sqrtn"]
 
@@ -48,6 +49,15 @@ class FeatureSpec:
         _check_name("table", self.table)
         if self.pooling not in (modes := get_args(Pooling.__value__)):
             raise ValueError(f"`pooling` of {self.name!r} must be one of {modes}, but got {self.pooling!r}.")
+
+
+class Block(NamedTuple):
+    """Some rows of a table, from its row `first`, which an array holds from its row `at`."""
+
+    table: TableSpec
+    first: int
+    rows: int
+    at: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -94,7 +104,43 @@ class Layout:
     @functools.cached_property
     def shapes(self) -> tuple[tuple[int, int], ...]:
         """The shape of each stack."""
-        return tuple((sum(table.rows for table in tables), tables[0].dim) for tables in self.members)
+        return tuple((self.height(tables), tables[0].dim) for tables in self.members)
+
+    @functools.cached_property
+    def local_shapes(self) -> tuple[tuple[int, int], ...]:
+        """What one device holds of each stack."""
+        return self.shapes
+
+    @functools.cached_property
+    def spreads(self) -> tuple[Spread | None, ...]:
+        """How each stack is spread over a mesh."""
+        return (None,) * len(self.members)
+
+    @functools.cached_property
+    def banks(self) -> dict[Spread | None, tuple[int, ...]]:
+        """The stacks that are spread alike. One request reads those of one bank."""
+        return {x: tuple(at for at, y in enumerate(self.spreads) if x == y) for x in self.spreads}
+
+    @property
+    def arrangement(self) -> Any:
+        """Equal for layouts whose arrays can stand in for each other."""
+        return self.positions
+
+    def height(self, tables: Sequence[TableSpec]) -> int:
+        """Of an array that covers adjacent tables of one stack."""
+        return sum(table.rows for table in tables)
+
+    def local_height(self, tables: Sequence[TableSpec]) -> int:
+        """Of one device's part of such an array."""
+        return self.height(tables)
+
+    def blocks(self, tables: Sequence[TableSpec]) -> list[Block]:
+        """Where the tables lie in such an array."""
+        starts = itertools.accumulate((table.rows for table in tables), initial=0)
+        return [Block(table, 0, table.rows, at) for table, at in zip(tables, starts, strict=False)]
+
+    def span(self, stack: int, owner: str = "") -> "Span":
+        return Span(owner, self, self.members[stack])
 
     @functools.cached_property
     def positions(self) -> dict[str, tuple[TableSpec, int, int]]:
@@ -134,16 +180,24 @@ class Span:
 
     @property
     def rows(self) -> int:
-        return sum(table.rows for table in self.tables)
+        return self.layout.height(self.tables)
+
+    @property
+    def local_rows(self) -> int:
+        return self.layout.local_height(self.tables)
+
+    @property
+    def spread(self) -> Spread | None:
+        return self.layout.spreads[self.stack]
 
     @property
     def dim(self) -> int:
         return self.tables[0].dim
 
-    def slices(self) -> list[tuple[TableSpec, slice]]:
-        """Each table, with its rows in an array that covers the span."""
-        edges = itertools.pairwise([0, *itertools.accumulate(table.rows for table in self.tables)])
-        return [(table, slice(*edge)) for table, edge in zip(self.tables, edges, strict=True)]
+    @functools.cached_property
+    def blocks(self) -> list[Block]:
+        """Where the tables lie in an array that covers the span. On one device, each is one block."""
+        return self.layout.blocks(self.tables)
 
     def __repr__(self) -> str:
         return f"Span({abridge(table.name for table in self.tables)})"

@@ -2,45 +2,23 @@
 
 import dataclasses
 import functools
-import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxembed.packing import check_key, float_dtype
+from jaxembed.packing import check_key, float_dtype, is_traced
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet, as_table
+from jaxembed.tables.initializers import Initializer, fill, initial_rows, scaled_normal, table_keys
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.rows import put_rows
+from jaxembed.tables.rows import by_table, write_rows
+from jaxembed.tables.sharding import shards
+from jaxembed.tables.sharding.layout import ShardedLayout, with_sharding
+from jaxembed.tables.sharding.plan import ShardingPlan
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
-
-type Initializer = Callable[[jax.Array, tuple[int, int], Any], jax.Array]
-
-_BLOCK = 2**22  # numbers initialised at a time
-
-
-def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
-    """The default initializer: normal, with rows of length about 1."""
-    return jax.random.normal(key, shape, dtype) / shape[1] ** 0.5
-
-
-def table_keys(key: jax.Array, tables: Iterable[TableSpec]) -> jax.Array:
-    """A key for each table, which depends on its name."""
-    digests = b"".join(hashlib.blake2b(table.name.encode(), digest_size=4).digest() for table in tables)
-    return jax.vmap(lambda name: jax.random.fold_in(key, name))(np.frombuffer(digests, "<u4"))
-
-
-def initial_rows(keys: jax.Array, rows: jax.Array, dim: int, init: Initializer) -> jax.Array:
-    """Fresh float32 rows, given each one's number and the key of its table."""
-
-    def make_row(key: jax.Array, row: jax.Array) -> jax.Array:
-        return init(jax.random.fold_in(key, row), (1, dim), jnp.float32).reshape(dim)
-
-    return jax.vmap(make_row)(keys, rows)
 
 
 class HoldsStack:
@@ -52,8 +30,8 @@ class HoldsStack:
 class Tables(TableSet):
     """Embedding tables and the features that read them. A pytree, to be put anywhere in the parameters.
 
-    Make one with `create` or `from_arrays`. Its leaves are one array for each distinct dim and dtype,
-    so that one kernel launch serves many tables.
+    Make one with `create` or `from_arrays`. Its leaves are one array for each distinct dim, dtype
+    and placement, so that one kernel launch serves many tables.
 
     >>> specs = [TableSpec("user", 1000, 16), TableSpec("item", 500, 16)]
     >>> features = [FeatureSpec("user", "user"), FeatureSpec("clicks", "item", "mean")]
@@ -76,6 +54,7 @@ class Tables(TableSet):
         dtype: Any = jnp.float32,
         *,
         init: Initializer = scaled_normal,
+        sharding: ShardingPlan | None = None,
     ) -> Self:
         """Creates random tables, in place, needing little memory beyond their own.
 
@@ -89,29 +68,43 @@ class Tables(TableSet):
           dtype: float32, bfloat16 or float16.
           init: a Flax-style initializer, called for each row with shape `(1, dim)`. The default is
             normal with standard deviation `dim ** -0.5`.
+          sharding: from `plan_sharding`, to spread the tables over a mesh. Each device makes its own part.
         """
-        layout = Layout.build(specs, features)
+        layout = with_sharding(Layout.build(specs, features), sharding)
         key, dtype = check_key(key), float_dtype("dtype", dtype)
+        if sharding is not None:
+            spans = map(layout.span, range(len(layout.members)))
+            return cls(tuple(shards.create(key, span, dtype, init) for span in spans), layout)
         return cls(tuple(_create_stack(key, tables, dtype, init) for tables in layout.members), layout)
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Any], features: Iterable[FeatureSpec] | None = None) -> Self:
+    def from_arrays(
+        cls,
+        arrays: Mapping[str, Any],
+        features: Iterable[FeatureSpec] | None = None,
+        *,
+        sharding: ShardingPlan | None = None,
+    ) -> Self:
         """Copies `[rows, dim]` arrays into tables. 16-bit floats are kept; the rest become float32."""
         if not isinstance(arrays, Mapping) or not arrays:
             raise TypeError(f"`arrays` must be a dict from table names to arrays, but got {arrays!r:.80}.")
         checked = {name: as_table(f"arrays[{name!r}]", array) for name, array in arrays.items()}
         specs = [TableSpec(name, *array.shape) for name, array in checked.items()]
         layout = Layout.build(specs, features, [array.dtype for array in checked.values()])
+        if sharding is not None:
+            layout = with_sharding(layout, sharding)
+            return cls(_deal_out(checked, layout), layout)
         return cls(tuple(_stack([checked[t.name] for t in tables]) for tables in layout.members), layout)
 
     def to_arrays(self) -> dict[str, jax.Array]:
-        """A copy of each table, by name. For tables too large to copy, use `jax.device_get(tables)` first."""
-        arrays = {}
-        for name, (table, stack, first) in self.layout.positions.items():
-            rows = self.stacks[stack][first : first + table.rows]
-            # A slice of everything is the stack itself, which the next step may donate.
-            arrays[name] = rows.copy() if rows.shape == self.stacks[stack].shape else rows
-        return arrays
+        """A copy of each table, by name. For tables too large to copy, use `jax.device_get(tables)` first.
+
+        Sharded tables are gathered on the host, as NumPy arrays.
+        """
+        arrays: dict[str, jax.Array] = {}
+        for at, stack in enumerate(self.stacks):
+            arrays |= by_table(stack, self.layout.span(at))
+        return {table.name: arrays[table.name] for table in self.specs}
 
     def assign(self, table: str, ids: Any, rows: Any) -> Self:
         """Tables in which rows `ids` of `table` hold `rows`. Under `jit` with donation, it works in place.
@@ -124,9 +117,8 @@ class Tables(TableSet):
         Array([6., 0., 5.], dtype=float32)
         """
         ids, values = self._new_rows(table, ids, rows)
-        _, stack, first_row = self.layout.positions[table]
-        stacks = list(self.stacks)
-        stacks[stack] = put_rows(stacks[stack], first_row, ids, values)
+        stack, stacks = self.layout.positions[table][1], list(self.stacks)
+        stacks[stack] = write_rows(stacks[stack], self.layout.span(stack), table, ids, values)
         return dataclasses.replace(self, stacks=tuple(stacks))
 
     def quantize(
@@ -149,28 +141,43 @@ class Tables(TableSet):
           'item': int4[3, 8] pruned to 2 rows, read by 'item' (sum)
         )
         """
+        if isinstance(self.layout, ShardedLayout):
+            raise TypeError(
+                "The tables are sharded, but quantized ones live on one device. Gather them first, with "
+                "Tables.from_arrays(tables.to_arrays(), tables.features)."
+            )
         return QuantizedTables(*converting.from_tables(self, formats, keep, implementation))
 
     def _describe(self, table: TableSpec) -> str:
-        return f"{self.stacks[self.layout.positions[table.name][1]].dtype}[{table.rows}, {table.dim}]"
+        stack = self.layout.positions[table.name][1]
+        placed = f" placed as {spread.kind!r}" if (spread := self.layout.spreads[stack]) else ""
+        return f"{self.stacks[stack].dtype}[{table.rows}, {table.dim}]{placed}"
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _create_stack(key: jax.Array, tables: tuple[TableSpec, ...], dtype: Any, init: Initializer) -> jax.Array:
     dim = tables[0].dim
     starts = np.cumsum([0, *(table.rows for table in tables)], dtype=np.int32)
-    height = int(starts[-1])
-    block = min(max(_BLOCK // dim, 1), height)
     keys = table_keys(key, tables)
 
-    def fill(index: jax.Array, stack: jax.Array) -> jax.Array:
-        first = jnp.minimum(index * block, height - block)  # the last block overlaps the one before
-        rows = first + jnp.arange(block)
+    def make(rows: jax.Array) -> jax.Array:
         table = jnp.searchsorted(starts, rows, side="right") - 1
-        values = initial_rows(keys[table], rows - jnp.asarray(starts)[table], dim, init)
-        return lax.dynamic_update_slice_in_dim(stack, values.astype(dtype), first, 0)
+        return initial_rows(keys[table], rows - jnp.asarray(starts)[table], dim, init)
 
-    return lax.fori_loop(0, -(-height // block), fill, jnp.zeros((height, dim), dtype))
+    return fill((int(starts[-1]), dim), dtype, dim, make)
+
+
+def _deal_out(arrays: Mapping[str, Any], layout: Layout) -> tuple[jax.Array, ...]:
+    if is_traced(*arrays.values()):
+        raise TypeError("`arrays` is traced, but shards are cut on the host; call from_arrays outside jit.")
+    return tuple(
+        shards.assemble(
+            layout.span(at),
+            jax.ShapeDtypeStruct(shape, arrays[layout.members[at][0].name].dtype),
+            lambda table, index: np.asarray(arrays[table.name][index]),
+        )
+        for at, shape in enumerate(layout.shapes)
+    )
 
 
 def _stack(arrays: list[Any]) -> jax.Array:

@@ -19,8 +19,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxembed.ops.varying import vary_like
-from jaxembed.tables.gradient import Part
 from jaxembed.tables.guards import Seal
+from jaxembed.tables.parts import Part
 
 DENSE_USE = (
     "inside jaxembed.value_and_grad, tables can be read by lookup and lookup_sequence only: leave them "
@@ -75,7 +75,7 @@ def make_log(key: str, part: Part) -> tuple[jax.Array, dict[str, Log]]:
     if (written := _written.get()) is not None:
         written.add(key)
     # Lanes that a vmapped `cond` masks out have a zero cotangent, and their receipts are dropped.
-    receipt = jnp.any(part.cotangent[0] != 0) * jnp.float32(_RECEIPT)
+    receipt = jnp.any(part.cotangent[..., 0, :] != 0) * jnp.float32(_RECEIPT)
     # `shard_map` concatenates logs along their first axis, each leaf over the mesh axes that it varies on.
     return receipt, {key: jax.tree.map(lambda x: vary_like(x, part.cotangent)[None], Log(part, receipt))}
 

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The table heights and bag sizes of MLPerf's DLRM-DCNv2 on Criteo, with heights capped at four million.
-_CAP = 4_000_000
-_DLRM_ROWS = (_CAP, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, _CAP, 3067956, 405282, 10, 2209, 11938, 155,
-              4, 976, 14, _CAP, _CAP, _CAP, 590152, 12973, 108, 36)  # fmt: skip
-_DLRM_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+# The table heights and bag sizes of MLPerf's DLRM-DCNv2 on Criteo.
+_MOST = 40_000_000
+MLPERF_ROWS = (_MOST, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, _MOST, 3067956, 405282, 10, 2209, 11938,
+               155, 4, 976, 14, _MOST, _MOST, _MOST, 590152, 12973, 108, 36)  # fmt: skip
+MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+_DLRM_ROWS = tuple(min(rows, 4_000_000) for rows in MLPERF_ROWS)  # so that one GPU holds them
 _SCATTER = 2654435761  # a prime, which spreads the popular ranks over the table
 
 
@@ -82,7 +83,7 @@ _MIXED_DIMS = ((8, 12, 16, 20, 24, 32, 48, 64, 96, 100, 128, 160, 192, 256) * 3)
 HEADLINE = {
     "uniform": dataclasses.replace(_ZIPF, ragged=False, exponent=None),
     "zipf": _ZIPF,
-    "dlrm": Workload(_DLRM_ROWS, (128,) * 26, "float32", 16384, _DLRM_BAGS, exponent=1.05),
+    "dlrm": Workload(_DLRM_ROWS, (128,) * 26, "float32", 16384, MLPERF_BAGS, exponent=1.05),
     "onehot": Workload(_DLRM_ROWS, (128,) * 26, "float32", 65536, (1,) * 26, exponent=1.05),
     "narrow": Workload((1_000_000,) * 64, (32,) * 64, "float16", 4096, (16,) * 64, ragged=True),
 }

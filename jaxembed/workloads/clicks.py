@@ -8,7 +8,7 @@ import numpy as np
 from jaxembed.jagged import Jagged, KeyedJagged
 
 USERS, ITEMS, TOPICS, DENSE_FEATURES = 10_000, 2_000, 8, 4
-_LONGEST_HISTORY = 12
+LONGEST_HISTORY = 12
 
 
 class Clicks(NamedTuple):
@@ -35,16 +35,16 @@ class ClickSource:
         users = self._popular(USERS, size)
         liked = self._liked_topic[users]
         items = self._items(liked, 0.4)
-        lengths = rng.integers(_LONGEST_HISTORY + 1, size=size)
+        lengths = rng.integers(LONGEST_HISTORY + 1, size=size)
         history = Jagged.from_lengths(
-            self._items(np.repeat(liked, lengths), 0.8), lengths, size * _LONGEST_HISTORY
+            self._items(np.repeat(liked, lengths), 0.8), lengths, size * LONGEST_HISTORY
         )
         dense = rng.standard_normal((size, DENSE_FEATURES), np.float32)
         logits = 2.5 * (items % TOPICS == liked) + self._appeal[items] + self._eagerness[users] - 1.5
         labels = rng.logistic(size=size) < logits + dense @ self._dense_effect
         features = {"user": users, "item": items, "history": history}
         return Clicks(
-            KeyedJagged.from_dict(features, size * (_LONGEST_HISTORY + 2)), dense, labels.astype(np.float32)
+            KeyedJagged.from_dict(features, size * (LONGEST_HISTORY + 2)), dense, labels.astype(np.float32)
         )
 
     def _popular(self, count: int, size: int) -> np.ndarray:

@@ -112,3 +112,8 @@ class Codec:
         else:
             values = floats.dequantize_fp8_rowwise(rows, _FP8[self.format], dtype, dim=self.row_dim)
         return lax.collapse(values, -2)[..., :dim]
+
+
+def as_codec(argument: str, given: Any) -> Codec:
+    """For an argument that is a codec, or the name of a format."""
+    return given if isinstance(given, Codec) else Codec(checks.format_name(argument, given, FORMATS))

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxembed.ops import varying
 from jaxembed.ops.quantize import checks
-from jaxembed.ops.quantize.codec import FORMATS, Codec
+from jaxembed.ops.quantize.codec import Codec, as_codec
 
 type _Collective = Callable[[jax.Array, Codec], jax.Array]
 
@@ -97,10 +97,7 @@ def _axis(name: str, axis: Any, x: jax.Array, split_among: Hashable = ()) -> int
 def _run(
     there: _Collective, back: _Collective, x: jax.Array, axis_name: Any, forward: Any, backward: Any
 ) -> jax.Array:
-    def codec(name: str, given: Any) -> Codec:
-        return given if isinstance(given, Codec) else Codec(checks.format_name(name, given, FORMATS))
-
-    codecs = codec("forward", forward), codec("backward", forward if backward is None else backward)
+    codecs = as_codec("forward", forward), as_codec("backward", forward if backward is None else backward)
     x = varying.vary_like(varying.as_device_values(x), lax.axis_index(axis_name))
     return _linear(there, back, *codecs, x)
 

@@ -1,0 +1,96 @@
+"""Trains sharded tables with one process on each host, and resumes from the last checkpoint.
+
+On each of two hosts, with RANK set to 0 and to 1, and a folder that both can reach:
+
+    python examples/multi_host.py CHECKPOINTS --coordinator HOST0:1234 --processes 2 --rank $RANK
+
+Without those options it uses the devices of this host, and can resume what several hosts saved.
+"""
+
+import argparse
+import json
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxembed as je
+from jaxembed.workloads import clicks
+
+BATCH, DIM = 512, 16  # the batch of all hosts together
+TABLES = [je.TableSpec("users", clicks.USERS, DIM), je.TableSpec("items", clicks.ITEMS, DIM)]
+FEATURES = [
+    je.FeatureSpec("user", "users"),
+    je.FeatureSpec("item", "items"),
+    je.FeatureSpec("history", "items", pooling="mean"),
+]
+tx = je.optimizer(sparse=je.optim.rowwise_adagrad(0.5), dense=optax.adam(1e-2))
+
+
+def loss_fn(params: Any, batch: clicks.Clicks) -> jax.Array:
+    user, item, history = jnp.split(je.lookup(params["tables"], batch.ids), 3, axis=1)
+    logits = (item * (user + history)).sum(1) + batch.dense @ params["dense"] + params["bias"]
+    return optax.sigmoid_binary_cross_entropy(logits, batch.labels).mean()
+
+
+@jax.jit(donate_argnums=0)
+def step(carry: dict[str, Any], batch: clicks.Clicks) -> tuple[dict[str, Any], jax.Array]:
+    loss, grads = je.value_and_grad(loss_fn)(carry["params"], batch)
+    updates, state = tx.update(grads, carry["state"], carry["params"])
+    return {"params": optax.apply_updates(carry["params"], updates), "state": state}, loss
+
+
+def own_samples(batch: clicks.Clicks) -> clicks.Clicks:
+    """This host's share. A real pipeline would read only that."""
+    size = BATCH // jax.process_count()
+    mine = range(jax.process_index() * size, (jax.process_index() + 1) * size)
+    ids = {key: rows.to_lists()[mine.start : mine.stop] for key, rows in batch.ids.to_dict().items()}
+    return clicks.Clicks(je.KeyedJagged.from_dict(ids), batch.dense[mine], batch.labels[mine])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("checkpoints", help="a folder")
+    parser.add_argument("--steps", type=int, default=200, help="in all, those already saved included")
+    parser.add_argument("--placement", choices=["table", "row", "column", "auto"], default="row")
+    parser.add_argument("--coordinator", help="the address and port of the process of rank 0")
+    parser.add_argument("--processes", type=int)
+    parser.add_argument("--rank", type=int)
+    args = parser.parse_args()
+    if args.coordinator:
+        jax.distributed.initialize(
+            args.coordinator, args.processes, args.rank, coordinator_bind_address=args.coordinator
+        )
+
+    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+    if BATCH % mesh.size:
+        parser.error(f"{mesh.size} devices cannot share a batch of {BATCH}; use a power of two")
+    plan = je.plan_sharding(TABLES, mesh, FEATURES, placement=args.placement, batch_size=BATCH)
+
+    @jax.jit
+    def create() -> dict[str, Any]:
+        tables = je.Tables.create(TABLES, jax.random.key(0), FEATURES, sharding=plan)
+        params = {"tables": tables, "dense": jnp.zeros(clicks.DENSE_FEATURES), "bias": jnp.zeros(())}
+        return {"params": params, "state": tx.init(params)}
+
+    done = je.checkpoint.latest_step(args.checkpoints) or 0
+    carry = je.checkpoint.restore(args.checkpoints, jax.eval_shape(create)) if done else create()
+    source, capacity = clicks.ClickSource(seed=0), BATCH // mesh.size * (clicks.LONGEST_HISTORY + 2)
+    losses = []
+    for number in range(args.steps):
+        batch = source.draw(BATCH)
+        if number >= done:
+            carry, loss = step(carry, plan.split(own_samples(batch), capacity))
+            losses.append(float(loss))
+    if losses:
+        je.checkpoint.save(args.checkpoints, args.steps, carry, keep=2)
+    if jax.process_index() == 0:
+        print(plan)
+        print(json.dumps({"from": done, "to": max(args.steps, done), "last_losses": losses[-3:]}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Tables spread over a mesh of devices."""

@@ -1,0 +1,147 @@
+"""A lookup of sharded tables: ids travel to their rows, each device reads its own, and results travel home.
+
+The first and the last stage are `shard_map`s that JAX differentiates. Between them is an ordinary read of
+each bank, so a gradient is logged where its rows lie, and the update needs no exchange of its own.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxembed import packing
+from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.ops.varying import vary_like
+from jaxembed.plan import Plan
+from jaxembed.spread import add_axis, constrain, drop_axis, on_devices
+from jaxembed.tables.parts import Part
+from jaxembed.tables.request import Ids, Inputs, Request, check_tables, flat_weights, request_for
+from jaxembed.tables.sharding import pooled as pooling
+from jaxembed.tables.sharding import sequence
+from jaxembed.tables.sharding.layout import ShardedLayout
+
+
+def is_sharded(tables: Any) -> bool:
+    return isinstance(getattr(tables, "layout", None), ShardedLayout)
+
+
+def home_request(
+    tables: Any, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool
+) -> Request:
+    """The request as its sender has it. For a split batch, its arrays have a first axis of devices."""
+    check_tables(tables)
+    layout, mesh = tables.layout, tables.layout.plan.mesh
+    if not isinstance(ids, Jagged | KeyedJagged) or (ids.values.ndim, ids.offsets.ndim) != (2, 2):
+        return request_for(layout, ids, weights, features, pooled)
+    if (len(ids.values), len(ids.offsets)) != (mesh.size,) * 2:
+        raise ValueError(
+            f"`ids` has values of shape {ids.values.shape}, but the tables lie on {mesh.size} devices. "
+            "Pass one batch, as it was packed or as their plan's `split` gives it."
+        )
+    names = features if features is None or isinstance(features, str) else tuple(features)
+    if isinstance(ids, Jagged) and len(names or layout.features) > 1:
+        raise TypeError(
+            "`ids` is a Jagged that was split as if each bag were a sample, which suits one feature only. "
+            "Split a KeyedJagged."
+        )
+    arguments, each = (ids, None if weights is None else flat_weights(weights, ids)), jax.P(mesh.axis_names)
+    options: dict[str, Any] = {"layout": layout, "features": names, "pooled": pooled}
+    return on_devices(mesh, _own_request, arguments, each, each, differentiable=True, **options)
+
+
+def _own_request(ids: Ids, weights: Any, layout: ShardedLayout, features: Any, pooled: bool) -> Request:
+    return add_axis(request_for(layout, *drop_axis((ids, weights)), features, pooled))
+
+
+def output_shape(home: Request) -> tuple[int, ...]:
+    """Pooled outputs are joined. The rows for split ids keep the axis of devices, as the ids do."""
+    (rows, width), leading = home.output_shape, home.ids.shape[:-1]
+    return (leading[0] * rows, width) if leading and home.plan.pooled else (*leading, rows, width)
+
+
+def round_trip(
+    layout: ShardedLayout,
+    home: Request,
+    read: Callable[[Request], jax.Array],
+    dtype: Any,
+    implementation: str | None,
+) -> jax.Array:
+    """The lookup's output, where `read` answers the request of each device in float32."""
+    if home.is_empty:
+        return jnp.zeros(output_shape(home), dtype)
+    requests, finish = _prepare(layout, home, dtype, implementation)
+    return finish([read(request) for request in requests])
+
+
+def parts_of(layout: Any, home: Request, cotangent: jax.Array) -> list[Part]:
+    """What the backward pass of `round_trip` would log."""
+    if home.is_empty:
+        return []
+    mesh, (requests, finish) = layout.plan.mesh, _prepare(layout, home, jnp.float32, None)
+    blanks = [
+        constrain(jnp.zeros((mesh.size, *x.output_shape), jnp.float32), mesh, jax.P(mesh.axis_names))
+        for x in requests
+    ]
+    (cotangents,) = jax.vjp(finish, blanks)[1](
+        constrain(cotangent.astype(jnp.float32), mesh, _spec(layout, home))
+    )
+    return list(map(Part, cotangents, requests))
+
+
+def _spec(layout: ShardedLayout, home: Request) -> jax.P:
+    """Of the output. Its samples are split over the devices if they can be."""
+    mesh = layout.plan.mesh
+    is_even = home.ids.ndim > 1 or (home.plan.pooled and home.output_shape[0] % mesh.size == 0)
+    return jax.P(mesh.axis_names) if is_even else jax.P()
+
+
+def _prepare(
+    layout: ShardedLayout, home: Request, dtype: Any, implementation: str | None
+) -> tuple[list[Request], Callable[[list[jax.Array]], jax.Array]]:
+    mesh, is_split, spec = layout.plan.mesh, home.ids.ndim > 1, _spec(layout, home)
+    each = jax.P(mesh.axis_names)
+    options: dict[str, Any] = {"differentiable": True, "layout": layout, "is_split": is_split}
+    name = "xla" if implementation == "pallas" else implementation  # Pallas has no kernels that move ids
+    sent = on_devices(
+        mesh, _send, (home,), each if is_split else jax.P(), each, implementation=name, **options
+    )
+    requests, overflow, kept = sent
+    if overflow is not None and not packing.is_traced(overflow) and overflow.any():
+        raise ValueError(
+            "`ids` has more ids for one device than the tables' plan has room for. Give plan_sharding a "
+            "larger `headroom`, or none."
+        )
+
+    def finish(results: list[jax.Array]) -> jax.Array:
+        about: dict[str, Any] = {"plan": home.plan, "inputs": home.inputs, "dtype": jnp.dtype(dtype)}
+        about["whole"] = None if spec == each else home.output_shape[0]
+        return on_devices(mesh, _finish, (results, overflow, kept), each, spec, **about, **options)
+
+    return requests, finish
+
+
+def _send(home: Request, layout: ShardedLayout, is_split: bool, implementation: str | None) -> Any:
+    device = lax.axis_index(layout.plan.mesh.axis_names)
+    home = drop_axis(home) if is_split else jax.tree.map(lambda x: vary_like(x, device), home)
+    return add_axis((pooling if home.plan.pooled else sequence).send(layout, home, is_split, implementation))
+
+
+def _finish(
+    results: list[jax.Array],
+    overflow: jax.Array | None,
+    kept: Any,
+    layout: ShardedLayout,
+    plan: Plan,
+    inputs: Inputs,
+    is_split: bool,
+    dtype: Any,
+    whole: int | None,
+) -> jax.Array:
+    stage = pooling if plan.pooled else sequence
+    output = stage.finish(layout, plan, inputs, *drop_axis((results, kept)), is_split)
+    output = (output if overflow is None else jnp.where(overflow[0], jnp.nan, output)).astype(dtype)
+    if whole is not None:
+        return lax.all_gather(output, layout.plan.mesh.axis_names, tiled=True, to="invarying")[:whole]
+    return output if plan.pooled else output[None]

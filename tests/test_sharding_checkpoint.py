@@ -1,0 +1,168 @@
+"""Sharded tables on disk, and with several processes."""
+
+import json
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import serialization
+from helpers import ROOT, assert_same_bits, run_python
+from sharding_cases import ARRAYS, FEATURES, cpu_mesh, plan_for, tables_on
+
+import jaxembed as je
+from jaxembed import checkpoint
+
+TX = je.fused(je.optim.partial_rowwise_adam(0.1))
+FIXTURES = ROOT / "tests/fixtures"
+
+
+def fresh(plan):
+    tables = tables_on(plan)
+    return {"tables": tables, "state": jax.eval_shape(TX.init, tables)}
+
+
+def contents(tree):
+    return tree["tables"].to_arrays(), je.optim.state_by_table(tree["state"])
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """A checkpoint of one device, in which every number of the state is different."""
+    rng, folder, tree = np.random.default_rng(0), tmp_path_factory.mktemp("whole"), fresh(None)
+    tree["state"] = jax.tree.map(
+        lambda x: rng.random(x.shape).astype(x.dtype) if x.ndim else np.ones((), x.dtype), tree["state"]
+    )
+    checkpoint.save(folder, 0, tree)
+    return folder, contents(tree)
+
+
+def test_a_checkpoint_moves_between_any_plans(original, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxembed.checkpoint.shards.CHUNK", 1000)
+    folder, expected = original
+    plans = [
+        plan_for(),
+        plan_for("column", cpu_mesh(8)),
+        plan_for("row", cpu_mesh(3)),
+        plan_for("table"),
+        None,
+    ]
+    for step, plan in enumerate(plans):
+        tree = checkpoint.restore(folder, jax.eval_shape(lambda x: x, fresh(plan)))
+        assert_same_bits(contents(tree), expected)
+        assert len(tree["tables"].stacks[0].devices()) == (plan.mesh.size if plan else 1)
+        checkpoint.save(folder := tmp_path, step, tree)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    checkpoint.save(tmp_path, 1, tables_on(plan_for()))
+    return tmp_path
+
+
+def test_skipped_tables_keep_their_rows(saved):
+    zeros = je.Tables.from_arrays(jax.tree.map(np.zeros_like, ARRAYS), FEATURES, sharding=plan_for("row"))
+    restored = checkpoint.restore(saved, zeros, skip_tables=["c"])
+    assert_same_bits(restored.to_arrays(), ARRAYS | {"c": np.zeros_like(ARRAYS["c"])})
+
+
+def flip_a_bit(data):
+    return data[:100] + bytes([data[100] ^ 1]) + data[101:]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("0.bin", flip_a_bit),
+        ("0.bin", lambda data: data[:-1]),
+        ("0.json", lambda data: json.dumps(json.loads(data)[1:]).encode()),
+        ("0.json", lambda data: data[:50]),
+    ],
+)
+def test_damage_is_noticed(saved, name, damage):
+    file = saved / "step_1/shards" / name
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(ValueError, match="damaged or incomplete"):
+        checkpoint.restore(saved, tables_on(plan_for("row")))
+
+
+def test_a_save_that_fails_leaves_the_last_checkpoint(saved, monkeypatch):
+    def no_space(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("jaxembed.checkpoint.shards._sync", no_space)
+    with pytest.raises(OSError, match="No space"):
+        checkpoint.save(saved, 2, tables_on(plan_for()), keep=1)
+    assert checkpoint.latest_step(saved) == 1
+    assert_same_bits(checkpoint.restore(saved, tables_on(None)).to_arrays(), ARRAYS)
+
+
+def small(placement):
+    """The tables of the fixtures."""
+    arrays = {"user": np.arange(10, dtype="f").reshape(5, 2), "item": -np.arange(6, dtype="f").reshape(3, 2)}
+    specs = [je.TableSpec(name, *x.shape) for name, x in arrays.items()]
+    return je.Tables.from_arrays(
+        arrays, sharding=placement and je.plan_sharding(specs, cpu_mesh(2), placement=placement)
+    )
+
+
+STORED = {"user": "row", "item": "column"}
+
+
+def test_a_checkpoint_of_format_2_opens(tmp_path):
+    shutil.copytree(FIXTURES / "checkpoint_2", tmp_path / "copy")
+    tables = jax.eval_shape(lambda x: x, small("table"))
+    target = {"tables": tables, "state": jax.eval_shape(je.fused(optax.adagrad(0.1)).init, tables)}
+    arrays, state = contents(checkpoint.restore(tmp_path / "copy", target))
+    assert_same_bits(arrays, small(None).to_arrays())
+    assert_same_bits(state["user"]["sum_of_squares"], np.full((5, 2), 0.1, "f"))
+
+
+def test_flax_serialization_holds_to_one_plan():
+    data = (FIXTURES / "sharded_1.msgpack").read_bytes()
+    assert je.linen  # whose import registers the tables
+    assert serialization.to_bytes(small(STORED)) == data
+    restored = serialization.from_bytes(jax.eval_shape(lambda x: x, small(STORED)), data)
+    assert_same_bits(restored.to_arrays(), small(None).to_arrays())
+    for other in ("row", None):
+        with pytest.raises(ValueError, match="another sharding plan"):
+            serialization.from_bytes(small(other), data)
+
+
+def test_safetensors_hold_whole_tables(tmp_path):
+    checkpoint.save_safetensors(tmp_path / "tables", tables_on(plan_for()))
+    assert_same_bits(checkpoint.load_safetensors(tmp_path / "tables").to_arrays(), ARRAYS)
+
+
+def example(folder, steps, *options, devices=2):
+    quick = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "GLOO_SOCKET_IFNAME": "lo"}
+    lines = run_python(ROOT / "examples/multi_host.py", folder, "--steps", steps, *options, **quick).stdout
+    return json.loads(lines.splitlines()[-1]) if "last_losses" in lines else None
+
+
+def test_two_processes_train_and_save_and_one_resumes(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        options = "--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", 2, "--rank"
+    with ThreadPoolExecutor(2) as pool:
+        first, _ = pool.map(lambda rank: example(tmp_path / "two", 3, *options, rank), (0, 1))
+        sizes = [(tmp_path / f"two/step_3/shards/{rank}.bin").stat().st_size for rank in (0, 1)]
+        resumed = pool.submit(example, tmp_path / "two", 6, "--placement", "table", devices=4)
+        alone = example(tmp_path / "one", 6, devices=1)
+    assert sizes == [6000 * 17 * 4] * 2  # half of the rows each, with their state
+    assert (first["to"], resumed.result()["from"], alone["from"]) == (3, 3, 0)
+    np.testing.assert_allclose(resumed.result()["last_losses"], alone["last_losses"], rtol=1e-5)
+
+
+def test_the_demo_learns_on_several_devices():
+    options = "--steps", 60, "--shard", "column", "--json"
+    output = run_python(
+        "-m", "jaxembed", "demo", *options, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2"
+    ).stdout
+    report = json.loads(output.splitlines()[-1])
+    assert (report["devices"], report["placements"]) == (2, {"users": "column", "items": "column"})
+    assert "10,000 x 16  column, 8 on each" in output
+    assert report["auc"] > 0.7
