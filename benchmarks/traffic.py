@@ -17,9 +17,7 @@ import jaxembed as je
 from benchmarks import report
 from jaxembed.workloads.catalog import MLPERF_BAGS, MLPERF_ROWS
 
-_COLLECTIVE = re.compile(
-    r"= (.*?) (all-to-all|all-gather|all-reduce|reduce-scatter|collective-\w+)(?:-start)?\("
-)
+_COLLECTIVE = re.compile(r"= (.*?) (all-to-all|all-gather|all-reduce|reduce-scatter|collective-\w+)\(")
 _ARRAY = re.compile(r"([a-z]+)(\d*)\w*\[([\d,]*)\]")
 
 

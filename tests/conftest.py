@@ -31,7 +31,9 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="with no GPU, interpret kernels in every test")
+    parser.addoption(
+        "--exhaustive", action="store_true", help="with no GPU, run the slow tests and cases too"
+    )
 
 
 def uses(item, implementation):
@@ -39,15 +41,21 @@ def uses(item, implementation):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The interpreters are slow, so with no GPU they get a share of the cases. XLA gets them all."""
+    """With no GPU, leaves out what the markers in pyproject.toml say, so that a run takes minutes."""
     if ON_GPU or config.option.exhaustive:
         return
     seen = collections.Counter()
     for item in items:
-        left_out = uses(item, "pallas") and not item.get_closest_marker("pallas")
-        if uses(item, "triton") and item.get_closest_marker("sampled"):
-            seen[item.function] += 1
-            left_out = seen[item.function] % 5 != 2
+        kernel = next((name for name in implementations.KERNELS if uses(item, name)), None)
+        key = item.path, getattr(item, "originalname", None), kernel
+        number, left_out = seen[key], bool(item.get_closest_marker("slow"))
+        seen[key] += 1
+        if kernel == "pallas":
+            left_out |= not item.get_closest_marker("pallas")
+        elif kernel == "triton" and item.get_closest_marker("sampled"):
+            left_out |= number % 5 != 1
+        elif not kernel and (thinned := item.get_closest_marker("thinned")):
+            left_out |= number % thinned.args[0] != 0
         if left_out:
             item.add_marker(pytest.mark.skip("needs an NVIDIA GPU, or --exhaustive"))
 

@@ -1,10 +1,11 @@
-"""Lowers every Triton kernel for an H100, and prints how many kernels each training step has.
+"""Lowers Triton kernels for an H100: those of "tables", printing how many each step has, or all "others".
 
 `test_implementations.py` runs this in a process of its own, because Triton either interprets or compiles.
 """
 
 import functools
 import json
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -89,10 +90,7 @@ def variable(tables, ids, weights):
     return je.lookup_variable_batch(tables, ids, [[len(ids.lengths) // 2] * 2], weights).values
 
 
-if __name__ == "__main__":
-    from jaxembed.triton import launch
-
-    launch.triton_call = functools.partial(launch.triton_call, compute_capability=90)
+def lower_tables():
     counting = je.optim.counter_adagrad(0.1, 1e-8, 0.1, "adagradw", rate_mode="tail_increase", halflife=9)
     lazy = je.optim.with_lazy_decay(je.optim.adam(0.1, rowwise_bias_correction=True), 0.1, 0.1)
     counts = [
@@ -105,9 +103,19 @@ if __name__ == "__main__":
         count_kernels(128, jnp.float32, counting, "mean", 1, lookup=variable),
         count_kernels(24, jnp.float32, je.optim.with_state_dtype(lazy), "sum", 4, lookup=variable),
     ]
+    print(json.dumps(counts))
+
+
+def lower_others():
     for name in ("pad", "sum", "softmax", "block softmax", "mask blocks", "to blocks", "dense attention"):
         lower_jagged(name, "bfloat16")
     lower_jagged("times dense", "float32")
     lower_quantized()
     lower_sparse()
-    print(json.dumps(counts))
+
+
+if __name__ == "__main__":
+    from jaxembed.triton import launch
+
+    launch.triton_call = functools.partial(launch.triton_call, compute_capability=90)
+    {"tables": lower_tables, "others": lower_others}[sys.argv[1]]()

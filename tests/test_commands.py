@@ -54,6 +54,7 @@ def test_device_time_is_the_median_call():
     assert timing.per_call(kernels, 3) == 4
 
 
+@pytest.mark.slow
 def test_the_benchmark_writes_json_and_a_table(tmp_path):
     output, names = tmp_path / "results.json", ["narrow", "adam", "learned", "variable", "sequence"]
     options = ["--tiny", "--workloads", *names, "--contenders", "jaxembed", "plain-jax", "--output", output]
@@ -63,6 +64,7 @@ def test_the_benchmark_writes_json_and_a_table(tmp_path):
         assert contender["workloads"]["tiny narrow"]["step"]["wall_ms"] > 0
 
 
+@pytest.mark.slow
 def test_the_jagged_benchmark_checks_and_times_its_ops(tmp_path):
     names = ["jagged_dense_bmm", "jagged_index_select"]
     options = ["--tiny", "--shapes", "even", "--ops", *names, "--output", tmp_path / "results.json"]
@@ -71,6 +73,7 @@ def test_the_jagged_benchmark_checks_and_times_its_ops(tmp_path):
     assert all(x["wall_ms"] > 0 for x in json.loads((tmp_path / "results.json").read_text())["timings"])
 
 
+@pytest.mark.slow
 def test_the_quantization_benchmark_checks_and_times_its_ops(tmp_path):
     options = ["--tiny", "--formats", "mx4", "int4", "--workloads", "dlrm", "--contenders", "jaxembed"]
     table = run_python("-m", "benchmarks.quantized", *options, "--output", tmp_path / "results.json").stdout
@@ -93,6 +96,7 @@ def test_the_sparse_benchmark_checks_and_times_its_ops(tmp_path, monkeypatch, ca
     assert all(f"| {name} |" in table and x["wall_ms"] > 0 for name, x in timings.items())
 
 
+@pytest.mark.slow
 def test_the_next_item_example_learns_from_the_history():
     result = run_python(ROOT / "examples/next_item.py", "--steps", 100, "--json")
     # The last item alone gives the genre 60% of the time, for a hit rate of at most 0.38.

@@ -18,7 +18,7 @@ from jaxembed import implementations
 from jaxembed.ops import dispatch
 
 IDS = je.Jagged.from_lists([[0, 1]])
-KERNELS = {
+TABLE_KERNELS = {
     "pool_bags",
     "locate_entries",
     "gather_rows",
@@ -27,6 +27,8 @@ KERNELS = {
     "update_chunks",
     "fold_heads",
     "finish_runs",
+}
+OTHER_KERNELS = {
     "pad_rows",
     "unpad_rows",
     "reduce_rows",
@@ -49,15 +51,7 @@ KERNELS = {
     "move_to_buckets",
     "find_bags",
 }
-PALLAS_KERNELS = {
-    "pool_bags",
-    "locate_entries",
-    "gather_rows",
-    "dot_rows",
-    "find_cut",
-    "update_chunks",
-    "fold_heads",
-    "finish_runs",
+PALLAS_KERNELS = TABLE_KERNELS | {
     "multiply_by_dense",
     "multiply_into_dense",
     "encode_groups",
@@ -201,15 +195,16 @@ def test_an_older_gpu_without_triton_warns_once_with_the_cure(monkeypatch, witho
         lowered("cuda", implementation="pallas")
 
 
-def test_kernels_compile_for_an_h100(tmp_path):
+@pytest.mark.parametrize(("part", "kernels"), [("tables", TABLE_KERNELS), ("others", OTHER_KERNELS)])
+def test_kernels_compile_for_an_h100(tmp_path, part, kernels):
     if not any(importlib.util.find_spec(name) for name in ("jax_cuda13_plugin", "jax_cuda12_plugin")):
         pytest.skip("compiling for a GPU needs jax-cuda13-plugin, which `make test` installs on Linux")
     result = run_python(
-        ROOT / "tests/lower_for_h100.py", JAX_TRITON_DUMP_DIR=str(tmp_path), JAX_PLATFORMS="cpu"
+        ROOT / "tests/lower_for_h100.py", part, JAX_TRITON_DUMP_DIR=str(tmp_path), JAX_PLATFORMS="cpu"
     )
-    assert all(calls >= 5 for calls in json.loads(result.stdout))
+    assert part != "tables" or min(json.loads(result.stdout)) >= 5
     sources = list(tmp_path.rglob("*.ptx"))
-    assert {source.stem for source in sources} == KERNELS
+    assert {source.stem for source in sources} - (TABLE_KERNELS - kernels) == kernels
     ptxas = max(
         pathlib.Path(importlib.util.find_spec("triton").origin).parent.glob("backends/nvidia/bin/ptxas*")
     )

@@ -228,6 +228,7 @@ def test_sequence_values_and_gradients(implementation, weighted):
 
 @pytest.mark.parametrize("lengths", [[1], [16, 16], [0, 15, 2, 0, 40, 1], [700, 3, 130]], ids=str)
 @pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.thinned(2)
 def test_the_segment_sum_of_gpus(lengths, shape):
     owners = np.repeat(np.arange(len(lengths)), lengths)
     values = np.random.default_rng(0).integers(-9, 9, (len(owners), *shape)).astype("f")

@@ -149,7 +149,12 @@ def scratch(build, step, rows):
     return jax.jit(step, donate_argnums=0).lower(carry, IDS).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("name", STEPS)
+QUICK = ("pure", "bfloat16", "accumulated", "rules by table", "nnx", "linen")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in STEPS]
+)
 def test_scratch_does_not_grow_with_height(name):
     small, large = (scratch(*STEPS[name], rows) for rows in (100_000, 10_000_000))
     assert large <= small + 4096

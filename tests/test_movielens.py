@@ -66,6 +66,7 @@ def test_a_missing_file_gets_one_line(tmp_path):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_the_example_learns_as_its_dense_twin_does(tmp_path):
     rng = np.random.default_rng(0)
     users, items = rng.integers(0, 40, (2, 5120))

@@ -129,7 +129,7 @@ def test_a_thousand_features_are_regrouped_in_a_few_steps():
 
 
 def test_arrays_move_to_one_device_and_their_gradients_move_back():
-    devices = jax.devices("cpu")
+    devices = jax.devices("cpu")[:4]
     arrays = [
         jax.device_put(jnp.full((1, 2), n, "bfloat16"), d)
         for n, d in zip((256, 1, 1), devices[1:], strict=True)

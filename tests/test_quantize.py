@@ -160,6 +160,7 @@ def test_rowwise(implementation, shape, bits, scale_dtype, dtype, options):
     assert (abs(decoded.astype(float) - expected) <= bound).all()
 
 
+@pytest.mark.parametrize("implementation", ["xla", "triton"], indirect=True)  # Pallas has no such kernel
 @pytest.mark.parametrize("bits", [8, 4, 2])
 @given(x=arrays("f", (3, 7), elements=st.floats(-30_000, 30_000, width=32)))
 def test_a_rowwise_value_is_within_half_a_step(implementation, bits, x):

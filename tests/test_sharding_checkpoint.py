@@ -157,6 +157,7 @@ def test_two_processes_train_and_save_and_one_resumes(tmp_path):
     np.testing.assert_allclose(resumed.result()["last_losses"], alone["last_losses"], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_on_several_devices():
     options = "--steps", 60, "--shard", "column", "--json"
     output = run_python(

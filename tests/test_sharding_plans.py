@@ -148,6 +148,7 @@ def test_nothing_but_the_tables_grows_with_their_height():
     assert large.memory_analysis().temp_size_in_bytes <= small.memory_analysis().temp_size_in_bytes < 2**20
 
 
+@pytest.mark.slow
 def test_the_bytes_on_a_device_fall_with_their_number():
     for devices in (2, 8):
         memory = compiled(10**6, devices, ("table", "row", "column")).memory_analysis()

@@ -185,6 +185,7 @@ def check_against_dense(implementation, rule, tolerance=1e-4):
 
 @pytest.mark.parametrize("name", STOCK | UNTRANSLATABLE)
 @pytest.mark.sampled
+@pytest.mark.thinned(2)
 def test_any_row_independent_transform(implementation, name, monkeypatch):
     translate, declined = program.translate, []
 
@@ -292,6 +293,7 @@ def round_once(implementation, start, change, steps=1, **options):
         (jnp.float16, -(2**-20), 2**-24),
     ],
 )
+@pytest.mark.thinned(2)
 def test_small_updates_count_on_average(implementation, dtype, start, ulp):
     table = jnp.full((8, 256), start, dtype)
     assert set(np.unique(round_once(implementation, table, ulp / 8))) == {start, start + ulp}

@@ -40,9 +40,9 @@ def by_table(array: Any, span: Span) -> dict[str, Any]:
     """A copy of each table's rows of an array that covers `span`. Sharded ones come to the host."""
     if span.spread is not None:
         return shards.by_table(array, span)
-    if len(span.tables) == 1:  # a slice of everything is the array itself, which the next step may donate
-        return {span.tables[0].name: array.copy()}
-    return {table.name: array[at : at + rows] for table, _, rows, at in span.blocks}
+    slices = {table.name: array[at : at + rows] for table, _, rows, at in span.blocks}
+    # A slice of everything is the array itself, which the next step may donate.
+    return {name: x.copy() if len(slices) == 1 else x for name, x in slices.items()}
 
 
 def write_rows(array: jax.Array, span: Span, table: str, ids: jax.Array, values: jax.Array) -> jax.Array:
