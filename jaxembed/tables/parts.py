@@ -83,9 +83,8 @@ def _is_finite(_: object, parts: Sequence[Part], implementation: str | None) -> 
     (keys, places, factors), cotangent = merge(parts, implementation)
     bad_units = ~jnp.isfinite(cotangent.reshape(-1, plan.unit)).all(1)
     bad_before = jnp.cumulative_sum(bad_units.astype(jnp.int32), include_initial=True)
-    stack = jnp.searchsorted(
-        jnp.array(plan.first_keys[1:-1], jnp.int32), keys, side="right", method="compare_all"
-    )
+    starts = jnp.array(plan.first_keys[:-1], jnp.int32)  # an empty one can crash jax 0.11's shard_map
+    stack = jnp.searchsorted(starts, keys, side="right", method="compare_all") - 1
     ends = places + jnp.array([dim // plan.unit for _, dim in plan.shapes])[stack]
     bad = bad_before[ends] > bad_before[places]
     if factors is not None:
