@@ -21,9 +21,7 @@ from jaxembed.tables.sharding.plan import ShardingPlan
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge
 
 _CHOICES = ("auto", *get_args(Kind.__value__))
-_LINK = (
-    7  # a byte between devices costs as much as so many from memory: an H100's 3,350 GB/s over NVLink's 450
-)
+_LINK = 7  # the cost of a byte sent, in bytes read: an H100's 3,350 GB/s over NVLink's 450
 _NARROWEST = 32  # a row of fewer numbers takes about as long to move
 _CUTS = 16  # how many cuts through a list of tables are tried, at most
 
@@ -156,9 +154,8 @@ def _weigh(tables: Sequence[_Table], kinds: dict[str, str], devices: int, batch:
         needs = np.array([(table.spec.rows, table.features, table.ids) for table in whole], float)
         loads, totals = np.zeros((devices, 3)), np.maximum(needs.sum(0), 1)
         for table, need in zip(whole, needs, strict=True):
-            owner = int(
-                ((loads / totals) @ (need / totals)).argmin()
-            )  # which least raises the sum of squares
+            # The device that least raises the sum of the squared loads.
+            owner = int(((loads / totals) @ (need / totals)).argmin())
             homes[table.spec.name] = "table", owner
             loads[owner] += need
         most_rows, slots, most_ids = loads.max(0)
