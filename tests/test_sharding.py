@@ -92,6 +92,15 @@ def test_outputs_and_gradients_match_numpy_on_an_explicit_mesh_of_two_axes(split
         check_against_numpy(plan_for("mixed", mesh, bag_lengths=LENGTHS, headroom=4), split)
 
 
+@pytest.mark.parametrize("samples", [0, 8])
+def test_a_batch_with_no_ids_changes_no_row(samples):
+    plan, names = plan_for(), [feature.name for feature in FEATURES]
+    ids = plan.split(je.KeyedJagged(names, np.zeros(0, int), np.zeros(samples * len(names) + 1, int)), None)
+    batch = ids, None, np.ones((samples, cases.WIDTH), "f")
+    carry, _ = cases.train(TX, cases.start(TX, plan), [batch])
+    np.testing.assert_equal(carry[0]["tables"].to_arrays(), ARRAYS)
+
+
 def test_a_batch_that_the_devices_cannot_share_equally():
     check_against_numpy(plan_for(), split=False, batch=3, weighted=False)
 

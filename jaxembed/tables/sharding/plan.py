@@ -95,4 +95,5 @@ class ShardingPlan:
         if len(largest) > _SHOWN:
             lines.append(f"  ... {len(largest) - _SHOWN} more tables")
         size = humanize.naturalsize(self.bytes_per_device, binary=True)
-        return "\n".join([f"ShardingPlan({size} on each of {self.mesh.size} devices:", *lines, ")"])
+        devices = "one device" if self.mesh.size == 1 else f"each of {self.mesh.size} devices"
+        return "\n".join([f"ShardingPlan({size} on {devices}:", *lines, ")"])
