@@ -8,6 +8,7 @@ from jaxembed.hashing import hash_ids
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.keyed_array import KeyedArray
 from jaxembed.memory import memory_report
+from jaxembed.offload.cache import TableCache
 from jaxembed.optim.fusion import fused, labels, optimizer
 from jaxembed.planner import plan_sharding
 from jaxembed.tables.autodiff import value_and_grad
@@ -31,6 +32,7 @@ __all__ = [
     "QuantizedTables",
     "ShardingPlan",
     "SparseGrad",
+    "TableCache",
     "TableSpec",
     "Tables",
     "checkpoint",

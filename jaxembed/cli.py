@@ -1,8 +1,10 @@
 """The `jaxembed` command."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import json
+import pathlib
 import platform
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +13,8 @@ import jax
 
 import jaxembed
 from jaxembed import implementations
+
+_FRACTION = 0.2
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,6 +25,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     demo.add_argument("--steps", type=_positive, default=500, help="default: %(default)s")
     placements = ["table", "row", "column", "auto"]
     demo.add_argument("--shard", choices=placements, help="spread the tables over all visible devices")
+    demo.add_argument(
+        "--cache-fraction",
+        type=_fraction,
+        metavar="F",
+        help="keep the users' table in host memory, with this share of it cached on the device",
+    )
+    demo.add_argument(
+        "--store",
+        type=pathlib.Path,
+        metavar="DIR",
+        help=f"keep it on disk instead, in DIR/jaxembed-demo; F is then {_FRACTION} by default",
+    )
     info = commands.add_parser("info", help="say which implementations can run here, and why others cannot")
     for command, run in ((demo, _demo), (info, _info)):
         command.add_argument("--json", action="store_true", help="end the output with one line of JSON")
@@ -40,6 +56,13 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _fraction(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be above 0 and up to 1, such as {_FRACTION}, but got {text!r}")
+
+
 def _setting() -> dict[str, str]:
     chosen = implementations.choose(implementations.default_platform())
     return {"device": jax.devices()[0].device_kind, "implementation": chosen}
@@ -48,6 +71,11 @@ def _setting() -> dict[str, str]:
 def _demo(args: argparse.Namespace) -> dict[str, Any]:
     from jaxembed import demo  # Flax takes a while to import
 
+    offloads = args.cache_fraction or args.store
+    if offloads and args.shard:
+        raise SystemExit(
+            "jaxembed demo: a cache is for one device; leave out --shard, or the cache's options"
+        )
     setting = _setting()
     print("Training on {device} with the {implementation} implementation.".format(**setting), flush=True)
     try:
@@ -56,10 +84,23 @@ def _demo(args: argparse.Namespace) -> dict[str, Any]:
         raise SystemExit(f"jaxembed demo: --shard {args.shard}: {error}") from None
     if plan:
         print(plan, flush=True)
-    result = demo.train(args.steps, plan)
+    result = _train_offloaded(args) if offloads else demo.train(args.steps, plan)
     result |= {"devices": plan.mesh.size, "placements": plan.placements} if plan else {}
     print("{steps} steps in {seconds:.1f} s. Held-out loss {loss:.3f}, AUC {auc:.3f}.".format(**result))
     return setting | result
+
+
+def _train_offloaded(args: argparse.Namespace) -> dict[str, Any]:
+    from jaxembed import demo
+
+    try:
+        with demo.offload(args.cache_fraction or _FRACTION, args.store) as cache:
+            print(cache, flush=True)
+            result, stats = demo.train(args.steps, cache=cache), cache.stats()
+    except (ValueError, OSError) as error:  # a batch does not fit, or the folder will not do
+        raise SystemExit(f"jaxembed demo: {error}") from None
+    print(f"{stats.hit_rate:.0%} of rows were in the cache, and {stats.evictions:,} were evicted.")
+    return result | {"cache": stats._asdict() | {"hit_rate": stats.hit_rate}}
 
 
 def _info(_: argparse.Namespace) -> dict[str, Any]:

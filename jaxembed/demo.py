@@ -1,6 +1,8 @@
 """`jaxembed demo`: a small DLRM-style model in Flax NNX, trained on generated clicks."""
 
+import pathlib
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ import jaxembed as je
 from jaxembed.workloads import clicks
 
 _DIM, _HIDDEN = 16, 64
-_BATCH, _HELD_OUT = 1024, 16384
+_BATCH, _HELD_OUT = 1024, 16  # samples, and batches
 _TABLES = [je.TableSpec("users", clicks.USERS, _DIM), je.TableSpec("items", clicks.ITEMS, _DIM)]
 _FEATURES = [
     je.FeatureSpec("user", "users"),
@@ -22,14 +24,15 @@ _FEATURES = [
     je.FeatureSpec("history", "items", pooling="mean"),
 ]
 _RULE = je.optim.rowwise_adagrad(0.5)
+_INIT = nnx.initializers.normal(0.05)
+_SEED = 0  # of the tables
 
 
 class Dlrm(nnx.Module):
     """Embeds every feature, takes their pairwise dot products, and feeds all that to an MLP."""
 
-    def __init__(self, sharding: je.ShardingPlan | None, rngs: nnx.Rngs) -> None:
-        init = nnx.initializers.normal(0.05)
-        self.bags = je.nnx.EmbeddingBags(_TABLES, _FEATURES, init=init, sharding=sharding, rngs=rngs)
+    def __init__(self, tables: je.Tables, rngs: nnx.Rngs) -> None:
+        self.bags = je.nnx.EmbeddingBags.from_tables(tables)
         self.bottom = nnx.Linear(clicks.DENSE_FEATURES, _DIM, rngs=rngs)
         vectors = len(_FEATURES) + 1
         self.hidden = nnx.Linear(vectors * _DIM + vectors * (vectors - 1) // 2, _HIDDEN, rngs=rngs)
@@ -65,19 +68,55 @@ def plan(placement: str) -> je.ShardingPlan:
     )
 
 
-def train(steps: int, sharding: je.ShardingPlan | None = None) -> dict[str, Any]:
+def offload(fraction: float, store: pathlib.Path | None) -> je.TableCache:
+    """For the users. The items stay on the device, as one batch reads most of them."""
+    return je.TableCache(
+        _TABLES,
+        jax.random.key(_SEED),
+        _FEATURES,
+        rule=_RULE,
+        fraction=fraction,
+        resident=["items"],
+        directory=store and store / "jaxembed-demo",
+        existing="replace",
+        init=_INIT,
+    )
+
+
+def train(
+    steps: int, sharding: je.ShardingPlan | None = None, cache: je.TableCache | None = None
+) -> dict[str, Any]:
     """Trains with a progress bar, and returns the loss and AUC on held-out clicks."""
     start = time.perf_counter()
     source = clicks.ClickSource(seed=0)
-    held_out = source.draw(_HELD_OUT)
-    model = nnx.jit(lambda: Dlrm(sharding, nnx.Rngs(0)))()
-    tx = je.optimizer(sparse=_RULE, dense=optax.adam(1e-2))
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    with tqdm(range(steps), unit="step") as progress:
-        for step in progress:
-            loss = _step(model, optimizer, source.draw(_BATCH))
+    held_out = [source.draw(_BATCH) for _ in range(_HELD_OUT)]
+
+    @nnx.jit
+    def create() -> Dlrm:
+        if cache:
+            return Dlrm(cache.create_tables(), nnx.Rngs(1))
+        key = jax.random.key(_SEED)
+        return Dlrm(je.Tables.create(_TABLES, key, _FEATURES, init=_INIT, sharding=sharding), nnx.Rngs(1))
+
+    model = create()
+    optimizer = nnx.Optimizer(model, je.optimizer(sparse=_RULE, dense=optax.adam(1e-2)), wrt=nnx.Param)
+
+    def ready(batches: Iterable[clicks.Clicks]) -> Iterable[clicks.Clicks]:
+        return (cache.load((model, optimizer), x)[1] for x in cache.prefetch(batches)) if cache else batches
+
+    with tqdm(ready(source.draw(_BATCH) for _ in range(steps)), total=steps, unit="step") as progress:
+        for step, batch in enumerate(progress):
+            loss = _step(model, optimizer, batch)
             if step % 10 == 0:
                 progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
-    loss, logits = nnx.jit(_loss)(model, held_out)
-    auc = clicks.auc(np.asarray(held_out.labels), np.asarray(logits))
-    return {"steps": steps, "loss": float(loss), "auc": auc, "seconds": time.perf_counter() - start}
+    evaluate = nnx.jit(_loss)
+    losses, logits = zip(*(evaluate(model, batch) for batch in ready(held_out)), strict=True)
+    auc = clicks.auc(np.concatenate([batch.labels for batch in held_out]), np.concatenate(logits))
+    if cache:
+        cache.flush((model, optimizer))
+    return {
+        "steps": steps,
+        "loss": float(np.mean(losses)),
+        "auc": auc,
+        "seconds": time.perf_counter() - start,
+    }

@@ -10,6 +10,7 @@ from flax import serialization
 
 from jaxembed.formats import PackedRows
 from jaxembed.optim.state import FusedState
+from jaxembed.tables.cached import refuse_offloaded
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.sharding.layout import ShardedLayout
 from jaxembed.tables.storage import Tables
@@ -29,6 +30,7 @@ def register() -> None:
 
 
 def _to_state_dict(node: Any) -> dict[str, Any]:
+    _refuse_cache(node)
     state = {field: serialization.to_state_dict(getattr(node, field)) for field in _FIELDS[type(node)]}
     if isinstance(node, QuantizedTables):  # whose codes would pass for those of another format
         return state | {"about": _encode(_describe(node))}
@@ -38,6 +40,7 @@ def _to_state_dict(node: Any) -> dict[str, Any]:
 
 
 def _from_state_dict(target: Any, state: dict[str, Any]) -> Any:
+    _refuse_cache(target)
     if (_decode(state["sharding"]) if "sharding" in state else []) != _describe_sharding(target):
         raise ValueError(
             "The tables were saved under another sharding plan than the target's, or only one is sharded. "
@@ -53,6 +56,13 @@ def _from_state_dict(target: Any, state: dict[str, Any]) -> Any:
     fields = _FIELDS[type(target)]
     values = {field: serialization.from_state_dict(getattr(target, field), state[field]) for field in fields}
     return dataclasses.replace(target, **values)
+
+
+def _refuse_cache(node: Any) -> None:
+    if isinstance(node, Tables):
+        refuse_offloaded(
+            node.layout, node.layout.positions, "use jaxembed.checkpoint, and pass it the `cache`"
+        )
 
 
 def _describe(tables: QuantizedTables) -> list[dict[str, Any]]:

@@ -23,7 +23,8 @@ class EmbeddingBags(nn.Module):
     """Embedding tables, held as the parameter "tables". Differentiate with `jaxembed.value_and_grad`.
 
     The fields are the arguments of `Tables.create`, with `embedding_init` for its `init`. For serving,
-    replace the parameter by its `quantize(...)`.
+    replace the parameter by its `quantize(...)`. For a `TableCache`, pass the `specs` and `features` of its
+    `create_tables()`, and replace the parameter by that.
 
     >>> import jaxembed as je
     >>> bags = EmbeddingBags([je.TableSpec("item", 100, 8)])
@@ -52,7 +53,8 @@ class EmbeddingBags(nn.Module):
             )
 
         # `self.param` would compare leaves with those of fresh tables, and `value_and_grad` adds some.
-        self.tables = self.variable("params", "tables", create).value
+        # Linen would pass an attribute that held the tables themselves through flax.serialization.
+        self._variable = self.variable("params", "tables", create)
         if not isinstance(self.tables, TableSet) or (self.tables.specs, self.tables.features) != (
             self.specs,
             self.features,
@@ -61,6 +63,10 @@ class EmbeddingBags(nn.Module):
                 f'The parameter "tables" is {self.tables!r:.400}, which does not match the specs of '
                 "this module; build it with Tables.from_arrays(arrays, features), in the order of the specs."
             )
+
+    @property
+    def tables(self) -> Any:
+        return self._variable.value
 
     def __call__(self, ids: Ids, weights: Any = None, **options: Any) -> jax.Array:
         """`jaxembed.lookup` on these tables."""

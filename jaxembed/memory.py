@@ -11,7 +11,9 @@ import humanize
 import jax
 import numpy as np
 
+from jaxembed.offload.directory import bookkeeping_bytes
 from jaxembed.optim.state import per_row_state
+from jaxembed.tables.cached import CachedLayout
 from jaxembed.tables.search import find_all
 from jaxembed.tables.specs import Span, abridge
 
@@ -24,21 +26,34 @@ class TableBytes(NamedTuple):
     optimizer_state: int
 
 
+class CacheBytes(NamedTuple):
+    weights: int
+    optimizer_state: int
+    bookkeeping: int
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class MemoryReport:
     """Sizes in bytes. Print it for a table. For sharded tables they are one device's, padding included.
 
     Attributes:
-      tables: each table's `weights` and `optimizer_state`, by its name, or path if two share a name.
+      tables: each table's `weights` and `optimizer_state`, by its name, or path if two share a name. Of an
+        offloaded table, these are its slots.
       other: the same for the rest of the parameters and of the state.
       scratch: the temporary buffers of the step, or None if no step was given.
       problems: a sentence, with the cure, for each way in which the step holds a table twice.
+      cache: the `weights` and `optimizer_state` of all slots, and their `bookkeeping`, also on the device.
+      host: the offloaded tables and their state that lie in host memory, once every row has been used.
+      disk: those that lie on disk.
     """
 
     tables: Mapping[str, TableBytes]
     other: TableBytes
     scratch: int | None
     problems: tuple[str, ...]
+    cache: CacheBytes
+    host: int
+    disk: int
 
     @property
     def weights(self) -> int:
@@ -52,8 +67,9 @@ class MemoryReport:
 
     @property
     def total(self) -> int:
-        """Everything above. The step's batch and outputs come on top, undonated tables among them."""
-        return self.weights + self.optimizer_state + sum(self.other) + (self.scratch or 0)
+        """On the device. The step's batch and outputs come on top, undonated tables among them."""
+        held = self.weights + self.optimizer_state + sum(self.other)
+        return held + self.cache.bookkeeping + (self.scratch or 0)
 
     def __repr__(self) -> str:
         largest = sorted(self.tables.items(), key=lambda item: -sum(item[1]))
@@ -66,7 +82,13 @@ class MemoryReport:
         lines += [f"{label:{width}}  {_size(a):>10}  {_size(b):>15}" for label, (a, b) in rows]
         if self.scratch is not None:
             lines.append(f"Scratch of the step: {_size(self.scratch)}")
-        return "\n".join([*lines, f"Total: {_size(self.total)}", *(f"Problem: {x}" for x in self.problems)])
+        if any(self.cache):
+            weights, state, bookkeeping = map(_size, self.cache)
+            lines.append(f"Cache, counted above: {weights} of weights, {state} of optimizer state")
+            lines.append(f"Bookkeeping of the cache: {bookkeeping}")
+        lines.append(f"Total{' on the device' * any(self.cache)}: {_size(self.total)}")
+        lines += [f"{x}: {_size(y)}" for x, y in (("In host memory", self.host), ("On disk", self.disk)) if y]
+        return "\n".join([*lines, *(f"Problem: {x}" for x in self.problems)])
 
 
 def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryReport:
@@ -108,9 +130,25 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
         for every, some in ((weights, stacks), (states, by_row))
     ]
     scratch, problems = (None, []) if step is None else _inspect(step, stacks, by_row)
-    return MemoryReport(
-        {name: TableBytes(*x) for name, x in sizes.items()}, TableBytes(*other), scratch, tuple(problems)
-    )
+    tables = {name: TableBytes(*x) for name, x in sizes.items()}
+    return MemoryReport(tables, TableBytes(*other), scratch, tuple(problems), *_offloading(stacks, by_row))
+
+
+def _offloading(
+    stacks: list[tuple[Any, Span]], by_row: list[tuple[Any, Span]]
+) -> tuple[CacheBytes, int, int]:
+    """The bytes of caches, and of their stores in host memory and on disk."""
+    cache, stored = [0, 0, 0], [0, 0]
+    for column, arrays in enumerate((stacks, by_row)):
+        for array, span in arrays:
+            if isinstance(layout := span.layout, CachedLayout) and span.tables[0].name in layout.whole:
+                rows = sum(layout.whole[table.name].rows for table in span.tables)
+                cache[column] += _bytes(array)
+                stored[layout.on_disk] += rows * _bytes(array) // span.rows
+                if arrays is stacks:
+                    cache[2] += bookkeeping_bytes(rows, span.rows, layout.policy)
+                    stored[layout.on_disk] += rows  # which have been written
+    return CacheBytes(*cache), stored[False], stored[True]
 
 
 def _inspect(

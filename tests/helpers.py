@@ -95,11 +95,15 @@ def assert_same_bits(actual, expected):
         assert (a.dtype, a.shape, np.asarray(a).tobytes()) == (b.dtype, b.shape, np.asarray(b).tobytes())
 
 
-def run_python(*args, returncode=0, **environment):
-    """Runs Python as a user would, outside Triton's interpreter."""
+def user_environment():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), env.get("PYTHONPATH")]))
-    command = [sys.executable, *map(str, args)]
+    return env
+
+
+def run_python(*args, returncode=0, **environment):
+    """Runs Python as a user would, outside Triton's interpreter."""
+    command, env = [sys.executable, *map(str, args)], user_environment()
     result = subprocess.run(command, env=env | environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == returncode, result.stderr[-4000:]
     return result

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from jaxembed.optim.state import Group, fused_states, groups_in
+from jaxembed.tables.cached import offloaded
 from jaxembed.tables.search import find_all, find_quantized, find_stacks, path_name
-from jaxembed.tables.specs import Span, TableSpec
+from jaxembed.tables.specs import Layout, Span, TableSpec
 
 
 class Entry(NamedTuple):
@@ -23,6 +24,7 @@ class Entry(NamedTuple):
     field: str | None = None  # the name of this part of it; or "scales" or "remapping", of a quantized table
     quantized: tuple[str, int] | None = None  # the format and the dim, for such a table's rows
     sharded: Span | None = None  # what the leaf covers, if it is sharded; `rows` then only gives the height
+    cached: Layout | None = None  # of the cache, if the leaf holds its slots; `rows` is then as when sharded
 
     @property
     def is_table(self) -> bool:
@@ -56,7 +58,7 @@ class Entry(NamedTuple):
 def entries_of(argument: str, tree: Any) -> list[Entry]:
     """The entries of `tree`. Those of one leaf are in the order of their rows."""
     entries = [
-        Entry(leaf, span.owner, rows, table.name, sharded=span if span.spread else None)
+        Entry(leaf, span.owner, rows, table.name, **_whereabouts(span))
         for leaf, span in find_stacks(tree)
         for table, rows in _slices(span)
     ]
@@ -69,7 +71,7 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
             entries.append(Entry(leaf, span.owner, rows, table.name, field=part, quantized=quantized))
     # What a group's tables share, such as Adam's step, is stored with each, so any of them can bring it back.
     entries += [
-        Entry(leaf, path, rows, table.name, group, field, sharded=group.span if group.span.spread else None)
+        Entry(leaf, path, rows, table.name, group, field, **_whereabouts(group.span))
         if at in group.by_row
         else Entry(leaf, path, None, table.name, group, field)
         for path, group, leaves in groups_in(tree)
@@ -99,9 +101,15 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
     return entries
 
 
+def _whereabouts(span: Span) -> dict[str, Any]:
+    if offloaded(span.layout, span.tables[0].name):
+        return {"cached": span.layout}
+    return {"sharded": span} if span.spread else {}
+
+
 def _slices(span: Span) -> list[tuple[TableSpec, slice]]:
-    if span.spread is not None:
-        return [(table, slice(0, table.rows)) for table in span.tables]
+    if _whereabouts(span):
+        return [(x, slice(0, (offloaded(span.layout, x.name) or x).rows)) for x in span.tables]
     return [(table, slice(at, at + rows)) for table, _, rows, at in span.blocks]
 
 

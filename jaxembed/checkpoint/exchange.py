@@ -17,6 +17,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxembed.checkpoint import quantized
+from jaxembed.tables.cached import COPY_THEM, refuse_offloaded
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.sharding.layout import ShardedLayout
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge
@@ -46,6 +47,7 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, key: str =
         raise TypeError(
             f"`tables` must be a Tables, but got {type(tables).__name__}; for NNX, pass bags.tables."
         )
+    refuse_offloaded(tables.layout, tables.layout.positions, COPY_THEM)
     keys, path = _keys(key, tables.specs), pathlib.Path(path).expanduser()
     if "__metadata__" in keys.values():
         raise ValueError('safetensors reserves the name "__metadata__"; pass a `key` like "{name}.weight".')

@@ -106,7 +106,9 @@ def assemble(target: Any, entries: list[Entry], arrays: dict[str, Any]) -> Any:
     for leaf, parts in by_leaf.items():
         first, old = parts[0], leaves[leaf]
         found = {part.key: arrays.pop(part.key) for part in parts if part.key in arrays}
-        if first.sharded is not None and found:
+        if first.cached is not None:  # the rows go to the store, and the slots are all free
+            leaves[leaf] = jnp.zeros(old.shape, old.dtype) if isinstance(old, jax.ShapeDtypeStruct) else old
+        elif first.sharded is not None and found:
             leaves[leaf] = _dealt_out(first.sharded, parts, found, old)
         elif first.rows is not None and found:
             leaves[leaf] = _like(old, _joined(parts, found, old))

@@ -107,6 +107,14 @@ class Stored:
                 raise ValueError(f"part of {self.entry} is missing")
         return values
 
+    def check(self) -> None:
+        """Reads every chunk, and keeps none."""
+        with self.explaining():
+            shapes = [np.diff(chunk["bounds"])[:, 0].tolist() for _, chunk in self.chunks]
+            found = sum(self._read(*x, shape).size for x, shape in zip(self.chunks, shapes, strict=True))
+            if found != math.prod(self.shape):
+                raise ValueError(f"part of {self.entry} is missing")
+
     def _read(self, path: epath.Path, chunk: dict[str, Any], shape: list[int]) -> np.ndarray:
         with path.open("rb") as file:
             file.seek(chunk["offset"])

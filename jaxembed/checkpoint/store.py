@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,24 +14,28 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxembed.checkpoint import matching, shards
+from jaxembed.checkpoint import matching, offloaded, shards
 from jaxembed.checkpoint.entries import Entry, describe, entries_of, features_of, is_key
+from jaxembed.offload.cache import TableCache
 from jaxembed.packing import whole_number
 from jaxembed.tables.sharding.shards import to_host
 from jaxembed.tables.specs import names_of
 
 type Directory = str | os.PathLike[str]
+type Caches = TableCache | Sequence[TableCache] | None
 
 FORMAT, SHARDED_FORMAT = 1, 2
 _MANIFEST = "jaxembed"
 
 
-def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None) -> None:
+def save(
+    directory: Directory, step: int, tree: Any, *, keep: int | None = None, cache: Caches = None
+) -> None:
     """Saves a pytree, with tables and their optimizer state stored by table name.
 
     It returns once the checkpoint is whole. If it is interrupted, earlier checkpoints stay as they were.
-    The host needs memory for about three copies of the tree; the device needs none. Sharded tables pass
-    through in small chunks instead. With several processes, all call this, and each writes its own part.
+    The host needs memory for about three copies of the tree; the device needs none. Sharded and offloaded
+    tables pass through in chunks instead. With several processes, all call this, and each writes its part.
 
     Args:
       directory: holds a folder for each step, and is created if need be.
@@ -38,12 +43,15 @@ def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None)
       tree: arrays, numbers and random keys, such as `{"params": params, "state": state}`, a `TrainState`,
         or an NNX `(model, optimizer)`.
       keep: how many checkpoints to keep, deleting the oldest after this one is whole. By default, all.
+      cache: the `TableCache` of any offloaded tables, or a list. It is flushed, and they are saved whole.
     """
     step, keep = whole_number("step", step, 0), None if keep is None else whole_number("keep", keep, 1)
     entries, leaves = entries_of("tree", tree), jax.tree.leaves(tree)
     if not entries or any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         raise ValueError(f"`tree` must hold arrays with values, but got {tree!r:.120}.")
-    path = _path(directory)
+    path, claims = _path(directory), offloaded.claim("tree", entries, cache)
+    if claims and jax.process_count() > 1:
+        raise ValueError("`cache` belongs to one process, but there are several; shard the tables instead.")
     # Orbax would take these for a pattern or a separator, and write a checkpoint that does not open.
     if odd := sorted(set(str(path)) & set("[]*?\\") - {os.sep}):
         raise ValueError(f"`directory` is {path}, but Orbax cannot save under a path with {odd}; rename it.")
@@ -57,7 +65,9 @@ def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None)
             f"`step` is {step}, but {path} already has step {steps[-1]}; save a later step, or elsewhere."
         )
 
-    sharded, whole = [x for x in entries if x.sharded], [x for x in entries if not x.sharded]
+    for each in claims:
+        each.flush(tree)
+    sharded, whole = [x for x in entries if x.sharded], [x for x in entries if not (x.sharded or x.cached)]
     on_host = {
         at: to_host(jax.random.key_data(leaves[at]) if is_key(leaves[at]) else leaves[at])
         for at in dict.fromkeys(x.leaf for x in whole)
@@ -68,15 +78,17 @@ def save(directory: Directory, step: int, tree: Any, *, keep: int | None = None)
         "format": FORMAT,
         "arrays": {x.key: describe(x, leaves[x.leaf]) | notes.get(x.key, {"sharded": True}) for x in entries},
         "features": features_of(tree),
-    } | ({"format": SHARDED_FORMAT, "processes": jax.process_count()} if sharded else {})
+    } | ({"format": SHARDED_FORMAT, "processes": jax.process_count()} if sharded or claims else {})
     items: dict[str, Any] = {_MANIFEST: ocp.args.JsonSave(manifest)}
     if filled := {key: array for key, array in arrays.items() if array.size}:  # Orbax refuses empty ones
         items["arrays"] = ocp.args.PyTreeSave(
             filled,
             dict.fromkeys(filled, ocp.SaveArgs(chunk_byte_size=shards.CHUNK)),  # compressed in parallel
         )
-    if sharded:
-        items["shards"] = shards.Save(functools.partial(shards.own_chunks, sharded, leaves))
+    if sharded or claims:
+        items["shards"] = shards.Save(
+            lambda: itertools.chain(shards.own_chunks(sharded, leaves), offloaded.chunks(claims))
+        )
     options = ocp.CheckpointManagerOptions(
         step_prefix="step", max_to_keep=keep, cleanup_tmp_directories=True, enable_async_checkpointing=False
     )
@@ -92,11 +104,12 @@ def restore(
     skip_tables: Iterable[str] = (),
     skip_state: Iterable[str] = (),
     skip_paths: Iterable[str] = (),
+    cache: Caches = None,
 ) -> Any:
     """Returns `target` with the saved values. Tables are matched by name, in whatever order they now are.
 
     A wrong shape or dtype is an error naming the array, and so is a table that only one side has. How
-    tables were sharded does not matter: they come back as those of `target` are.
+    tables were sharded or offloaded does not matter: they come back as those of `target` are.
 
     Args:
       directory: as given to `save`.
@@ -107,6 +120,7 @@ def restore(
       skip_state: tables whose rule has changed. Their optimizer state stays that of `target`.
       skip_paths: parts of the tree that keep the values of `target`. "head" skips "params/head/kernel" and
         its optimizer state, as is needed when a new table widens a layer's input.
+      cache: as in `save`. Its store takes the rows, and it starts empty.
     """
     skipped = matching.Skipped(
         names_of("skip_tables", skip_tables),
@@ -114,7 +128,7 @@ def restore(
         names_of("skip_paths", skip_paths),
     )
     entries, path = entries_of("target", target), _path(directory)
-    steps = _our_steps(path)
+    claims, steps = offloaded.claim("target", entries, cache), _our_steps(path)
     if not steps:
         raise FileNotFoundError(
             f"{path} has no jaxembed checkpoint; pass the directory that `save` was given."
@@ -139,7 +153,10 @@ def restore(
         arrays |= shards.find(
             folder / "shards", manifest, [x for x in wanted if x.key not in arrays], explaining
         )
-    return matching.assemble(target, entries, arrays)
+    rows = {x.key: arrays.pop(x.key) for x in entries if x.cached and x.key in arrays}
+    restored = matching.assemble(target, entries, arrays)
+    offloaded.restore(claims, target, rows)  # last, as it alone changes what the caller has
+    return restored
 
 
 def latest_step(directory: Directory) -> int | None:

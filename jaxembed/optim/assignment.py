@@ -12,7 +12,7 @@ from jaxembed.tables.specs import abridge
 type Choice = optax.GradientTransformation | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class PerTable:
     """What `per_table` returns."""
 

@@ -9,6 +9,7 @@ import optax
 
 from jaxembed.optim.state import per_row_state
 from jaxembed.packing import check_key
+from jaxembed.tables.cached import refuse_offloaded
 from jaxembed.tables.initializers import Initializer, initial_rows, scaled_normal, table_keys
 from jaxembed.tables.rows import checked_ids, read_rows, write_rows
 from jaxembed.tables.search import find_stacks
@@ -46,6 +47,7 @@ def reset_rows(
         if names.count(name) != 1:
             raise ValueError(f"`ids` names {name!r}, which must be just one of the tables: {abridge(names)}.")
         leaf, table, span = places[names.index(name)]
+        refuse_offloaded(span.layout, [name], "give their rows new weights with TableCache.assign")
         chosen[name] = checked_ids(f"ids[{name!r}]", ids[name], table)
         values = jnp.zeros((len(chosen[name]), table.dim), jnp.float32)
         if key is not None:

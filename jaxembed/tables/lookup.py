@@ -85,7 +85,9 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
     """
     request = _make_request(tables, ids, weights, features, pooled=False)
     rows = _run(tables, request, output_dtype, bad_ids, decay, implementation)
-    return jax.tree.unflatten(jax.tree.structure(ids), [rows, ids.offsets])
+    if isinstance(ids, KeyedJagged):
+        return KeyedJagged.tree_unflatten(ids.keys, (rows, ids.offsets))
+    return Jagged.tree_unflatten(None, (rows, ids.offsets))
 
 
 def lookup_variable_batch(
@@ -145,9 +147,9 @@ def _run(
             stacks = [tables.stacks[at] for at in layout.banks[sent.spread]]
             return read(stacks, with_decay(sent, layout, decay, implementation), jnp.float32, implementation)
 
-        request = report_bad_ids(request, bad_ids, layout.plan.mesh)
+        request = report_bad_ids(request, bad_ids, layout, layout.plan.mesh)
         return routing.round_trip(layout, request, read_bank, dtype, implementation)
-    request = with_decay(report_bad_ids(request, bad_ids), tables.layout, decay, implementation)
+    request = with_decay(report_bad_ids(request, bad_ids, layout), layout, decay, implementation)
     if isinstance(tables, QuantizedTables):
         request = as_stored(request, tables)
     return read(tables.stacks, request, dtype, implementation)

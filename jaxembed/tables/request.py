@@ -19,6 +19,7 @@ from jaxembed.plan import UNREAD, Divisor, Entries, Placement, Plan, Slot
 from jaxembed.spread import Spread
 from jaxembed.tables import batch_sizes as sizing
 from jaxembed.tables.base import TableSet
+from jaxembed.tables.cached import SlotIds, check_slots, refuse_offloaded
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.specs import FeatureSpec, Layout, abridge
 from jaxembed.tables.storage import Tables
@@ -104,6 +105,7 @@ def request_for(
 ) -> Request:
     _check_ids(ids)
     inputs, outputs = _match(layout, ids, features, pooled)
+    check_slots(layout, ids, inputs)
     batch, extra = divmod(len(ids.offsets) - 1, len(inputs))
     if extra:
         raise ValueError(
@@ -135,6 +137,9 @@ def make_variable_request(
             "bags in turn, as from Jagged.from_lists(user_bags + item_bags)."
         )
     inputs, outputs = _match(tables.layout, ids, features, pooled=True)
+    refuse_offloaded(
+        tables.layout, (f.table for f in outputs), "pad their features to one batch size, and call lookup"
+    )
     plan = _plan(tables.layout, inputs, outputs, True, weights is not None)
     dims, bags = tuple(plan.shapes[slot.stack][1] for slot in plan.slots), len(ids.offsets) - 1
     sizes, capacity = sizing.check(batch_sizes, dims, bags, capacity)
@@ -252,6 +257,8 @@ def _plan(
 
 
 def flat_weights(weights: Any, ids: Ids) -> jax.Array:
+    if isinstance(weights, SlotIds):
+        raise TypeError("`weights` held integers, which TableCache.load took for ids; pack them as floats.")
     if isinstance(weights, Jagged | KeyedJagged):
         keys = [getattr(x, "keys", None) for x in (weights, ids)]
         same = keys[0] == keys[1] and weights.offsets.shape == ids.offsets.shape

@@ -10,6 +10,7 @@ from jax import lax
 from jaxembed import packing
 from jaxembed.ops.segments import run_starts, sort_with_order
 from jaxembed.spread import on_devices
+from jaxembed.tables.cached import refuse_offloaded
 from jaxembed.tables.sharding import shards
 from jaxembed.tables.sharding.layout import ShardedLayout
 from jaxembed.tables.specs import Span, TableSpec
@@ -38,6 +39,8 @@ def put_rows(array: jax.Array, first_row: int, ids: jax.Array, values: jax.Array
 
 def by_table(array: Any, span: Span) -> dict[str, Any]:
     """A copy of each table's rows of an array that covers `span`. Sharded ones come to the host."""
+    names = (table.name for table in span.tables)
+    refuse_offloaded(span.layout, names, "use TableCache.to_arrays, or for their state, a checkpoint")
     if span.spread is not None:
         return shards.by_table(array, span)
     slices = {table.name: array[at : at + rows] for table, _, rows, at in span.blocks}

@@ -12,6 +12,7 @@ import numpy as np
 from jaxembed.packing import check_key, float_dtype, is_traced
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet, as_table
+from jaxembed.tables.cached import COPY_THEM, offloaded, refuse_offloaded
 from jaxembed.tables.initializers import Initializer, fill, initial_rows, scaled_normal, table_keys
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.rows import by_table, write_rows
@@ -116,6 +117,7 @@ class Tables(TableSet):
         >>> tables.assign("item", [2, 0, 2], [[5], [6], [7]]).to_arrays()["item"].ravel()
         Array([6., 0., 5.], dtype=float32)
         """
+        refuse_offloaded(self.layout, [str(table)], "write their rows with TableCache.assign")
         ids, values = self._new_rows(table, ids, rows)
         stack, stacks = self.layout.positions[table][1], list(self.stacks)
         stacks[stack] = write_rows(stacks[stack], self.layout.span(stack), table, ids, values)
@@ -146,10 +148,13 @@ class Tables(TableSet):
                 "The tables are sharded, but quantized ones live on one device. Gather them first, with "
                 "Tables.from_arrays(tables.to_arrays(), tables.features)."
             )
+        refuse_offloaded(self.layout, self.layout.positions, COPY_THEM)
         return QuantizedTables(*converting.from_tables(self, formats, keep, implementation))
 
     def _describe(self, table: TableSpec) -> str:
         stack = self.layout.positions[table.name][1]
+        if whole := offloaded(self.layout, table.name):
+            return f"{self.stacks[stack].dtype}[{whole.rows}, {table.dim}] with {table.rows} slots"
         placed = f" placed as {spread.kind!r}" if (spread := self.layout.spreads[stack]) else ""
         return f"{self.stacks[stack].dtype}[{table.rows}, {table.dim}]{placed}"
 

@@ -1,0 +1,67 @@
+"""Streams offloaded tables between their stores and a checkpoint, which holds them like sharded ones."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxembed.checkpoint.entries import Entry
+from jaxembed.checkpoint.shards import Chunk, Stored
+from jaxembed.offload.cache import TableCache
+
+type Claims = dict[TableCache, dict[str, list[Entry]]]  # the entries of each table of each cache
+
+
+def claim(argument: str, entries: Sequence[Entry], cache: Any) -> Claims:
+    """Finds the cache of each offloaded entry, among those that a user gave."""
+    caches = [] if cache is None else list(cache) if isinstance(cache, list | tuple) else [cache]
+    if not all(isinstance(x, TableCache) for x in caches):
+        raise TypeError(f"`cache` must be a TableCache or a list of them, but got {cache!r:.80}.")
+    claims: Claims = {x: collections.defaultdict(list) for x in caches}
+    for entry in (x for x in entries if x.cached):
+        assert entry.table is not None
+        owners = [x for x in claims if x._layout == entry.cached]
+        if not owners:
+            raise ValueError(
+                f"`{argument}` holds only the cached rows of {entry}; pass the TableCache that made it as "
+                "`cache`."
+            )
+        held = claims[owners[0]][entry.table]
+        if len(owners) > 1 or any(x.field == entry.field for x in held):
+            raise ValueError(
+                f"Two caches, or two places in `{argument}`, have {entry}. Keep one copy, or give each table "
+                "its own name."
+            )
+        held.append(entry)
+    if unused := [x for x, tables in claims.items() if not tables]:
+        raise ValueError(
+            f"`cache` is {unused[0]}, whose tables `{argument}` does not hold; pass its create_tables()."
+        )
+    return claims
+
+
+def chunks(claims: Claims) -> Iterator[Chunk]:
+    """Of flushed caches. Rows that were never used get their first values."""
+    for cache, tables in claims.items():
+        for table, entries in tables.items():
+            for block in cache._blocks(table):
+                values = cache._read(table, block)
+                for entry in entries:
+                    rows = values[entry.field]
+                    yield entry.key, [(block.start, block.stop), *((0, x) for x in rows.shape[1:])], rows
+
+
+def restore(claims: Claims, target: Any, arrays: dict[str, Any]) -> None:
+    """Copies the entries that `arrays` has to the stores. Damage is found before any row is replaced."""
+    sources = {
+        cache: {
+            table: {x.field: arrays[x.key] for x in entries if x.key in arrays}
+            for table, entries in tables.items()
+            if any(x.key in arrays for x in entries)
+        }
+        for cache, tables in claims.items()
+    }
+    for source in (x for tables in sources.values() for fields in tables.values() for x in fields.values()):
+        if isinstance(source, Stored):
+            source.check()
+    for cache, tables in sources.items():
+        cache._replace(target, tables)

@@ -1,0 +1,370 @@
+"""`TableCache`, which ties a store, a directory and the user's arrays together."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxembed.offload import directory as directories
+from jaxembed.offload import pools, trees
+from jaxembed.offload.setup import make_layout, make_store
+from jaxembed.offload.transfers import Mover, Staged, padded_length
+from jaxembed.optim.assignment import PerTable
+from jaxembed.optim.rowwise import check_choice
+from jaxembed.packing import check_key, float_dtype, is_traced
+from jaxembed.tables.base import as_table
+from jaxembed.tables.initializers import Initializer, scaled_normal, table_keys
+from jaxembed.tables.rows import by_table, checked_ids
+from jaxembed.tables.search import find_stacks
+from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge
+from jaxembed.tables.storage import Tables
+
+_BLOCK_BYTES = 2**26  # of a whole table, handled at a time
+
+
+class CacheStats(NamedTuple):
+    """Counts of rows. One that a batch reads several times counts once."""
+
+    hits: int
+    misses: int
+    evictions: int
+    prefetched: int  # the misses that were fetched a batch ahead
+
+    @property
+    def hit_rate(self) -> float:
+        """NaN before any row has been read."""
+        return self.hits / (self.hits + self.misses) if self.hits + self.misses else float("nan")
+
+
+class _Fetch(NamedTuple):
+    ids: list[Any]
+    plan: directories.Plan
+    staged: Future[Staged]
+
+
+class TableCache:
+    """Tables in host memory or on disk, whose rows pass through a cache on the device.
+
+    The cache is a `Tables`, from `create_tables`, so the model and the step stay as they are. Between steps,
+    `load` swaps rows and their optimizer state in and out, and rewrites a batch's ids to slots. Below, `tree`
+    is what holds those tables and that state: `(params, state)`, a `TrainState`, or `(model, optimizer)`.
+    Use a cache from one thread at a time.
+
+    Args:
+      specs: as in `Tables.create`, as are `key`, `features`, `dtype` and `init`. A row gets the same first
+        values as there, when it is first used.
+      rule: what the optimizer gets as `sparse`. None, for serving, never writes a row back.
+      fraction: the share of the offloaded rows that the cache holds. Tables get equally many slots, but no
+        more than they have rows. Or a dict with each table's own share.
+      memory: in place of `fraction`, the device's bytes for slots, their state and the bookkeeping.
+      resident: the tables that lie whole on the device instead.
+      policy: evicts the row that was read longest ago ("lru"), or by the fewest batches ("lfu").
+      directory: a folder for the rows. By default they lie in host memory.
+      existing: if that holds a store: "error", "open" it, or "replace" it.
+
+    >>> import jaxembed as je
+    >>> cache = TableCache([je.TableSpec("item", 1000, 8)], jax.random.key(0), rule=None, fraction=0.1)
+    >>> tables, ids = cache.load(cache.create_tables(), je.KeyedJagged.from_dict({"item": [[900, 7], [7]]}))
+    >>> tables
+    Tables(
+      'item': float32[1000, 8] with 100 slots, read by 'item' (sum)
+    )
+    >>> je.lookup(tables, ids).shape, cache.stats()
+    ((2, 8), CacheStats(hits=0, misses=2, evictions=0, prefetched=0))
+    """
+
+    def __init__(
+        self,
+        specs: Iterable[TableSpec],
+        key: jax.Array,
+        features: Iterable[FeatureSpec] | None = None,
+        dtype: Any = jnp.float32,
+        *,
+        rule: optax.GradientTransformation | PerTable | None,
+        fraction: float | Mapping[str, float] | None = None,
+        memory: int | None = None,
+        resident: Iterable[str] = (),
+        policy: Literal["lru", "lfu"] = "lru",
+        directory: str | os.PathLike[str] | None = None,
+        existing: Literal["error", "open", "replace"] = "error",
+        init: Initializer = scaled_normal,
+    ) -> None:
+        check_choice("policy", policy, ("lru", "lfu"))
+        check_choice("existing", existing, ("error", "open", "replace"))
+        if is_traced(check_key(key)):
+            raise TypeError("`key` is traced, but a TableCache lives on the host; make it outside jit.")
+        self._key, self._dtype, self._init = key, float_dtype("dtype", dtype), init
+        self._layout, self._pools, self._budget = make_layout(
+            specs,
+            features,
+            self._dtype,
+            init,
+            rule,
+            fraction,
+            memory,
+            resident,
+            policy,
+            directory is not None,
+        )
+        layout = self._layout
+        self._numbers = {name: at for at, name in enumerate(x for pool in self._pools for x in pool.names)}
+        self._homes = {f.name: layout.whole[f.table] for f in layout.features if f.table in layout.whole}
+        self._geometry = directories.Geometry(
+            tuple(layout.whole[name].rows for name in self._numbers),
+            tuple(layout.positions[name][0].rows for name in self._numbers),
+            tuple((feature, self._numbers[table.name]) for feature, table in self._homes.items()),
+        )
+        keys = table_keys(key, (layout.whole[name] for name in self._numbers))
+        store = make_store(layout, self._pools, keys, directory, existing)
+        self._mover = Mover(store, self._geometry, self._pools, keys)
+        self._directory = directories.empty(self._geometry, policy)
+        self._counts = np.zeros((4, len(self._numbers)), np.int64)
+        self._places: dict[Any, list[list[int]]] = {}  # by the structure of a tree
+        self._handed_out: list[jax.Array] = []  # the slots of the last batch
+        self._ahead: _Fetch | None = None
+        self._upcoming: tuple[Any, ...] = ()  # in `prefetch`: the batch being yielded, and the next
+        self._is_empty = True
+        self._fault: str | None = None  # why it cannot be used
+
+    def create_tables(self) -> Tables:
+        """The resident tables and the empty slots, to put in the parameters."""
+        if not self._is_empty:
+            raise ValueError(
+                "This cache has loaded rows into the tables that it created. Go on with those, or make "
+                "another."
+            )
+        layout, stacks = self._layout, []
+        for tables, shape in zip(layout.members, layout.shapes, strict=True):
+            if tables[0].name in layout.whole:
+                stacks.append(jnp.zeros(shape, self._dtype))
+            else:
+                stacks += Tables.create(tables, self._key, dtype=self._dtype, init=self._init).stacks
+        return Tables(tuple(stacks), layout)
+
+    def load[T, B](self, tree: T, batch: B) -> tuple[T, B]:
+        """Brings in the rows that `batch` reads, once the steps already started have finished with theirs.
+
+        Args:
+          tree: its arrays are donated, so go on with the result. NNX objects are changed in place.
+          batch: any pytree. Each `KeyedJagged` of integers in it is taken for ids, and may have leading axes.
+
+        Returns:
+          The new `tree`, and `batch` with slots for ids. The next `load` deletes those, which go stale.
+        """
+        places, arrays = self._arrays(tree)
+        found = trees.find_ids(batch, self._homes)
+        ahead, self._ahead = self._ahead, None
+        fetch = ahead if ahead and found.has_ids(ahead.ids) else self._fetch(found)
+        counts, chunks = fetch.staged.result()
+        if chunks is None:
+            slots, needed = (
+                dict(zip(self._numbers, map(int, x), strict=True))
+                for x in (self._geometry.slots, counts.sum(0))
+            )
+            raise self._budget.too_small(slots, needed)
+        self._mover.wait()
+        if any(pool.rule is not None for pool in self._pools):
+            self._mover.store.begin_changes()
+        with self._changing("loading a batch"):
+            self._outdate()
+            self._directory, self._handed_out = directories.commit(
+                self._geometry, self._directory, fetch.plan.pieces, found.ids
+            )
+            self._is_empty = False
+            self._mover.swap(chunks, arrays)
+            pairs = zip(places, arrays, strict=True)
+            tree = trees.replace_leaves(tree, {at: x for pair in pairs for at, x in zip(*pair, strict=True)})
+        self._counts += [*counts, counts[1] * (fetch is ahead)]
+        # Planned before the step is started, the next batch does not have to queue behind it on the device.
+        if self._upcoming and batch is self._upcoming[0]:
+            with contextlib.suppress(TypeError, ValueError):  # its own `load` will say what is wrong with it
+                self._ahead = self._fetch(trees.find_ids(self._upcoming[1], self._homes))
+        return tree, found.with_slots(self._handed_out)
+
+    def prefetch[B](self, batches: Iterable[B]) -> Iterator[B]:
+        """Yields `batches` as they are, reading one ahead, so that `load` starts on the next one's rows."""
+        current: tuple[B, ...] = ()
+        try:
+            for batch in batches:
+                if current:
+                    self._upcoming = (*current, batch)
+                    yield current[0]
+                current = (batch,)
+        except Exception:  # the batch before the failure is still good
+            self._upcoming = ()
+            yield from current
+            raise
+        finally:
+            self._upcoming = ()
+        yield from current
+
+    def flush(self, tree: Any) -> None:
+        """Writes the cached rows to the store, and keeps them. A store on disk can then be opened again."""
+        _, arrays = self._arrays(tree)
+        rows = np.array(self._directory.row_of_slot)
+        self._write_back(arrays, rows, np.arange(len(rows)))
+        self._mover.store.end_changes()
+
+    def to_arrays(self, tree: Any) -> dict[str, np.ndarray]:
+        """Flushes, and copies each whole table to the host, by name."""
+        self.flush(tree)
+        arrays: dict[str, np.ndarray] = {}
+        leaves = jax.tree.leaves(tree)
+        for leaf, span in find_stacks(tree):
+            if span.layout == self._layout and span.tables[0].name not in self._numbers:
+                arrays |= by_table(np.array(leaves[leaf]), span)
+        for name, table in self._layout.whole.items():
+            arrays[name] = np.empty((table.rows, table.dim), self._dtype)
+            for block in self._blocks(name):
+                arrays[name][block] = self._read(name, block)[pools.WEIGHTS]
+        return {table.name: arrays[table.name] for table in self._layout.tables}
+
+    def assign(self, tree: Any, table: str, ids: Any, rows: Any) -> None:
+        """`Tables.assign` for an offloaded table. The rows leave the cache, so load a batch afterwards."""
+        _, arrays = self._arrays(tree)
+        pool, spec = self._pool_of(table), self._layout.whole[table]
+        ids, values = np.asarray(checked_ids("ids", ids, spec)), np.asarray(as_table("rows", rows))
+        if values.shape != (len(ids), spec.dim):
+            raise ValueError(
+                f"`rows` has shape {values.shape}; pass a row of table {table!r} for each id: "
+                f"{(len(ids), spec.dim)}."
+            )
+        ids, firsts = np.unique(ids, return_index=True)
+        if not (real := ids >= 0).any():
+            return
+        numbers, values = ids[real] + self._first_row(table), values[firsts[real]].astype(self._dtype)
+        padding = (0, padded_length(len(numbers)) - len(numbers))
+        padded = np.pad(numbers, padding, constant_values=self._geometry.first_rows[-1])
+        self._mover.store.begin_changes()
+        slots = np.asarray(directories.find(self._directory, padded))[: len(numbers)]
+        self._write_back(arrays, numbers, slots)  # for their state
+        with self._changing("assigning rows"):
+            self._outdate()
+            self._directory = directories.forget(self._directory, padded)
+            state = self._mover.read(pool, numbers)[1:] if pool.columns[1:] else []
+            self._mover.write(numbers, [values, *state])
+
+    def stats(self, table: str | None = None) -> CacheStats:
+        """The counts since the cache was made, for one offloaded table or for all."""
+        if table is None:
+            return CacheStats(*self._counts.sum(1).tolist())
+        self._pool_of(table)
+        return CacheStats(*self._counts[:, self._numbers[table]].tolist())
+
+    def close(self) -> None:
+        """Ends the threads and lets go of the store, without flushing. So does leaving a `with` block."""
+        self._fault, self._ahead = "is closed; make another", None
+        self._mover.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        layout, geometry = self._layout, self._geometry
+        return (
+            f"TableCache({abridge(self._numbers)}, {sum(geometry.slots):,} slots for "
+            f"{sum(geometry.heights):,} rows {'on disk' if layout.on_disk else 'in host memory'}, "
+            f"policy={layout.policy!r})"
+        )
+
+    def _arrays(self, tree: Any) -> tuple[list[list[int]], list[list[jax.Array]]]:
+        """For each column of each pool, its place among the leaves of `tree`, and its array."""
+        self._check_usable()
+        leaves, structure = jax.tree.flatten(tree)
+        if structure not in self._places:
+            self._places[structure] = pools.locate(self._pools, tree)
+        arrays = [[leaves[at] for at in places] for places in self._places[structure]]
+        for array in (x for pool in arrays for x in pool):
+            if is_traced(array) or not isinstance(array, jax.Array):
+                raise TypeError(
+                    f"`tree` holds a {type(array).__name__} for the cache's slots. Pass the arrays that are "
+                    "on the device, outside jit."
+                )
+            if array.is_deleted():
+                raise ValueError(
+                    "`tree` has been donated. Pass the one that `load` or the step returned last."
+                )
+        return self._places[structure], arrays
+
+    def _check_usable(self) -> None:
+        if self._fault:
+            raise ValueError(f"This TableCache {self._fault}.")
+
+    def _fetch(self, batch: trees.Batch) -> _Fetch:
+        plan = directories.plan(self._geometry, self._directory, batch.ids)
+        return _Fetch(batch.ids, plan, self._mover.stage(plan))
+
+    def _write_back(self, arrays: list[list[jax.Array]], rows: np.ndarray, slots: np.ndarray) -> None:
+        """Skips entries with no row or no slot."""
+        self._mover.wait()
+        for pool, own in zip(self._pools, arrays, strict=True):
+            first, stop = self._geometry.first_slots[[pool.tables.start, pool.tables.stop]]
+            chosen = (rows >= 0) & (slots >= first) & (slots < stop)
+            if pool.rule is not None and chosen.any():
+                self._mover.store.begin_changes()
+                self._mover.write_back(pool, own, rows[chosen], slots[chosen])
+
+    def _outdate(self) -> None:
+        """Drops what was worked out from the directory or the store, which are about to change."""
+        for slots in self._handed_out:
+            slots.delete()
+        self._handed_out, self._ahead = [], None
+
+    @contextlib.contextmanager
+    def _changing(self, work: str) -> Iterator[None]:
+        """Marks work that leaves rows lost or mixed if it is cut short."""
+        self._fault = f"was interrupted while {work}; restore a checkpoint into it"
+        yield
+        self._fault = None
+
+    def _pool_of(self, table: Any) -> pools.Pool:
+        for pool in self._pools:
+            if table in pool.names:
+                return pool
+        raise ValueError(f"`table` is {table!r}, but the offloaded tables are {abridge(self._numbers)}.")
+
+    def _first_row(self, table: str) -> int:
+        return int(self._geometry.first_rows[self._numbers[table]])
+
+    # The rest reads and writes whole tables, for checkpoints too.
+
+    def _blocks(self, table: str) -> list[slice]:
+        rows = self._layout.whole[table].rows
+        step = max(_BLOCK_BYTES // sum(column.bytes for column in self._pool_of(table).columns), 1)
+        return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+    def _read(self, table: str, block: slice) -> dict[str | None, np.ndarray]:
+        """By field, from the store."""
+        pool, rows = self._pool_of(table), np.arange(block.start, block.stop) + self._first_row(table)
+        return dict(zip((x.field for x in pool.columns), self._mover.read(pool, rows), strict=True))
+
+    def _replace(self, tree: Any, sources: Mapping[str, Mapping[str | None, Any]]) -> None:
+        """Empties the cache, and fills the store from `sources[table][field]`. What they lack is kept."""
+        fields = {name: [x.field for x in self._pool_of(name).columns] for name in self._numbers}
+        keeps = any(field not in sources.get(name, ()) for name in fields for field in fields[name])
+        if keeps or not self._mover.store.tables:
+            self._check_usable()
+        if keeps and not self._is_empty and any(pool.rule is not None for pool in self._pools):
+            self.flush(tree)
+        self._mover.wait()
+        if sources:
+            self._mover.store.begin_changes()
+        with self._changing("restoring"):
+            self._outdate()
+            for name, given in sources.items():
+                for block in self._blocks(name):
+                    values = self._read(name, block) if len(given) < len(fields[name]) else {}
+                    values |= {field: source[block,] for field, source in given.items()}
+                    rows = np.arange(block.start, block.stop) + self._first_row(name)
+                    self._mover.write(rows, [values[field] for field in fields[name]])
+            self._directory, self._is_empty = directories.empty(self._geometry, self._layout.policy), True
+            self._mover.store.end_changes()

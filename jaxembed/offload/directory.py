@@ -1,0 +1,172 @@
+"""Which row lies in which slot, kept on the device. Any row may take any slot of its own table.
+
+Rows are numbered through all offloaded tables in turn, and so are slots. `plan` changes nothing, so it can
+run a batch ahead and be thrown away; `commit` carries a plan out.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed.jagged import KeyedJagged
+from jaxembed.ops.segments import row_of_each, run_starts, sort_with_order
+from jaxembed.packing import narrow_ids, offsets_of
+
+ABSENT = -1
+_FIRST_PIECE = 2**14  # moves
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    heights: tuple[int, ...]
+    slots: tuple[int, ...]
+    tables: tuple[tuple[str, int], ...]  # each feature that reads an offloaded table, and that table's number
+
+    @functools.cached_property
+    def first_rows(self) -> np.ndarray:
+        return offsets_of(self.heights).astype(np.int32)
+
+    @functools.cached_property
+    def first_slots(self) -> np.ndarray:
+        return offsets_of(self.slots).astype(np.int32)
+
+
+class Directory(NamedTuple):
+    slot_of_row: jax.Array  # negative if it has none: ABSENT, or `_left_at` the batch that evicted it
+    row_of_slot: jax.Array
+    last_used: jax.Array | None  # for LRU: the batch that last read each slot
+    uses: jax.Array | None  # for LFU: the batches that have read each row, cached or not
+    batch: jax.Array
+
+
+class Plan(NamedTuple):
+    counts: jax.Array  # [2, tables]: the distinct rows that hit, and that miss
+    # Joined they are [4, moves]: a missing row, its slot, the row that leaves it, and whether the missing row
+    # was evicted by the last batch. They double in size, so that the host can fetch few more than are in use.
+    pieces: tuple[jax.Array, ...]
+
+
+def bookkeeping_bytes(rows: int, slots: int, policy: str) -> int:
+    return 4 * (rows + slots + (slots if policy == "lru" else rows))
+
+
+def empty(geometry: Geometry, policy: str) -> Directory:
+    rows, slots = sum(geometry.heights), sum(geometry.slots)
+    return Directory(
+        jnp.full(rows, ABSENT, jnp.int32),
+        jnp.full(slots, ABSENT, jnp.int32),
+        jnp.zeros(slots, jnp.int32) if policy == "lru" else None,
+        jnp.zeros(rows, jnp.int32) if policy == "lfu" else None,
+        jnp.zeros((), jnp.int32),
+    )
+
+
+@jax.jit(static_argnums=0)
+def plan(geometry: Geometry, directory: Directory, batch: Sequence[KeyedJagged]) -> Plan:
+    """Gives each missing row a slot. The moves mean nothing if the counts exceed a table's slots."""
+    no_row, no_slot = len(directory.slot_of_row), len(directory.row_of_slot)
+    rows = jnp.concatenate([jnp.full(1, no_row, jnp.int32), *(_rows(geometry, x)[0].ravel() for x in batch)])
+    slots = directory.slot_of_row.at[rows].get(mode="fill", fill_value=ABSENT)
+    wanted = jnp.zeros(no_slot, bool).at[jnp.where(slots < 0, no_slot, slots)].set(True, mode="drop")
+    hits = jnp.diff(jnp.cumulative_sum(wanted.astype(jnp.int32), include_initial=True)[geometry.first_slots])
+
+    missing = jnp.sort(jnp.where(slots < 0, rows, no_row))
+    is_first = run_starts(missing)
+    places = jnp.where(is_first, jnp.cumsum(is_first, dtype=jnp.int32) - 1, len(rows))
+    missing = jnp.full_like(rows, no_row).at[places].set(missing, mode="drop")
+    edges = jnp.searchsorted(missing, geometry.first_rows, method="scan_unrolled").astype(jnp.int32)
+    missing = missing[:no_slot]
+
+    # A table's nth missing row takes its nth most expendable slot.
+    table = _table_of(geometry.first_rows, missing)
+    ranks = (geometry.first_slots - edges)[table] + jnp.arange(len(missing), dtype=jnp.int32)
+    victims = _by_expendability(geometry, directory, wanted).at[ranks].get(mode="clip")
+    victims = jnp.where(missing < no_row, victims, no_slot)
+    leaving = directory.row_of_slot.at[victims].get(mode="fill", fill_value=ABSENT)
+    just_left = directory.slot_of_row.at[missing].get(mode="clip") == _left_at(directory.batch - 1)
+    moves = jnp.stack([missing, victims, leaving, just_left.astype(jnp.int32)])
+    cuts = [_FIRST_PIECE << at for at in range(((len(missing) - 1) // _FIRST_PIECE).bit_length())]
+    return Plan(jnp.stack([hits, jnp.diff(edges)]), tuple(jnp.split(moves, cuts, axis=1)))
+
+
+@jax.jit(static_argnums=0, donate_argnums=1)
+def commit(
+    geometry: Geometry, directory: Directory, pieces: Sequence[jax.Array], batch: Sequence[KeyedJagged]
+) -> tuple[Directory, list[jax.Array]]:
+    """The directory after a plan's moves, and the batch's values with slots for ids. Bad ids become -1."""
+    slot_of_row, row_of_slot, last_used, uses, number = directory
+    no_row, no_slot = len(slot_of_row), len(row_of_slot)
+    missing, victims, leaving, _ = jnp.concatenate(pieces, axis=1)
+    slot_of_row = slot_of_row.at[jnp.where(leaving < 0, no_row, leaving)].set(_left_at(number), mode="drop")
+    slot_of_row = slot_of_row.at[missing].set(victims, mode="drop")
+    row_of_slot = row_of_slot.at[victims].set(missing, mode="drop")
+
+    rewritten, read = [], []
+    for ids in batch:
+        rows, table = _rows(geometry, ids)
+        slots = slot_of_row.at[rows].get(mode="fill", fill_value=no_slot)
+        own = jnp.where(rows < no_row, slots - jnp.asarray(geometry.first_slots)[table], -1)
+        rewritten.append(jnp.where(table < 0, narrow_ids(ids.values), own))
+        read.append(jnp.stack([rows.ravel(), slots.ravel()]))
+    rows, slots = jnp.concatenate(read, axis=1)
+    # Equal ids write equal values, so the order of the writes does not matter.
+    if last_used is not None:
+        last_used = last_used.at[slots].set(number, mode="drop")
+    if uses is not None:
+        uses = uses.at[rows].set(jnp.minimum(uses.at[rows].get(mode="clip"), 2**31 - 2) + 1, mode="drop")
+    return Directory(slot_of_row, row_of_slot, last_used, uses, number + 1), rewritten
+
+
+@jax.jit
+def find(directory: Directory, rows: jax.Array) -> jax.Array:
+    """The slot of each row, or a negative number. Rows past the last are padding."""
+    return directory.slot_of_row.at[rows].get(mode="fill", fill_value=ABSENT)
+
+
+@jax.jit(donate_argnums=0)
+def forget(directory: Directory, rows: jax.Array) -> Directory:
+    """Frees the slots of `rows`."""
+    slots = find(directory, rows)
+    slots = jnp.where(slots < 0, len(directory.row_of_slot), slots)
+    return directory._replace(
+        slot_of_row=directory.slot_of_row.at[rows].set(ABSENT, mode="drop"),
+        row_of_slot=directory.row_of_slot.at[slots].set(ABSENT, mode="drop"),
+    )
+
+
+def _rows(geometry: Geometry, ids: KeyedJagged) -> tuple[jax.Array, jax.Array]:
+    """Each value's row, past the last if it has none; and its table, -1 if that is not offloaded."""
+    known = dict(geometry.tables)
+    of_key = jnp.array([*(known.get(key, -1) for key in ids.keys), -1], jnp.int32)
+    starts = np.arange(len(ids.keys) + 1) * ids.batch_size
+    capacity = ids.values.shape[-1]
+    keys = jnp.vectorize(lambda offsets: row_of_each(offsets[starts], capacity), signature="(m)->(n)")
+    table, values = of_key[keys(ids.offsets)], narrow_ids(ids.values)
+    is_row = (table >= 0) & (values >= 0) & (values < jnp.array(geometry.heights, jnp.int32)[table])
+    return jnp.where(is_row, jnp.asarray(geometry.first_rows)[table] + values, geometry.first_rows[-1]), table
+
+
+def _by_expendability(geometry: Geometry, directory: Directory, wanted: jax.Array) -> jax.Array:
+    """Each table's slots in turn: the free ones, then as the policy says, and last the `wanted` ones."""
+    span = (2**31 - 1) // len(geometry.slots)  # table and worth share one key, which GPUs sort by radix
+    if directory.uses is not None:
+        worth = jnp.minimum(directory.uses[directory.row_of_slot], span - 2)
+    else:
+        assert directory.last_used is not None
+        worth = span - 2 - jnp.clip(directory.batch - directory.last_used, 0, span - 3)
+    worth = jnp.where(wanted, span - 1, jnp.where(directory.row_of_slot < 0, 0, worth))
+    table = _table_of(geometry.first_slots, jnp.arange(len(wanted), dtype=jnp.int32))
+    return sort_with_order(table * span + worth)[1]
+
+
+def _table_of(firsts: np.ndarray, numbers: jax.Array) -> jax.Array:
+    return jnp.searchsorted(firsts[:-1], numbers, side="right", method="scan_unrolled").astype(jnp.int32) - 1
+
+
+def _left_at(batch: jax.Array) -> jax.Array:
+    return ABSENT - 1 - (batch & (2**30 - 1))

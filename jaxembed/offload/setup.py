@@ -1,0 +1,87 @@
+"""Turns the arguments of a `TableCache` into its layout and its store."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed.offload.pools import Pool, columns_of, make_pools
+from jaxembed.offload.sizing import Budget
+from jaxembed.offload.store import Store
+from jaxembed.optim.assignment import PerTable, as_per_table
+from jaxembed.tables.cached import CachedLayout
+from jaxembed.tables.initializers import Initializer, initial_rows
+from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, names_of
+
+_SAMPLE = 4  # numbers of a table's first row that a store on disk keeps
+
+
+def make_layout(
+    specs: Iterable[TableSpec],
+    features: Iterable[FeatureSpec] | None,
+    dtype: np.dtype,
+    init: Initializer,
+    rule: Any,
+    fraction: Any,
+    memory: Any,
+    resident: Iterable[str],
+    policy: str,
+    on_disk: bool,
+) -> tuple[CachedLayout, tuple[Pool, ...], Budget]:
+    whole = Layout.build(specs, features)
+    kept = {whole.position("resident", name)[0] for name in names_of("resident", resident)}
+    if not (offloaded := tuple(table for table in whole.tables if table not in kept)):
+        raise ValueError("`resident` names every table; leave one out, or use Tables.create.")
+
+    # A `per_table` may also name tables elsewhere in the model.
+    given = PerTable({}, None) if rule is None else as_per_table("rule", rule)
+    names = [table.name for table in offloaded]
+    own = dataclasses.replace(given, named={x: given.named[x] for x in names if x in given.named})
+    distinct = own.rules
+    rules = {name: None if at is None else distinct[at] for name, at in own.indices(names).items()}
+    describe = functools.cache(columns_of)
+    columns = {table.name: describe(rules[table.name], table.dim, dtype) for table in offloaded}
+
+    budget = Budget(
+        offloaded, [sum(x.bytes for x in columns[name]) for name in names], policy, fraction, memory
+    )
+    slots = budget.slots()
+    cached = [dataclasses.replace(x, rows=slots.get(x.name, x.rows)) for x in whole.tables]
+    plain = Layout.build(cached, whole.features, [table in kept for table in whole.tables])
+    layout = CachedLayout(plain.tables, plain.features, plain.stack_of, offloaded, policy, on_disk)
+    return layout, make_pools(layout, rules, columns, init), budget
+
+
+def make_store(
+    layout: CachedLayout,
+    pools: Sequence[Pool],
+    keys: jax.Array,
+    directory: str | os.PathLike[str] | None,
+    existing: str,
+) -> Store:
+    contents = {layout.whole[name]: pool.columns for pool in pools for name in pool.names}
+    if directory is None:
+        if existing == "open":
+            raise ValueError('`existing` is "open", but there is no `directory`; pass the store\'s folder.')
+        return Store.in_memory(contents)
+    if (
+        not isinstance(directory, str | os.PathLike)
+        or not os.fspath(directory)
+        or "://" in os.fspath(directory)
+    ):
+        raise TypeError(f"`directory` must be the path of a local folder, but got {directory!r:.80}.")
+    from jaxembed.offload.disk import DiskStore  # needs a POSIX system
+
+    samples: dict[str, list[float]] = {}
+    for pool in pools:
+        first = initial_rows(
+            keys[np.array(pool.tables)], jnp.zeros(len(pool.tables), int), pool.span.dim, pool.init
+        )
+        samples |= dict(zip(pool.names, np.asarray(first)[:, :_SAMPLE].tolist(), strict=True))
+    read_only = existing == "open" and all(pool.rule is None for pool in pools)
+    return DiskStore(directory, contents, samples, existing, read_only)

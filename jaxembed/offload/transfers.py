@@ -1,0 +1,183 @@
+"""Carries rows between a store and the device, in chunks that threads read, send and write side by side."""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from concurrent import futures
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxembed.offload import pools
+from jaxembed.offload.directory import Geometry, Plan
+from jaxembed.offload.pools import Pool
+from jaxembed.offload.store import Store
+from jaxembed.packing import offsets_of
+
+_CHUNK_BYTES = 2**23
+_SMALLEST_CHUNK = 64  # rows
+_THREADS = 8  # each way
+
+
+class Chunk(NamedTuple):
+    """Rows of one pool, on the device and padded, that wait for their slots."""
+
+    pool: int
+    slots: jax.Array  # counted from the pool's first
+    values: list[jax.Array]
+    fresh: jax.Array | None  # as `pools.with_fresh` takes it
+    leaving: np.ndarray  # for each slot the row that is there now, or -1
+
+
+class Staged(NamedTuple):
+    counts: np.ndarray  # [3, tables]: hits, misses and evictions
+    chunks: list[Chunk] | None  # None if the batch does not fit
+
+
+class Mover:
+    """Rows and slots are numbered as in the directory. The store is changed only through this."""
+
+    def __init__(self, store: Store, geometry: Geometry, all_pools: Sequence[Pool], keys: jax.Array) -> None:
+        self.store, self._geometry, self._pools, self._keys = store, geometry, all_pools, keys
+        (self._device,) = keys.devices()
+        threads = min(os.cpu_count() or 1, _THREADS)
+        self._stager, self._readers, self._writers = (
+            futures.ThreadPoolExecutor(count, "jaxembed") for count in (1, threads, threads)
+        )
+        self._writes: list[futures.Future[None]] = []  # of the last batch
+
+    def stage(self, plan: Plan) -> futures.Future[Staged]:
+        """Starts bringing a plan's missing rows to the device."""
+        return self._stager.submit(self._stage, plan, list(self._writes))
+
+    def swap(self, chunks: Sequence[Chunk], arrays: list[list[jax.Array]]) -> None:
+        """Replaces each pool's `arrays`, in place on the device, and starts writing back what leaves."""
+        self._writes = []
+        for number, slots, values, fresh, leaving in chunks:
+            pool = self._pools[number]
+            if fresh is not None:
+                values = pools.with_fresh(pool, self._keys, fresh, values)
+            arrays[number], old = pools.swap(pool.starts, arrays[number], slots, values)
+            for other, its in zip(self._pools, arrays, strict=True):
+                if other.span.stack == pool.span.stack:
+                    its[0] = arrays[number][0]
+            if pool.rule is not None and (leaving >= 0).any():
+                self._writes.append(self._writers.submit(self._write, leaving, old))
+
+    def wait(self) -> None:
+        """Returns when evicted rows are in the store. If one could not be written, every call raises."""
+        for write in self._writes:
+            write.result()
+
+    def write_back(self, pool: Pool, arrays: list[jax.Array], rows: np.ndarray, slots: np.ndarray) -> None:
+        """Copies cached rows to the store."""
+
+        def copy(part: slice, length: int) -> None:
+            padded = self._to_device(
+                _padded(slots[part] - self._geometry.first_slots[pool.first_table], length)
+            )
+            self._write(rows[part], pools.take(pool.starts, arrays, padded))
+
+        list(self._writers.map(lambda x: copy(*x), _chunks(pool, len(rows))))
+
+    def read(self, pool: Pool, rows: np.ndarray) -> list[np.ndarray]:
+        """Every column of `rows` as the store has it, or will once they are used."""
+
+        def fetch(part: slice, length: int) -> list[np.ndarray]:
+            values, fresh = self._gather(pool, rows[part], length)
+            if fresh is not None:
+                values = jax.device_get(pools.with_fresh(pool, self._keys, *self._to_device((fresh, values))))
+            return [x[: part.stop - part.start] for x in values]
+
+        parts = self._readers.map(lambda x: fetch(*x), _chunks(pool, len(rows)))
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+    def write(self, rows: np.ndarray, values: Sequence[np.ndarray]) -> None:
+        for table, part, own in self._by_table(rows):
+            self.store.tables[table].write(own, [x[part] for x in values])
+
+    def close(self) -> None:
+        for executor in (self._stager, self._readers, self._writers):
+            executor.shutdown()
+        self.store.close()
+
+    def _stage(self, plan: Plan, writes: Sequence[futures.Future[None]]) -> Staged:
+        hits, misses = np.asarray(plan.counts)
+        if (hits + misses > self._geometry.slots).any():
+            return Staged(np.stack([hits, misses, np.zeros_like(hits)]), None)
+        edges = offsets_of(misses)
+        needed = np.searchsorted(np.cumsum([x.shape[1] for x in plan.pieces]), edges[-1]) + 1
+        moves = np.concatenate(jax.device_get(plan.pieces[:needed]), axis=1)[:, : edges[-1]]
+        evictions = np.diff(offsets_of(moves[2] >= 0)[edges])
+
+        # A row that the last batch evicted may still be on its way to the store. Such rows go last, and wait.
+        started, held_back = [], []
+        for number, pool in enumerate(self._pools):
+            own = moves[:, edges[pool.tables.start] : edges[pool.tables.stop]]
+            own = own.take(np.argsort(own[3] != 0, kind="stable"), axis=1)
+            for part, length in _chunks(pool, own.shape[1]):
+                job = functools.partial(self._send, number, own[:, part], length)
+                if own[3, part.stop - 1]:
+                    held_back.append(job)
+                else:
+                    started.append(self._readers.submit(job))
+        for write in writes if held_back else ():
+            write.result()
+        started += [self._readers.submit(job) for job in held_back]
+        return Staged(np.stack([hits, misses, evictions]), [x.result() for x in started])
+
+    def _send(self, number: int, moves: np.ndarray, length: int) -> Chunk:
+        pool, (rows, slots, leaving, _) = self._pools[number], moves
+        slots = _padded(slots - self._geometry.first_slots[pool.first_table], length)
+        values, fresh = self._gather(pool, rows, length)
+        slots, values, fresh = self._to_device((slots, values, fresh))
+        return Chunk(number, slots, values, fresh, leaving)
+
+    def _gather(
+        self, pool: Pool, rows: np.ndarray, length: int
+    ) -> tuple[list[np.ndarray], np.ndarray | None]:
+        values = [np.empty((length, *column.shape), column.dtype) for column in pool.columns]
+        fresh = np.full((2, length), -1, np.int32)
+        for table, part, own in self._by_table(rows):
+            written = self.store.tables[table].read(own, [x[part] for x in values])
+            fresh[:, part] = np.where(written, -1, table), own
+        return values, fresh if (fresh[0] >= 0).any() else None
+
+    def _write(self, rows: np.ndarray, values: Sequence[jax.Array]) -> None:
+        """Entries of -1 in `rows` are skipped."""
+        kept = slice(len(rows)) if (rows >= 0).all() else np.flatnonzero(rows >= 0)
+        self.write(rows[kept], [x[kept] for x in jax.device_get(values)])
+
+    def _by_table(self, rows: np.ndarray) -> Iterator[tuple[int, slice, np.ndarray]]:
+        """Each run of one table's rows: the table, the run's place, and the rows' numbers in the table."""
+        firsts = self._geometry.first_rows
+        tables = np.searchsorted(firsts, rows, side="right") - 1
+        for start, stop in itertools.pairwise(np.flatnonzero(np.diff(tables, prepend=-1, append=-1))):
+            yield tables[start], slice(start, stop), rows[start:stop] - firsts[tables[start]]
+
+    def _to_device(self, arrays: Any) -> Any:
+        # Arrays that are committed to a device would pass that on, and the user's step would compile again.
+        with jax.default_device(self._device):
+            return jax.device_put(arrays)
+
+
+def padded_length(count: int) -> int:
+    """A power of four, so that few sizes are compiled."""
+    length = _SMALLEST_CHUNK
+    while length < count:
+        length *= 4
+    return length
+
+
+def _chunks(pool: Pool, count: int) -> Iterator[tuple[slice, int]]:
+    """Cuts `count` rows into parts, each with the length that it is padded to."""
+    most = padded_length(_CHUNK_BYTES // sum(column.bytes for column in pool.columns) // 2)
+    for start in range(0, count, most):
+        stop = min(start + most, count)
+        yield slice(start, stop), padded_length(stop - start)
+
+
+def _padded(slots: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(slots.astype(np.int32), (0, length - len(slots)), constant_values=-1)
