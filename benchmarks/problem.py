@@ -11,11 +11,12 @@ from jaxembed.workloads.catalog import Batch, Workload
 
 LR, EPS = 0.01, 1e-8
 INPUT_SETS = 3
+PERIOD = 1009  # rows, after which the first values repeat
 
 
 def initial_weights(rows: Any, columns: Any) -> Any:
     """The stacked tables' values at these integer positions, in any array library. Exact in float16."""
-    return ((rows % 1009 * 31 + columns * 17) % 251 - 125) / 256
+    return ((rows % PERIOD * 31 + columns * 17) % 251 - 125) / 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Problem:
     def check_output(self, output: np.ndarray, rtol: float = 1e-7) -> None:
         """Compares a sample of the first batch's output."""
         for table, dim in enumerate(self.workload.dims):
-            ids, weights, places = self._entries(table)
+            ids, weights, places = self.entries(table)
             for place in places[:: len(places) // 16 + 1]:
                 expected = weights[places == place] @ self._rows(table, ids[places == place])
                 actual = output.ravel()[place : place + dim]
@@ -53,7 +54,7 @@ class Problem:
         """Compares a sample of the gradient of the first batch's per-sample weights."""
         first = 0
         for table, dim in enumerate(self.workload.dims):
-            ids, _, places = self._entries(table)
+            ids, _, places = self.entries(table)
             at = np.arange(0, len(ids), len(ids) // 16 + 1)
             expected = (self._rows(table, ids[at]) * self.cotangent[places[at, None] + np.arange(dim)]).sum(1)
             np.testing.assert_allclose(
@@ -66,7 +67,7 @@ class Problem:
         work = self.workload
         tolerance = 1e-5 if work.dtype == "float32" else 2.0**-11  # one float16 step near 0.5
         for table, dim in enumerate(work.dims):
-            ids, weights, places = self._entries(table)
+            ids, weights, places = self.entries(table)
             rows = np.array([np.bincount(ids).argmax(), *ids[np.linspace(0, len(ids) - 1, 8, dtype=int)]])
             gradients = np.array(
                 [
@@ -80,7 +81,7 @@ class Problem:
                 read_rows(table, rows), expected, atol=tolerance, err_msg="wrong update"
             )
 
-    def _entries(self, table: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def entries(self, table: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A table's ids in the first batch, their weights, and each one's place in the flat output."""
         work, batch = self.workload, self.batches[0]
         dims, sizes = np.array(work.dims), batch.sizes[table]

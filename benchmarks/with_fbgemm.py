@@ -20,11 +20,11 @@ def describe() -> dict[str, Any]:
     return {"device": torch.cuda.get_device_name(), "versions": versions}
 
 
-def run_fbgemm(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
+def filled_module(problem: Problem, location: Any, **options: Any) -> Any:
     work = problem.workload
     module = training.SplitTableBatchedEmbeddingBagsCodegen(
         [
-            (rows, dim, training.EmbeddingLocation.DEVICE, training.ComputeDevice.CUDA)
+            (rows, dim, location, training.ComputeDevice.CUDA)
             for rows, dim in zip(work.rows, work.dims, strict=True)
         ],
         optimizer=EmbOptimType.ADAM if work.rule == "adam" else EmbOptimType.EXACT_ROWWISE_ADAGRAD,
@@ -32,11 +32,17 @@ def run_fbgemm(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
         pooling_mode=training.PoolingMode.SUM if work.pooled else training.PoolingMode.NONE,
         learning_rate=LR,
         eps=EPS,
+        **options,
     )
-    tables = module.split_embedding_weights()
-    for at, table in enumerate(tables):
+    for at, table in enumerate(module.split_embedding_weights()):
         for block, rows, columns in blocks(problem, at):
             table[block] = problem.values(rows, columns)
+    return module
+
+
+def run_fbgemm(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
+    work, module = problem.workload, filled_module(problem, training.EmbeddingLocation.DEVICE)
+    tables = module.split_embedding_weights()
     batches = [
         {
             "indices": on_gpu(batch.ids),

@@ -1,0 +1,1 @@
+"""Training through a cache, with the tables in host memory."""

@@ -1,0 +1,37 @@
+"""A stream of batches that never repeat, and the timing of steps on it."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.problem import Problem
+from jaxembed.workloads.catalog import Batch
+
+ROUNDS, CALLS = 3, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream(Problem):
+    fraction: float  # of the rows, in the cache
+    warm_up: int  # steps
+    filled: bool = True  # if not, rows that the first batch does not read are made on first use
+
+    @functools.cached_property
+    def batches(self) -> list[Batch]:
+        # The first step is checked, and the last batch is only fetched ahead.
+        return [self.workload.draw(seed) for seed in range(1 + self.warm_up + ROUNDS * CALLS + 1)]
+
+
+def wall_ms(step: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """The median of the rounds. Device time would leave out what the host does."""
+    rounds = []
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            result = step()
+        wait(result)
+        rounds.append((time.perf_counter() - start) / CALLS * 1e3)
+    return statistics.median(rounds)

@@ -1,0 +1,81 @@
+"""jaxembed's `TableCache`, prefetching one batch."""
+
+import statistics
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxembed as je
+from benchmarks import with_jax
+from benchmarks.offload.problem import CALLS, ROUNDS, Stream, wall_ms
+from benchmarks.problem import EPS, LR, PERIOD
+
+
+def describe() -> dict[str, Any]:
+    """With the bandwidth of a copy from pinned host memory to the GPU."""
+    if jax.default_backend() != "gpu":
+        return with_jax.describe() | {"link_gb_per_s": None}
+    device = jnp.zeros(1).sharding
+    pinned, seconds = jax.device_put(np.ones(2**28, np.uint8), device.with_memory_kind("pinned_host")), []
+    for _ in range(7):
+        start = time.perf_counter()
+        jax.device_put(pinned, device).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return with_jax.describe() | {"link_gb_per_s": pinned.nbytes / statistics.median(seconds) / 1e9}
+
+
+def run(problem: Stream) -> dict[str, Any]:
+    work, rule = problem.workload, je.optim.rowwise_adagrad(LR, EPS)
+    specs, tx = with_jax.table_specs(work), je.fused(rule)
+    names = [spec.name for spec in specs]
+    batches = [je.KeyedJagged(names, x.ids.values, x.ids.offsets) for x in with_jax.padded_inputs(problem)]
+    cotangent = jnp.asarray(problem.cotangent.reshape(work.batch, -1))
+
+    @jax.jit(donate_argnums=0)
+    def update(tree: Any, ids: je.KeyedJagged, cotangent: jax.Array) -> tuple[Any, jax.Array]:
+        tables, state = tree
+        output, cotangent = jax.lax.optimization_barrier((je.lookup(tables, ids), cotangent))
+        updates, state = tx.update(je.SparseGrad.from_cotangent(tables, ids, cotangent), state, tables)
+        return (optax.apply_updates(tables, updates), state), output
+
+    with je.TableCache(
+        specs, jax.random.key(0), dtype=work.dtype, rule=rule, fraction=problem.fraction
+    ) as cache:
+        tables = cache.create_tables()
+        tree, source = (tables, tx.init(tables)), cache.prefetch(batches)
+        report = je.memory_report(*tree)
+        for at, spec in enumerate(specs):
+            rows = np.arange(spec.rows) if problem.filled else np.unique(problem.entries(at)[0])
+            period = problem.values(np.arange(PERIOD)[:, None], np.arange(spec.dim)).astype(work.dtype)
+            cache.assign(tree, spec.name, rows, period[(problem.first_row(at) + rows) % PERIOD])
+
+        def step() -> jax.Array:
+            nonlocal tree
+            tree, output = update(*cache.load(tree, next(source)), cotangent)
+            return output
+
+        def read_rows(table: int, rows: np.ndarray) -> np.ndarray:
+            nonlocal tree
+            bags = {name: rows if name == names[table] else [[]] * len(rows) for name in names}
+            tree, ids = cache.load(tree, je.KeyedJagged.from_dict(bags))
+            return np.asarray(tables.by_feature(je.lookup(tree[0], ids))[names[table]])
+
+        problem.check_output(np.asarray(step()))
+        problem.check_update(read_rows)
+        for _ in range(problem.warm_up):
+            step().block_until_ready()
+        before, ms = cache.stats(), wall_ms(step, jax.block_until_ready)
+        timed = type(before)(*np.subtract(cache.stats(), before).tolist())
+    row_bytes = (report.cache.weights + report.cache.optimizer_state) / sum(x.rows for x in tables.specs)
+    return {
+        "wall_ms": ms,
+        "hit_rate": timed.hit_rate,
+        "bytes_in": timed.misses * row_bytes / (ROUNDS * CALLS),
+        "bytes_out": timed.evictions * row_bytes / (ROUNDS * CALLS),
+        "host_bytes": report.host,
+        "device_bytes": report.total,
+    }
