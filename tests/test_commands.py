@@ -27,6 +27,32 @@ def test_the_demo_learns():
     assert "100%" in result.stderr
 
 
+@pytest.mark.slow
+def test_the_demo_learns_the_same_through_a_cache(tmp_path):
+    def run(*options):
+        result = run_python("-m", "jaxembed", "demo", "--steps", 100, "--json", *options)
+        return json.loads(result.stdout.splitlines()[-1])
+
+    plain, cached = run(), run("--cache-fraction", 0.1, "--store", tmp_path)
+    assert cached["auc"] == pytest.approx(plain["auc"], abs=1e-3)
+    assert cached["cache"]["evictions"] == cached["cache"]["misses"] - 1000 > 0
+    assert (tmp_path / "jaxembed-demo/whole").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--cache-fraction", "20"], "above 0 and up to 1"),
+        (["--cache-fraction", "0.01"], "a cache with fraction=0.09"),
+        (["--cache-fraction", "0.2", "--shard", "row"], "one device"),
+    ],
+)
+def test_the_demo_explains_a_cache_that_will_not_do(capsys, options, message):
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["demo", *options])
+    assert message in capsys.readouterr().err + str(stop.value)
+
+
 def test_info_explains_what_cannot_run():
     *lines, last = run_python("-m", "jaxembed", "info", "--json").stdout.splitlines()
     assert f"{DEFAULT}: can run, and is the default." in lines
@@ -81,6 +107,15 @@ def test_the_quantization_benchmark_checks_and_times_its_ops(tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["least_bytes"]["mx4"] == 64 * 4 * (32 * 4 + 17)
     assert results["contenders"]["jaxembed"]["problems"]["dlrm, int4"]["lookup"]["wall_ms"] > 0
+
+
+@pytest.mark.slow
+def test_the_offload_benchmark_checks_and_times_its_steps(tmp_path):
+    options = ["--tiny", "--contenders", "jaxembed", "--output", tmp_path / "results.json"]
+    assert "| tiny zipf |" in run_python("-m", "benchmarks.offload", *options).stdout
+    found = json.loads((tmp_path / "results.json").read_text())["contenders"]["jaxembed"]["workloads"]
+    assert 0 < found["tiny zipf"]["hit_rate"] < 1
+    assert found["tiny zipf"]["bytes_in"] == found["tiny zipf"]["bytes_out"] > 0  # so the cache was full
 
 
 def test_the_sparse_benchmark_checks_and_times_its_ops(tmp_path, monkeypatch, capsys):

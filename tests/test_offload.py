@@ -66,6 +66,7 @@ RULES = {
 }
 
 
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize("name", RULES)
 def test_the_state_of_any_rule_moves_with_its_rows(name, tmp_path):
     rule, cache = RULES[name], make_cache(RULES[name])
@@ -214,7 +215,8 @@ def test_moving_rows_copies_neither_the_cache_nor_the_directory():
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**20
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.thinned(3)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32, jnp.float16])
 def test_serving_reads_what_resident_tables_give(dtype):
     cache = make_cache(None, dtype=dtype)
     tables, whole = cache.create_tables(), je.Tables.create(SPECS, KEY, FEATURES, dtype)
@@ -248,6 +250,21 @@ def test_several_sets_of_ids_stacked_ids_and_empty_ones():
         assert_close(je.lookup(tables, ours), je.lookup(whole, theirs))
     assert (loaded[2].values.tolist(), loaded[4], cache.stats().misses) == ([50], "text", 4)
     assert cache.load(tables, ids_of())[1].batch_size == 0
+
+
+def test_a_step_may_donate_its_batch_and_compiles_once():
+    cache, traces = one_table(), []
+    tables = cache.create_tables()
+
+    @jax.jit(donate_argnums=(0, 1))
+    def step(tables, ids):
+        traces.append(None)
+        return tables, ids
+
+    for row in (1, 1, 2):
+        tables, _ = step(*cache.load(tables, ids_of(row)))
+    assert len(traces) == 1
+    assert not any(x.committed for x in jax.tree.leaves(tables))
 
 
 def test_two_caches_serve_one_batch(tmp_path):

@@ -7,6 +7,7 @@ the key of its entry, its first and last-plus-one index on each axis of that ent
 import collections
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 import math
@@ -96,13 +97,12 @@ class Stored:
         wanted = np.array(_bounds(index, self.shape))
         values, filled = np.empty(wanted[:, 1] - wanted[:, 0], self.dtype), 0
         with self.explaining():
-            for path, chunk in self.chunks:
-                bounds = np.array(chunk["bounds"])
-                low, high = np.maximum(bounds, wanted)[:, 0], np.minimum(bounds, wanted)[:, 1]
-                if (low < high).all():
-                    here, there = (tuple(map(slice, low - x[:, 0], high - x[:, 0])) for x in (wanted, bounds))
-                    values[here] = self._read(path, chunk, (bounds[:, 1] - bounds[:, 0]).tolist())[there]
-                    filled += math.prod((high - low).tolist())
+            lows, highs = np.maximum(self._extents, wanted)[..., 0], np.minimum(self._extents, wanted)[..., 1]
+            for at in np.flatnonzero((lows < highs).all(1)):
+                low, high, bounds = lows[at], highs[at], self._extents[at]
+                here, there = (tuple(map(slice, low - x[:, 0], high - x[:, 0])) for x in (wanted, bounds))
+                values[here] = self._read(at)[there]
+                filled += math.prod((high - low).tolist())
             if filled != values.size:
                 raise ValueError(f"part of {self.entry} is missing")
         return values
@@ -110,12 +110,15 @@ class Stored:
     def check(self) -> None:
         """Reads every chunk, and keeps none."""
         with self.explaining():
-            shapes = [np.diff(chunk["bounds"])[:, 0].tolist() for _, chunk in self.chunks]
-            found = sum(self._read(*x, shape).size for x, shape in zip(self.chunks, shapes, strict=True))
-            if found != math.prod(self.shape):
+            if sum(self._read(at).size for at in range(len(self.chunks))) != math.prod(self.shape):
                 raise ValueError(f"part of {self.entry} is missing")
 
-    def _read(self, path: epath.Path, chunk: dict[str, Any], shape: list[int]) -> np.ndarray:
+    @functools.cached_property
+    def _extents(self) -> np.ndarray:
+        return np.array([x["bounds"] for _, x in self.chunks], int).reshape(-1, len(self.shape), 2)
+
+    def _read(self, at: Any) -> np.ndarray:
+        (path, chunk), shape = self.chunks[at], np.diff(self._extents[at])[:, 0].tolist()
         with path.open("rb") as file:
             file.seek(chunk["offset"])
             data = file.read(min(math.prod(shape), math.prod(self.shape)) * self.dtype.itemsize)

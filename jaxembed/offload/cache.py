@@ -18,9 +18,9 @@ from jaxembed.offload.transfers import Mover, Staged, padded_length
 from jaxembed.optim.assignment import PerTable
 from jaxembed.optim.rowwise import check_choice
 from jaxembed.packing import check_key, float_dtype, is_traced
-from jaxembed.tables.base import as_table
+from jaxembed.tables.base import checked_rows
 from jaxembed.tables.initializers import Initializer, scaled_normal, table_keys
-from jaxembed.tables.rows import by_table, checked_ids
+from jaxembed.tables.rows import by_table
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge
 from jaxembed.tables.storage import Tables
@@ -228,13 +228,8 @@ class TableCache:
     def assign(self, tree: Any, table: str, ids: Any, rows: Any) -> None:
         """`Tables.assign` for an offloaded table. The rows leave the cache, so load a batch afterwards."""
         _, arrays = self._arrays(tree)
-        pool, spec = self._pool_of(table), self._layout.whole[table]
-        ids, values = np.asarray(checked_ids("ids", ids, spec)), np.asarray(as_table("rows", rows))
-        if values.shape != (len(ids), spec.dim):
-            raise ValueError(
-                f"`rows` has shape {values.shape}; pass a row of table {table!r} for each id: "
-                f"{(len(ids), spec.dim)}."
-            )
+        pool = self._pool_of(table)
+        ids, values = map(np.asarray, checked_rows(self._layout.whole[table], ids, rows))
         ids, firsts = np.unique(ids, return_index=True)
         if not (real := ids >= 0).any():
             return

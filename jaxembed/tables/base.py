@@ -50,14 +50,7 @@ class TableSet:
         return KeyedArray(names, pooled, dims)
 
     def _new_rows(self, table: str, ids: Any, rows: Any) -> tuple[jax.Array, jax.Array]:
-        """The checked arguments of `assign`."""
-        spec, *_ = self.layout.position("table", table)
-        ids, values = checked_ids("ids", ids, spec), as_table("rows", rows)
-        if values.shape != (len(ids), spec.dim):
-            raise ValueError(
-                f"`rows` has shape {values.shape}; "
-                f"pass a row of table {table!r} for each id: {(len(ids), spec.dim)}."
-            )
+        ids, values = checked_rows(self.layout.position("table", table)[0], ids, rows)
         return ids, jnp.asarray(values)
 
     def _describe(self, table: TableSpec) -> str:
@@ -85,3 +78,14 @@ def as_table(argument: str, data: Any) -> Any:
     if array.dtype.kind == "c":
         raise TypeError(f"`{argument}` has dtype {array.dtype}; tables hold real numbers.")
     return array if array.dtype in FLOATS else array.astype(np.float32)
+
+
+def checked_rows(table: TableSpec, ids: Any, rows: Any) -> tuple[jax.Array, Any]:
+    """The arguments of an `assign`. Rows on the host stay there."""
+    ids, values = checked_ids("ids", ids, table), as_table("rows", rows)
+    if values.shape != (len(ids), table.dim):
+        raise ValueError(
+            f"`rows` has shape {values.shape}; "
+            f"pass a row of table {table.name!r} for each id: {(len(ids), table.dim)}."
+        )
+    return ids, values
