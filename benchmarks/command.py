@@ -18,15 +18,15 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from benchmarks import report
-from benchmarks.problem import Problem
-from jaxembed.workloads.catalog import HEADLINE, WORKLOADS, Workload
+from jaxembed.bench.catalog import HEADLINE, WORKLOADS, Workload
+from jaxembed.bench.tbe.problem import Problem
 
 CONTENDERS = {
-    "jaxembed": ("benchmarks.with_jax", "run_jaxembed"),
-    "pallas": ("benchmarks.with_jax", "run_pallas"),
-    "sharded": ("benchmarks.with_jax", "run_sharded"),
+    "jaxembed": ("jaxembed.bench.tbe.with_jax", "run_jaxembed"),
+    "pallas": ("jaxembed.bench.tbe.with_jax", "run_pallas"),
+    "sharded": ("jaxembed.bench.tbe.with_jax", "run_sharded"),
     "fbgemm": ("benchmarks.with_fbgemm", "run_fbgemm"),
-    "plain-jax": ("benchmarks.with_jax", "run_plain_jax"),
+    "plain-jax": ("jaxembed.bench.tbe.with_jax", "run_plain_jax"),
 }
 
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from jaxembed.workloads.catalog import HEADLINE
+from jaxembed.bench.catalog import HEADLINE
 
 _TITLES = {"forward": "Lookup", "step": "Step from a given output gradient", "loss_step": "Step with a loss"}
 _OURS = {  # the contenders that are compared, and the headings of their columns

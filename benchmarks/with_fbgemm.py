@@ -9,8 +9,8 @@ import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
-from benchmarks.problem import EPS, LR, Problem
-from jaxembed.workloads.timing import Call, Kernel, measure
+from jaxembed.bench.tbe.problem import EPS, LR, Problem
+from jaxembed.bench.timing import Call, Kernel, measure
 
 _BLOCK = 2**20  # rows initialised at a time
 

@@ -13,7 +13,8 @@ from helpers import ROOT, run_python
 import jaxembed as je
 from benchmarks.sparse import command as sparse_command
 from jaxembed import cli
-from jaxembed.workloads import clicks, timing
+from jaxembed.bench import timing
+from jaxembed.workloads import clicks
 
 DEFAULT = "triton" if jax.default_backend() == "gpu" else "xla"
 

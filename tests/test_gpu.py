@@ -11,7 +11,7 @@ from helpers import apply, assert_close, assert_same_bits, explicit_step, run_py
 
 import jaxembed as je
 from jaxembed import implementations
-from jaxembed.workloads.timing import measure_jax
+from jaxembed.bench.timing import measure_jax
 
 pytestmark = pytest.mark.gpu
 

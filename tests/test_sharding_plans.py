@@ -13,7 +13,7 @@ from sharding_cases import FEATURES, SPECS, cpu_mesh, plan_for
 
 import jaxembed as je
 from benchmarks.traffic import Collective, collectives, compile_step
-from jaxembed.workloads.catalog import MLPERF_BAGS, MLPERF_ROWS
+from jaxembed.bench.catalog import MLPERF_BAGS, MLPERF_ROWS
 
 RULE, KEY = je.optim.rowwise_adagrad(0.1), jax.random.key(0)
 MLPERF = [je.TableSpec(f"t{at}", rows, 128) for at, rows in enumerate(MLPERF_ROWS)]

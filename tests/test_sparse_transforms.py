@@ -9,8 +9,8 @@ from jax import lax
 
 import jaxembed as je
 from jaxembed import ops
+from jaxembed.bench.timing import measure_jax
 from jaxembed.ops.jagged import layout
-from jaxembed.workloads.timing import measure_jax
 
 LENGTHS = np.array([[[2, 0], [1, 2]], [[0, 3], [3, 0]]], np.int32)
 IDS = np.array([[5, 0, 3, 1, 4, 99], [2, 2, 5, 0, 1, 3]], np.int32)

@@ -14,14 +14,14 @@ from typing import Any
 
 from benchmarks import report
 from benchmarks.command import add_contenders, add_output_options, new_results, process_for
-from benchmarks.jagged.problem import OPS, SHAPES, Problem, Timed
+from jaxembed.bench.jagged.problem import OPS, SHAPES, Problem, Timed
 
 CONTENDERS = {
-    "jaxembed": ("benchmarks.jagged.with_jax", "prepare_jaxembed"),
-    "pallas": ("benchmarks.jagged.with_jax", "prepare_pallas"),
+    "jaxembed": ("jaxembed.bench.jagged.with_jax", "prepare_jaxembed"),
+    "pallas": ("jaxembed.bench.jagged.with_jax", "prepare_pallas"),
     "fbgemm": ("benchmarks.jagged.with_fbgemm", "prepare_fbgemm"),
-    "xla": ("benchmarks.jagged.with_jax", "prepare_xla"),
-    "cudnn": ("benchmarks.jagged.with_jax", "prepare_cudnn"),
+    "xla": ("jaxembed.bench.jagged.with_jax", "prepare_xla"),
+    "cudnn": ("jaxembed.bench.jagged.with_jax", "prepare_cudnn"),
 }
 _MEASURES = {"forward": "forward", "both": "forward and backward"}
 _prepared: list[tuple[dict[str, str], Timed | str]] = []  # in each worker

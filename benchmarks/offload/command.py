@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks import report
 from benchmarks.command import add_contenders, add_output_options, run_contenders
 from benchmarks.offload.problem import Stream
-from jaxembed.workloads.catalog import HEADLINE
+from jaxembed.bench.catalog import HEADLINE
 
 CONTENDERS = {"jaxembed": "with_jax", "fbgemm": "with_fbgemm"}
 _ZIPF = HEADLINE["zipf"]

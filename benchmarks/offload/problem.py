@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.problem import Problem
-from jaxembed.workloads.catalog import Batch
+from jaxembed.bench.catalog import Batch
+from jaxembed.bench.tbe.problem import Problem
 
 ROUNDS, CALLS = 3, 8
 

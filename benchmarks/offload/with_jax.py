@@ -10,9 +10,9 @@ import numpy as np
 import optax
 
 import jaxembed as je
-from benchmarks import with_jax
 from benchmarks.offload.problem import CALLS, ROUNDS, Stream, wall_ms
-from benchmarks.problem import EPS, LR, PERIOD
+from jaxembed.bench.tbe import with_jax
+from jaxembed.bench.tbe.problem import EPS, LR, PERIOD
 
 
 def describe() -> dict[str, Any]:

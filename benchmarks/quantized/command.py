@@ -10,14 +10,14 @@ from typing import Any
 
 from benchmarks import report
 from benchmarks.command import add_contenders, add_output_options, run_contenders, shrink
-from benchmarks.quantized.problem import BITS, Served, Stream
-from jaxembed.workloads.catalog import HEADLINE
+from jaxembed.bench.catalog import HEADLINE
+from jaxembed.bench.quantize.problem import BITS, Served, Stream
 
 CONTENDERS = {
-    "jaxembed": ("benchmarks.quantized.with_jax", "run_jaxembed"),
-    "pallas": ("benchmarks.quantized.with_jax", "run_pallas"),
+    "jaxembed": ("jaxembed.bench.quantize.with_jax", "run_jaxembed"),
+    "pallas": ("jaxembed.bench.quantize.with_jax", "run_pallas"),
     "fbgemm": ("benchmarks.quantized.with_fbgemm", "run_fbgemm"),
-    "xla": ("benchmarks.quantized.with_jax", "run_xla"),
+    "xla": ("jaxembed.bench.quantize.with_jax", "run_xla"),
 }
 _TITLES = {"quantize": "Quantize", "dequantize": "Dequantize", "lookup": "Lookup into float16"}
 

@@ -8,9 +8,9 @@ from fbgemm_gpu import quantize_utils
 from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
 from fbgemm_gpu.split_embedding_configs import SparseType
 
-from benchmarks.problem import INPUT_SETS, initial_weights
-from benchmarks.quantized.problem import CALLS, Served, Stream
 from benchmarks.with_fbgemm import blocks, describe, measure_torch, on_gpu
+from jaxembed.bench.quantize.problem import CALLS, Served, Stream
+from jaxembed.bench.tbe.problem import INPUT_SETS, initial_weights
 
 __all__ = ["describe", "run_fbgemm"]
 ops = torch.ops.fbgemm

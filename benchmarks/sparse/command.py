@@ -10,10 +10,14 @@ from typing import Any
 
 from benchmarks import report
 from benchmarks.command import add_contenders, add_output_options, run_contenders, shrink
-from benchmarks.sparse.problem import OPS, Routed
-from jaxembed.workloads.catalog import HEADLINE
+from jaxembed.bench.catalog import HEADLINE
+from jaxembed.bench.sparse.problem import OPS, Routed
 
-CONTENDERS = {"jaxembed": "with_jax", "fbgemm": "with_fbgemm", "xla": "with_jax"}
+CONTENDERS = {
+    "jaxembed": "jaxembed.bench.sparse.with_jax",
+    "fbgemm": "benchmarks.sparse.with_fbgemm",
+    "xla": "jaxembed.bench.sparse.with_jax",
+}
 
 
 def main() -> None:
@@ -34,7 +38,7 @@ def main() -> None:
 
 
 def _run(contender: str, problems: dict[str, Routed]) -> dict[str, Any]:
-    module, timings = importlib.import_module(f"benchmarks.sparse.{CONTENDERS[contender]}"), {}
+    module, timings = importlib.import_module(CONTENDERS[contender]), {}
     for name, problem in problems.items():
         print(f"{contender}: {name}", file=sys.stderr, flush=True)
         timings[name] = getattr(module, f"run_{contender}")(problem)

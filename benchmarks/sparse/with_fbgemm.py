@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.problem import INPUT_SETS
-from benchmarks.sparse.problem import BUCKETS, CALLS, Routed
 from benchmarks.with_fbgemm import describe, measure_torch, on_gpu
+from jaxembed.bench.sparse.problem import BUCKETS, CALLS, Routed
+from jaxembed.bench.tbe.problem import INPUT_SETS
 
 __all__ = ["describe", "run_fbgemm"]
 ops = torch.ops.fbgemm

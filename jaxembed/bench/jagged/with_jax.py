@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxembed as je
-from benchmarks.jagged.problem import CALLS, CUT, Problem, Timed, place_in_pool, pool
-from benchmarks.problem import INPUT_SETS
-from benchmarks.with_jax import describe
 from jaxembed import ops
-from jaxembed.workloads.timing import measure_jax
+from jaxembed.bench.jagged.problem import CALLS, CUT, Problem, Timed, place_in_pool, pool
+from jaxembed.bench.tbe.problem import INPUT_SETS
+from jaxembed.bench.tbe.with_jax import describe
+from jaxembed.bench.timing import measure_jax
 
 __all__ = ["describe", "prepare_cudnn", "prepare_jaxembed", "prepare_pallas", "prepare_xla"]
 
@@ -142,8 +142,10 @@ def prepare_cudnn(problem: Problem) -> list[Timed | str]:
         return ["cuDNN attention needs a GPU and a 16-bit type"]
 
     def forward(lengths: jax.Array, inputs: list[jax.Array]) -> jax.Array:
-        options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "implementation": "cudnn"}
-        return jax.nn.dot_product_attention(*inputs, scale=1.0, is_causal=":" in problem.name, **options)
+        options: Any = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "scale": 1.0}
+        return jax.nn.dot_product_attention(
+            *inputs, is_causal=":" in problem.name, implementation="cudnn", **options
+        )
 
     def pad(offsets: jax.Array, x: jax.Array) -> jax.Array:
         return ops.jagged_to_padded_dense(je.Jagged(x, offsets), problem.shape.longest)[:, :, None]

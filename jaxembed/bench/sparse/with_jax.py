@@ -7,16 +7,17 @@ import jax
 import numpy as np
 
 import jaxembed as je
-from benchmarks.problem import INPUT_SETS
-from benchmarks.sparse.problem import BUCKETS, CALLS, Routed
-from benchmarks.with_jax import describe
-from jaxembed.workloads.timing import measure_jax
+from jaxembed.bench.sparse.problem import BUCKETS, CALLS, Routed
+from jaxembed.bench.tbe.problem import INPUT_SETS
+from jaxembed.bench.tbe.with_jax import describe
+from jaxembed.bench.timing import measure_jax
 
 __all__ = ["describe", "run_jaxembed", "run_xla"]
 
 
 def run_jaxembed(problem: Routed, implementation: str | None = None) -> dict[str, Any]:
-    sets, how = [problem.inputs(number) for number in range(INPUT_SETS)], {"implementation": implementation}
+    sets = [problem.inputs(number) for number in range(INPUT_SETS)]
+    how: dict[str, Any] = {"implementation": implementation}
     if problem.op != "regroup":
         capacity, longest = max(map(problem.size, sets)), max(len(ids) for *_, ids in sets)
         choice = {"permute": problem.order, "select": problem.samples, "bucketize": problem.block_sizes}[
@@ -38,10 +39,8 @@ def run_jaxembed(problem: Routed, implementation: str | None = None) -> dict[str
         keys, dims, groups = problem.regrouping
         return je.ops.regroup_keyed_tensor(list(map(je.KeyedArray, keys, pooled, dims)), groups)
 
-    function = jax.jit(
-        {"permute": permute, "bucketize": bucketize, "select": select, "regroup": regroup}[problem.op]
-    )
-    sets = jax.device_put(sets)
+    ops: dict[str, Any] = {"permute": permute, "bucketize": bucketize, "select": select, "regroup": regroup}
+    function, sets = jax.jit(ops[problem.op]), jax.device_put(sets)
     problem.check(jax.device_get(function(*sets[0])))
     return measure_jax(lambda number: function(*sets[number % INPUT_SETS]), CALLS)
 

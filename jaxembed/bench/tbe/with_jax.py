@@ -12,9 +12,9 @@ import numpy as np
 import optax
 
 import jaxembed as je
-from benchmarks.problem import EPS, LR, Problem
-from jaxembed.workloads.catalog import Workload
-from jaxembed.workloads.timing import measure_jax
+from jaxembed.bench.catalog import Workload
+from jaxembed.bench.tbe.problem import EPS, LR, Problem
+from jaxembed.bench.timing import measure_jax
 
 
 def describe() -> dict[str, Any]:
@@ -48,7 +48,7 @@ def run_jaxembed(
     """With a `placement`, the tables are sharded over a mesh of one device."""
     work = problem.workload
     specs, mesh = table_specs(work), jax.sharding.Mesh(jax.devices()[:1], ("data",))
-    plan = placement and je.plan_sharding(specs, mesh, placement=placement)
+    plan = je.plan_sharding(specs, mesh, placement=placement) if placement else None
     shapes = jax.eval_shape(
         lambda: je.Tables.create(specs, jax.random.key(0), dtype=work.dtype, sharding=plan)
     )
@@ -112,7 +112,7 @@ def filled(problem: Problem, shapes: Any) -> Any:
 
 def padded_inputs(problem: Problem) -> list[_Inputs]:
     """The batches, padded to the same shapes."""
-    capacity, bags = (max(len(batch[at]) for batch in problem.batches) for at in (0, 1))
+    capacity, bags = max(len(x.ids) for x in problem.batches), max(len(x.offsets) for x in problem.batches)
     return [
         _Inputs(
             je.Jagged(
@@ -165,7 +165,8 @@ def _run(
             if problem.workload.learns_weights:
                 problem.check_weight_gradient(np.asarray(result[1]))
             problem.check_update(read_rows)
-        return call, costs | {"scratch_mib": compiled.memory_analysis().temp_size_in_bytes / 2**20}
+        memory: Any = compiled.memory_analysis()
+        return call, costs | {"scratch_mib": memory.temp_size_in_bytes / 2**20}
 
     steps = {"step": gradient}
     if value_and_grad is not None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.problem import initial_weights
-from jaxembed.workloads.catalog import Workload
+from jaxembed.bench.catalog import Workload
+from jaxembed.bench.tbe.problem import initial_weights
 
 CALLS, BUCKETS = 30, 8
 OPS = ("permute", "bucketize", "select", "regroup")

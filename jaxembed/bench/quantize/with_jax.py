@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxembed as je
-from benchmarks.problem import INPUT_SETS, initial_weights
-from benchmarks.quantized.problem import BITS, CALLS, Served, Stream
-from benchmarks.with_jax import describe, filled, padded_inputs, table_specs
-from jaxembed.workloads.timing import measure_jax
+from jaxembed.bench.quantize.problem import BITS, CALLS, Served, Stream
+from jaxembed.bench.tbe.problem import INPUT_SETS, initial_weights
+from jaxembed.bench.tbe.with_jax import describe, filled, padded_inputs, table_specs
+from jaxembed.bench.timing import measure_jax
 
 __all__ = ["describe", "run_jaxembed", "run_pallas", "run_xla"]
 
@@ -30,7 +30,8 @@ def run_pallas(problem: Stream | Served) -> dict[str, Any]:
 
 
 def _stream(problem: Stream, implementation: str | None) -> dict[str, Any]:
-    pair, options = (je.ops.quantize_mx4, je.ops.dequantize_mx4), {}
+    pair: tuple[Any, Any] = je.ops.quantize_mx4, je.ops.dequantize_mx4
+    options = {}
     if problem.format in BITS:
         pair, options = (je.ops.quantize_rowwise, je.ops.dequantize_rowwise), {"bits": BITS[problem.format]}
     encode, decode = (jax.jit(functools.partial(f, **options, implementation=implementation)) for f in pair)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.problem import Problem, initial_weights
+from jaxembed.bench.tbe.problem import Problem, initial_weights
 
 CALLS = 30
 BITS = {"int8": 8, "int4": 4}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.problem import INPUT_SETS
+from jaxembed.bench.tbe.problem import INPUT_SETS
 
 CALLS = 12  # per round
 CUT = 64  # the length that truncation keeps

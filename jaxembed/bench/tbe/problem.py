@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxembed.workloads.catalog import Batch, Workload
+from jaxembed.bench.catalog import Batch, Workload
 
 LR, EPS = 0.01, 1e-8
 INPUT_SETS = 3

@@ -1,0 +1,1 @@
+"""The jagged ops, forward and with their gradients."""

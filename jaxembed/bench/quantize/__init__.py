@@ -1,0 +1,1 @@
+"""Quantization, and lookups in quantized tables."""

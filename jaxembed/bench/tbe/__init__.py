@@ -1,0 +1,1 @@
+"""Lookups and training steps on table-batched embeddings."""
