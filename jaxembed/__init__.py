@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxembed import ops, optim
+from jaxembed import ops, optim, workloads
 from jaxembed.hashing import hash_ids
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.keyed_array import KeyedArray
@@ -50,6 +50,7 @@ __all__ = [
     "optimizer",
     "plan_sharding",
     "value_and_grad",
+    "workloads",
 ]
 
 

@@ -1,0 +1,112 @@
+"""How often each row of a table is read, described without an array of the table's size."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxembed.workloads import checks
+
+_FINE = 1.002  # the growth of the blocks that ids are drawn from
+_CHUNK = 2**20  # ids drawn at once, which bounds the scratch memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Zipf:
+    """A distribution of ids, by their rank in popularity.
+
+    Rank `i` has probability `hitters[i]` if there is one. The other ranks share what is left, in proportion
+    to `(i + shift) ** -exponent`. If no ranks are left, the hitters are scaled to add up to 1. A fixed
+    permutation then scatters the ranks over the table.
+
+    Args:
+      exponent: 0 gives uniform ids. Click logs have about 1.
+      shift: flattens the curve over about this many ranks.
+      hitters: the probabilities of the most popular rows.
+      offset: added to each rank. Features of one table favour the same rows unless their offsets differ.
+
+    >>> Zipf(1.05, hitters=[0.2, 0.1])
+    Zipf(exponent=1.05, shift=1, hitters=(0.2, 0.1), offset=0)
+    """
+
+    exponent: float
+    shift: float = 1
+    hitters: Sequence[float] = ()
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            exponent=check_exponent("exponent", self.exponent),
+            shift=check_shift("shift", self.shift),
+            hitters=check_hitters("hitters", self.hitters),
+            offset=checks.count("offset", self.offset, 0, checks.MAX_TABLE_ROWS),
+        )
+
+
+check_exponent = functools.partial(checks.number, most=100)
+check_shift = functools.partial(checks.number, least=1e-9, most=10**12)
+
+
+def check_hitters(name: str, values: Sequence[float]) -> tuple[float, ...]:
+    hitters = checks.each(name, values, functools.partial(checks.number, most=1))
+    if (total := math.fsum(hitters)) > 1 + 1e-4:  # FBGEMM keeps them as float32
+        raise ValueError(
+            f"`{name}` adds up to {total:.6g}; they are probabilities, so keep the sum within 1."
+        )
+    return hitters
+
+
+UNIFORM = Zipf(0)
+
+
+def block_edges(first: int, stop: int, growth: float) -> np.ndarray:
+    """Cuts ranks into blocks that widen geometrically, so that those of a block are about as popular."""
+    steps = growth ** np.arange(math.log(stop - first + 1, growth) + 2)
+    return np.unique(np.minimum(first - 1 + np.floor(steps), stop))
+
+
+def block_shares(edges: np.ndarray, exponent: np.ndarray | float, shift: np.ndarray | float) -> np.ndarray:
+    """The share of each block in a power law. The parameters broadcast against the last axis."""
+    middles = (edges[:-1] + edges[1:] - 1) / 2
+    masses = np.diff(edges) * ((middles + shift) / (middles[0] + shift)) ** -exponent
+    return masses / masses.sum(-1, keepdims=True)
+
+
+def draw_ranks(rng: np.random.Generator, ids: Zipf, rows: int, size: int) -> np.ndarray:
+    """Independent ranks, before the offset."""
+    if not ids.exponent and not ids.hitters:
+        return rng.integers(rows, size=size)
+    cumulative, edges = _quantiles(ids, rows)
+    return np.minimum(np.interp(rng.random(size), cumulative, edges).astype(np.int64), rows - 1)
+
+
+def draw(rng: np.random.Generator, ids: Zipf, rows: int, out: np.ndarray) -> None:
+    """Fills `out` with independent ids."""
+    stride = _stride(rows)
+    for start in range(0, len(out), _CHUNK):
+        part = out[start : start + _CHUNK]
+        part[:] = (draw_ranks(rng, ids, rows, len(part)) + ids.offset % rows) * stride % rows
+
+
+@functools.lru_cache(maxsize=256)
+def _quantiles(ids: Zipf, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The probability of all ranks below each edge, and the edges."""
+    shares = np.array(ids.hitters[:rows], float)
+    edges = np.arange(len(shares) + 1.0)
+    if len(shares) < rows:
+        tail = block_edges(len(shares), rows, _FINE)
+        left = max(1 - shares.sum(), 0)
+        shares = np.concatenate([shares, left * block_shares(tail, ids.exponent, ids.shift)])
+        edges = np.concatenate([edges, tail[1:]])
+    cumulative = np.pad(np.cumsum(shares if shares.any() else shares + 1), (1, 0))
+    return cumulative / cumulative[-1], edges
+
+
+def _stride(rows: int) -> int:
+    """A step that visits every row. Near the golden section, it keeps any run of ranks evenly spread."""
+    stride = round(rows * (math.sqrt(5) - 1) / 2)
+    while math.gcd(stride, rows) > 1:
+        stride += 1
+    return stride
