@@ -72,9 +72,18 @@ class PackedRows:
         return self.codes.shape[0], self.dim
 
     @property
+    def words(self) -> int:
+        """Of a row's codes."""
+        return -(-self.dim * CODE_BITS[self.format] // 32)
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * (self.words + (self.format != "fp8"))
+
+    @property
     def is_whole(self) -> bool:
         """Whether the arrays are those that the format and the dim call for."""
-        rows, words = self.shape[0], -(-self.dim * CODE_BITS[self.format] // 32)
+        rows, words = self.shape[0], self.words
         shapes = [(rows, words)] if self.format == "fp8" else [(rows, words), (rows,)]
         return [(x.shape, x.dtype) for x in jax.tree.leaves(self)] == [(x, "uint32") for x in shapes]
 

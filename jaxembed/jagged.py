@@ -11,9 +11,8 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 
 from jaxembed import packing
+from jaxembed.display import batches, markup
 from jaxembed.packing import Capacity
-
-_SHOWN = 6  # rows, and values of a row, in a repr
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -126,10 +125,13 @@ class Jagged:
         return [values[start:stop].tolist() for start, stop in itertools.pairwise(offsets)]
 
     def __repr__(self) -> str:
-        if not _is_readable(self):
-            return f"Jagged(values={self.values!r}, offsets={self.offsets!r})"
-        rows = _show(np.asarray(self.values), np.asarray(self.offsets))
-        return f"Jagged({rows}, dtype={self.values.dtype}, capacity={self.capacity})"
+        return batches.jagged_text(self)
+
+    def _repr_html_(self) -> str:
+        return batches.jagged_html(self)
+
+    def __treescope_repr__(self, path: str | None, _: Any) -> Any:
+        return markup.tree_node(self, batches.fields(self), path)
 
     def tree_flatten_with_keys(self) -> tuple[Any, None]:
         return ((GetAttrKey("values"), self.values), (GetAttrKey("offsets"), self.offsets)), None
@@ -292,17 +294,13 @@ class KeyedJagged:
         return keyed_jagged_index_select_dim1(self, indices, None, capacity, implementation=implementation)
 
     def __repr__(self) -> str:
-        if not _is_readable(self):
-            return f"KeyedJagged(keys={self.keys}, values={self.values!r}, offsets={self.offsets!r})"
-        values, offsets, batch = np.asarray(self.values), np.asarray(self.offsets), self.batch_size
-        lines = [
-            f"  {key!r}: {_show(values, offsets[k * batch : (k + 1) * batch + 1])},"
-            for k, key in enumerate(self.keys[: 3 * _SHOWN])
-        ]
-        if len(lines) < len(self.keys):
-            lines.append(f"  ... {len(self.keys) - len(lines)} more keys")
-        summary = f"}}, batch_size={batch}, dtype={self.values.dtype}, capacity={self.capacity})"
-        return "\n".join(["KeyedJagged({", *lines, summary])
+        return batches.keyed_jagged_text(self)
+
+    def _repr_html_(self) -> str:
+        return batches.keyed_jagged_html(self)
+
+    def __treescope_repr__(self, path: str | None, _: Any) -> Any:
+        return markup.tree_node(self, batches.fields(self), path)
 
     def tree_flatten_with_keys(self) -> tuple[Any, tuple[str, ...]]:
         return ((GetAttrKey("values"), self.values), (GetAttrKey("offsets"), self.offsets)), self.keys
@@ -358,25 +356,3 @@ def concatenate(parts: Sequence[Jagged], capacity: Capacity) -> tuple[jax.Array,
     lost = jnp.stack([part.offsets[-1] > part.capacity for part in parts]).any()
     offsets = offsets.at[-1].max(jnp.where(lost, size + 1, 0)).astype(jnp.int32)
     return _take(jnp.concatenate([part.values for part in parts]), source), offsets
-
-
-def _is_readable(x: Jagged | KeyedJagged) -> bool:
-    arrays = (x.values, x.offsets)
-    return (
-        all(isinstance(array, jax.Array | np.ndarray) for array in arrays)
-        and not packing.is_traced(*arrays)
-        and x.offsets.ndim == 1
-    )
-
-
-def _show(values: np.ndarray, offsets: np.ndarray) -> str:
-    def listing(shown: list[str], total: int) -> str:
-        return "[" + ", ".join(shown + [f"... {total - len(shown)} more"] * (total > len(shown))) + "]"
-
-    def row(items: np.ndarray) -> str:
-        if items.ndim > 1:
-            return f"<{' x '.join(map(str, items.shape))}>"
-        shown = [f"{v:.4g}" if isinstance(v, float) else str(v) for v in items[:_SHOWN].tolist()]
-        return listing(shown, len(items))
-
-    return listing([row(values[a:b]) for a, b in itertools.pairwise(offsets[: _SHOWN + 1])], len(offsets) - 1)

@@ -10,10 +10,11 @@ from jax import lax
 from jax.tree_util import GetAttrKey
 
 from jaxembed import packing
+from jaxembed.display import batches, markup
 
 
 @jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True, eq=False, init=False)
+@dataclasses.dataclass(frozen=True, eq=False, init=False, repr=False)
 class KeyedArray:
     """An array whose last axis has a block of columns for each key, such as pooled features side by side.
 
@@ -58,6 +59,15 @@ class KeyedArray:
     def to_dict(self) -> dict[str, jax.Array]:
         """Every key's columns. Its gradient is one concatenation, so prefer it to indexing by many keys."""
         return dict(zip(self.keys, lax.split(self.values, self.dims, self.values.ndim - 1), strict=True))
+
+    def __repr__(self) -> str:
+        return batches.outline(self)
+
+    def _repr_html_(self) -> str:
+        return batches.keyed_array_html(self)
+
+    def __treescope_repr__(self, path: str | None, _: Any) -> Any:
+        return markup.tree_node(self, batches.fields(self), path)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         return ((GetAttrKey("values"), self.values),), (self.keys, self.dims)

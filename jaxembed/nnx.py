@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxembed import optim
+from jaxembed.display import arrays, markup
 from jaxembed.tables import autodiff
 from jaxembed.tables.gradient import for_stack
 from jaxembed.tables.initializers import Initializer, scaled_normal
@@ -18,7 +19,7 @@ from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.request import Ids
 from jaxembed.tables.sharding.plan import ShardingPlan
-from jaxembed.tables.specs import FeatureSpec, TableSpec
+from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge
 from jaxembed.tables.storage import HoldsStack, Tables
 
 __all__ = ["EmbeddingBags", "TableParam", "reset_rows", "restore", "value_and_grad"]
@@ -26,6 +27,11 @@ __all__ = ["EmbeddingBags", "TableParam", "reset_rows", "restore", "value_and_gr
 
 class TableParam(nnx.Param, HoldsStack):
     """The parameter type of tables, for NNX filters. It holds all tables of one dim and dtype."""
+
+    def __treescope_repr__(self, path: str | None, _: Any) -> Any:
+        layout, stack = self.get_metadata("layout"), self.get_metadata("stack")
+        names = abridge(table.name for table in layout.members[stack])
+        return markup.tree_node(self, {"value": arrays.type_of(self.get_value()), "tables": names}, path)
 
 
 class _Quantized(nnx.Variable):
@@ -91,9 +97,12 @@ class EmbeddingBags(nnx.Module):
         for variable, value in zip(self.stacks, values, strict=True):
             variable.set_value(value)
 
+    def _repr_html_(self) -> str:
+        return self.tables._repr_html_()
+
 
 def value_and_grad(
-    fun: Callable[..., Any], has_aux: bool = False, *, wrt: Any = nnx.Param
+    fun: Callable[..., Any], *, has_aux: bool = False, wrt: Any = nnx.Param
 ) -> Callable[..., Any]:
     """Like `nnx.value_and_grad`, but tables get sparse gradients.
 

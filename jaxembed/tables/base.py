@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.display import arrays, markup, text
+from jaxembed.display import tables as views
 from jaxembed.formats import PackedRows
 from jaxembed.keyed_array import KeyedArray
 from jaxembed.packing import FLOATS, as_array, as_keys, find_keys
 from jaxembed.tables.rows import checked_ids
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
-
-_SHOWN = 20  # tables in a repr
 
 
 class TableSet:
@@ -24,10 +24,12 @@ class TableSet:
 
     @property
     def specs(self) -> tuple[TableSpec, ...]:
+        """The tables, in order."""
         return self.layout.tables
 
     @property
     def features(self) -> tuple[FeatureSpec, ...]:
+        """The inputs, in the order of the pooled output."""
         return self.layout.features
 
     @property
@@ -53,22 +55,38 @@ class TableSet:
         ids, values = checked_rows(self.layout.position("table", table)[0], ids, rows)
         return ids, jnp.asarray(values)
 
-    def _describe(self, table: TableSpec) -> str:
-        """A table's type, for the repr."""
+    def _entry(self, table: TableSpec) -> views.Entry:
+        """What is shown of a table."""
         raise NotImplementedError
 
+    def _whereabouts(self) -> str | None:
+        """Where the tables lie, if not on one device."""
+        return None
+
+    def _entries(self) -> list[views.Entry]:
+        """Empty if `jax.tree.map` has put other things in the place of the stacks."""
+        if all(isinstance(stack, PackedRows) or arrays.is_shaped(stack) for stack in self.stacks):
+            return [self._entry(table) for table in self.specs]
+        return []
+
+    def _outline(self) -> str:
+        return f"({text.listing([arrays.type_of(x) for x in self.stacks[:4]], len(self.stacks))})"
+
     def __repr__(self) -> str:
-        if not all(isinstance(stack, PackedRows) or hasattr(stack, "dtype") for stack in self.stacks):
-            return f"{type(self).__name__}({self.stacks!r})"
-        lines = [f"{type(self).__name__}("]
-        for table in self.specs[:_SHOWN]:
-            readers = [f"{f.name!r} ({f.pooling})" for f in self.features if f.table == table.name]
-            lines.append(
-                f"  {table.name!r}: {self._describe(table)}, read by {', '.join(readers) or 'no feature'}"
-            )
-        if len(self.specs) > _SHOWN:
-            lines.append(f"  ... {len(self.specs) - _SHOWN} more tables")
-        return "\n".join([*lines, ")"])
+        if entries := self._entries():
+            return views.as_text(type(self).__name__, entries, self.features)
+        return f"{type(self).__name__}({self._outline()})"
+
+    def _repr_html_(self) -> str:
+        if entries := self._entries():
+            facts = [self._whereabouts(), arrays.absence(*jax.tree.leaves(self))]
+            return views.as_html(type(self).__name__, entries, self.features, facts)
+        return markup.card(type(self).__name__, [self._outline()])
+
+    def __treescope_repr__(self, path: str | None, _: Any) -> Any:
+        entries = self._entries()
+        fields = views.fields(entries, self.features) if entries else {"stacks": self._outline()}
+        return markup.tree_node(self, fields, path)
 
 
 def as_table(argument: str, data: Any) -> Any:

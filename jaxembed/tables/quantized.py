@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
-from jaxembed.formats import format_of
+from jaxembed.display.tables import Entry
+from jaxembed.formats import PackedRows, format_of
 from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet
@@ -110,10 +111,15 @@ class QuantizedTables(TableSet):
             table.name: self.remapping[starts[table.name] :][: table.rows].copy() for table in self.pruned
         }
 
-    def _describe(self, table: TableSpec) -> str:
-        stored, stack, _ = self.stored.positions[table.name]
-        pruned = f" pruned to {stored.rows} rows" if table in self.pruned else ""
-        return f"{format_of(self.stacks[stack])}[{table.rows}, {table.dim}]{pruned}"
+    def _entry(self, table: TableSpec) -> Entry:
+        stored, at, _ = self.stored.positions[table.name]
+        stack, remark = self.stacks[at], ""
+        size = stored.rows * (
+            stack.row_bytes if isinstance(stack, PackedRows) else table.dim * stack.dtype.itemsize
+        )
+        if table in self.pruned:
+            size, remark = size + 4 * table.rows, f"pruned to {stored.rows:,} rows"
+        return Entry(table.name, table.rows, table.dim, format_of(stack), size, remark)
 
 
 def first_rows(tables: Iterable[TableSpec]) -> dict[str, int]:

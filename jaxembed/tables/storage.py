@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.display import text
+from jaxembed.display.tables import Entry
 from jaxembed.packing import check_key, float_dtype, is_traced
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet, as_table
-from jaxembed.tables.cached import COPY_THEM, offloaded, refuse_offloaded
+from jaxembed.tables.cached import COPY_THEM, CachedLayout, offloaded, refuse_offloaded
 from jaxembed.tables.initializers import Initializer, fill, initial_rows, scaled_normal, table_keys
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.rows import by_table, write_rows
@@ -151,12 +153,27 @@ class Tables(TableSet):
         refuse_offloaded(self.layout, self.layout.positions, COPY_THEM)
         return QuantizedTables(*converting.from_tables(self, formats, keep, implementation))
 
-    def _describe(self, table: TableSpec) -> str:
+    def _entry(self, table: TableSpec) -> Entry:
         stack = self.layout.positions[table.name][1]
+        dtype, rows, remark = self.stacks[stack].dtype, table.rows, ""
         if whole := offloaded(self.layout, table.name):
-            return f"{self.stacks[stack].dtype}[{whole.rows}, {table.dim}] with {table.rows} slots"
-        placed = f" placed as {spread.kind!r}" if (spread := self.layout.spreads[stack]) else ""
-        return f"{self.stacks[stack].dtype}[{table.rows}, {table.dim}]{placed}"
+            rows, remark = whole.rows, f"with {table.rows:,} slots"
+        elif spread := self.layout.spreads[stack]:
+            remark = f"placed as {spread.kind!r}"
+        return Entry(table.name, rows, table.dim, str(dtype), table.rows * table.dim * dtype.itemsize, remark)
+
+    def _whereabouts(self) -> str | None:
+        layout = self.layout
+        if isinstance(layout, ShardedLayout):
+            pairs = zip(layout.local_shapes, self.stacks, strict=True)
+            each = sum(rows * dim * stack.dtype.itemsize for (rows, dim), stack in pairs)
+            return f"{text.size(each)} on each device, in a mesh of {layout.plan.mesh.size}"
+        if isinstance(layout, CachedLayout):
+            rows = sum(table.rows for table in layout.offloaded)
+            return (
+                f"a cache of {text.counted(rows, 'row')} {'on disk' if layout.on_disk else 'in host memory'}"
+            )
+        return None
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
