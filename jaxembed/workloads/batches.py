@@ -1,6 +1,7 @@
 """A batch as a lookup takes it, and as it is kept on the host without padding."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,10 @@ import numpy as np
 
 from jaxembed import packing
 from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.ops.inputs import checked_batch_sizes
+from jaxembed.tables.cached import SlotIds
+from jaxembed.tables.request import flat_weights
+from jaxembed.tables.specs import abridge
 
 
 class Batch(NamedTuple):
@@ -52,3 +57,62 @@ class HostBatch(NamedTuple):
             None if self.weights is None else jnp.asarray(packing.join([self.weights], capacity)),
             None if self.batch_sizes is None else jnp.asarray(self.batch_sizes.astype(np.int32)),
         )
+
+
+def check_readable(ids: Any, weights: Any, batch_sizes: Any) -> None:
+    """The checks of a live batch that do not wait for the device."""
+    if not isinstance(ids, Jagged | KeyedJagged):
+        cure = "write record(*batch)" if isinstance(ids, Batch) else "pack it with KeyedJagged.from_dict"
+        raise TypeError(f"`ids` must be a Jagged or a KeyedJagged, but got {type(ids).__name__}; {cure}.")
+    if isinstance(ids, SlotIds):
+        raise TypeError("`ids` holds a cache's slots. Record the batch before TableCache.load, not after it.")
+    if packing.is_traced(*jax.tree.leaves((ids, weights, batch_sizes))):
+        raise TypeError(
+            "The batch is traced, or lies partly on other hosts, so it cannot be read. Record it in the "
+            "input pipeline: outside jit, and before it is split over devices."
+        )
+    packing.check_index_vector("ids.values", ids.values)
+    packing.check_index_vector("ids.offsets", ids.offsets)
+    if isinstance(ids, KeyedJagged) and batch_sizes is not None:
+        raise TypeError(
+            "`ids` is a KeyedJagged, whose keys all have one batch size. Leave out `batch_sizes`, or pass a "
+            "Jagged of every feature's bags in turn."
+        )
+
+
+def to_host(keys: Sequence[str], ids: Any, weights: Any = None, batch_sizes: Any = None) -> HostBatch:
+    """The bags of these features in this order, matched to them as a lookup does."""
+    check_readable(ids, weights, batch_sizes)
+    offsets = np.asarray(ids.offsets)
+    packing.check_offsets(offsets, ids.capacity)
+    if isinstance(ids, KeyedJagged):
+        if missing := sorted(set(keys) - set(ids.keys)):
+            raise ValueError(
+                f"`ids` has no key for the features {abridge(missing)}; its keys are {abridge(ids.keys)}. "
+                "Add them, or name fewer in `features`."
+            )
+        spans = [(at * ids.batch_size, (at + 1) * ids.batch_size) for at in packing.find_keys(keys, ids.keys)]
+    else:
+        bags, batch_sizes = used_bags(len(offsets) - 1, len(keys), batch_sizes)
+        spans = [(0, bags)]
+
+    def kept(values: Any) -> np.ndarray:
+        values = np.asarray(values)
+        return np.concatenate([values[offsets[start] : offsets[stop]] for start, stop in spans])
+
+    lengths = np.concatenate([np.diff(offsets[start : stop + 1]) for start, stop in spans])
+    weights = None if weights is None else kept(flat_weights(weights, ids))
+    return HostBatch(tuple(keys), kept(ids.values), lengths, weights, batch_sizes)
+
+
+def used_bags(bags: int, features: int, batch_sizes: Any) -> tuple[int, np.ndarray | None]:
+    """How many bags are not padding, and the checked batch sizes."""
+    if batch_sizes is not None:
+        batch_sizes = checked_batch_sizes(batch_sizes, features, bags).astype(np.int32)
+        return int(batch_sizes.sum()), batch_sizes
+    if bags % features:
+        raise ValueError(
+            f"There are {bags} bags, which is not a multiple of the {features} features. Give every "
+            "feature's bags in turn, and `batch_sizes` if their numbers differ."
+        )
+    return bags, None

@@ -1,0 +1,169 @@
+"""The config that describes given batches."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxembed import packing
+from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.tables.specs import FeatureSpec, TableSpec
+from jaxembed.workloads import estimates
+from jaxembed.workloads.batches import Batch, HostBatch, to_host
+from jaxembed.workloads.config import Config, checked_specs, tables_read
+from jaxembed.workloads.estimates import Profile, Tally
+from jaxembed.workloads.popularity import Zipf
+
+_MAX_POOLED = 2**20  # ids of a feature, after which further batches add little to knowing its hitters
+
+
+def fit(
+    batches: Iterable[Batch | KeyedJagged | Jagged],
+    specs: Iterable[TableSpec],
+    features: Iterable[FeatureSpec] | None = None,
+) -> Config:
+    """The config whose batches are like these in their sizes, their distinct rows, and their reuse.
+
+    It holds statistics, and no id. Ids outside their table count in bag sizes, but not in the distribution.
+
+    Args:
+      batches: consecutive batches, or just their ids, which are matched to features as in a lookup. They are
+        read one at a time. If their number of samples differs, the config has the largest.
+      specs: the tables, as for `Tables.create`.
+      features: as for `Tables.create`. By default, one for each table.
+
+    >>> ids = KeyedJagged.from_dict({"item": [[1, 2, 3], [4, 5]]})
+    >>> config = fit([ids], [TableSpec("item", 5000, 16)])
+    >>> config.batch_size, config.bag_size
+    ((2,), (2.5,))
+    """
+    if isinstance(batches, Batch | Jagged | KeyedJagged) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"`batches` must be a list of batches, but is a {type(batches).__name__}; pass [batch]."
+        )
+    survey = Survey(*checked_specs(specs, features))
+    for batch in batches:
+        survey.add(to_host(survey.keys, *(batch if isinstance(batch, Batch) else [batch])))
+    if not survey.batches:
+        raise ValueError("`batches` is empty; pass at least one. An iterator that was used before is spent.")
+    return survey.config()
+
+
+class Survey:
+    """What a config needs to know of some batches, gathered without keeping them."""
+
+    def __init__(self, specs: Sequence[TableSpec], features: Sequence[FeatureSpec]) -> None:
+        self._specs, self._features = specs, features
+        self._seen = [_Feature(table.rows) for table in tables_read(specs, features)]
+        self._sizes: list[np.ndarray] = []
+        self._ranks: int | None = None
+        self._weighted = False
+        self.keys = tuple(feature.name for feature in features)
+
+    @property
+    def batches(self) -> int:
+        return len(self._sizes)
+
+    def add(self, batch: HostBatch) -> None:
+        sizes = batch.batch_sizes
+        ranks = None if sizes is None else sizes.shape[1]
+        if self._sizes and ranks != self._ranks:
+            raise ValueError(
+                f"`batch_sizes` has {ranks or 'no'} ranks, but had {self._ranks or 'none'} in the batch "
+                "before. Give every batch the same number, with a size of 0 for an idle rank."
+            )
+        if sizes is None:
+            sizes = np.full((len(self.keys), 1), len(batch.lengths) // len(self.keys))
+        edges = np.cumsum(sizes.sum(1))[:-1]
+        ids = np.split(batch.ids, packing.offsets_of(batch.lengths)[edges])
+        for feature, *parts in zip(self._seen, ids, np.split(batch.lengths, edges), strict=True):
+            feature.add(*parts)
+        self._sizes.append(sizes)
+        self._ranks, self._weighted = ranks, self._weighted or batch.weights is not None
+
+    def config(self) -> Config:
+        sizes = np.stack(self._sizes, 1)  # [features, batches, ranks]
+        totals = sizes.sum(2)
+        varies = (np.ptp(totals, 1) > 0) | (np.ptp(sizes, (1, 2)) > 1)
+        spreads = [x.std(ddof=1) if varied else 0 for x, varied in zip(sizes, varies, strict=True)]
+        return Config(
+            self._specs,
+            self._features,
+            batch_size=np.round(totals.mean(1), 3).tolist() if self._ranks else totals.max(),
+            bag_size=[_brief(feature.bag_size) for feature in self._seen],
+            bag_spread=[_brief(feature.bag_spread) for feature in self._seen],
+            ids=self._laws(),
+            reuse=[feature.reuse.share for feature in self._seen],
+            weighted=self._weighted,
+            ranks=self._ranks,
+            batch_spread=[_brief(spread) for spread in spreads] if self._ranks else 0,
+        )
+
+    def statistics(self) -> dict[str, dict[str, float]]:
+        """For each feature, its means over the batches."""
+        return {
+            key: {name: total / self.batches for name, total in feature.totals.items()}
+            for key, feature in zip(self.keys, self._seen, strict=True)
+        }
+
+    def _laws(self) -> list[Zipf]:
+        laws = [feature.law() for feature in self._seen]
+        readers = collections.defaultdict(list)
+        for at, feature in enumerate(self._features):
+            readers[feature.table].append(at)
+        for group in (group for group in readers.values() if len(group) > 1):
+            first = [self._seen[at].first for at in group]
+            offsets = estimates.offsets(self._seen[group[0]].rows, [laws[at] for at in group], first)
+            for at, offset in zip(group, offsets, strict=True):
+                laws[at] = dataclasses.replace(laws[at], offset=offset)
+        return laws
+
+
+class _Feature:
+    def __init__(self, rows: int) -> None:
+        self.rows, self.reuse = rows, estimates.Reuse()
+        self.totals = dict.fromkeys(("bags", "ids", "distinct_rows", "bad_ids"), 0)
+        self.first = self._last = self._pooled = Tally.of(np.zeros(0, np.int64))
+        self._lengths: collections.Counter[int] = collections.Counter()
+        self._profiles: list[Profile] = []
+        self._pooled_sizes: list[int] = []
+
+    def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        good = ids.astype(np.int64)
+        good = good[(good >= 0) & (good < self.rows)]
+        tally = Tally.of(good)
+        counts = len(lengths), len(ids), len(tally.ids), len(ids) - len(good)
+        for name, count in zip(self.totals, counts, strict=True):
+            self.totals[name] += count
+        self._lengths.update(dict(zip(*(x.tolist() for x in Tally.of(lengths)), strict=True)))
+        self._profiles.append(Profile.of(tally))
+        self.reuse.add(self._last, tally)
+        self.first, self._last = self.first if len(self.first.ids) else tally, tally
+        if sum(self._pooled_sizes) < _MAX_POOLED:
+            rows, old, new = self._pooled.beside(tally)
+            self._pooled = Tally(rows, old + new)
+            self._pooled_sizes.append(len(good))
+
+    @property
+    def bag_size(self) -> float:
+        return self.totals["ids"] / max(self.totals["bags"], 1)
+
+    @property
+    def bag_spread(self) -> float:
+        """0 for sizes that are only the mean, rounded up or down."""
+        lengths = np.array(list(self._lengths))
+        if not len(lengths) or np.ptp(lengths) <= 1:
+            return 0
+        return np.sqrt(np.average((lengths - self.bag_size) ** 2, weights=list(self._lengths.values())))
+
+    def law(self) -> Zipf:
+        sizes = np.array(self._pooled_sizes)
+        copies = np.minimum(self.reuse.share * sizes[1:], sizes[:-1]).sum()
+        return estimates.distribution(self.rows, self._profiles, self._pooled, sizes.sum() - copies)
+
+
+def _brief(value: Any) -> float:
+    """Without digits that would only clutter a file."""
+    return float(f"{value:.6g}")
