@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import math
 import os
+from typing import Any
 
 import jax
 
@@ -44,8 +45,12 @@ def choose(platform: str) -> str:
 
 
 def default_platform() -> str:
-    """The platform of JAX's default device, by the name that lowering uses."""
-    client = jax.devices()[0].client
+    return platform_of(jax.devices()[0])
+
+
+def platform_of(device: Any) -> str:
+    """By the name that lowering uses."""
+    client = device.client
     return "cuda" if "cuda" in client.platform_version.lower() else client.platform
 
 

@@ -14,6 +14,7 @@ import optax
 from jagged_cases import CASES, Sizes, call, draw, value_and_gradients
 
 import jaxembed as je
+from jaxembed.triton import host_rows
 
 
 def train_step(dim, dtype, rule, pooling, ids_per_bag, weighted=False, lookup=je.lookup, bags=2**17):
@@ -112,6 +113,8 @@ def lower_others():
     lower_jagged("times dense", "float32")
     lower_quantized()
     lower_sparse()
+    for row_bytes in (512, 6):
+        assert host_rows.compile_for(90, row_bytes, row_bytes == 6).asm["cubin"]
 
 
 if __name__ == "__main__":

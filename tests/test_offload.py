@@ -46,10 +46,11 @@ def ids_of(*rows):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("place", ["memory", "pinned", "disk"])
 @pytest.mark.parametrize("policy", ["lru", "lfu"])
-def test_a_tenth_in_the_cache_trains_as_resident_tables_do(policy, on_disk, overlap, tmp_path):
-    with make_cache(policy=policy, directory=tmp_path / "store" if on_disk else None) as cache:
+def test_a_tenth_in_the_cache_trains_as_resident_tables_do(policy, place, overlap, tmp_path):
+    folder = tmp_path / "store" if place == "disk" else None
+    with make_cache(policy=policy, directory=folder, pin_memory=place == "pinned") as cache:
         run, losses = train(start(cache), STEPS, cache, overlap=overlap)
         assert_equal_runs((as_resident(cache, run, tmp_path / "saved"), losses), resident_run())
         assert_equal_runs(cache.to_arrays(run), resident_run()[0]["params"]["tables"].to_arrays())
@@ -86,13 +87,67 @@ def test_the_kernels_train_through_a_cache(implementation):
 def test_a_row_that_returns_at_once_waits_for_its_slow_write(monkeypatch, tmp_path):
     write = store.StoredTable.write
     monkeypatch.setattr(store.StoredTable, "write", lambda *args: (time.sleep(0.01), write(*args)))
-    cache = make_cache(policy="lfu")
+    cache = make_cache(policy="lfu", pin_memory=False)
     run, losses = train(start(cache), STEPS, cache)
     assert_equal_runs((as_resident(cache, run, tmp_path), losses), resident_run())
 
 
+@pytest.mark.parametrize("delay", [0, 0.02])
+def test_a_pinned_row_that_returns_at_once_is_read_after_its_write(delay, monkeypatch):
+    """Rows 0 to 3 and 4 to 7 evict each other in every batch."""
+    pinned = pytest.importorskip("jaxembed.offload.pinned")
+    send_back = pinned.PinnedMover._send_back
+    monkeypatch.setattr(pinned.PinnedMover, "_send_back", lambda *args: (time.sleep(delay), send_back(*args)))
+    cache = one_table(8, fraction=0.5, rule=je.optim.sgd(1.0), init=nn.initializers.zeros, pin_memory=True)
+    tables = cache.create_tables()
+    for ids in cache.prefetch(ids_of(*range(at % 2 * 4, at % 2 * 4 + 4)) for at in range(7)):
+        tables = jax.tree.map(lambda x: x + 1, cache.load(tables, ids)[0])
+    assert cache.to_arrays(tables)["t"][:, 0].tolist() == [4] * 4 + [3] * 4
+
+
+@pytest.mark.thinned(2)
+@pytest.mark.parametrize(
+    ("dim", "dtype"), [(3, "bfloat16"), (128, "float32"), (300, "float32"), (1, "float16")]
+)
+def test_pinned_batches_that_grow_shrink_and_are_assigned_to(dim, dtype, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("jaxembed.offload.pinned"), "_FILL_BYTES", 1000 * dim)
+    specs, rng = [je.TableSpec("t", 3001, dim), je.TableSpec("u", 7, dim)], np.random.default_rng(0)
+    cache = je.TableCache(specs, KEY, dtype=dtype, rule=je.optim.sgd(1.0), fraction=0.5, pin_memory=True)
+    tables, expected = cache.create_tables(), je.Tables.create(specs, KEY, dtype=dtype).to_arrays()
+    expected = {name: np.array(x) for name, x in expected.items()}
+    drawn = [rng.choice(3001, size, replace=False) for size in (9, 1400, 0, 1400, 9, 1400)]
+    batches = (je.KeyedJagged.from_dict({"t": [x], "u": [[6]]}, 1401) for x in drawn)
+    for number, ids in enumerate(cache.prefetch(batches)):
+        cache.assign(tables, "t", [3000 - number], np.ones((1, dim)))
+        expected["t"][3000 - number] = 1
+        tables, slots = cache.load(tables, ids)
+        read = je.lookup_sequence(tables, slots).values[: len(drawn[number])]
+        assert_close(read, expected["t"][drawn[number]].astype(np.float32))
+    assert cache.stats().evictions > 1000
+    assert_close(cache.to_arrays(tables), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("policy", ["lru", "lfu"])
+def test_no_write_is_lost_while_large_transfers_and_steps_overlap(policy):
+    rows, count, rule = 2_000_000, 300_000, je.optim.sgd(1.0)
+    specs, tx = [je.TableSpec("t", rows, 64)], je.fused(rule)
+    cache = je.TableCache(specs, KEY, rule=rule, fraction=0.2, policy=policy, init=nn.initializers.zeros)
+    assert type(cache._mover).__name__ == "PinnedMover"
+    tables, drawn = cache.create_tables(), np.random.default_rng(0).integers(0, rows, (40, count))
+    run = tables, tx.init(tables)
+
+    @jax.jit(donate_argnums=0)
+    def step(run, ids):
+        return apply(tx, *run, je.SparseGrad.from_cotangent(run[0], ids, -jnp.ones((count, 64))))
+
+    for ids in cache.prefetch([je.KeyedJagged.from_dict({"t": x}) for x in drawn]):
+        run = step(*cache.load(run, ids))
+    assert (cache.to_arrays(run)["t"] == np.bincount(drawn.ravel(), minlength=rows)[:, None]).all()
+
+
 def test_the_next_batch_is_read_while_the_caller_works(monkeypatch):
-    cache, reading = one_table(), threading.Event()
+    cache, reading = one_table(pin_memory=False), threading.Event()
     batches = cache.prefetch([ids_of(1), ids_of(2)])
     read, go_on = store.StoredTable.read, threading.Event()
 
@@ -126,10 +181,13 @@ def test_evaluating_saving_and_stopping_do_not_upset_a_prefetch(tmp_path):
     assert_equal_runs(as_resident(cache, run, tmp_path), resident_run()[0])
 
 
-def test_batches_of_many_chunks_and_pieces(monkeypatch):
+def test_unpinned_batches_of_many_chunks_and_pieces(monkeypatch):
     monkeypatch.setattr(transfers, "_CHUNK_BYTES", 2**15)
     specs, rule, rng = [je.TableSpec(x, 60_000, 2) for x in "st"], je.optim.sgd(1.0), np.random.default_rng(0)
-    cache, tx = je.TableCache(specs, KEY, rule=rule, fraction=0.4, init=nn.initializers.zeros), je.fused(rule)
+    cache, tx = (
+        je.TableCache(specs, KEY, rule=rule, fraction=0.4, init=nn.initializers.zeros, pin_memory=False),
+        je.fused(rule),
+    )
     tables, expected = cache.create_tables(), np.zeros((2, 60_000, 2), np.float32)
     run, drawn = (tables, tx.init(tables)), rng.integers(0, 60_000, (5, 2, 20_000))
     step = jax.jit(
@@ -139,7 +197,7 @@ def test_batches_of_many_chunks_and_pieces(monkeypatch):
         run = step(*cache.load(run, ids))
     np.add.at(expected, (np.arange(2)[:, None], drawn), 1)
     np.testing.assert_array_equal(list(cache.to_arrays(run).values()), expected)
-    assert cache.stats().misses > 5 * directory._FIRST_PIECE
+    assert cache.stats().misses > 5 * transfers._FIRST_PIECE
 
 
 @pytest.mark.parametrize("policy", ["lru", "lfu"])
@@ -151,7 +209,10 @@ def test_the_policies_evict_what_a_plain_model_does(policy, batches):
         wanted = {row for row in batch if 0 <= row < 12}
         counts["hits"] += len(wanted & set(held))
         spare = sorted((at for at in range(5) if held[at] not in wanted), key=lambda at: worth[held[at]])
-        for row, slot in zip(sorted(wanted - set(held)), spare, strict=False):
+        missing = sorted(wanted - set(held))
+        for row, slot in zip(
+            missing, sorted(spare[: len(missing)], key=lambda at: held[at] or 0), strict=True
+        ):
             counts.update(misses=1, evictions=held[slot] is not None)
             held[slot] = row
         worth |= {row: number if policy == "lru" else worth.get(row, 0) + 1 for row in wanted}
@@ -206,11 +267,11 @@ def test_moving_rows_copies_neither_the_cache_nor_the_directory():
     swap = pools.swap.lower((0, 0), arrays, jnp.zeros(64, int), rows)
     geometry, ids = directory.Geometry((10**7,), (100,), (("t", 0),)), [ids_of(1, 2)]
     books = jax.eval_shape(lambda: directory.empty(geometry, "lfu"))
-    pieces = directory.plan.eval_shape(geometry, books, ids).pieces
+    moves = directory.plan.eval_shape(geometry, books, ids).moves
     for lowered in (
         swap,
         directory.plan.lower(geometry, books, ids),
-        directory.commit.lower(geometry, books, pieces, ids),
+        directory.commit.lower(geometry, books, moves, ids),
     ):
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**20
 
@@ -409,6 +470,9 @@ def test_a_tree_that_would_lose_training_is_refused():
         ({"fraction": None, "memory": 100}, "Allow more"),
         ({"resident": ["u"]}, "the tables are"),
         ({"resident": ["t"]}, "names every table"),
+        ({"pin_memory": "yes"}, "True, False or None"),
+        ({"pin_memory": True, "directory": "store"}, "pass only one"),
+        ({"pin_memory": True, "rows": 2 * 10**9, "dim": 10**5}, "Pass `directory`"),
         ({"policy": "fifo"}, "`policy` must be one of"),
         ({"existing": "open"}, "no `directory`"),
         ({"directory": "gs://bucket/store"}, "local folder"),

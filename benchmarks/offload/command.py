@@ -1,7 +1,8 @@
 """Times training steps on tables in host memory, through a warm cache, on batches that never repeat.
 
 Each contender's first step is checked against NumPy. "zipf" needs 20 GB of host memory. "oversize" has
-90 GB of tables, more than an H100 holds, and is run by jaxembed alone.
+90 GB of tables, more than an H100 holds, and is run by jaxembed alone. "unpinned" is jaxembed with
+pin_memory=False.
 """
 
 import argparse
@@ -15,11 +16,15 @@ from benchmarks.command import add_contenders, add_output_options, run_contender
 from benchmarks.offload.problem import Stream
 from jaxembed.bench.catalog import HEADLINE
 
-CONTENDERS = {"jaxembed": "with_jax", "fbgemm": "with_fbgemm"}
+CONTENDERS = {
+    "jaxembed": ("with_jax", "run"),
+    "unpinned": ("with_jax", "run_unpinned"),
+    "fbgemm": ("with_fbgemm", "run"),
+}
 _ZIPF = HEADLINE["zipf"]
 STREAMS = {
     "zipf": Stream(_ZIPF, 0.2, warm_up=20),
-    "oversize": Stream(dataclasses.replace(_ZIPF, rows=(11_000_000,) * 16), 0.03, warm_up=12, filled=False),
+    "oversize": Stream(dataclasses.replace(_ZIPF, rows=(11_000_000,) * 16), 0.03, warm_up=12),
 }
 
 
@@ -42,11 +47,12 @@ def _shrink(stream: Stream) -> Stream:
 
 
 def _run(contender: str, streams: dict[str, Stream]) -> dict[str, Any]:
-    module, timings = importlib.import_module(f"benchmarks.offload.{CONTENDERS[contender]}"), {}
+    module_name, function = CONTENDERS[contender]
+    module, timings = importlib.import_module(f"benchmarks.offload.{module_name}"), {}
     for name, stream in streams.items():
-        if stream.filled or contender == "jaxembed":
+        if not name.endswith("oversize") or contender == "jaxembed":
             print(f"{contender}: {name}", file=sys.stderr, flush=True)
-            timings[name] = module.run(stream)
+            timings[name] = getattr(module, function)(stream)
     return module.describe() | {"workloads": timings}
 
 

@@ -1,5 +1,6 @@
 """A stream of batches that never repeat, and the timing of steps on it."""
 
+import concurrent.futures
 import dataclasses
 import functools
 import statistics
@@ -17,12 +18,12 @@ ROUNDS, CALLS = 3, 8
 class Stream(Problem):
     fraction: float  # of the rows, in the cache
     warm_up: int  # steps
-    filled: bool = True  # if not, rows that the first batch does not read are made on first use
 
     @functools.cached_property
     def batches(self) -> list[Batch]:
         # The first step is checked, and the last batch is only fetched ahead.
-        return [self.workload.draw(seed) for seed in range(1 + self.warm_up + ROUNDS * CALLS + 1)]
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            return list(threads.map(self.workload.draw, range(1 + self.warm_up + ROUNDS * CALLS + 1)))
 
 
 def wall_ms(step: Callable[[], Any], wait: Callable[[Any], Any]) -> float:

@@ -28,7 +28,11 @@ def describe() -> dict[str, Any]:
     return with_jax.describe() | {"link_gb_per_s": pinned.nbytes / statistics.median(seconds) / 1e9}
 
 
-def run(problem: Stream) -> dict[str, Any]:
+def run_unpinned(problem: Stream) -> dict[str, Any]:
+    return run(problem, pin_memory=False)
+
+
+def run(problem: Stream, pin_memory: bool | None = None) -> dict[str, Any]:
     work, rule = problem.workload, je.optim.rowwise_adagrad(LR, EPS)
     specs, tx = with_jax.table_specs(work), je.fused(rule)
     names = [spec.name for spec in specs]
@@ -42,14 +46,21 @@ def run(problem: Stream) -> dict[str, Any]:
         updates, state = tx.update(je.SparseGrad.from_cotangent(tables, ids, cotangent), state, tables)
         return (optax.apply_updates(tables, updates), state), output
 
+    start = time.perf_counter()
     with je.TableCache(
-        specs, jax.random.key(0), dtype=work.dtype, rule=rule, fraction=problem.fraction
+        specs,
+        jax.random.key(0),
+        dtype=work.dtype,
+        rule=rule,
+        fraction=problem.fraction,
+        pin_memory=pin_memory,
     ) as cache:
-        tables = cache.create_tables()
+        made_in, tables = time.perf_counter() - start, cache.create_tables()
         tree, source = (tables, tx.init(tables)), cache.prefetch(batches)
         report = je.memory_report(*tree)
         for at, spec in enumerate(specs):
-            rows = np.arange(spec.rows) if problem.filled else np.unique(problem.entries(at)[0])
+            # Unpinned, a row that was never written would not be read either.
+            rows = np.arange(spec.rows) if pin_memory is False else np.unique(problem.entries(at)[0])
             period = problem.values(np.arange(PERIOD)[:, None], np.arange(spec.dim)).astype(work.dtype)
             cache.assign(tree, spec.name, rows, period[(problem.first_row(at) + rows) % PERIOD])
 
@@ -73,6 +84,7 @@ def run(problem: Stream) -> dict[str, Any]:
     row_bytes = (report.cache.weights + report.cache.optimizer_state) / sum(x.rows for x in tables.specs)
     return {
         "wall_ms": ms,
+        "made_in_s": made_in,
         "hit_rate": timed.hit_rate,
         "bytes_in": timed.misses * row_bytes / (ROUNDS * CALLS),
         "bytes_out": timed.evictions * row_bytes / (ROUNDS * CALLS),

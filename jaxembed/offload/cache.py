@@ -13,8 +13,8 @@ import optax
 
 from jaxembed.offload import directory as directories
 from jaxembed.offload import pools, trees
-from jaxembed.offload.setup import make_layout, make_store
-from jaxembed.offload.transfers import Mover, Staged, padded_length
+from jaxembed.offload.setup import make_layout, make_mover
+from jaxembed.offload.transfers import Staged, padded_length
 from jaxembed.optim.assignment import PerTable
 from jaxembed.optim.rowwise import check_choice
 from jaxembed.packing import check_key, float_dtype, is_traced
@@ -67,6 +67,8 @@ class TableCache:
       policy: evicts the row that was read longest ago ("lru"), or by the fewest batches ("lfu").
       directory: a folder for the rows. By default they lie in host memory.
       existing: if that holds a store: "error", "open" it, or "replace" it.
+      pin_memory: whether the GPU reads and writes host memory itself, which is much faster than threads
+        that copy, but claims all of it at the start. By default it does, where the Triton kernels run.
 
     >>> import jaxembed as je
     >>> cache = TableCache([je.TableSpec("item", 1000, 8)], jax.random.key(0), rule=None, fraction=0.1)
@@ -93,6 +95,7 @@ class TableCache:
         policy: Literal["lru", "lfu"] = "lru",
         directory: str | os.PathLike[str] | None = None,
         existing: Literal["error", "open", "replace"] = "error",
+        pin_memory: bool | None = None,
         init: Initializer = scaled_normal,
     ) -> None:
         check_choice("policy", policy, ("lru", "lfu"))
@@ -121,8 +124,7 @@ class TableCache:
             tuple((feature, self._numbers[table.name]) for feature, table in self._homes.items()),
         )
         keys = table_keys(key, (layout.whole[name] for name in self._numbers))
-        store = make_store(layout, self._pools, keys, directory, existing)
-        self._mover = Mover(store, self._geometry, self._pools, keys)
+        self._mover = make_mover(layout, self._geometry, self._pools, keys, directory, existing, pin_memory)
         self._directory = directories.empty(self._geometry, policy)
         self._counts = np.zeros((4, len(self._numbers)), np.int64)
         self._places: dict[Any, list[list[int]]] = {}  # by the structure of a tree
@@ -165,7 +167,7 @@ class TableCache:
         if chunks is None:
             slots, needed = (
                 dict(zip(self._numbers, map(int, x), strict=True))
-                for x in (self._geometry.slots, counts.sum(0))
+                for x in (self._geometry.slots, counts[0] + counts[1])
             )
             raise self._budget.too_small(slots, needed)
         self._mover.wait()
@@ -173,11 +175,11 @@ class TableCache:
             self._mover.store.begin_changes()
         with self._changing("loading a batch"):
             self._outdate()
-            self._directory, self._handed_out = directories.commit(
-                self._geometry, self._directory, fetch.plan.pieces, found.ids
-            )
             self._is_empty = False
             self._mover.swap(chunks, arrays)
+            self._directory, self._handed_out = directories.commit(
+                self._geometry, self._directory, fetch.plan.moves, found.ids
+            )
             pairs = zip(places, arrays, strict=True)
             tree = trees.replace_leaves(tree, {at: x for pair in pairs for at, x in zip(*pair, strict=True)})
         self._counts += [*counts, counts[1] * (fetch is ahead)]
@@ -334,7 +336,7 @@ class TableCache:
 
     def _blocks(self, table: str) -> list[slice]:
         rows = self._layout.whole[table].rows
-        step = max(_BLOCK_BYTES // sum(column.bytes for column in self._pool_of(table).columns), 1)
+        step = max(_BLOCK_BYTES // self._pool_of(table).row_bytes, 1)
         return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def _read(self, table: str, block: slice) -> dict[str | None, np.ndarray]:

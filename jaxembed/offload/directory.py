@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed.jagged import KeyedJagged
-from jaxembed.ops.segments import row_of_each, run_starts, sort_with_order
+from jaxembed.ops.segments import run_starts, sort_with_order
 from jaxembed.packing import narrow_ids, offsets_of
 
 ABSENT = -1
-_FIRST_PIECE = 2**14  # moves
+MISSING, SLOTS, LEAVING, RETURNING = range(4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +45,10 @@ class Directory(NamedTuple):
 
 
 class Plan(NamedTuple):
-    counts: jax.Array  # [2, tables]: the distinct rows that hit, and that miss
-    # Joined they are [4, moves]: a missing row, its slot, the row that leaves it, and whether the missing row
-    # was evicted by the last batch. They double in size, so that the host can fetch few more than are in use.
-    pieces: tuple[jax.Array, ...]
+    counts: jax.Array  # [3, tables]: the distinct rows that hit, that miss, and that are evicted
+    # [4, capacity], with a column for each miss: the missing row; its slot; the row that leaves that, or -1;
+    # and the missing row again if the last batch evicted it, or -1.
+    moves: jax.Array
 
 
 def bookkeeping_bytes(rows: int, slots: int, policy: str) -> int:
@@ -73,7 +73,6 @@ def plan(geometry: Geometry, directory: Directory, batch: Sequence[KeyedJagged])
     rows = jnp.concatenate([jnp.full(1, no_row, jnp.int32), *(_rows(geometry, x)[0].ravel() for x in batch)])
     slots = directory.slot_of_row.at[rows].get(mode="fill", fill_value=ABSENT)
     wanted = jnp.zeros(no_slot, bool).at[jnp.where(slots < 0, no_slot, slots)].set(True, mode="drop")
-    hits = jnp.diff(jnp.cumulative_sum(wanted.astype(jnp.int32), include_initial=True)[geometry.first_slots])
 
     missing = jnp.sort(jnp.where(slots < 0, rows, no_row))
     is_first = run_starts(missing)
@@ -82,26 +81,28 @@ def plan(geometry: Geometry, directory: Directory, batch: Sequence[KeyedJagged])
     edges = jnp.searchsorted(missing, geometry.first_rows, method="scan_unrolled").astype(jnp.int32)
     missing = missing[:no_slot]
 
-    # A table's nth missing row takes its nth most expendable slot.
-    table = _table_of(geometry.first_rows, missing)
+    # A table with n missing rows gives up its n most expendable slots.
+    table = _range_of(geometry.first_rows[:-1], missing)
     ranks = (geometry.first_slots - edges)[table] + jnp.arange(len(missing), dtype=jnp.int32)
-    victims = _by_expendability(geometry, directory, wanted).at[ranks].get(mode="clip")
-    victims = jnp.where(missing < no_row, victims, no_slot)
+    order, free, hits = _by_expendability(geometry, directory, wanted)
+    victims = jnp.where(missing < no_row, order.at[ranks].get(mode="clip"), no_slot)
+    # Rows leave in the order in which they are stored, which a GPU writes to the host three times as fast.
+    leaving = directory.row_of_slot.at[victims].get(mode="fill", fill_value=no_row)
+    _, victims = jax.lax.sort_key_val(jnp.maximum(leaving, jnp.asarray(geometry.first_rows)[table]), victims)
     leaving = directory.row_of_slot.at[victims].get(mode="fill", fill_value=ABSENT)
     just_left = directory.slot_of_row.at[missing].get(mode="clip") == _left_at(directory.batch - 1)
-    moves = jnp.stack([missing, victims, leaving, just_left.astype(jnp.int32)])
-    cuts = [_FIRST_PIECE << at for at in range(((len(missing) - 1) // _FIRST_PIECE).bit_length())]
-    return Plan(jnp.stack([hits, jnp.diff(edges)]), tuple(jnp.split(moves, cuts, axis=1)))
+    counts = hits, jnp.diff(edges), jnp.maximum(jnp.diff(edges) - free, 0)
+    return Plan(jnp.stack(counts), jnp.stack([missing, victims, leaving, jnp.where(just_left, missing, -1)]))
 
 
 @jax.jit(static_argnums=0, donate_argnums=1)
 def commit(
-    geometry: Geometry, directory: Directory, pieces: Sequence[jax.Array], batch: Sequence[KeyedJagged]
+    geometry: Geometry, directory: Directory, moves: jax.Array, batch: Sequence[KeyedJagged]
 ) -> tuple[Directory, list[jax.Array]]:
     """The directory after a plan's moves, and the batch's values with slots for ids. Bad ids become -1."""
     slot_of_row, row_of_slot, last_used, uses, number = directory
     no_row, no_slot = len(slot_of_row), len(row_of_slot)
-    missing, victims, leaving, _ = jnp.concatenate(pieces, axis=1)
+    missing, victims, leaving, _ = moves
     slot_of_row = slot_of_row.at[jnp.where(leaving < 0, no_row, leaving)].set(_left_at(number), mode="drop")
     slot_of_row = slot_of_row.at[missing].set(victims, mode="drop")
     row_of_slot = row_of_slot.at[victims].set(missing, mode="drop")
@@ -112,13 +113,13 @@ def commit(
         slots = slot_of_row.at[rows].get(mode="fill", fill_value=no_slot)
         own = jnp.where(rows < no_row, slots - jnp.asarray(geometry.first_slots)[table], -1)
         rewritten.append(jnp.where(table < 0, narrow_ids(ids.values), own))
-        read.append(jnp.stack([rows.ravel(), slots.ravel()]))
-    rows, slots = jnp.concatenate(read, axis=1)
+        read.append((rows if last_used is None else slots).ravel())
+    used = jnp.concatenate(read)
     # Equal ids write equal values, so the order of the writes does not matter.
     if last_used is not None:
-        last_used = last_used.at[slots].set(number, mode="drop")
+        last_used = last_used.at[used].set(number, mode="drop")
     if uses is not None:
-        uses = uses.at[rows].set(jnp.minimum(uses.at[rows].get(mode="clip"), 2**31 - 2) + 1, mode="drop")
+        uses = uses.at[used].set(jnp.minimum(uses.at[used].get(mode="clip"), 2**31 - 2) + 1, mode="drop")
     return Directory(slot_of_row, row_of_slot, last_used, uses, number + 1), rewritten
 
 
@@ -144,28 +145,35 @@ def _rows(geometry: Geometry, ids: KeyedJagged) -> tuple[jax.Array, jax.Array]:
     known = dict(geometry.tables)
     of_key = jnp.array([*(known.get(key, -1) for key in ids.keys), -1], jnp.int32)
     starts = np.arange(len(ids.keys) + 1) * ids.batch_size
-    capacity = ids.values.shape[-1]
-    keys = jnp.vectorize(lambda offsets: row_of_each(offsets[starts], capacity), signature="(m)->(n)")
+    positions = jnp.arange(ids.values.shape[-1], dtype=jnp.int32)
+    keys = jnp.vectorize(lambda offsets: _range_of(offsets[starts], positions), signature="(m)->(n)")
     table, values = of_key[keys(ids.offsets)], narrow_ids(ids.values)
     is_row = (table >= 0) & (values >= 0) & (values < jnp.array(geometry.heights, jnp.int32)[table])
     return jnp.where(is_row, jnp.asarray(geometry.first_rows)[table] + values, geometry.first_rows[-1]), table
 
 
-def _by_expendability(geometry: Geometry, directory: Directory, wanted: jax.Array) -> jax.Array:
-    """Each table's slots in turn: the free ones, then as the policy says, and last the `wanted` ones."""
+def _by_expendability(geometry: Geometry, directory: Directory, wanted: jax.Array) -> tuple[jax.Array, ...]:
+    """Each table's slots in turn: the free ones, then as the policy says, and last the `wanted` ones.
+
+    Also how many of each table's are free, and how many are wanted.
+    """
     span = (2**31 - 1) // len(geometry.slots)  # table and worth share one key, which GPUs sort by radix
     if directory.uses is not None:
-        worth = jnp.minimum(directory.uses[directory.row_of_slot], span - 2)
+        worth = jnp.clip(directory.uses[directory.row_of_slot], 1, span - 2)
     else:
         assert directory.last_used is not None
         worth = span - 2 - jnp.clip(directory.batch - directory.last_used, 0, span - 3)
     worth = jnp.where(wanted, span - 1, jnp.where(directory.row_of_slot < 0, 0, worth))
-    table = _table_of(geometry.first_slots, jnp.arange(len(wanted), dtype=jnp.int32))
-    return sort_with_order(table * span + worth)[1]
+    table = _range_of(geometry.first_slots, jnp.arange(len(wanted), dtype=jnp.int32))
+    keys, order = sort_with_order(table * span + worth)
+    least = np.arange(len(geometry.slots), dtype=np.int32) * span
+    free, unwanted = _range_of(keys, jnp.asarray(np.stack([least, least + span - 2]))) + 1
+    return order, free - geometry.first_slots[:-1], geometry.first_slots[1:] - unwanted
 
 
-def _table_of(firsts: np.ndarray, numbers: jax.Array) -> jax.Array:
-    return jnp.searchsorted(firsts[:-1], numbers, side="right", method="scan_unrolled").astype(jnp.int32) - 1
+def _range_of(firsts: np.ndarray | jax.Array, numbers: jax.Array) -> jax.Array:
+    """For each number, the last of the sorted `firsts` that is not above it, or -1."""
+    return jnp.searchsorted(firsts, numbers, side="right", method="scan_unrolled").astype(jnp.int32) - 1
 
 
 def _left_at(batch: jax.Array) -> jax.Array:

@@ -56,6 +56,10 @@ class Pool:
         return range(self.first_table, self.first_table + len(self.span.tables))
 
     @property
+    def row_bytes(self) -> int:
+        return sum(column.bytes for column in self.columns)
+
+    @property
     def starts(self) -> tuple[int, ...]:
         """Where the first slot lies in the array of each column."""
         return self.span.first_row, *(0 for _ in self.columns[1:])
@@ -168,6 +172,18 @@ def take(starts: tuple[int, ...], arrays: list[jax.Array], slots: jax.Array) -> 
     ]
 
 
+def first_values(
+    rule: Any, weights: Column, init: Initializer, keys: jax.Array, rows: jax.Array
+) -> list[jax.Array]:
+    """Every column of rows that have not been used, given each one's id and the key of its table."""
+    values = initial_rows(keys, rows, weights.shape[0], init).astype(weights.dtype)
+    if rule is None:
+        return [values]
+    _, by_row = lifting.describe_state(rule, weights.shape[0])
+    state = jax.tree.leaves(rule.init(values.astype(jnp.float32)))
+    return [values, *(state[at] for at in by_row)]
+
+
 def with_fresh(pool: Pool, keys: jax.Array, fresh: Any, stored: Sequence[Any]) -> list[jax.Array]:
     """`stored`, with first values for unused rows. `fresh` has their tables, or -1, and then their ids."""
     return _with_fresh(pool.rule, pool.columns[0], pool.init, keys, fresh, stored)
@@ -183,11 +199,7 @@ def _with_fresh(
     stored: Sequence[Any],
 ) -> list[jax.Array]:
     tables, rows = jnp.maximum(fresh, 0)
-    values = [initial_rows(keys[tables], rows, weights.shape[0], init).astype(weights.dtype)]
-    if rule is not None:
-        _, by_row = lifting.describe_state(rule, weights.shape[0])
-        state = jax.tree.leaves(rule.init(values[0].astype(jnp.float32)))
-        values += [state[at] for at in by_row]
+    values = first_values(rule, weights, init, keys[tables], rows)
     return [
         jnp.where(jnp.expand_dims(fresh[0] >= 0, range(1, new.ndim)), new, old)
         for new, old in zip(values, stored, strict=True)

@@ -1,8 +1,9 @@
-"""Turns the arguments of a `TableCache` into its layout and its store."""
+"""Turns the arguments of a `TableCache` into its layout, its store and what moves its rows."""
 
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,9 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed import implementations
+from jaxembed.offload.directory import Geometry
 from jaxembed.offload.pools import Pool, columns_of, make_pools
 from jaxembed.offload.sizing import Budget
 from jaxembed.offload.store import Store
+from jaxembed.offload.transfers import Mover
 from jaxembed.optim.assignment import PerTable, as_per_table
 from jaxembed.tables.cached import CachedLayout
 from jaxembed.tables.initializers import Initializer, initial_rows
@@ -57,7 +61,48 @@ def make_layout(
     return layout, make_pools(layout, rules, columns, init), budget
 
 
-def make_store(
+def make_mover(
+    layout: CachedLayout,
+    geometry: Geometry,
+    pools: Sequence[Pool],
+    keys: jax.Array,
+    directory: str | os.PathLike[str] | None,
+    existing: str,
+    pin_memory: Any,
+) -> Mover:
+    if directory is None and existing == "open":
+        raise ValueError('`existing` is "open", but there is no `directory`; pass the store\'s folder.')
+    if _pins(pin_memory, directory is not None, *keys.devices()):
+        from jaxembed.offload.pinned import PinnedMover  # needs Triton
+
+        return PinnedMover(geometry, pools, keys)
+    return Mover(_make_store(layout, pools, keys, directory, existing), geometry, pools, keys)
+
+
+def _pins(pin_memory: Any, on_disk: bool, device: Any) -> bool:
+    if pin_memory is not None and not isinstance(pin_memory, bool):
+        raise TypeError(f"`pin_memory` must be True, False or None, but got {pin_memory!r:.80}.")
+    if pin_memory and on_disk:
+        raise ValueError("`pin_memory` is True, but with `directory` the rows lie on disk; pass only one.")
+    platform = implementations.platform_of(device)
+    if pin_memory is False or (pin_memory is None and (on_disk or platform != "cuda")):
+        return False
+    if (reason := implementations.obstacle("triton", platform)) is None:
+        return True
+    if platform != "cuda":
+        raise ValueError(f"`pin_memory` is True, which needs an NVIDIA GPU, not {platform}; leave it out.")
+    if pin_memory:
+        raise ValueError(f"`pin_memory` is True, which needs Triton, but {reason}. Or leave it out.")
+    if not implementations.unfit_gpu("Ampere or later", 8):
+        warnings.warn(
+            f"TableCache copies rows with threads, which is slow, because {reason}. To accept that, pass "
+            "pin_memory=False.",
+            stacklevel=4,
+        )
+    return False
+
+
+def _make_store(
     layout: CachedLayout,
     pools: Sequence[Pool],
     keys: jax.Array,
@@ -66,8 +111,6 @@ def make_store(
 ) -> Store:
     contents = {layout.whole[name]: pool.columns for pool in pools for name in pool.names}
     if directory is None:
-        if existing == "open":
-            raise ValueError('`existing` is "open", but there is no `directory`; pass the store\'s folder.')
         return Store.in_memory(contents)
     if (
         not isinstance(directory, str | os.PathLike)

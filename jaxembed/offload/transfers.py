@@ -8,16 +8,18 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxembed.offload import pools
-from jaxembed.offload.directory import Geometry, Plan
+from jaxembed.offload.directory import RETURNING, Geometry, Plan
 from jaxembed.offload.pools import Pool
 from jaxembed.offload.store import Store
 from jaxembed.packing import offsets_of
 
 _CHUNK_BYTES = 2**23
 _SMALLEST_CHUNK = 64  # rows
+_FIRST_PIECE = 2**14  # moves
 _THREADS = 8  # each way
 
 
@@ -33,7 +35,7 @@ class Chunk(NamedTuple):
 
 class Staged(NamedTuple):
     counts: np.ndarray  # [3, tables]: hits, misses and evictions
-    chunks: list[Chunk] | None  # None if the batch does not fit
+    chunks: list[Any] | None  # for `swap`; None if the batch does not fit
 
 
 class Mover:
@@ -50,19 +52,17 @@ class Mover:
 
     def stage(self, plan: Plan) -> futures.Future[Staged]:
         """Starts bringing a plan's missing rows to the device."""
-        return self._stager.submit(self._stage, plan, list(self._writes))
+        return self._stager.submit(self._stage, plan.counts, _in_pieces(plan.moves), list(self._writes))
 
-    def swap(self, chunks: Sequence[Chunk], arrays: list[list[jax.Array]]) -> None:
+    def swap(self, chunks: Sequence[Any], arrays: list[list[jax.Array]]) -> None:
         """Replaces each pool's `arrays`, in place on the device, and starts writing back what leaves."""
         self._writes = []
         for number, slots, values, fresh, leaving in chunks:
             pool = self._pools[number]
             if fresh is not None:
                 values = pools.with_fresh(pool, self._keys, fresh, values)
-            arrays[number], old = pools.swap(pool.starts, arrays[number], slots, values)
-            for other, its in zip(self._pools, arrays, strict=True):
-                if other.span.stack == pool.span.stack:
-                    its[0] = arrays[number][0]
+            new, old = pools.swap(pool.starts, arrays[number], slots, values)
+            self._replace(arrays, number, new)
             if pool.rule is not None and (leaving >= 0).any():
                 self._writes.append(self._writers.submit(self._write, leaving, old))
 
@@ -103,30 +103,40 @@ class Mover:
             executor.shutdown()
         self.store.close()
 
-    def _stage(self, plan: Plan, writes: Sequence[futures.Future[None]]) -> Staged:
-        hits, misses = np.asarray(plan.counts)
-        if (hits + misses > self._geometry.slots).any():
-            return Staged(np.stack([hits, misses, np.zeros_like(hits)]), None)
-        edges = offsets_of(misses)
-        needed = np.searchsorted(np.cumsum([x.shape[1] for x in plan.pieces]), edges[-1]) + 1
-        moves = np.concatenate(jax.device_get(plan.pieces[:needed]), axis=1)[:, : edges[-1]]
-        evictions = np.diff(offsets_of(moves[2] >= 0)[edges])
+    def _replace(self, arrays: list[list[jax.Array]], number: int, new: list[jax.Array]) -> None:
+        """Sets one pool's arrays. Others may share its weights."""
+        arrays[number] = new
+        for other, its in zip(self._pools, arrays, strict=True):
+            if other.span.stack == self._pools[number].span.stack:
+                its[0] = new[0]
+
+    def _fits(self, counts: np.ndarray) -> bool:
+        return bool((counts[0] + counts[1] <= self._geometry.slots).all())
+
+    def _stage(
+        self, planned: jax.Array, pieces: Sequence[jax.Array], writes: Sequence[futures.Future[None]]
+    ) -> Staged:
+        if not self._fits(counts := np.asarray(planned)):
+            return Staged(counts, None)
+        edges = offsets_of(counts[1])
+        needed = np.searchsorted(np.cumsum([x.shape[1] for x in pieces]), edges[-1]) + 1
+        moves = np.concatenate(jax.device_get(pieces[:needed]), axis=1)[:, : edges[-1]]
 
         # A row that the last batch evicted may still be on its way to the store. Such rows go last, and wait.
         started, held_back = [], []
         for number, pool in enumerate(self._pools):
             own = moves[:, edges[pool.tables.start] : edges[pool.tables.stop]]
-            own = own.take(np.argsort(own[3] != 0, kind="stable"), axis=1)
+            own = own.take(np.argsort(own[RETURNING] >= 0, kind="stable"), axis=1)
             for part, length in _chunks(pool, own.shape[1]):
                 job = functools.partial(self._send, number, own[:, part], length)
-                if own[3, part.stop - 1]:
+                if own[RETURNING, part.stop - 1] >= 0:
                     held_back.append(job)
                 else:
                     started.append(self._readers.submit(job))
         for write in writes if held_back else ():
             write.result()
         started += [self._readers.submit(job) for job in held_back]
-        return Staged(np.stack([hits, misses, evictions]), [x.result() for x in started])
+        return Staged(counts, [x.result() for x in started])
 
     def _send(self, number: int, moves: np.ndarray, length: int) -> Chunk:
         pool, (rows, slots, leaving, _) = self._pools[number], moves
@@ -171,9 +181,16 @@ def padded_length(count: int) -> int:
     return length
 
 
+@jax.jit
+def _in_pieces(moves: jax.Array) -> list[jax.Array]:
+    """Pieces that double in size, so that the host can fetch few more moves than are in use."""
+    doublings = ((moves.shape[1] - 1) // _FIRST_PIECE).bit_length()
+    return jnp.split(moves, [_FIRST_PIECE << at for at in range(doublings)], axis=1)
+
+
 def _chunks(pool: Pool, count: int) -> Iterator[tuple[slice, int]]:
     """Cuts `count` rows into parts, each with the length that it is padded to."""
-    most = padded_length(_CHUNK_BYTES // sum(column.bytes for column in pool.columns) // 2)
+    most = padded_length(_CHUNK_BYTES // pool.row_bytes // 2)
     for start in range(0, count, most):
         stop = min(start + most, count)
         yield slice(start, stop), padded_length(stop - start)

@@ -83,8 +83,7 @@ def _interpret(
             name: np.full((x.size * x.dtype.itemsize), 255, np.uint8).view(x.dtype).reshape(x.shape)
             for name, x in new.items()
         }
-        with np.errstate(all="ignore"):
-            kernel[grid](**pointers_to(buffers), **numbers, **constants)
+        _run(kernel, grid, buffers, {**numbers, **constants})
         return [buffers.get(name) for name in writes]
 
     arrays = {name: x for name, x in {**reads, **writes}.items() if name not in {*numbers, *new, *constants}}
@@ -93,6 +92,18 @@ def _interpret(
     return jax.pure_callback(
         lambda given: _INTERPRETER.submit(on_host, jax.tree.map(np.asarray, given)).result(), types, arrays
     )
+
+
+def interpret_now(
+    kernel: Any, grid: tuple[int, ...], buffers: Mapping[str, np.ndarray], **others: Any
+) -> None:
+    """Runs `kernel` in the interpreter, on NumPy arrays that it may change."""
+    _INTERPRETER.submit(_run, kernel, grid, buffers, others).result()
+
+
+def _run(kernel: Any, grid: tuple[int, ...], buffers: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+    with np.errstate(all="ignore"):
+        kernel[grid](**pointers_to(buffers), **others)
 
 
 def pointers_to(buffers: Mapping[str, np.ndarray | Sequence[np.ndarray]]) -> dict[str, Any]:

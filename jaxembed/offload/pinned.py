@@ -1,0 +1,189 @@
+"""A store in pinned host memory, whose rows the GPU fetches and writes back itself.
+
+The host learns only how many rows move. Kernels on streams of their own fill a buffer while the step runs;
+`swap` then exchanges that with the slots, and what it took out is sent back during the next step.
+"""
+
+import contextlib
+import mmap
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+from jaxembed.offload import pools
+from jaxembed.offload.directory import LEAVING, MISSING, RETURNING, SLOTS, Geometry, Plan
+from jaxembed.offload.pools import Column, Pool
+from jaxembed.offload.store import Store, StoredTable, size
+from jaxembed.offload.transfers import Mover, Staged
+from jaxembed.packing import offsets_of
+from jaxembed.triton.host_rows import Link, Pinned, Rows, pin
+
+_FILL_BYTES = 2**27  # of first values, made at a time
+_TOUCH_BYTES = 2**28
+_CURE = "Pass pin_memory=False, which is slower, or `directory` to keep them on disk."
+
+
+class Arrival(NamedTuple):
+    """The missing rows of one pool, on the device."""
+
+    pool: int
+    plan: Plan
+    values: list[jax.Array]  # padded
+    leaving: Rows | None  # if any have to be written back
+
+
+class PinnedMover(Mover):
+    def __init__(self, geometry: Geometry, all_pools: Sequence[Pool], keys: jax.Array) -> None:
+        super().__init__(Store([]), geometry, all_pools, keys)
+        heights = [geometry.heights[pool.tables.start : pool.tables.stop] for pool in all_pools]
+        needed = sum(sum(x) * (1 + pool.row_bytes) for x, pool in zip(heights, all_pools, strict=True))
+        if needed > (free := psutil.virtual_memory().available):
+            raise MemoryError(
+                f"The offloaded tables and their state take {size(needed)}, but this host has {size(free)} "
+                "of memory to spare. Pass `directory` to keep them on disk."
+            )
+        self._inward, self._outward = Link(self._device, False), Link(self._device, True)
+        self._writer = futures.ThreadPoolExecutor(1, "jaxembed")
+        self._lengths = [_buffer_length(0)] * len(all_pools)  # enough for the last batch
+        self._hosts: list[list[Pinned]] = []
+        for pool, own in zip(all_pools, heights, strict=True):
+            first_row = int(geometry.first_rows[pool.first_table])
+            self._hosts.append([self._allocate(sum(own), column, first_row) for column in pool.columns])
+            for start, rows in zip(offsets_of(own), own, strict=False):
+                columns = [host.array[start : start + rows] for host in self._hosts[-1]]
+                self.store.tables.append(StoredTable(columns, np.ones(rows, np.uint8)))
+            self._fill(pool, self._hosts[-1])
+
+    def stage(self, plan: Plan) -> futures.Future[Staged]:
+        # Memory that is asked for later would not be ready before the step has finished.
+        buffers = [
+            self._buffers(pool, length) for pool, length in zip(self._pools, self._lengths, strict=True)
+        ]
+        plan.counts.copy_to_host_async()
+        return self._stager.submit(self._fetch, plan, buffers, list(self._writes))
+
+    def swap(self, chunks: Sequence[Arrival], arrays: list[list[jax.Array]]) -> None:
+        self._writes, departures = [], []
+        for number, plan, values, leaving in chunks:
+            pool = self._pools[number]
+            first_slot = int(self._geometry.first_slots[pool.first_table])
+            new, old = _swap(pool.starts, pool.tables, first_slot, arrays[number], plan, values)
+            self._replace(arrays, number, new)
+            if leaving:
+                departures.append((self._hosts[number], old, leaving))
+        if departures:
+            self._writes.append(self._writer.submit(self._send_back, departures))
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        super().close()
+        self._hosts = []
+
+    def _fetch(
+        self, plan: Plan, buffers: list[list[jax.Array]], writes: Sequence[futures.Future[None]]
+    ) -> Staged:
+        counts = np.asarray(plan.counts)
+        if not self._fits(counts):
+            return Staged(counts, None)
+        edges, arrivals, returning = offsets_of(counts[1]), [], []
+        is_behind = not all(write.done() for write in writes)
+        try:
+            for number, (pool, values) in enumerate(zip(self._pools, buffers, strict=True)):
+                start, stop = map(int, edges[[pool.tables.start, pool.tables.stop]])
+                self._lengths[number] = _buffer_length((stop - start) * 17 // 16)
+                if start == stop:
+                    continue
+                if len(values[0]) < stop - start:
+                    values = self._buffers(pool, self._lengths[number])
+                rows = [Rows(plan.moves, at * plan.moves.shape[1] + start, stop - start) for at in range(4)]
+                evicts = pool.rule is not None and counts[2, pool.tables].any()
+                arrivals.append(Arrival(number, plan, values, rows[LEAVING] if evicts else None))
+                self._inward.copy(self._hosts[number], jax.block_until_ready(values), rows[MISSING])
+                returning.append((self._hosts[number], values, rows[RETURNING]))
+            # Rows that the last batch evicted may have been on their way to the store, so are read again.
+            for write in writes:
+                write.result()
+            for job in returning if is_behind else ():
+                self._inward.copy(*job, few=True)
+        finally:
+            self._inward.wait()
+        return Staged(counts, arrivals)
+
+    def _send_back(self, departures: Sequence[tuple[list[Pinned], list[jax.Array], Rows]]) -> None:
+        try:
+            for hosts, values, rows in departures:
+                self._outward.copy(hosts, jax.block_until_ready(values), rows)
+        finally:
+            self._outward.wait()
+
+    def _buffers(self, pool: Pool, length: int) -> list[jax.Array]:
+        with jax.default_device(self._device):
+            return _unset(pool.columns, length)
+
+    def _allocate(self, rows: int, column: Column, first_row: int) -> Pinned:
+        memory = mmap.mmap(-1, max(rows * column.bytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        # The GPU reaches large pages sooner, and a forked data loader has no use for a copy of them.
+        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):
+            with contextlib.suppress(OSError):
+                memory.madvise(advice)
+        flat = np.frombuffer(memory, np.uint8)
+        parts = (flat[at : at + _TOUCH_BYTES : mmap.PAGESIZE] for at in range(0, len(flat), _TOUCH_BYTES))
+        list(self._readers.map(lambda part: part.fill(0), parts))  # the driver would claim them one by one
+        try:
+            address = pin(self._device, flat)
+        except OSError as error:
+            raise MemoryError(
+                f"The offloaded tables could not be pinned in memory ({error}). {_CURE}"
+            ) from error
+        return Pinned(flat[: rows * column.bytes].reshape(rows, column.bytes), address, first_row)
+
+    def _fill(self, pool: Pool, hosts: list[Pinned]) -> None:
+        """Gives every row its first values."""
+        firsts = self._geometry.first_rows[pool.tables.start : pool.tables.stop + 1]
+        first, stop = int(firsts[0]), int(firsts[-1])
+        length = min(max(_FILL_BYTES // pool.row_bytes, 1), _buffer_length(stop - first))
+        keys = self._keys[pool.tables.start : pool.tables.stop]
+        for start in range(first, stop, length):
+            rows, values = _first_values(pool.rule, pool.columns[0], pool.init, length, keys, firsts, start)
+            self._send_back([(hosts, values, Rows(rows, 0, min(length, stop - start)))])
+
+
+def _buffer_length(count: int) -> int:
+    """One of few sizes, since each is compiled for."""
+    length = max(1 << (count - 1).bit_length(), 1024)
+    return length * 3 // 4 if length > 2**16 and count <= length * 3 // 4 else length
+
+
+@jax.jit(static_argnums=(0, 1))
+def _unset(columns: tuple[Column, ...], length: int) -> list[jax.Array]:
+    return [jax.lax.empty((length, *column.shape), column.dtype) for column in columns]
+
+
+@jax.jit(static_argnums=(0, 1, 2), donate_argnums=3)
+def _swap(
+    starts: tuple[int, ...],
+    tables: range,
+    first_slot: int,
+    arrays: list[jax.Array],
+    plan: Plan,
+    values: list[jax.Array],
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    misses, at = plan.counts[1], jnp.arange(len(values[0]))
+    slots = plan.moves[SLOTS].at[misses[: tables.start].sum() + at].get(mode="clip") - first_slot
+    return pools.swap(
+        starts, arrays, jnp.where(at < misses[tables.start : tables.stop].sum(), slots, -1), values
+    )
+
+
+@jax.jit(static_argnums=(0, 1, 2, 3))
+def _first_values(
+    rule: Any, weights: Column, init: Any, length: int, keys: jax.Array, firsts: jax.Array, start: int
+) -> tuple[jax.Array, list[jax.Array]]:
+    rows = start + jnp.minimum(jnp.arange(length, dtype=jnp.int32), firsts[-1] - 1 - start)
+    tables = jnp.searchsorted(firsts, rows, side="right", method="scan_unrolled") - 1
+    return rows, pools.first_values(rule, weights, init, keys[tables], rows - firsts[tables])
