@@ -6,42 +6,84 @@ workloads only.
 """
 
 import argparse
-import concurrent.futures
-import dataclasses
-import importlib
 import importlib.util
 import json
-import multiprocessing
 import pathlib
+import pkgutil
 import sys
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
-from benchmarks import report
+from benchmarks import report, turns
 from jaxembed.bench.catalog import HEADLINE, WORKLOADS, Workload
 from jaxembed.bench.tbe.problem import Problem
+from jaxembed.bench.timing import Run
 
-CONTENDERS = {
-    "jaxembed": ("jaxembed.bench.tbe.with_jax", "run_jaxembed"),
-    "pallas": ("jaxembed.bench.tbe.with_jax", "run_pallas"),
-    "sharded": ("jaxembed.bench.tbe.with_jax", "run_sharded"),
-    "fbgemm": ("benchmarks.with_fbgemm", "run_fbgemm"),
-    "plain-jax": ("jaxembed.bench.tbe.with_jax", "run_plain_jax"),
+
+class Contender(NamedTuple):
+    prepare: str  # "module:function"
+    processes: int = 1  # that share its compiling, if there are cores for them
+
+
+CONTENDERS = {  # in the order of their turns
+    "plain-jax": Contender("jaxembed.bench.tbe.with_jax:prepare_plain_jax"),  # may keep memory from compiling
+    "jaxembed": Contender("jaxembed.bench.tbe.with_jax:prepare_jaxembed", 3),
+    "fbgemm": Contender("benchmarks.with_fbgemm:prepare_fbgemm"),
+    "pallas": Contender("jaxembed.bench.tbe.with_jax:prepare_pallas", 3),
+    "sharded": Contender("jaxembed.bench.tbe.with_jax:prepare_sharded", 2),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add_contenders(parser, CONTENDERS)
-    add_output_options(parser, "benchmark.json")
-    args = parser.parse_args()
+    args = parse(parser, CONTENDERS, "benchmark.json")
     workloads = {name: WORKLOADS[name] for name in args.workloads}
     if args.tiny:
         workloads = {f"tiny {name}": shrink(workload) for name, workload in workloads.items()}
+    problems = {name: Problem(workload) for name, workload in workloads.items()}
+    compare(args, CONTENDERS, _prepare, problems, report.render)
 
-    least_bytes = {name: work.least_bytes(work.draw(0)) for name, work in workloads.items()}
-    print(report.render(run_contenders(args, _run, workloads, least_bytes)))
+
+def _prepare(contender: str, name: str, problem: Problem) -> Run | None:
+    is_headline = name.removeprefix("tiny ") in HEADLINE
+    if is_headline or contender not in ("plain-jax", "sharded"):
+        return pkgutil.resolve_name(CONTENDERS[contender].prepare)(problem, with_loss=is_headline)
+    return None
+
+
+def parse(parser: argparse.ArgumentParser, contenders: Collection[str], output: str) -> argparse.Namespace:
+    add_contenders(parser, contenders)
+    add_output_options(parser, output)
+    parser.add_argument(
+        "--serial", action="store_true", help="start one process for each contender, and only in its turn"
+    )
+    return parser.parse_args()
+
+
+def compare(
+    args: argparse.Namespace,
+    contenders: Mapping[str, Contender],
+    prepare: turns.Prepare,
+    problems: dict[str, Any],
+    render: Callable[[dict[str, Any]], str],
+) -> None:
+    """Times each contender on each problem, and prints the tables. Exits with an error if any failed."""
+    results = new_results(args.contenders) | {"least_bytes": dict.fromkeys(problems)}
+    names = [name for name in contenders if name in args.contenders and name not in results["skipped"]]
+    if args.serial:
+        waves = [[turns.Share(name, problems)] for name in names]
+    else:
+        waves = [turns.divide({name: contenders[name].processes for name in names}, problems)]
+    turns.take_turns(prepare, waves, results, args.output)
+    finish(results, render)
+
+
+def finish(results: dict[str, Any], render: Callable[[dict[str, Any]], str]) -> None:
+    print(render(results), flush=True)
+    if failures := ["- FAILED: {contender}, {problem}: {reason}".format(**x) for x in results["failed"]]:
+        print("", *failures, sep="\n")
+        sys.exit(f"Failures, which are listed above: {len(failures)}.")
 
 
 def new_results(contenders: list[str]) -> dict[str, Any]:
@@ -49,29 +91,19 @@ def new_results(contenders: list[str]) -> dict[str, Any]:
     skipped = {}
     if "fbgemm" in contenders and importlib.util.find_spec("fbgemm_gpu") is None:
         skipped["fbgemm"] = "fbgemm-gpu is not installed"
-    return {"format": 1, "contenders": {}, "skipped": skipped}
+    return {"format": 2, "contenders": {}, "skipped": skipped, "failed": []}
 
 
 def run_contenders(
     args: argparse.Namespace, run: Callable[[str, Any], Any], problems: Any, least_bytes: dict[str, Any]
 ) -> dict[str, Any]:
-    """Collects `run(contender, problems)` for each contender, and writes the results as they come."""
+    """Collects `run(contender, problems)` for each contender in turn, and writes the results as they come."""
     results = new_results(args.contenders) | {"least_bytes": least_bytes}
     for contender in (name for name in args.contenders if name not in results["skipped"]):
-        with process_for(contender) as pool:
+        with turns.process_for(contender) as pool:
             results["contenders"][contender] = pool.submit(run, contender, problems).result()
         args.output.write_text(json.dumps(results, indent=1))
     return results
-
-
-def process_for(contender: str) -> concurrent.futures.Executor:
-    """A fresh process, so that a contender starts with cold caches. That for Pallas cannot import Triton."""
-    hide = _hide_triton if contender == "pallas" else None
-    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), hide)
-
-
-def _hide_triton() -> None:
-    sys.modules.update(dict.fromkeys(["triton", "jax_triton"]))  # type: ignore[arg-type]
 
 
 def add_contenders(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
@@ -92,17 +124,4 @@ def add_output_options(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def shrink(work: Workload) -> Workload:
-    return dataclasses.replace(work, rows=tuple(min(rows, 1000) for rows in work.rows), batch=16)
-
-
-def _run(contender: str, workloads: dict[str, Workload]) -> dict[str, Any]:
-    module_name, function = CONTENDERS[contender]
-    module = importlib.import_module(module_name)
-    timings = {}
-    for name, workload in workloads.items():
-        is_headline = name.removeprefix("tiny ") in HEADLINE
-        if is_headline or contender not in ("plain-jax", "sharded"):
-            print(f"{contender}: {name}", file=sys.stderr, flush=True)
-            calls = 6 if contender == "plain-jax" else 30
-            timings[name] = getattr(module, function)(Problem(workload), calls, with_loss=is_headline)
-    return module.describe() | {"workloads": timings}
+    return work.resized(1000, 16)

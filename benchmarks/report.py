@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxembed.bench.catalog import HEADLINE
+from jaxembed.bench.timing import ms
 
 _TITLES = {"forward": "Lookup", "step": "Step from a given output gradient", "loss_step": "Step with a loss"}
 _OURS = {  # the contenders that are compared, and the headings of their columns
@@ -14,15 +15,11 @@ _OURS = {  # the contenders that are compared, and the headings of their columns
 
 
 def render(results: dict[str, Any]) -> str:
-    contenders = results["contenders"]
     lines = header(results)
     for measure, title in _TITLES.items():
         rows, speedups = [], {}
         for workload, least_bytes in results["least_bytes"].items():
-            timings = {
-                name: about["workloads"].get(workload, {}).get(measure) for name, about in contenders.items()
-            }
-            if not (timings := {name: timing for name, timing in timings.items() if timing}):
+            if not (timings := timings_of(results, workload, measure)):
                 continue
             row = {"Workload": workload} | compare(timings, least_bytes.get(measure), bandwidth(results))
             for name, (heading, _) in _OURS.items():
@@ -39,12 +36,32 @@ def render(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def render_plainly(titles: dict[str, str], results: dict[str, Any]) -> str:
+    """A table for each measure."""
+    lines = header(results)
+    for measure, title in titles.items():
+        rows = [
+            {"Problem": problem} | compare(timings, least_bytes[measure], bandwidth(results))
+            for problem, least_bytes in results["least_bytes"].items()
+            if (timings := timings_of(results, problem, measure))
+        ]
+        lines += table(title, rows)
+    return "\n".join(lines)
+
+
+def timings_of(results: dict[str, Any], problem: str, measure: str) -> dict[str, Any]:
+    """By contender, jaxembed first."""
+    contenders = sorted(results["contenders"].items(), key=lambda item: item[0] != "jaxembed")
+    found = {name: about["problems"].get(problem, {}).get(measure) for name, about in contenders}
+    return {name: timing for name, timing in found.items() if timing}
+
+
 def header(results: dict[str, Any]) -> list[str]:
     contenders = results["contenders"]
     lines = []
     for name, about in contenders.items():
-        versions = ", ".join(f"{package} {version}" for package, version in about["versions"].items())
-        lines.append(f"- {name}: {about['device']}; {versions}")
+        versions = ", ".join(f"{package} {version}" for package, version in about.get("versions", {}).items())
+        lines.append(f"- {name}: {about.get('device', 'an unknown device')}; {versions}")
     lines += [f"- {name}: not run, because {reason}" for name, reason in results["skipped"].items()]
     if gb_per_s := bandwidth(results):
         lines.append(f"- Copy bandwidth: {gb_per_s:.0f} GB/s")
@@ -53,7 +70,7 @@ def header(results: dict[str, Any]) -> list[str]:
 
 def bandwidth(results: dict[str, Any]) -> float | None:
     return next(
-        (about["copy_gb_per_s"] for name, about in results["contenders"].items() if name in _OURS), None
+        (about.get("copy_gb_per_s") for name, about in results["contenders"].items() if name in _OURS), None
     )
 
 
@@ -83,14 +100,6 @@ def grid(rows: list[dict[str, str]]) -> list[str]:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     lines = [_line(columns), _line("---" for _ in columns)]
     return lines + [_line(row.get(column, "") for column in columns) for row in rows]
-
-
-def reason(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
-
-
-def ms(timing: dict[str, Any]) -> float:
-    return timing["device_ms"] or timing["wall_ms"]
 
 
 def times(timing: dict[str, Any]) -> str:

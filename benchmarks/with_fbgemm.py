@@ -1,5 +1,6 @@
 """The FBGEMM_GPU contender: its training module with default settings, tables on the device."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
 from jaxembed.bench.tbe.problem import EPS, LR, Problem
-from jaxembed.bench.timing import Call, Kernel, measure
+from jaxembed.bench.timing import CALLS, Call, Kernel, Run, measure
 
 _BLOCK = 2**20  # rows initialised at a time
 
@@ -40,7 +41,12 @@ def filled_module(problem: Problem, location: Any, **options: Any) -> Any:
     return module
 
 
-def run_fbgemm(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
+def prepare_fbgemm(problem: Problem, with_loss: bool) -> Run:
+    problem.draw()
+    return functools.partial(_run, problem, with_loss)
+
+
+def _run(problem: Problem, with_loss: bool) -> dict[str, Any]:
     work, module = problem.workload, filled_module(problem, training.EmbeddingLocation.DEVICE)
     tables = module.split_embedding_weights()
     batches = [
@@ -78,7 +84,7 @@ def run_fbgemm(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
     timed = {"step": step, "forward": torch.no_grad()(lookup)} | (
         {"loss_step": loss_step} if with_loss else {}
     )
-    return {name: measure_torch(call, calls) for name, call in timed.items()}
+    return {name: measure_torch(call, CALLS) for name, call in timed.items()}
 
 
 def blocks(problem: Problem, table: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:

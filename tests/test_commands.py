@@ -84,11 +84,21 @@ def test_device_time_is_the_median_call():
 @pytest.mark.slow
 def test_the_benchmark_writes_json_and_a_table(tmp_path):
     output, names = tmp_path / "results.json", ["narrow", "adam", "learned", "variable", "sequence"]
-    options = ["--tiny", "--workloads", *names, "--contenders", "jaxembed", "plain-jax", "--output", output]
+    options = [
+        "--tiny",
+        "--workloads",
+        *names,
+        "--contenders",
+        "jaxembed",
+        "plain-jax",
+        "sharded",
+        "--output",
+        output,
+    ]
     table = run_python("-m", "benchmarks", *options).stdout
     assert all(f"| tiny {name} |" in table for name in names)
     for contender in json.loads(output.read_text())["contenders"].values():
-        assert contender["workloads"]["tiny narrow"]["step"]["wall_ms"] > 0
+        assert contender["problems"]["tiny narrow"]["step"]["wall_ms"] > 0
 
 
 @pytest.mark.slow
@@ -97,7 +107,8 @@ def test_the_jagged_benchmark_checks_and_times_its_ops(tmp_path):
     options = ["--tiny", "--shapes", "even", "--ops", *names, "--output", tmp_path / "results.json"]
     table = run_python("-m", "benchmarks.jagged", *options, "--contenders", "jaxembed").stdout
     assert all(table.count(f"| {name} |") == 2 for name in names)
-    assert all(x["wall_ms"] > 0 for x in json.loads((tmp_path / "results.json").read_text())["timings"])
+    found = json.loads((tmp_path / "results.json").read_text())["contenders"]["jaxembed"]["problems"]
+    assert all(found[f"{name}, even"]["both"]["wall_ms"] > 0 for name in names)
 
 
 @pytest.mark.slow
@@ -106,7 +117,7 @@ def test_the_quantization_benchmark_checks_and_times_its_ops(tmp_path):
     table = run_python("-m", "benchmarks.quantized", *options, "--output", tmp_path / "results.json").stdout
     assert [table.count(f"| {name} |") for name in ("mx4", "int4", "dlrm, int4")] == [2, 2, 1]
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results["least_bytes"]["mx4"] == 64 * 4 * (32 * 4 + 17)
+    assert results["least_bytes"]["mx4"]["quantize"] == 64 * 4 * (32 * 4 + 17)
     assert results["contenders"]["jaxembed"]["problems"]["dlrm, int4"]["lookup"]["wall_ms"] > 0
 
 
@@ -129,7 +140,7 @@ def test_the_sparse_benchmark_checks_and_times_its_ops(tmp_path, monkeypatch, ca
     timings = json.loads((tmp_path / "out.json").read_text())["contenders"]["xla"]["problems"]
     assert list(timings) == [f"{op}, zipf" for op in ("permute", "bucketize", "select", "regroup")]
     table = capsys.readouterr().out
-    assert all(f"| {name} |" in table and x["wall_ms"] > 0 for name, x in timings.items())
+    assert all(f"| {name} |" in table and x["forward"]["wall_ms"] > 0 for name, x in timings.items())
 
 
 @pytest.mark.slow

@@ -1,117 +1,75 @@
 """Times the jagged ops of jaxembed and FBGEMM_GPU on the same inputs, forward and with their gradients.
 
-Every result is checked against NumPy first. Several processes compile at once, then take turns on the GPU.
+Every result is checked against NumPy first.
 """
 
 import argparse
-import contextlib
 import dataclasses
-import importlib
-import json
-import os
-import sys
+import pkgutil
 from typing import Any
 
 from benchmarks import report
-from benchmarks.command import add_contenders, add_output_options, new_results, process_for
-from jaxembed.bench.jagged.problem import OPS, SHAPES, Problem, Timed
+from benchmarks.command import Contender, compare, parse
+from jaxembed.bench.jagged.problem import OPS, SHAPES, Problem
+from jaxembed.bench.timing import Run, ms
 
 CONTENDERS = {
-    "jaxembed": ("jaxembed.bench.jagged.with_jax", "prepare_jaxembed"),
-    "pallas": ("jaxembed.bench.jagged.with_jax", "prepare_pallas"),
-    "fbgemm": ("benchmarks.jagged.with_fbgemm", "prepare_fbgemm"),
-    "xla": ("jaxembed.bench.jagged.with_jax", "prepare_xla"),
-    "cudnn": ("jaxembed.bench.jagged.with_jax", "prepare_cudnn"),
+    "jaxembed": Contender("jaxembed.bench.jagged.with_jax:prepare_jaxembed", 4),
+    "fbgemm": Contender("benchmarks.jagged.with_fbgemm:prepare_fbgemm", 4),
+    "pallas": Contender("jaxembed.bench.jagged.with_jax:prepare_pallas", 2),
+    "xla": Contender("jaxembed.bench.jagged.with_jax:prepare_xla", 4),
+    "cudnn": Contender("jaxembed.bench.jagged.with_jax:prepare_cudnn"),  # its padded arrays are large
 }
 _MEASURES = {"forward": "forward", "both": "forward and backward"}
-_prepared: list[tuple[dict[str, str], Timed | str]] = []  # in each worker
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jagged", description=__doc__)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS), metavar="OP")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    add_contenders(parser, CONTENDERS)
-    add_output_options(parser, "jagged.json")
-    args = parser.parse_args()
+    args = parse(parser, CONTENDERS, "jagged.json")
     shapes = {name: SHAPES[name] for name in args.shapes}
     if args.tiny:
         shapes = {
             name: dataclasses.replace(x, rows=16, longest=16, median=x.median and 4, dim=8)
             for name, x in shapes.items()
         }
-    problems = [
-        (shape, Problem(op, shapes[shape]))
+    problems = {
+        f"{op}, {shape}": Problem(op, shapes[shape])
         for shape in shapes
         for op in args.ops
         if OPS[op].everywhere or shape == "even"
-    ]
-
-    results = new_results(args.contenders) | {"timings": []}
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share the card
-    with contextlib.ExitStack() as stack:
-        workers = []
-        for contender in (name for name in args.contenders if name not in results["skipped"]):
-            # The padded arrays of cuDNN are too large for several processes to hold.
-            shares = 1 if contender == "cudnn" else min(max((os.cpu_count() or 1) // 4, 1), 4, len(problems))
-            for share in range(shares):
-                pool = stack.enter_context(process_for(contender))
-                workers.append((contender, pool, pool.submit(_prepare, contender, problems[share::shares])))
-        for *_, ready in workers:
-            ready.result()
-        for contender, pool, _ in workers:
-            print(f"timing {contender}", file=sys.stderr, flush=True)
-            if contender not in results["contenders"]:
-                results["contenders"][contender] = pool.submit(_describe, contender).result()
-            results["timings"] += pool.submit(_measure).result()
-            pool.shutdown()
-            args.output.write_text(json.dumps(results, indent=1))
-    print(render(results, [(shape, problem.name) for shape, problem in problems]))
-    if any("failed" in x and x["contender"] in ("jaxembed", "pallas", "xla") for x in results["timings"]):
-        sys.exit("jaxembed failed on the ops listed above.")
+    }
+    compare(args, CONTENDERS, _prepare, problems, render)
 
 
-def _prepare(contender: str, problems: list[tuple[str, Problem]]) -> None:
-    module, function = CONTENDERS[contender]
-    for shape, problem in problems:
-        label = {"contender": contender, "shape": shape, "op": problem.name}
-        print(f"{contender}: {problem.name}, {shape}", file=sys.stderr, flush=True)
-        try:
-            _prepared.extend((label, x) for x in getattr(importlib.import_module(module), function)(problem))
-        except Exception as error:
-            _prepared.append((label, report.reason(error)))
+def _prepare(contender: str, _: str, problem: Problem) -> Run | None:
+    """Each measure is that of the contender's fastest way. Ways that it lacks are listed with the reason."""
+    ways = pkgutil.resolve_name(CONTENDERS[contender].prepare)(problem)
+
+    def run() -> dict[str, Any]:
+        timed = [(x.measure, {"way": x.way} | x.run()) for x in ways if not isinstance(x, str)]
+        fastest = dict(sorted(timed, key=lambda pair: ms(pair[1]), reverse=True))
+        return fastest | {"all_ways": timed, "not_timed": [x for x in ways if isinstance(x, str)]}
+
+    return run if ways else None
 
 
-def _describe(contender: str) -> dict[str, Any]:
-    return importlib.import_module(CONTENDERS[contender][0]).describe()
-
-
-def _measure() -> list[dict[str, Any]]:
-    return [
-        label | ({"failed": x} if isinstance(x, str) else {"way": x.way, "measure": x.measure} | x.run())
-        for label, x in _prepared
-    ]
-
-
-def render(results: dict[str, Any], problems: list[tuple[str, str]]) -> str:
-    lines, fastest = report.header(results), {}
-    for timing in sorted((x for x in results["timings"] if "failed" not in x), key=report.ms, reverse=True):
-        fastest[timing["shape"], timing["op"], timing["measure"], timing["contender"]] = timing
-    for shape in dict.fromkeys(shape for shape, _ in problems):
+def render(results: dict[str, Any]) -> str:
+    lines, problems = report.header(results), [name.split(", ") for name in results["least_bytes"]]
+    for shape in dict.fromkeys(shape for _, shape in problems):
         for measure, title in _MEASURES.items():
             rows = []
-            for op in (op for its_shape, op in problems if its_shape == shape):
-                timings = {
-                    name: fastest[key]
-                    for name in CONTENDERS
-                    if (key := (shape, op, measure, name)) in fastest
-                }
-                row = report.compare(timings)
+            for op in (op for op, its_shape in problems if its_shape == shape):
+                row = report.compare(timings := report.timings_of(results, f"{op}, {shape}", measure))
                 if report.speedup(timings):
                     row["Its kernel"] = timings["fbgemm"]["way"]
                 rows += [{"Op": op} | row] if row else []
             lines += report.table(f"{shape}, {title}", rows)
-    failures = [x for x in results["timings"] if "failed" in x]
-    return "\n".join(
-        [*lines, "", *("- Not timed: {contender}, {op}, {shape}: {failed}".format(**x) for x in failures)]
-    )
+    lacking = [
+        f"- Not timed: {contender}, {problem}: {reason}"
+        for contender, about in results["contenders"].items()
+        for problem, found in about["problems"].items()
+        for reason in found["not_timed"]
+    ]
+    return "\n".join([*lines, "", *lacking])

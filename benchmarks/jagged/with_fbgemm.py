@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from fbgemm_gpu.triton.jagged import triton_jagged_tensor_ops as triton_ops
 
-from benchmarks.report import reason
-from benchmarks.with_fbgemm import describe, measure_torch, on_gpu
+from benchmarks.with_fbgemm import measure_torch, on_gpu
 from jaxembed.bench.jagged.problem import CALLS, CUT, Problem, Shape, Timed, place_in_pool, pool
-from jaxembed.bench.tbe.problem import INPUT_SETS
+from jaxembed.bench.report import reason
+from jaxembed.bench.timing import INPUT_SETS
 
-__all__ = ["describe", "prepare_fbgemm"]
 ops = torch.ops.fbgemm
 
 

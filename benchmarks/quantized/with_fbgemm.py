@@ -8,16 +8,19 @@ from fbgemm_gpu import quantize_utils
 from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
 from fbgemm_gpu.split_embedding_configs import SparseType
 
-from benchmarks.with_fbgemm import blocks, describe, measure_torch, on_gpu
-from jaxembed.bench.quantize.problem import CALLS, Served, Stream
-from jaxembed.bench.tbe.problem import INPUT_SETS, initial_weights
+from benchmarks.with_fbgemm import blocks, measure_torch, on_gpu
+from jaxembed.bench.quantize.problem import Served, Stream
+from jaxembed.bench.tbe.problem import initial_weights
+from jaxembed.bench.timing import CALLS, INPUT_SETS, Run
 
-__all__ = ["describe", "run_fbgemm"]
 ops = torch.ops.fbgemm
 
 
-def run_fbgemm(problem: Stream | Served) -> dict[str, Any]:
-    return _stream(problem) if isinstance(problem, Stream) else _serve(problem)
+def prepare_fbgemm(problem: Stream | Served) -> Run:
+    if isinstance(problem, Stream):
+        return functools.partial(_stream, problem)
+    problem.draw()
+    return functools.partial(_serve, problem)
 
 
 def _stream(problem: Stream) -> dict[str, Any]:

@@ -4,50 +4,32 @@ Every result is checked against NumPy first.
 """
 
 import argparse
-import importlib
-import sys
-from typing import Any
+import functools
+import pkgutil
 
 from benchmarks import report
-from benchmarks.command import add_contenders, add_output_options, run_contenders, shrink
+from benchmarks.command import Contender, compare, parse, shrink
 from jaxembed.bench.catalog import HEADLINE
 from jaxembed.bench.sparse.problem import OPS, Routed
+from jaxembed.bench.timing import Run
 
 CONTENDERS = {
-    "jaxembed": "jaxembed.bench.sparse.with_jax",
-    "fbgemm": "benchmarks.sparse.with_fbgemm",
-    "xla": "jaxembed.bench.sparse.with_jax",
+    "jaxembed": Contender("jaxembed.bench.sparse.with_jax:prepare_jaxembed", 2),
+    "fbgemm": Contender("benchmarks.sparse.with_fbgemm:prepare_fbgemm", 2),
+    "xla": Contender("jaxembed.bench.sparse.with_jax:prepare_xla", 2),
 }
+_TITLES = {"forward": "Sparse and pooled ops"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sparse", description=__doc__)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
     parser.add_argument("--workloads", nargs="+", choices=HEADLINE, default=["zipf", "dlrm"])
-    add_contenders(parser, CONTENDERS)
-    add_output_options(parser, "sparse.json")
-    args = parser.parse_args()
-    problems = {
-        f"{op}, {name}": Routed(shrink(HEADLINE[name]) if args.tiny else HEADLINE[name], op)
-        for op in args.ops
-        for name in args.workloads
-    }
-    print(
-        render(run_contenders(args, _run, problems, {name: x.least_bytes() for name, x in problems.items()}))
-    )
+    args = parse(parser, CONTENDERS, "sparse.json")
+    workloads = {name: shrink(HEADLINE[name]) if args.tiny else HEADLINE[name] for name in args.workloads}
+    problems = {f"{op}, {name}": Routed(work, op) for op in args.ops for name, work in workloads.items()}
+    compare(args, CONTENDERS, _prepare, problems, functools.partial(report.render_plainly, _TITLES))
 
 
-def _run(contender: str, problems: dict[str, Routed]) -> dict[str, Any]:
-    module, timings = importlib.import_module(CONTENDERS[contender]), {}
-    for name, problem in problems.items():
-        print(f"{contender}: {name}", file=sys.stderr, flush=True)
-        timings[name] = getattr(module, f"run_{contender}")(problem)
-    return module.describe() | {"problems": timings}
-
-
-def render(results: dict[str, Any]) -> str:
-    rows = []
-    for problem, least_bytes in results["least_bytes"].items():
-        timings = {name: about["problems"][problem] for name, about in results["contenders"].items()}
-        rows.append({"Problem": problem} | report.compare(timings, least_bytes, report.bandwidth(results)))
-    return "\n".join(report.header(results) + report.table("Sparse and pooled ops", rows))
+def _prepare(contender: str, _: str, problem: Routed) -> Run:
+    return pkgutil.resolve_name(CONTENDERS[contender].prepare)(problem)

@@ -5,22 +5,21 @@ from typing import Any
 
 import torch
 
-from benchmarks.with_fbgemm import describe, measure_torch, on_gpu
-from jaxembed.bench.sparse.problem import BUCKETS, CALLS, Routed
-from jaxembed.bench.tbe.problem import INPUT_SETS
+from benchmarks.with_fbgemm import measure_torch, on_gpu
+from jaxembed.bench.sparse.problem import BUCKETS, Routed
+from jaxembed.bench.timing import CALLS, INPUT_SETS, Run
 
-__all__ = ["describe", "run_fbgemm"]
 ops = torch.ops.fbgemm
 
 
-def run_fbgemm(problem: Routed) -> dict[str, Any]:
+def prepare_fbgemm(problem: Routed) -> Run:
     calls = [_caller(problem, number) for number in range(INPUT_SETS)]
     problem.check([x.cpu().numpy() for x in calls[0]()])
-    return measure_torch(lambda number: calls[number % INPUT_SETS](), CALLS)
+    return lambda: {"forward": measure_torch(lambda number: calls[number % INPUT_SETS](), CALLS)}
 
 
 def _caller(problem: Routed, number: int) -> Callable[[], Any]:
-    inputs = problem.inputs(number)
+    inputs = problem.input_sets[number]
     tensors = [on_gpu(x) for x in inputs]
     if problem.op == "regroup":
         plan = ops.kt_regroup_arguments(tensors[0], *problem.regrouping)

@@ -11,6 +11,12 @@ from typing import Any, NamedTuple
 import jax
 
 type Call = Callable[[int], Any]  # takes the number of the call, by which it rotates its inputs
+type Timings = dict[str, dict[str, Any]]  # by measure
+type Run = Callable[[], Timings]  # checks and times a problem that is drawn and compiled
+
+INPUT_SETS = 3
+CALLS = 30  # per round
+_HOST_ROUND_S = 0.15
 
 
 class Kernel(NamedTuple):
@@ -33,8 +39,8 @@ def measure(
       calls: per round.
 
     Returns:
-      Milliseconds per call: "wall_ms", the median of three rounds; "device_ms", the median over calls of
-      the summed kernel times, or None without a GPU; and "kernels", the mean by name.
+      Milliseconds per call: "wall_ms", the median of the three "rounds_ms"; "device_ms", the median over
+      calls of the summed kernel times, or None without a GPU; and "kernels", the mean by name.
     """
 
     def run() -> None:
@@ -54,6 +60,7 @@ def measure(
         by_name[kernel.name[:80]] += kernel.ms / calls
     return {
         "wall_ms": statistics.median(rounds),
+        "rounds_ms": rounds,
         "device_ms": per_call(kernels, calls),
         "kernels": dict(by_name),
     }
@@ -93,4 +100,20 @@ def profile_jax(run: Callable[[], None]) -> list[Kernel]:
 
 
 def measure_jax(call: Call, calls: int) -> dict[str, Any]:
+    if jax.default_backend() == "cpu":
+        return measure_on_host(lambda number: jax.block_until_ready(call(number)), calls)
     return measure(call, jax.block_until_ready, profile_jax, calls)
+
+
+def measure_on_host(call: Call, most_calls: int) -> dict[str, Any]:
+    """`measure` for a call that returns when it is done. The slower it is, the fewer make a round."""
+    call(0)
+    start = time.perf_counter()
+    call(1)
+    calls = max(int(_HOST_ROUND_S / (time.perf_counter() - start)), INPUT_SETS)
+    return measure(call, lambda _: None, lambda _: [], min(calls, most_calls))
+
+
+def ms(timing: dict[str, Any]) -> float:
+    """The time that comparisons go by."""
+    return timing["device_ms"] or timing["wall_ms"]

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxembed.bench.tbe.problem import INPUT_SETS
+from jaxembed.bench.device import Footprint
+from jaxembed.bench.timing import INPUT_SETS
 
 CALLS = 12  # per round
 CUT = 64  # the length that truncation keeps
@@ -186,6 +187,14 @@ class Problem:
         """Of the inputs, and then of the output's cotangent."""
         return [*self.op.inputs.split(), self.op.output]
 
+    @property
+    def footprint(self) -> Footprint:
+        """The input sets and the results; and on the host, those results and the reference for one row."""
+        shape = self.shape
+        held = sum(math.prod(shape.of(spec)) for spec in self.specs) * (4 if shape.dtype == "float32" else 2)
+        square = "attention" in self.name or any("blocks" in x or "gaps" in x for x in self.specs)
+        return Footprint((INPUT_SETS + 1) * held, held + 64 * shape.longest**2 * square)
+
     def check(self, read: Callable[[int, slice], np.ndarray], with_gradients: bool, gain: float = 1) -> None:
         """Compares a short, a middling and a long row, and their gradients along a random direction.
 
@@ -202,7 +211,8 @@ class Problem:
             inputs = [self._row(at, sources[row]) for at in range(len(self.specs) - 1)]
             expected = self.op.reference(shape, *inputs).ravel() * gain
             error = np.linalg.norm(read(-1, shape.span(self.op.output, row)).ravel() - expected)
-            assert error <= 0.02 * np.linalg.norm(expected), f"wrong output in row {row}"
+            if not error <= 0.02 * np.linalg.norm(expected):
+                raise AssertionError(f"wrong output in row {row}")
             for at, value in enumerate(inputs if with_gradients else []):
                 gradient, step = (
                     read(at, shape.span(self.specs[at], sources[row])),
@@ -211,7 +221,8 @@ class Problem:
                 moved = self.op.reference(shape, *inputs[:at], value + step, *inputs[at + 1 :]).ravel() * gain
                 change = (moved - expected) @ self._row(len(inputs), row).ravel()
                 error = abs(gradient.ravel() @ step.ravel() - change)
-                assert error <= 0.1e-6 * np.linalg.norm(gradient) + 1e-14, f"wrong gradient in row {row}"
+                if not error <= 0.1e-6 * np.linalg.norm(gradient) + 1e-14:
+                    raise AssertionError(f"wrong gradient in row {row}")
 
     def _row(self, argument: int, row: int) -> np.ndarray:
         spec = self.specs[argument]

@@ -11,12 +11,9 @@ import numpy as np
 
 import jaxembed as je
 from jaxembed import ops
+from jaxembed.bench import device
 from jaxembed.bench.jagged.problem import CALLS, CUT, Problem, Timed, place_in_pool, pool
-from jaxembed.bench.tbe.problem import INPUT_SETS
-from jaxembed.bench.tbe.with_jax import describe
-from jaxembed.bench.timing import measure_jax
-
-__all__ = ["describe", "prepare_cudnn", "prepare_jaxembed", "prepare_pallas", "prepare_xla"]
+from jaxembed.bench.timing import INPUT_SETS, measure_jax
 
 
 class _Layout(NamedTuple):
@@ -104,8 +101,10 @@ def _timed(
     make_sets: Callable[[Problem], list[Any]] = input_sets,
     unpad: Callable[[jax.Array], jax.Array] = jnp.asarray,
 ) -> list[Timed]:
-    def check(function: Callable[..., Any]) -> None:
-        results = [np.asarray(unpad(x)) for x in function(*make_sets(problem)[0])]
+    def check(function: Any) -> None:
+        inputs = make_sets(problem)[0]
+        device.require_program(function.lower(*inputs).compile(), problem.footprint)
+        results = [np.asarray(unpad(x)) for x in function(*inputs)]
         problem.check(lambda at, span: results[at][span].astype(np.float64), len(results) > 1)
 
     def run(function: Callable[..., Any]) -> dict[str, Any]:
@@ -118,20 +117,22 @@ def _timed(
     return [Timed(way, measure, functools.partial(run, function)) for measure, function in compiled.items()]
 
 
-def prepare_jaxembed(problem: Problem) -> list[Timed]:
-    return _timed(problem, "default", through_jaxembed(problem))
+def prepare_jaxembed(problem: Problem, implementation: str | None = None) -> list[Timed]:
+    return _timed(
+        problem, implementation or "default", through_jaxembed(problem, implementation=implementation)
+    )
 
 
 def prepare_pallas(problem: Problem) -> list[Timed]:
     if problem.name not in ("jagged_dense_bmm", "jagged_jagged_bmm") or problem.shape.dtype == "float32":
         return []
-    return _timed(problem, "pallas", through_jaxembed(problem, implementation="pallas"))
+    return prepare_jaxembed(problem, "pallas")
 
 
 def prepare_xla(problem: Problem) -> list[Timed]:
     if not problem.op.everywhere or problem.shape.dtype == "float32":
         return []
-    return _timed(problem, "xla", through_jaxembed(problem, implementation="xla"))
+    return prepare_jaxembed(problem, "xla")
 
 
 def prepare_cudnn(problem: Problem) -> list[Timed | str]:

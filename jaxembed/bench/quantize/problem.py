@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxembed.bench.tbe.problem import Problem, initial_weights
+from jaxembed.bench.device import Footprint
+from jaxembed.bench.tbe.problem import DRAWING, Problem, compare, initial_weights
+from jaxembed.bench.timing import INPUT_SETS
 
-CALLS = 30
 BITS = {"int8": 8, "int4": 4}
+FORMATS = ("mx4", *BITS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,12 +23,15 @@ class Stream:
 
     @property
     def row_bytes(self) -> int:
-        return {"mx4": self.dim // 32 * 17, "int8": self.dim + 8, "int4": self.dim // 2 + 4}[self.format]
+        dim = self.dim
+        return {"mx4": -(-dim // 32) * 17, "int8": dim + 8, "int4": -(-dim // 2) + 4}[self.format]
 
     @property
-    def least_bytes(self) -> int:
-        """In either direction."""
-        return self.rows * (4 * self.dim + self.row_bytes)
+    def footprint(self) -> Footprint:
+        return Footprint((INPUT_SETS + 1) * self.least_bytes()["quantize"])
+
+    def least_bytes(self) -> dict[str, int]:
+        return dict.fromkeys(["quantize", "dequantize"], self.rows * (4 * self.dim + self.row_bytes))
 
     @property
     def sample(self) -> np.ndarray:
@@ -39,7 +44,7 @@ class Stream:
         # The values lie within ±0.5, for which MX4's scale is at most 1/8, and its codes up to 4 are 1 apart.
         step = 1 / 8 if self.format == "mx4" else 1 / (2 ** BITS[self.format] - 1)
         expected = initial_weights(self.sample[:, None], np.arange(self.dim))
-        np.testing.assert_allclose(decoded, expected, atol=step / 2, err_msg="wrong round trip")
+        compare(decoded, expected, step / 2 + 1e-7, "round trip")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +70,23 @@ class Served(Problem):
         return self.codes(rows, columns) * scale + bias
 
     @property
-    def least_bytes(self) -> int:
+    def footprint(self) -> Footprint:
+        work = self.workload  # the tables are made in float16 first
+        tables = np.array(work.rows, float) @ (2 * np.array(work.dims) + self._row_bytes)
+        return Footprint(tables + work.input_bytes() + 2 * work.mean_sizes()[2], DRAWING * work.input_bytes())
+
+    @property
+    def _row_bytes(self) -> np.ndarray:
+        return -(-np.array(self.workload.dims) * BITS[self.format] // 8) + 4
+
+    def draw(self) -> None:
+        _ = self._output_samples
+
+    def least_bytes(self) -> dict[str, int]:
         """If each distinct row moves only once."""
         work, batch = self.workload, self.batches[0]
-        rows = work.distinct_rows(batch) @ (np.array(work.dims) * BITS[self.format] // 8 + 4)
-        return int(rows) + batch.ids.nbytes + batch.offsets.nbytes + 2 * work.output_size(batch)
+        streamed = batch.ids.nbytes * (1 + work.weighted) + batch.offsets.nbytes + 2 * work.output_size(batch)
+        return {"lookup": int(work.distinct_rows(batch) @ self._row_bytes) + streamed}
 
     def check(self, output: np.ndarray) -> None:
         np.testing.assert_equal(output.dtype, np.float16, "wrong dtype")

@@ -1,15 +1,18 @@
 """The inputs that all contenders share, and what each is checked against."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxembed.bench.catalog import Workload
-from jaxembed.bench.tbe.problem import initial_weights
+from jaxembed.bench.device import Footprint
+from jaxembed.bench.tbe.problem import DRAWING, PERIOD, initial_weights
+from jaxembed.bench.timing import INPUT_SETS
 
-CALLS, BUCKETS = 30, 8
+BUCKETS = 8
 OPS = ("permute", "bucketize", "select", "regroup")
 
 
@@ -22,7 +25,7 @@ class Routed:
 
     @property
     def keys(self) -> list[str]:
-        return [f"feature{at}" for at in range(len(self.workload.rows))]
+        return [f"feature{at}" for at in range(len(self.workload.features))]
 
     @property
     def order(self) -> np.ndarray:
@@ -36,7 +39,8 @@ class Routed:
 
     @property
     def block_sizes(self) -> np.ndarray:
-        return -(-np.array(self.workload.rows, np.int32) // BUCKETS)
+        work = self.workload
+        return np.array([-(-work.rows[table] // BUCKETS) for table, _ in work.features], np.int32)
 
     @property
     def regrouping(self) -> tuple[list[list[str]], list[list[int]], list[list[str]]]:
@@ -45,26 +49,37 @@ class Routed:
         def halves(items: Any) -> list[Any]:
             return [part.tolist() for part in np.array_split(items, 2)]
 
-        return halves(self.keys), halves(self.workload.dims), halves(np.array(self.keys)[self.order])
+        return halves(self.keys), halves(self.workload.feature_dims), halves(np.array(self.keys)[self.order])
 
-    def inputs(self, number: int) -> list[np.ndarray]:
-        """Two pooled arrays for a regrouping; else `[features, batch]` lengths, offsets and ids."""
+    @property
+    def footprint(self) -> Footprint:
         work = self.workload
         if self.op == "regroup":
-            pooled = initial_weights(np.arange(work.batch)[:, None] + number, np.arange(sum(work.dims)))
-            return [x.astype("f", order="C") for x in np.split(pooled, [sum(self.regrouping[1][0])], 1)]
-        batch = work.draw(number)
-        return [np.diff(batch.offsets).reshape(len(work.rows), -1), batch.offsets, batch.ids]
+            pooled = 4 * work.mean_sizes()[2]
+            return Footprint((INPUT_SETS + 1) * pooled, (INPUT_SETS + 5) * pooled)
+        return Footprint(BUCKETS * work.input_bytes(), 2 * DRAWING * work.input_bytes())
+
+    @functools.cached_property
+    def input_sets(self) -> list[list[np.ndarray]]:
+        """Each has two pooled arrays for a regrouping; else `[features, batch]` lengths, offsets and ids."""
+        work = self.workload
+        if self.op == "regroup":
+            period = initial_weights(np.arange(PERIOD)[:, None], np.arange(work.feature_dims.sum()))
+            halves = np.split(period.astype("f"), [sum(self.regrouping[1][0])], 1)
+            rows = [(np.arange(work.batch) + number) % PERIOD for number in range(INPUT_SETS)]
+            return [[np.ascontiguousarray(half[x]) for half in halves] for x in rows]
+        return [[np.diff(x.offsets).reshape(len(work.features), -1), x.offsets, x.ids] for x in work.batches]
 
     def size(self, inputs: Sequence[np.ndarray]) -> int:
         """How many ids the result has."""
         return int((inputs[0][:, self.samples] if self.op == "select" else inputs[0]).sum())
 
+    @functools.cached_property
     def expected(self) -> list[np.ndarray]:
         """For the first inputs: the two results of a regrouping, or else the new lengths and ids."""
-        inputs = self.inputs(0)
+        inputs = self.input_sets[0]
         if self.op == "regroup":
-            columns = np.split(np.concatenate(inputs, 1), np.cumsum(self.workload.dims)[:-1], 1)
+            columns = np.split(np.concatenate(inputs, 1), np.cumsum(self.workload.feature_dims)[:-1], 1)
             blocks = dict(zip(self.keys, columns, strict=True))
             return [np.concatenate([blocks[key] for key in group], 1) for group in self.regrouping[2]]
         lengths, offsets, ids = inputs
@@ -80,12 +95,13 @@ class Routed:
         )
         return [lengths.ravel()[chosen], np.concatenate([rows[at] for at in chosen.ravel()])]
 
-    def least_bytes(self) -> int:
+    def least_bytes(self) -> dict[str, int]:
         """If what is written is read once too."""
-        return 2 * 4 * sum(x.size for x in self.expected())
+        return {"forward": 2 * 4 * sum(x.size for x in self.expected)}
 
     def check(self, results: Sequence[np.ndarray]) -> None:
         """Results may end in padding."""
-        for actual, expected in zip(results, self.expected(), strict=True):
+        for actual, expected in zip(results, self.expected, strict=True):
             wanted = np.pad(expected.ravel(), (0, max(actual.size - expected.size, 0)))
-            np.testing.assert_array_equal(actual.ravel(), wanted, f"wrong {self.op}")
+            if not np.array_equal(actual.ravel(), wanted):
+                raise AssertionError(f"wrong {self.op}")

@@ -7,16 +7,13 @@ import jax
 import numpy as np
 
 import jaxembed as je
-from jaxembed.bench.sparse.problem import BUCKETS, CALLS, Routed
-from jaxembed.bench.tbe.problem import INPUT_SETS
-from jaxembed.bench.tbe.with_jax import describe
-from jaxembed.bench.timing import measure_jax
-
-__all__ = ["describe", "run_jaxembed", "run_xla"]
+from jaxembed.bench import device
+from jaxembed.bench.sparse.problem import BUCKETS, Routed
+from jaxembed.bench.timing import CALLS, Run, measure_jax
 
 
-def run_jaxembed(problem: Routed, implementation: str | None = None) -> dict[str, Any]:
-    sets = [problem.inputs(number) for number in range(INPUT_SETS)]
+def prepare_jaxembed(problem: Routed, implementation: str | None = None) -> Run:
+    sets = problem.input_sets
     how: dict[str, Any] = {"implementation": implementation}
     if problem.op != "regroup":
         capacity, longest = max(map(problem.size, sets)), max(len(ids) for *_, ids in sets)
@@ -40,9 +37,11 @@ def run_jaxembed(problem: Routed, implementation: str | None = None) -> dict[str
         return je.ops.regroup_keyed_tensor(list(map(je.KeyedArray, keys, pooled, dims)), groups)
 
     ops: dict[str, Any] = {"permute": permute, "bucketize": bucketize, "select": select, "regroup": regroup}
-    function, sets = jax.jit(ops[problem.op]), jax.device_put(sets)
+    function = jax.jit(ops[problem.op])
+    sets = jax.device_put(sets)
+    device.require_program(function.lower(*sets[0]).compile(), problem.footprint)
     problem.check(jax.device_get(function(*sets[0])))
-    return measure_jax(lambda number: function(*sets[number % INPUT_SETS]), CALLS)
+    return lambda: {"forward": measure_jax(lambda number: function(*sets[number % len(sets)]), CALLS)}
 
 
-run_xla = functools.partial(run_jaxembed, implementation="xla")
+prepare_xla = functools.partial(prepare_jaxembed, implementation="xla")

@@ -1,7 +1,6 @@
 """The JAX contenders: jaxembed through its public API, and plain JAX with a dense gradient."""
 
 import functools
-import importlib.metadata
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,22 +11,11 @@ import numpy as np
 import optax
 
 import jaxembed as je
+from jaxembed.bench import device
 from jaxembed.bench.catalog import Workload
-from jaxembed.bench.tbe.problem import EPS, LR, Problem
-from jaxembed.bench.timing import measure_jax
-
-
-def describe() -> dict[str, Any]:
-    """The device, the versions, and the copy bandwidth, counting bytes read and written."""
-    array = jax.random.normal(jax.random.key(0), (2**28 if jax.default_backend() == "gpu" else 2**22,))
-    copy = jax.jit(jnp.negative)
-    timing = measure_jax(lambda _: copy(array), 6)
-    versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in ("jax", "triton")}
-    return {
-        "device": jax.devices()[0].device_kind,
-        "versions": {"jaxembed": je.__version__, **versions},
-        "copy_gb_per_s": 2 * array.nbytes / (timing["device_ms"] or timing["wall_ms"]) / 1e6,
-    }
+from jaxembed.bench.device import describe as describe
+from jaxembed.bench.tbe.problem import EPS, LR, Problem, compare
+from jaxembed.bench.timing import CALLS, Run, Timings, measure_jax
 
 
 class _Inputs(NamedTuple):
@@ -42,26 +30,41 @@ def table_specs(work: Workload) -> list[je.TableSpec]:
     ]
 
 
-def run_jaxembed(
-    problem: Problem, calls: int, with_loss: bool, placement: str | None = None, **options: Any
-) -> dict[str, Any]:
-    """With a `placement`, the tables are sharded over a mesh of one device."""
-    work = problem.workload
-    specs, mesh = table_specs(work), jax.sharding.Mesh(jax.devices()[:1], ("data",))
-    plan = je.plan_sharding(specs, mesh, placement=placement) if placement else None
-    shapes = jax.eval_shape(
-        lambda: je.Tables.create(specs, jax.random.key(0), dtype=work.dtype, sharding=plan)
-    )
+def table_shapes(work: Workload, dtype: Any, plan: je.ShardingPlan | None = None) -> je.Tables:
+    specs = table_specs(work)
+    features = [
+        je.FeatureSpec(f"table{at}", specs[table].name, pooling)  # as a plan names them
+        for at, (table, pooling) in enumerate(work.features)
+    ]
+    return jax.eval_shape(lambda: je.Tables.create(specs, jax.random.key(0), features, dtype, sharding=plan))
+
+
+def looking_up(problem: Problem, dtype: Any, implementation: str | None) -> Callable[..., jax.Array]:
+    """The lookup that suits the workload, as a function of the tables and one of `padded_inputs`."""
+    work, options = problem.workload, {"output_dtype": dtype, "implementation": implementation}
 
     def lookup(tables: je.Tables, x: _Inputs) -> jax.Array:
         if work.ranks:
-            capacity = len(problem.cotangent)
+            capacity = max(map(work.output_size, problem.batches))
             return je.lookup_variable_batch(
                 tables, x.ids, x.sizes, x.weights, capacity=capacity, **options
             ).values
         if work.pooled:
             return je.lookup(tables, x.ids, x.weights, **options)
         return je.lookup_sequence(tables, x.ids, x.weights, **options).values
+
+    return lookup
+
+
+def prepare_jaxembed(
+    problem: Problem, with_loss: bool, placement: str | None = None, implementation: str | None = None
+) -> Run:
+    """With a `placement`, the tables are sharded over a mesh of one device."""
+    work = problem.workload
+    specs, mesh = table_specs(work), jax.sharding.Mesh(jax.devices()[:1], ("data",))
+    plan = je.plan_sharding(specs, mesh, placement=placement) if placement else None
+    shapes = table_shapes(work, work.dtype, plan)
+    lookup = looking_up(problem, jnp.float32, implementation)
 
     def gradient(tables: je.Tables, x: _Inputs, cotangent: jax.Array) -> tuple[list[jax.Array], Any]:
         output, pullback = jax.vjp(lambda weights: lookup(tables, x._replace(weights=weights)), x.weights)
@@ -72,15 +75,16 @@ def run_jaxembed(
         grads = je.SparseGrad.from_cotangent(tables, x.ids, given, x.weights, batch_sizes=x.sizes)
         return results, grads
 
-    tx = je.fused(getattr(je.optim, work.rule)(LR, eps=EPS), **options)
-    return _run(problem, calls, shapes, lookup, gradient, je.value_and_grad if with_loss else None, tx)
+    rule = je.optim.sgd(LR) if work.rule == "sgd" else getattr(je.optim, work.rule)(LR, eps=EPS)
+    tx = je.fused(rule, implementation=implementation)
+    return prepare_steps(problem, shapes, lookup, gradient, je.value_and_grad if with_loss else None, tx)
 
 
-run_pallas = functools.partial(run_jaxembed, implementation="pallas")
-run_sharded = functools.partial(run_jaxembed, placement="row")
+prepare_pallas = functools.partial(prepare_jaxembed, implementation="pallas")
+prepare_sharded = functools.partial(prepare_jaxembed, placement="row")
 
 
-def run_plain_jax(problem: Problem, calls: int, with_loss: bool) -> dict[str, Any]:
+def prepare_plain_jax(problem: Problem, with_loss: bool) -> Run:
     """For the headline workloads."""
     work = problem.workload
     tables, dim, first_rows = len(work.rows), work.dims[0], np.cumsum([0, *work.rows[:-1]])
@@ -96,18 +100,19 @@ def run_plain_jax(problem: Problem, calls: int, with_loss: bool) -> dict[str, An
         return [output], pullback(cotangent)[0]
 
     shape, tx = jax.ShapeDtypeStruct((sum(work.rows), dim), work.dtype), je.optim.rowwise_adagrad(LR, EPS)
-    return _run(problem, calls, shape, lookup, gradient, jax.value_and_grad if with_loss else None, tx)
+    return prepare_steps(problem, shape, lookup, gradient, jax.value_and_grad if with_loss else None, tx, 6)
 
 
-def filled(problem: Problem, shapes: Any) -> Any:
-    """A pytree of stacks with the problem's values."""
+def compile_filling(problem: Problem, shapes: Any) -> Callable[[], Any]:
+    """A function that makes a pytree of stacks with the problem's values."""
 
-    @jax.jit(static_argnums=0)
     def stack(like: jax.ShapeDtypeStruct) -> jax.Array:
         rows, columns = map(jnp.arange, like.shape)
         return problem.values(rows[:, None], columns).astype(like.dtype)
 
-    return jax.tree.map(stack, shapes)
+    leaves, tree = jax.tree.flatten(shapes)
+    programs = [jax.jit(functools.partial(stack, like)).lower().compile() for like in leaves]
+    return lambda: jax.tree.unflatten(tree, [program() for program in programs])
 
 
 def padded_inputs(problem: Problem) -> list[_Inputs]:
@@ -125,58 +130,89 @@ def padded_inputs(problem: Problem) -> list[_Inputs]:
     ]
 
 
-def _run(
+def _loss(output: jax.Array, target: jax.Array) -> jax.Array:
+    return jnp.square(output - target).mean()
+
+
+def prepare_steps(
     problem: Problem,
-    calls: int,
     shapes: Any,
     lookup: Callable[..., jax.Array],
-    gradient: Callable[..., tuple[Any, Any]],
+    gradient: Callable[..., tuple[list[jax.Array], Any]],
     value_and_grad: Callable[..., Any] | None,
     tx: optax.GradientTransformation,
-) -> dict[str, Any]:
-    batches, params = padded_inputs(problem), filled(problem, shapes)
-    cotangent = jnp.asarray(problem.cotangent.reshape(jax.eval_shape(lookup, params, batches[0]).shape))
-    state = tx.init(params)
+    calls: int = CALLS,
+) -> Run:
+    """Compiles from shapes alone, so that the tables are allocated only by the function that is returned.
 
-    def read_rows(table: int, rows: np.ndarray) -> np.ndarray:
-        (stack,) = (x for x in jax.tree.leaves(params) if x.shape[1] == problem.workload.dims[table])
-        return np.asarray(jnp.take(stack, problem.first_row(table) + rows, axis=0), np.float32)
+    Args:
+      problem: gives the inputs, and checks the results.
+      shapes: of the parameters, whose leaves are the stacks.
+      lookup: of the parameters and the inputs.
+      gradient: of those and the output's cotangent. Gives the results to check, and the gradients.
+      value_and_grad: for the step with a loss; None leaves that out.
+      tx: takes the gradients.
+      calls: per round.
+    """
+    inputs = jax.eval_shape(lambda x: x, padded_inputs(problem)[0])
+    output, fill = jax.eval_shape(lookup, shapes, inputs), compile_filling(problem, shapes)
+    arguments = shapes, jax.eval_shape(tx.init, shapes), inputs, jax.ShapeDtypeStruct(output.shape, "float32")
 
-    def compile_step(
-        differentiate: Callable[..., tuple[Any, Any]],
-    ) -> tuple[Callable[[int], Any], dict[str, Any]]:
+    def compile_step(differentiate: Callable[..., tuple[Any, Any]]) -> tuple[Any, float]:
         def step(params: Any, state: Any, x: _Inputs, cotangent: jax.Array) -> tuple[Any, Any, Any]:
             result, grads = differentiate(params, x, cotangent)
             updates, state = tx.update(grads, state, params)
             return optax.apply_updates(params, updates), state, result
 
         start = time.perf_counter()
-        compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batches[0], cotangent).compile()
+        compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
+        device.require_program(compiled, problem.footprint)
+        return compiled, time.perf_counter() - start
 
-        def call(number: int) -> Any:
+    steps = {"step": compile_step(gradient)}
+    if value_and_grad is not None:
+        loss = value_and_grad(lambda params, x, target: _loss(lookup(params, x), target))
+        steps["loss_step"] = compile_step(loss)
+        loss_of = jax.jit(_loss).lower(output, output).compile()
+    forward = jax.jit(lookup).lower(shapes, inputs).compile()
+    problem.draw()
+
+    def run() -> Timings:
+        batches, cotangent = padded_inputs(problem), jnp.asarray(problem.cotangent.reshape(output.shape))
+        params = fill()
+        state = jax.block_until_ready((tx.init(params), params, cotangent))[0]
+
+        def read_rows(table: int, rows: np.ndarray) -> np.ndarray:
+            (stack,) = (x for x in jax.tree.leaves(params) if x.shape[1] == problem.workload.dims[table])
+            return np.asarray(jnp.take(stack, problem.first_row(table) + rows, axis=0), np.float32)
+
+        def step(compiled: Any, number: int) -> Any:
             nonlocal params, state
             params, state, result = compiled(params, state, batches[number % len(batches)], cotangent)
             return result
 
-        result = jax.block_until_ready(call(0))
-        costs = {"first_call_s": time.perf_counter() - start}
-        if isinstance(result, list):  # and not a loss
-            problem.check_output(np.asarray(result[0]))
-            if problem.workload.learns_weights:
-                problem.check_weight_gradient(np.asarray(result[1]))
-            problem.check_update(read_rows)
-        memory: Any = compiled.memory_analysis()
-        return call, costs | {"scratch_mib": memory.temp_size_in_bytes / 2**20}
+        def look_up(number: int) -> jax.Array:
+            return forward(params, batches[number % len(batches)])
 
-    steps = {"step": gradient}
-    if value_and_grad is not None:
-        steps["loss_step"] = value_and_grad(
-            lambda params, x, target: jnp.square(lookup(params, x) - target).mean()
-        )
-    results = {}
-    for name, differentiate in steps.items():
-        call, costs = compile_step(differentiate)
-        results[name] = measure_jax(call, calls) | costs
-    forward = jax.jit(lookup)
-    results["forward"] = measure_jax(lambda number: forward(params, batches[number % len(batches)]), calls)
-    return results
+        problem.check_output(np.asarray(look_up(0)))
+        timings = {}
+        for name, (compiled, compile_s) in steps.items():
+            expected_loss = float(loss_of(look_up(0), cotangent)) if name == "loss_step" else 0.0
+            start = time.perf_counter()
+            result = jax.block_until_ready(step(compiled, 0))
+            costs = {
+                "first_call_s": compile_s + time.perf_counter() - start,
+                "scratch_mib": compiled.memory_analysis().temp_size_in_bytes / 2**20,
+            }
+            if name == "step":
+                problem.check_output(np.asarray(result[0]))
+                if problem.workload.learns_weights:
+                    problem.check_weight_gradient(np.asarray(result[1]))
+                problem.check_update(read_rows)
+            else:
+                compare(np.asarray(result), np.array(expected_loss), 0.01 * expected_loss, "loss")
+            del result
+            timings[name] = measure_jax(functools.partial(step, compiled), calls) | costs
+        return timings | {"forward": measure_jax(look_up, calls)}
+
+    return run
