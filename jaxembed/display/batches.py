@@ -114,7 +114,7 @@ def _buffer(x: "Jagged | KeyedJagged") -> tuple[list[str], str | None]:
     held = max(min(stop, x.capacity) - max(start, 0), 0)
     facts = [f"{text.counted(held, 'value')} of {x.values.dtype}{each}", f"capacity {x.capacity:,}"]
     warning = f"Overflow: the offsets end at {stop:,}, so values were cut off. Pass a larger capacity."
-    return facts, warning if stop > x.capacity else None
+    return facts, markup.element("b", warning) if stop > x.capacity else None
 
 
 def jagged_html(x: "Jagged") -> str:

@@ -85,7 +85,7 @@ def card(
                 "color:inherit;font:inherit;table-layout:auto",
             )
         )
-    parts += [element("div", faint(note)) for note in notes if note]
+    parts += [element("div", note if isinstance(note, Html) else faint(note)) for note in notes if note]
     return str(element("div", *parts, style="font:13px system-ui,sans-serif;overflow-x:auto"))
 
 
