@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench api notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/jaxembed demo
@@ -25,6 +25,12 @@ lint: $(VENV)/installed-dev
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks
+
+api: $(VENV)/installed
+	$(BIN)/python scripts/write_api.py
+
+notebooks: $(VENV)/installed-dev
+	$(BIN)/python scripts/run_notebooks.py
 
 $(VENV)/created:
 	python=$$(PYTHON="$(PYTHON)" sh scripts/find-python.sh) && "$$python" -m venv $(VENV)

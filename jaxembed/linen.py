@@ -66,6 +66,7 @@ class EmbeddingBags(nn.Module):
 
     @property
     def tables(self) -> Any:
+        """The current weights, inside `apply` or on a bound module."""
         return self._variable.value
 
     def __call__(self, ids: Ids, weights: Any = None, **options: Any) -> jax.Array:

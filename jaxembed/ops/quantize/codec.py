@@ -56,7 +56,7 @@ class Codec:
 
     @property
     def dtype(self) -> jnp.dtype:
-        """Of what `encode` returns."""
+        """The dtype of what `encode` returns."""
         return jnp.dtype(self.format if self.format in _CASTS else jnp.uint8)
 
     def encoded_size(self, dim: int) -> int:
@@ -65,9 +65,10 @@ class Codec:
         return jax.eval_shape(self.encode, values).shape[0]
 
     def encode(self, x: Any) -> jax.Array:
-        """Finite values stay finite, but for an "int8" row whose range overflows float32.
+        """The array to send in the place of `x`.
 
-        NaN and infinity decode as one of those, except in unscaled "fp8".
+        Finite values stay finite, but for an "int8" row whose range overflows float32. NaN and infinity
+        decode as one of those, except in unscaled "fp8".
         """
         x = lax.stop_gradient(checks.as_values("x", x))
         if self.format in _CASTS:
