@@ -6,7 +6,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -19,7 +19,7 @@ FORMAT = 1
 _VERSION = "jaxembed_batch"
 _ARRAYS = ("ids", "offsets", "weights", "batch_sizes", "keys", _VERSION)
 _MAX_BYTES = 8 * checks.MAX_BATCH + 2**16  # of one array, unpacked
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, MemoryError, tokenize.TokenError)
+_DAMAGE = (OSError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, MemoryError, tokenize.TokenError)
 
 
 def replay(paths: files.Path | Iterable[files.Path]) -> Iterator[Batch]:
@@ -94,8 +94,8 @@ def save(batch: HostBatch, path: pathlib.Path) -> None:
 
 
 def load(path: pathlib.Path) -> HostBatch:
-    with files.blaming(path):
-        arrays = _read(path)
+    with path.open("rb") as file, files.blaming(path):
+        arrays = _read(file)
         ids, offsets = (packing.as_indices(name, _integers(arrays[name])) for name in ("ids", "offsets"))
         if not len(offsets):
             raise ValueError("`offsets` is empty, but has one entry more than there are bags.")
@@ -127,9 +127,9 @@ def _integers(array: np.ndarray) -> np.ndarray:
     return array if array.size else array.astype(np.int32)
 
 
-def _read(path: pathlib.Path) -> dict[str, np.ndarray]:
+def _read(file: BinaryIO) -> dict[str, np.ndarray]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(file) as archive:
             members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
             if _VERSION in members and (version := _array(archive, members[_VERSION]).tolist()) != FORMAT:
                 raise ValueError(

@@ -102,7 +102,9 @@ def to_host(keys: Sequence[str], ids: Any, weights: Any = None, batch_sizes: Any
 
     lengths = np.concatenate([np.diff(offsets[start : stop + 1]) for start, stop in spans])
     weights = None if weights is None else kept(flat_weights(weights, ids))
-    return HostBatch(tuple(keys), kept(ids.values), lengths, weights, batch_sizes)
+    values = kept(ids.values)
+    narrow = values.astype(np.int32)  # one that does not fit is a bad id, as in a lookup
+    return HostBatch(tuple(keys), np.where(narrow == values, narrow, -1), lengths, weights, batch_sizes)
 
 
 def used_bags(bags: int, features: int, batch_sizes: Any) -> tuple[int, np.ndarray | None]:

@@ -8,12 +8,12 @@ import json
 import math
 import pathlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from jaxembed.tables.specs import FeatureSpec, TableSpec
-from jaxembed.workloads import checks, files, popularity, sizes
+from jaxembed.tables.specs import FeatureSpec, Pooling, TableSpec
+from jaxembed.workloads import checks, estimates, files, popularity, sizes
 from jaxembed.workloads.config import Config, tables_read
 from jaxembed.workloads.popularity import Zipf
 
@@ -32,9 +32,10 @@ _BATCH = "B", "sigma_B vbe_distribution vbe_num_ranks Bs"
 _POOLING = "L", "sigma_L length_distribution Ls"
 _INDICES = "heavy_hitters zipf_q zipf_s", "index_dtype offset_dtype"
 _EXACT = "batch_size batch_spread batch_distribution bag_spread bag_distribution reuse"  # fields of Config
-_EXTRAS = "format", f"tables features pooling offset {_EXACT}"
+_EXTRAS = "format", f"tables features pooling ids {_EXACT}"
+_LAW = "", "exponent shift hitters support offset"  # fields of Zipf
 
-_rows = functools.partial(checks.count, least=1, most=checks.MAX_TABLE_ROWS)
+_rows = popularity.check_rows
 _dim = functools.partial(checks.count, least=1, most=checks.MAX_DIM)
 
 
@@ -102,12 +103,26 @@ def _decode(data: Any) -> Config:
         **_read_batch_sizes(top, count),
     }
     fields |= _read_bag_sizes(top, fields["batch_size"])
-    return Config(**fields | top.get(_OURS, _read_extras, fields, table_of, default={}))
+    config = Config(**fields | top.get(_OURS, _read_extras, fields, table_of, default={}))
+    if config.batch_size != tuple(fields["batch_size"]) and _whole(config.batch_size) != list(
+        fields["batch_size"]
+    ):
+        raise ValueError(
+            f"`{_OURS}.batch_size` no longer rounds to `batch_params.Bs`. Edit both, or remove the first."
+        )
+    return config
+
+
+def _whole(batch_sizes: Sequence[float]) -> list[int]:
+    """The nearest that FBGEMM takes."""
+    return [max(round(size), 1) for size in batch_sizes]
 
 
 def _read_tables(top: _Object, count: int) -> tuple[Sequence[tuple[int, int]], Sequence[int]]:
     """The shape of each table, and the table of each feature."""
     shapes = top.get("embedding_specs", checks.each, _read_shape)
+    if shapes == ():
+        raise ValueError("`embedding_specs` is empty; give each table's rows and dim, or null.")
     last = count - 1 if shapes is None else len(shapes) - 1
     place = functools.partial(checks.count, most=last)
     table_of = top.get("feature_table_map", checks.each, place, count)
@@ -250,15 +265,22 @@ def _read_extras(name: str, data: Any, fields: dict[str, Any], table_of: Sequenc
             f"`{name}.tables` has {len(tables)} names for {len(specs)} tables; give one for each."
         )
     names = extras.get("features", checks.each, _read_name, count, default=[x.name for x in features])
-    pooling = extras.get("pooling", checks.each, _read_name, count, default=["sum"] * count)
-    offset = functools.partial(checks.count, most=checks.MAX_TABLE_ROWS)
-    offsets = extras.get("offset", checks.each, offset, count, default=[0] * count)
+    mode = functools.partial(checks.choice, allowed=get_args(Pooling.__value__))
+    pooling = extras.get("pooling", checks.each, mode, count, default=["sum"] * count)
+    laws = extras.get("ids", checks.each, functools.partial(_Object, keys=_LAW), count)
     return {
         "specs": [TableSpec(table, spec.rows, spec.dim) for table, spec in zip(tables, specs, strict=True)],
         "features": list(map(FeatureSpec, names, [tables[at] for at in table_of], pooling)),
-        "ids": [dataclasses.replace(x, offset=at) for x, at in zip(fields["ids"], offsets, strict=True)],
+        "ids": list(map(_changed, fields["ids"], laws)) if laws else fields["ids"],
         **{key: data[key] for key in _EXACT.split() if data.get(key) is not None},
     }
+
+
+def _changed(law: Zipf, changes: _Object) -> Zipf:
+    try:
+        return dataclasses.replace(law, **changes.data)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`{changes.prefix}{str(error).removeprefix('`')}") from None
 
 
 def _read_name(name: str, value: Any) -> str:
@@ -273,9 +295,10 @@ def _encode(config: Config) -> dict[str, Any]:
     rows, dims = [table.rows for table in tables], [table.dim for table in tables]
     places = {spec: at for at, spec in enumerate(config.specs)}
     shared = tuple(tables) != config.specs
+    counts = np.multiply(config.batch_size, config.bag_size)
+    laws = list(map(estimates.unlimited, config.ids, rows, counts))  # FBGEMM draws from the whole table
     # FBGEMM's generator heeds `Es` only together with `indices_params_list`.
-    listed = shared or len({(x.rows, x.dim, ids) for x, ids in zip(tables, config.ids, strict=True)}) > 1
-    busiest = int(np.argmax(np.multiply(config.batch_size, config.bag_size)))
+    listed = shared or len({(x.rows, x.dim, ids) for x, ids in zip(tables, laws, strict=True)}) > 1
 
     by_rank = [size / ranks for size in config.batch_size]
     size, sigma, kind, plain = _summary(
@@ -286,7 +309,7 @@ def _encode(config: Config) -> dict[str, Any]:
         "sigma_B": sigma if config.ranks else None,
         "vbe_distribution": kind,
         "vbe_num_ranks": config.ranks,
-        "Bs": None if plain else [max(round(total), 1) for total in config.batch_size],
+        "Bs": None if plain else _whole(config.batch_size),
     }
     size, sigma, kind, plain = _summary(
         config.bag_size, config.bag_spread, config.bag_distribution, config.batch_size
@@ -304,7 +327,7 @@ def _encode(config: Config) -> dict[str, Any]:
         "mixed_dim": len(set(dims)) > 1,
         "weighted": config.weighted,
         "batch_params": batch_params,
-        "indices_params": _encode_ids(config.ids[busiest]),
+        "indices_params": _encode_ids(laws[counts.argmax()]),
         "pooling_params": pooling_params,
         "use_cpu": False,
         "Es": rows if listed else None,
@@ -312,7 +335,7 @@ def _encode(config: Config) -> dict[str, Any]:
         "max_indices": None,
         "embedding_specs": [[spec.rows, spec.dim] for spec in config.specs] if shared else None,
         "feature_table_map": [places[table] for table in tables] if shared else None,
-        "indices_params_list": [_encode_ids(ids) for ids in config.ids] if listed else None,
+        "indices_params_list": [_encode_ids(ids) for ids in laws] if listed else None,
     }
 
 
@@ -334,8 +357,8 @@ def _encode_ids(ids: Zipf) -> dict[str, Any]:
         "heavy_hitters": ids.hitters,
         "zipf_q": float(ids.shift),
         "zipf_s": float(ids.exponent or _FLAT),
-        "index_dtype": "torch.int32",
-        "offset_dtype": "torch.int32",
+        "index_dtype": "torch.int64",  # with int32, FBGEMM's CPU build crashes on variable batch sizes
+        "offset_dtype": "torch.int64",
     }
 
 
@@ -347,9 +370,13 @@ def _extras(config: Config, without: Config) -> dict[str, Any]:
             "tables": [spec.name for spec in x.specs],
             "features": [feature.name for feature in x.features],
             "pooling": [feature.pooling for feature in x.features],
-            "offset": [ids.offset for ids in x.ids],
             **{key: getattr(x, key) for key in _EXACT.split()},
         }
 
-    known = details(without)
-    return {"format": FORMAT} | {key: value for key, value in details(config).items() if value != known[key]}
+    def beyond(all_of: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in all_of.items() if value != known[key]}
+
+    laws = [beyond(vars(x), vars(y)) for x, y in zip(config.ids, without.ids, strict=True)]
+    return (
+        {"format": FORMAT} | beyond(details(config), details(without)) | ({"ids": laws} if any(laws) else {})
+    )

@@ -1,5 +1,6 @@
 """Estimates of an id distribution, chosen so that it gives as many distinct rows as the ids seen did."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -11,6 +12,7 @@ from jaxembed.workloads.popularity import UNIFORM, Zipf
 _MAX_HITTERS = 20  # as in FBGEMM's reports
 _LEAST_HITS = 25  # to know a row's probability within a fifth
 _STEEPEST = 8
+_SUPPORTS = np.array([1, 1.05, 1.2, 1.5, 2, 3, 5, 10])  # to try, as multiples of the rows seen
 _COARSE = 1.2  # the growth of the blocks over which distinct rows are counted
 _DOUBT = 4  # standard deviations, within which a difference is put down to chance
 
@@ -25,14 +27,15 @@ class Tally(NamedTuple):
     def of(cls, ids: np.ndarray) -> Self:
         return cls(*np.unique(ids, return_counts=True))
 
-    def beside(self, other: "Tally") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ids of either, and their hits in each."""
-        ids = np.sort(np.concatenate([self.ids, other.ids]), kind="stable")
-        ids = ids[np.diff(ids, prepend=-1) > 0]
-        hits = np.zeros((2, len(ids)), np.int64)
-        for row, tally in zip(hits, (self, other), strict=True):
-            row[np.searchsorted(ids, tally.ids)] = tally.hits
-        return ids, hits[0], hits[1]
+    def common(self, other: "Tally") -> tuple[np.ndarray, np.ndarray]:
+        """Where the ids of both are in each."""
+        return np.intersect1d(self.ids, other.ids, assume_unique=True, return_indices=True)[1:]
+
+    def plus(self, other: "Tally") -> "Tally":
+        ids, hits = map(np.concatenate, zip(self, other, strict=True))
+        order = np.argsort(ids, kind="stable")  # which merges the two runs
+        firsts = np.flatnonzero(np.diff(ids[order], prepend=-1))
+        return Tally(ids[order[firsts]], np.add.reduceat(hits[order], firsts))
 
 
 class Profile(NamedTuple):
@@ -68,19 +71,24 @@ class Reuse:
         sizes = np.array([before.hits.sum(), after.hits.sum()], float)
         if not (size := sizes.min()):
             return
-        _, old, new = before.beside(after)
         whole, half = 1 - size / sizes, 1 - size / sizes / 2  # the chances that an id is left out
+        # Rows that only one batch has are taken together, by their number of hits.
+        mine, theirs = before.common(after)
+        gone, fresh = Tally.of(np.delete(before.hits, mine)), Tally.of(np.delete(after.hits, theirs))
+        old = np.concatenate([before.hits[mine], gone.ids, 0 * fresh.ids])
+        new = np.concatenate([after.hits[theirs], 0 * gone.ids, fresh.ids])
+        rows = np.concatenate([np.ones(len(mine)), gone.hits, fresh.hits])
         by_row = half[0] ** old * half[1] ** new - (whole[0] ** old + whole[1] ** new) / 2
         parts = size * np.linspace(0.5, 1, 33)
         curve = (Profile.of(before).distinct(parts) + Profile.of(after).distinct(parts)) / 2
-        if (shortfall := by_row.sum()) > 0:
+        if (shortfall := by_row @ rows) > 0:
             lost = size - np.interp(curve[-1] - shortfall, curve, parts)
         else:  # by chance, which must cancel out over many batches
             lost = max(shortfall * (parts[1] - parts[0]) / max(curve[-1] - curve[-2], 1e-9), -size / 4)
         self._copies += lost / np.prod(1 - half)
         self._ids += sizes[1]
         self._shortfall += shortfall
-        self._variance += by_row @ by_row
+        self._variance += by_row**2 @ rows
 
     @property
     def share(self) -> float:
@@ -99,32 +107,68 @@ def distribution(rows: int, batches: Sequence[Profile], pooled: Tally, independe
     top = -np.sort(-pooled.hits[pooled.hits >= _LEAST_HITS])[: min(_MAX_HITTERS, rows - 1)]
     hitters = np.floor(top / pooled.hits.sum() * 1e9) / 1e9
 
-    # The distinct rows among a usual batch's ids, among fewer, and among more. The first matters most.
+    # The distinct rows among a usual batch's ids, among fewer, and among more.
     usual = np.median([batch.size for batch in batches])
     batches = [batch for batch in batches if batch.size >= 0.9 * usual]
     sizes = min(batch.size for batch in batches) / 4.0 ** np.arange(6)
     sizes = sizes[: max((sizes >= 32).sum(), 1)]
     seen = np.append(np.mean([batch.distinct(sizes) for batch in batches], 0), len(pooled.ids))
-    repeats, misfit = np.append(np.full(len(sizes), len(batches)), 1), np.full(len(seen), 0.05)
-    sizes, misfit[0] = np.append(sizes, independent), 0.002
-    telling = np.clip(np.minimum(sizes - seen, rows - seen), 0, seen)
-    variance = (telling + 1) / repeats + (misfit * telling) ** 2
+    repeats = np.append(np.full(len(sizes), len(batches)), 1)
+    curve = _Curve(np.append(sizes, independent), seen, repeats)
 
-    edges = popularity.block_edges(len(hitters), rows, _COARSE)
-    widths, left = np.diff(edges), 1 - hitters.sum()
-    seen = seen - _distinct(hitters, np.ones(len(hitters)), sizes)
+    error, law = curve.closest(hitters, rows)
+    if error > 2 * _DOUBT:  # as when a small vocabulary is hashed into a large table
+        for support in np.unique(np.ceil(len(pooled.ids) * _SUPPORTS)):
+            if (
+                support < rows
+                and (found := curve.closest(hitters[: int(support) - 1], int(support)))[0] < error - 1
+            ):
+                error, law = found[0], dataclasses.replace(found[1], support=support)
+    return law
 
-    # For each shift, a search for the exponent narrows down a grid.
-    shifts = 4.0 ** np.arange(np.log2(rows) / 2 + 1)[:, None]
-    best, step = np.full(shifts.shape, _STEEPEST / 2), _STEEPEST / 8
-    for _ in range(6):
-        exponents = np.clip(best + step * np.arange(-4, 5), 0, _STEEPEST)
-        chances = left * popularity.block_shares(edges, exponents[..., None], shifts[..., None]) / widths
-        errors = ((_distinct(chances, widths, sizes) - seen) ** 2 / variance).sum(-1)
-        best, step = np.take_along_axis(exponents, errors.argmin(1)[:, None], 1), step / 4
-    least = errors.min(1)
-    at = int(np.argmax(least <= least.min() + 1))  # the smallest shift that does about as well as any
-    return Zipf(round(best[at, 0], 4), shifts[at, 0], hitters)
+
+def unlimited(law: Zipf, rows: int, size: float) -> Zipf:
+    """A distribution over the whole table that gives about as many distinct rows among this many ids."""
+    if law.support is None or law.support >= rows:
+        return law
+    cumulative, edges = popularity.quantiles(law, law.support)
+    sizes, widths = np.array([1, 1 / 4, 4]) * max(size, 32), np.diff(edges)
+    curve = _Curve(sizes, _distinct(np.diff(cumulative) / widths, widths, sizes), np.full(3, 100))
+    return curve.closest(np.array(law.hitters[: law.support]), rows)[1]
+
+
+class _Curve(NamedTuple):
+    """The distinct rows among several numbers of ids, each a mean of some repeats. The first matters most."""
+
+    sizes: np.ndarray
+    distinct: np.ndarray
+    repeats: np.ndarray
+
+    def closest(self, hitters: np.ndarray, rows: int) -> tuple[float, Zipf]:
+        """The best tail for these hitters, and its squared error in standard deviations."""
+        telling = np.clip(np.minimum(self.sizes, rows) - self.distinct, 0, self.distinct)
+        misfit = np.where(np.arange(len(self.sizes)), 0.05, 0.002)
+        variance = (telling + 1) / self.repeats + (misfit * telling) ** 2
+        wanted = self.distinct - _distinct(hitters, np.ones(len(hitters)), self.sizes)
+        edges = popularity.block_edges(len(hitters), rows, _COARSE)
+        widths, left = np.diff(edges), max(1 - hitters.sum(), 0)
+
+        # For each shift, a search for the exponent narrows down a grid.
+        shifts = 4.0 ** np.arange(np.log2(rows) / 2 + 1)[:, None]
+        best, step = np.full(shifts.shape, _STEEPEST / 2), _STEEPEST / 8
+        for _ in range(6):
+            exponents = np.clip(best + step * np.arange(-4, 5), 0, _STEEPEST)
+            shares = popularity.block_shares(edges, exponents[..., None], shifts[..., None])
+            squares = (_distinct(left * shares / widths, widths, self.sizes) - wanted) ** 2 / variance
+            # Where no power law fits, the other points give way to the first.
+            errors = squares[..., 0] + 4 * np.log1p(squares[..., 1:] / 4).sum(-1)
+            # FBGEMM draws by rejection, with about this many digits in the number of tries for one id.
+            digits = (exponents - 1) * np.log10(shifts + len(hitters))
+            errors += 4 * np.maximum(digits - 3, 0) ** 2
+            best, step = np.take_along_axis(exponents, errors.argmin(1)[:, None], 1), step / 4
+        least = errors.min(1)
+        at = int(np.argmax(least <= least.min() + 1))  # the smallest shift that does about as well as any
+        return least[at], Zipf(round(best[at, 0], 4), shifts[at, 0], hitters.tolist())
 
 
 def _distinct(chances: np.ndarray, widths: np.ndarray, sizes: np.ndarray) -> np.ndarray:

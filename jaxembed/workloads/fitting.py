@@ -125,14 +125,13 @@ class _Feature:
     def __init__(self, rows: int) -> None:
         self.rows, self.reuse = rows, estimates.Reuse()
         self.totals = dict.fromkeys(("bags", "ids", "distinct_rows", "bad_ids"), 0)
-        self.first = self._last = self._pooled = Tally.of(np.zeros(0, np.int64))
+        self.first = self._last = self._pooled = Tally.of(np.zeros(0, np.int32))
         self._lengths: collections.Counter[int] = collections.Counter()
         self._profiles: list[Profile] = []
         self._pooled_sizes: list[int] = []
 
     def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
-        good = ids.astype(np.int64)
-        good = good[(good >= 0) & (good < self.rows)]
+        good = ids[(ids >= 0) & (ids < self.rows)]
         tally = Tally.of(good)
         counts = len(lengths), len(ids), len(tally.ids), len(ids) - len(good)
         for name, count in zip(self.totals, counts, strict=True):
@@ -142,8 +141,7 @@ class _Feature:
         self.reuse.add(self._last, tally)
         self.first, self._last = self.first if len(self.first.ids) else tally, tally
         if sum(self._pooled_sizes) < _MAX_POOLED:
-            rows, old, new = self._pooled.beside(tally)
-            self._pooled = Tally(rows, old + new)
+            self._pooled = self._pooled.plus(tally)
             self._pooled_sizes.append(len(good))
 
     @property

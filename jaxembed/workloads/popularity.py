@@ -25,15 +25,17 @@ class Zipf:
       exponent: 0 gives uniform ids. Click logs have about 1.
       shift: flattens the curve over about this many ranks.
       hitters: the probabilities of the most popular rows.
+      support: the number of ranks, where only part of a table is in use. By default, its rows.
       offset: added to each rank. Features of one table favour the same rows unless their offsets differ.
 
     >>> Zipf(1.05, hitters=[0.2, 0.1])
-    Zipf(exponent=1.05, shift=1, hitters=(0.2, 0.1), offset=0)
+    Zipf(exponent=1.05, shift=1, hitters=(0.2, 0.1), support=None, offset=0)
     """
 
     exponent: float
     shift: float = 1
     hitters: Sequence[float] = ()
+    support: int | None = None
     offset: int = 0
 
     def __post_init__(self) -> None:
@@ -41,10 +43,12 @@ class Zipf:
             exponent=check_exponent("exponent", self.exponent),
             shift=check_shift("shift", self.shift),
             hitters=check_hitters("hitters", self.hitters),
+            support=None if self.support is None else check_rows("support", self.support),
             offset=checks.count("offset", self.offset, 0, checks.MAX_TABLE_ROWS),
         )
 
 
+check_rows = functools.partial(checks.count, least=1, most=checks.MAX_TABLE_ROWS)
 check_exponent = functools.partial(checks.number, most=100)
 check_shift = functools.partial(checks.number, least=1e-9, most=10**12)
 
@@ -76,9 +80,10 @@ def block_shares(edges: np.ndarray, exponent: np.ndarray | float, shift: np.ndar
 
 def draw_ranks(rng: np.random.Generator, ids: Zipf, rows: int, size: int) -> np.ndarray:
     """Independent ranks, before the offset."""
+    rows = min(ids.support or rows, rows)
     if not ids.exponent and not ids.hitters:
         return rng.integers(rows, size=size)
-    cumulative, edges = _quantiles(ids, rows)
+    cumulative, edges = quantiles(ids, rows)
     return np.minimum(np.interp(rng.random(size), cumulative, edges).astype(np.int64), rows - 1)
 
 
@@ -91,7 +96,7 @@ def draw(rng: np.random.Generator, ids: Zipf, rows: int, out: np.ndarray) -> Non
 
 
 @functools.lru_cache(maxsize=256)
-def _quantiles(ids: Zipf, rows: int) -> tuple[np.ndarray, np.ndarray]:
+def quantiles(ids: Zipf, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """The probability of all ranks below each edge, and the edges."""
     shares = np.array(ids.hitters[:rows], float)
     edges = np.arange(len(shares) + 1.0)

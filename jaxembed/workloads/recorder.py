@@ -73,9 +73,16 @@ class Recorder:
         self._lock, self._calls = threading.RLock(), 0
         self._open: tuple[int, Survey] | None = None  # an unfinished window, and its first batch
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy sent to a worker process starts a window and a folder of its own."""
+        return vars(self) | {"_lock": None, "_folders": {}, "_open": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
     @property
     def folder(self) -> pathlib.Path:
-        """Where this recorder's files go. A forked process gets another.
+        """Where this recorder's files go. Its copy in a worker process gets another.
 
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:

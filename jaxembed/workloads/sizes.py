@@ -31,7 +31,7 @@ def _normal_for(mean: float, spread: float) -> tuple[float, float]:
     # Rounding adds a variance of up to 1/4, so try the deviations that leave room for that.
     tried = np.linspace(math.sqrt(max(spread**2 - 0.25, 0)), spread, 17)
     places, means, ratios = _cut_normals()
-    place = np.interp(-tried / mean, -ratios, places)
+    place = np.interp(-tried / max(mean, 1e-30), -ratios, places)
     scale = np.where(place < _RIGHT, mean / np.exp(np.interp(place, places, np.log(means))), tried)
     centre = np.where(place < _RIGHT, place * scale, mean)
     z = np.linspace(-6, 6, 601)
