@@ -8,7 +8,6 @@ workloads only.
 import argparse
 import importlib.util
 import json
-import pathlib
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -16,8 +15,11 @@ from typing import Any, NamedTuple
 
 from benchmarks import report, turns
 from jaxembed.bench.catalog import HEADLINE, WORKLOADS, Workload
+from jaxembed.bench.flags import output_file
 from jaxembed.bench.tbe.problem import Problem
 from jaxembed.bench.timing import Run
+
+FORMAT = 2  # of the JSON
 
 
 class Contender(NamedTuple):
@@ -75,8 +77,13 @@ def compare(
         waves = [[turns.Share(name, problems)] for name in names]
     else:
         waves = [turns.divide({name: contenders[name].processes for name in names}, problems)]
-    turns.take_turns(prepare, waves, results, args.output)
+    turns.take_turns(prepare, _describe, waves, results, args.output)
     finish(results, render)
+
+
+def _describe(contender: str) -> dict[str, Any]:
+    module = "benchmarks.with_fbgemm" if contender == "fbgemm" else "jaxembed.bench.device"
+    return importlib.import_module(module).describe()
 
 
 def finish(results: dict[str, Any], render: Callable[[dict[str, Any]], str]) -> None:
@@ -91,7 +98,7 @@ def new_results(contenders: list[str]) -> dict[str, Any]:
     skipped = {}
     if "fbgemm" in contenders and importlib.util.find_spec("fbgemm_gpu") is None:
         skipped["fbgemm"] = "fbgemm-gpu is not installed"
-    return {"format": 2, "contenders": {}, "skipped": skipped, "failed": []}
+    return {"format": FORMAT, "contenders": {}, "skipped": skipped, "failed": []}
 
 
 def run_contenders(
@@ -114,12 +121,7 @@ def add_contenders(parser: argparse.ArgumentParser, names: Collection[str]) -> N
 
 
 def add_output_options(parser: argparse.ArgumentParser, default: str) -> None:
-    def output(text: str) -> pathlib.Path:
-        if not (path := pathlib.Path(text)).parent.is_dir():
-            raise argparse.ArgumentTypeError(f"{path.parent} does not exist; create it first")
-        return path
-
-    parser.add_argument("--output", type=output, default=default, help="default: %(default)s")
+    parser.add_argument("--output", type=output_file, default=default, help="default: %(default)s")
     parser.add_argument("--tiny", action="store_true", help="shrink the inputs, to try the command on a CPU")
 
 

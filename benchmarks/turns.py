@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import copy
 import gc
-import importlib
 import json
 import multiprocessing
 import os
@@ -20,6 +19,7 @@ from jaxembed.bench.timing import Run
 
 # Of a contender, a name and a problem. None leaves the problem out.
 type Prepare = Callable[[str, str, Any], Run | None]
+type Describe = Callable[[str], dict[str, Any]]  # a contender's device and versions
 
 
 class Share(NamedTuple):
@@ -60,7 +60,11 @@ def divide(processes: Mapping[str, int], problems: dict[str, Any]) -> list[Share
 
 
 def take_turns(
-    prepare: Prepare, waves: list[list[Share]], results: dict[str, Any], output: pathlib.Path
+    prepare: Prepare,
+    describe: Describe,
+    waves: list[list[Share]],
+    results: dict[str, Any],
+    output: pathlib.Path,
 ) -> None:
     """Adds timings and failures to `results`, and writes them as they come. One wave is alive at a time."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share the card
@@ -69,7 +73,7 @@ def take_turns(
     waves = list(waves)
     while waves:
         wave = waves.pop(0)
-        for contender, name, outcome in _run_wave(prepare, wave, results):
+        for contender, name, outcome in _run_wave(prepare, describe, wave, results):
             if isinstance(outcome, _Failure) and outcome.is_for_memory and len(wave) > 1 and name:
                 _say(f"{contender}: {name} ran out of memory, and will run again with the card to itself")
                 problem = next(x.problems[name] for x in wave if name in x.problems)
@@ -80,7 +84,7 @@ def take_turns(
 
 
 def _run_wave(
-    prepare: Prepare, wave: list[Share], results: dict[str, Any]
+    prepare: Prepare, describe: Describe, wave: list[Share], results: dict[str, Any]
 ) -> Iterator[tuple[str, str | None, Any]]:
     """The outcome of each contender's problems; and without a name, its description."""
     start = time.perf_counter()
@@ -90,7 +94,7 @@ def _run_wave(
         pools = [stack.enter_context(process_for(share.contender)) for share in wave]
         ready = [pool.submit(_prepare, prepare, share) for pool, share in zip(pools, wave, strict=True)]
         for name, problem in copies.items():
-            if results["least_bytes"][name] is None and hasattr(problem, "least_bytes"):
+            if results["least_bytes"][name] is None:
                 results["least_bytes"][name] = problem.least_bytes()
         concurrent.futures.wait(ready)
         for (contender, problems), pool, started in zip(wave, pools, ready, strict=True):
@@ -99,7 +103,7 @@ def _run_wave(
                 _say(f"{contender}: timing {name}, at {time.perf_counter() - start:.0f} s")
                 yield contender, name, died or _outcome(_ask, pool, _measure, name)
             if contender in results["contenders"] and "device" not in results["contenders"][contender]:
-                yield contender, None, died or _outcome(_ask, pool, _describe, contender)
+                yield contender, None, died or _outcome(_ask, pool, describe, contender)
             pool.shutdown()  # which gives its memory back
 
 
@@ -139,9 +143,3 @@ def _measure(name: str) -> Any:
     gc.collect()  # the tables of the problem before
     run = _prepared.pop(name)
     return run() if callable(run) else run
-
-
-def _describe(contender: str) -> dict[str, Any]:
-    gc.collect()
-    module = "benchmarks.with_fbgemm" if contender == "fbgemm" else "jaxembed.bench.device"
-    return importlib.import_module(module).describe()

@@ -13,6 +13,8 @@ import jax
 
 import jaxembed
 from jaxembed import implementations
+from jaxembed.bench import command as bench
+from jaxembed.bench.flags import whole
 
 _FRACTION = 0.2
 
@@ -22,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"jaxembed {jaxembed.__version__}")
     commands = parser.add_subparsers(dest="command")
     demo = commands.add_parser("demo", help="train a small DLRM-style model on generated clicks")
-    demo.add_argument("--steps", type=_positive, default=500, help="default: %(default)s")
+    demo.add_argument("--steps", type=whole(), default=500, help="default: %(default)s")
     placements = ["table", "row", "column", "auto"]
     demo.add_argument("--shard", choices=placements, help="spread the tables over all visible devices")
     demo.add_argument(
@@ -38,7 +40,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         help=f"keep it on disk instead, in DIR/jaxembed-demo; F is then {_FRACTION} by default",
     )
     info = commands.add_parser("info", help="say which implementations can run here, and why others cannot")
-    for command, run in ((demo, _demo), (info, _info)):
+    benchmarks = bench.add_parsers(
+        commands.add_parser("bench", help="check and time a workload, or some ops")
+    )
+    for command, run in ((demo, _demo), (info, _info), *((x, bench.run) for x in benchmarks)):
         command.add_argument("--json", action="store_true", help="end the output with one line of JSON")
         command.set_defaults(run=run)
     args = parser.parse_args(argv)
@@ -48,12 +53,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     result = args.run(args)
     if args.json:
         print(json.dumps(result))
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, but got {text!r}")
-    return int(text)
+    if result.get("failed"):
+        raise SystemExit(
+            f"jaxembed {args.command}: failures, which are listed above: {len(result['failed'])}"
+        )
 
 
 def _fraction(text: str) -> float:

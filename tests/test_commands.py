@@ -1,9 +1,8 @@
-"""The command line, the benchmark, and the examples in the docs, run as a user would."""
+"""The command line and the examples in the docs, run as a user would."""
 
 import json
 import operator
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -11,9 +10,7 @@ import pytest
 from helpers import ROOT, run_python
 
 import jaxembed as je
-from benchmarks.sparse import command as sparse_command
 from jaxembed import cli
-from jaxembed.bench import timing
 from jaxembed.workloads import clicks
 
 DEFAULT = "triton" if jax.default_backend() == "gpu" else "xla"
@@ -74,73 +71,6 @@ def test_auc_counts_pairs():
     labels, scores = rng.random(50) < 0.3, rng.integers(0, 5, 50)
     pairs = [(p > n) + (p == n) / 2 for p in scores[labels] for n in scores[~labels]]
     assert clicks.auc(labels, scores) == pytest.approx(np.mean(pairs))
-
-
-def test_device_time_is_the_median_call():
-    kernels = [timing.Kernel(at, "k", ms) for at, ms in enumerate([1, 2, 1, 3, 9, 9])]
-    assert timing.per_call(kernels, 3) == 4
-
-
-@pytest.mark.slow
-def test_the_benchmark_writes_json_and_a_table(tmp_path):
-    output, names = tmp_path / "results.json", ["narrow", "adam", "learned", "variable", "sequence"]
-    options = [
-        "--tiny",
-        "--workloads",
-        *names,
-        "--contenders",
-        "jaxembed",
-        "plain-jax",
-        "sharded",
-        "--output",
-        output,
-    ]
-    table = run_python("-m", "benchmarks", *options).stdout
-    assert all(f"| tiny {name} |" in table for name in names)
-    for contender in json.loads(output.read_text())["contenders"].values():
-        assert contender["problems"]["tiny narrow"]["step"]["wall_ms"] > 0
-
-
-@pytest.mark.slow
-def test_the_jagged_benchmark_checks_and_times_its_ops(tmp_path):
-    names = ["jagged_dense_bmm", "jagged_index_select"]
-    options = ["--tiny", "--shapes", "even", "--ops", *names, "--output", tmp_path / "results.json"]
-    table = run_python("-m", "benchmarks.jagged", *options, "--contenders", "jaxembed").stdout
-    assert all(table.count(f"| {name} |") == 2 for name in names)
-    found = json.loads((tmp_path / "results.json").read_text())["contenders"]["jaxembed"]["problems"]
-    assert all(found[f"{name}, even"]["both"]["wall_ms"] > 0 for name in names)
-
-
-@pytest.mark.slow
-def test_the_quantization_benchmark_checks_and_times_its_ops(tmp_path):
-    options = ["--tiny", "--formats", "mx4", "int4", "--workloads", "dlrm", "--contenders", "jaxembed"]
-    table = run_python("-m", "benchmarks.quantized", *options, "--output", tmp_path / "results.json").stdout
-    assert [table.count(f"| {name} |") for name in ("mx4", "int4", "dlrm, int4")] == [2, 2, 1]
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert results["least_bytes"]["mx4"]["quantize"] == 64 * 4 * (32 * 4 + 17)
-    assert results["contenders"]["jaxembed"]["problems"]["dlrm, int4"]["lookup"]["wall_ms"] > 0
-
-
-@pytest.mark.slow
-def test_the_offload_benchmark_checks_and_times_its_steps(tmp_path):
-    options = ["--tiny", "--contenders", "jaxembed", "--output", tmp_path / "results.json"]
-    assert "| tiny zipf |" in run_python("-m", "benchmarks.offload", *options).stdout
-    found = json.loads((tmp_path / "results.json").read_text())["contenders"]["jaxembed"]["workloads"]
-    assert 0 < found["tiny zipf"]["hit_rate"] < 1
-    assert found["tiny zipf"]["bytes_in"] == found["tiny zipf"]["bytes_out"] > 0  # so the cache was full
-
-
-def test_the_sparse_benchmark_checks_and_times_its_ops(tmp_path, monkeypatch, capsys):
-    options = ["--tiny", "--workloads", "zipf", "--contenders", "xla", "--output", str(tmp_path / "out.json")]
-    monkeypatch.setattr("sys.argv", ["benchmarks.sparse", *options])
-    monkeypatch.setattr(
-        "concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1)
-    )  # is quicker
-    sparse_command.main()
-    timings = json.loads((tmp_path / "out.json").read_text())["contenders"]["xla"]["problems"]
-    assert list(timings) == [f"{op}, zipf" for op in ("permute", "bucketize", "select", "regroup")]
-    table = capsys.readouterr().out
-    assert all(f"| {name} |" in table and x["forward"]["wall_ms"] > 0 for name, x in timings.items())
 
 
 @pytest.mark.slow

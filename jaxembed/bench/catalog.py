@@ -107,11 +107,18 @@ class Workload:
 
     def distinct_rows(self, batch: Batch) -> np.ndarray:
         """How many rows of each table the batch reads."""
+        return np.array([len(np.unique(ids)) for ids in self._valid_ids(batch)])
+
+    def bad_ids(self, batch: Batch) -> int:
+        return len(batch.ids) - sum(map(len, self._valid_ids(batch)))
+
+    def _valid_ids(self, batch: Batch) -> list[np.ndarray]:
+        """Of each table."""
         edges = batch.offsets[np.cumsum(batch.sizes.sum(1))[:-1]]
         read = [[batch.ids[:0]] for _ in self.rows]
         for (table, _), ids in zip(self.features, np.split(batch.ids, edges), strict=True):
             read[table].append(ids[(ids >= 0) & (ids < self.rows[table])])
-        return np.array([len(np.unique(np.concatenate(parts))) for parts in read])
+        return list(map(np.concatenate, read))
 
     def least_bytes(self, batch: Batch) -> dict[str, int]:
         """What a lookup and a step must move, if each distinct row moves only once."""

@@ -1,6 +1,7 @@
 """Wall time and device time of a call, as medians."""
 
 import collections
+import itertools
 import pathlib
 import statistics
 import tempfile
@@ -43,9 +44,11 @@ def measure(
       calls of the summed kernel times, or None without a GPU; and "kernels", the mean by name.
     """
 
+    numbers = itertools.count()
+
     def run() -> None:
-        for number in range(calls):
-            result = call(number)
+        for _ in range(calls):
+            result = call(next(numbers))
         wait(result)
 
     run()

@@ -195,6 +195,10 @@ class Problem:
         square = "attention" in self.name or any("blocks" in x or "gaps" in x for x in self.specs)
         return Footprint((INPUT_SETS + 1) * held, held + 64 * shape.longest**2 * square)
 
+    def least_bytes(self) -> dict[str, int]:
+        """None are counted, since arithmetic rather than memory bounds many of these ops."""
+        return {}
+
     def check(self, read: Callable[[int, slice], np.ndarray], with_gradients: bool, gain: float = 1) -> None:
         """Compares a short, a middling and a long row, and their gradients along a random direction.
 
@@ -207,7 +211,7 @@ class Problem:
         sources = shape.indices(0) if self.op.output.startswith("picked") else np.arange(shape.rows)
         once = np.flatnonzero(np.bincount(sources)[sources] == 1)
         by_length = once[np.argsort(shape.lengths(0)[sources[once]])]
-        for row in by_length[[len(once) // 10, len(once) // 2, -2]]:
+        for row in by_length[[len(once) // 10, len(once) // 2, max(len(once) - 2, 0)]]:
             inputs = [self._row(at, sources[row]) for at in range(len(self.specs) - 1)]
             expected = self.op.reference(shape, *inputs).ravel() * gain
             error = np.linalg.norm(read(-1, shape.span(self.op.output, row)).ravel() - expected)

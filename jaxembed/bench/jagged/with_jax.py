@@ -1,6 +1,7 @@
 """The JAX contenders: jaxembed through its public API, and attention over padded arrays with cuDNN."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ class _Layout(NamedTuple):
 def _call(problem: Problem, layout: _Layout, inputs: list[Any], **options: Any) -> Any:
     shape, (name, _, form) = problem.shape, problem.name.partition(":")
     function, longest, size = getattr(ops, name), shape.longest, shape.of(problem.op.output)[0]
+    if options.get("implementation") and "implementation" not in inspect.signature(function).parameters:
+        raise NotImplementedError(f"{name} takes no `implementation`.")
     match name:
         case "dense_to_jagged":
             return function(inputs[0], layout.rows, size, **options)

@@ -70,6 +70,14 @@ class Routed:
             return [[np.ascontiguousarray(half[x]) for half in halves] for x in rows]
         return [[np.diff(x.offsets).reshape(len(work.features), -1), x.offsets, x.ids] for x in work.batches]
 
+    def obstacle(self) -> str | None:
+        """Why the op does not suit the workload."""
+        if self.op == "regroup" and len(self.keys) < 2:
+            return "Regrouping needs two features or more."
+        if self.op == "bucketize" and self.workload.bad_ids(self.workload.batches[0]):
+            return "Bucketizing is checked only on ids that lie within their tables."
+        return None
+
     def size(self, inputs: Sequence[np.ndarray]) -> int:
         """How many ids the result has."""
         return int((inputs[0][:, self.samples] if self.op == "select" else inputs[0]).sum())

@@ -13,6 +13,10 @@ from jaxembed.bench.timing import CALLS, Run, measure_jax
 
 
 def prepare_jaxembed(problem: Routed, implementation: str | None = None) -> Run:
+    if problem.op == "regroup" and implementation not in (None, "xla"):
+        raise NotImplementedError("Regrouping has only an XLA version.")
+    if obstacle := problem.obstacle():
+        raise NotImplementedError(obstacle)
     sets = problem.input_sets
     how: dict[str, Any] = {"implementation": implementation}
     if problem.op != "regroup":

@@ -1,6 +1,7 @@
 """The JAX contenders: jaxembed through its public API, and plain JAX with a dense gradient."""
 
 import functools
+import operator
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -85,22 +86,28 @@ prepare_sharded = functools.partial(prepare_jaxembed, placement="row")
 
 
 def prepare_plain_jax(problem: Problem, with_loss: bool) -> Run:
-    """For the headline workloads."""
+    work = problem.workload
+    shape = jax.ShapeDtypeStruct((sum(work.rows), work.dims[0]), work.dtype)
+    return prepare_dense(problem, with_loss, shape, operator.getitem)
+
+
+def prepare_dense(problem: Problem, with_loss: bool, shapes: Any, read: Callable[..., jax.Array]) -> Run:
+    """For the headline workloads, with a dense gradient. `read(stack, rows)` does the gather."""
     work = problem.workload
     tables, dim, first_rows = len(work.rows), work.dims[0], np.cumsum([0, *work.rows[:-1]])
 
-    def lookup(stack: jax.Array, x: _Inputs) -> jax.Array:
+    def lookup(stack: Any, x: _Inputs) -> jax.Array:
         bag = jnp.cumsum(jnp.zeros(x.ids.capacity, jnp.int32).at[x.ids.offsets[1:]].add(1, mode="drop"))
-        rows = stack[x.ids.values + jnp.asarray(first_rows)[bag // work.batch]].astype(jnp.float32)
+        rows = read(stack, x.ids.values + jnp.asarray(first_rows)[bag // work.batch]).astype(jnp.float32)
         sums = jax.ops.segment_sum(rows, bag, tables * work.batch, indices_are_sorted=True)
         return sums.reshape(tables, work.batch, dim).swapaxes(0, 1).reshape(work.batch, -1)
 
-    def gradient(stack: jax.Array, x: _Inputs, cotangent: jax.Array) -> tuple[list[jax.Array], Any]:
+    def gradient(stack: Any, x: _Inputs, cotangent: jax.Array) -> tuple[list[jax.Array], Any]:
         output, pullback = jax.vjp(lambda stack: lookup(stack, x), stack)
         return [output], pullback(cotangent)[0]
 
-    shape, tx = jax.ShapeDtypeStruct((sum(work.rows), dim), work.dtype), je.optim.rowwise_adagrad(LR, EPS)
-    return prepare_steps(problem, shape, lookup, gradient, jax.value_and_grad if with_loss else None, tx, 6)
+    tx = je.optim.rowwise_adagrad(LR, EPS)
+    return prepare_steps(problem, shapes, lookup, gradient, jax.value_and_grad if with_loss else None, tx, 6)
 
 
 def compile_filling(problem: Problem, shapes: Any) -> Callable[[], Any]:

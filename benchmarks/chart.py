@@ -1,0 +1,62 @@
+"""Draws the README's chart of the headline training steps, from the JSON of `python -m benchmarks`.
+
+It has no background, and colours that can be read on a light page and on a dark one.
+"""
+
+import argparse
+import json
+import pathlib
+import statistics
+from typing import Any
+
+from benchmarks import report
+from benchmarks.command import FORMAT
+from jaxembed.bench import chart
+from jaxembed.bench.catalog import HEADLINE
+
+_TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
+    parser.add_argument("results", type=pathlib.Path, help="from a run of jaxembed and fbgemm on a GPU")
+    parser.add_argument("chart", type=chart.file, help="an .svg, .png or .pdf file")
+    args = parser.parse_args()
+    try:
+        draw(json.loads(args.results.read_bytes()), args.chart)
+    except (OSError, ValueError) as error:
+        parser.error(f"{args.results}: {error}")
+
+
+def draw(results: Any, path: pathlib.Path) -> None:
+    ours, theirs = (_step_times(results, contender) for contender in ("jaxembed", "fbgemm"))
+    speedups = {name: theirs[name] / ours[name] for name in HEADLINE}
+    about, version = results["contenders"], results["contenders"]["fbgemm"]["versions"]["fbgemm-gpu"]
+    chart.draw_bars(
+        path,
+        f"A training step: {statistics.geometric_mean(speedups.values()):.2f}{_TIMES} as fast as FBGEMM",
+        f"Milliseconds on an {about['jaxembed']['device']}; shorter is better",
+        {"jaxembed": ours, f"FBGEMM_GPU {version}": theirs},
+        {name: f"  ({x:.2f}{_TIMES})" for name, x in speedups.items()},
+        transparent=True,
+    )
+
+
+def _step_times(results: Any, contender: str) -> dict[str, float]:
+    if not isinstance(results, dict) or results.get("format") != FORMAT:
+        raise ValueError(
+            f"this is not the JSON of `python -m benchmarks`, in format {FORMAT}; run that again"
+        )
+    times = {}
+    for name in HEADLINE:
+        times[name] = report.timings_of(results, name, "step").get(contender, {}).get("device_ms")
+        if not times[name] or "device" not in results["contenders"][contender]:
+            raise ValueError(
+                f"there is no device time for {contender}'s step on {name}. Run `python -m benchmarks` on a "
+                "GPU with fbgemm-gpu installed, and without --tiny"
+            )
+    return times
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The FBGEMM contender, which runs in another interpreter and is checked and timed from this one.
+
+A call includes a round trip through a pipe, of some tens of microseconds.
+"""
+
+import functools
+import multiprocessing
+import os
+import pathlib
+import subprocess
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxembed.bench.tbe.problem import EPS, LR, PERIOD, Problem
+from jaxembed.bench.timing import CALLS, Run, Timings, measure_on_host
+
+
+@functools.cache
+def _connect(python: str) -> Callable[..., Any]:
+    """A function that calls a method of `fbgemm_process.Tables` by name. The process ends with this one."""
+    ours, theirs = multiprocessing.Pipe()
+    script, threads = pathlib.Path(__file__).with_name("fbgemm_process.py"), len(os.sched_getaffinity(0))
+    with theirs:
+        command = [python, "-I", str(script), str(theirs.fileno()), str(threads)]
+        process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdout=2)
+
+    def call(*request: Any) -> Any:
+        try:
+            ours.send(request)
+            return ours.recv()
+        except (EOFError, ConnectionError):
+            _connect.cache_clear()
+            raise RuntimeError(
+                f"{python} ended with status {process.wait()}; see above. It needs torch and fbgemm-gpu-cpu."
+            ) from None
+
+    return call
+
+
+def describe(python: str) -> dict[str, Any]:
+    return {"device": "cpu", "versions": _connect(python)("versions")}
+
+
+def prepare(python: str, problem: Problem) -> Run:
+    def run() -> Timings:
+        work, call = problem.workload, _connect(python)
+        periods = [
+            problem.values(np.arange(PERIOD)[:, None] + problem.first_row(at), np.arange(dim)).astype("f")
+            for at, dim in enumerate(work.dims)
+        ]
+        batches = [(batch.ids, batch.offsets) for batch in problem.batches]
+        call("create", work.rows, periods, work.dtype, LR, EPS, batches, problem.cotangent)
+        problem.check_output(call("first_step"))
+        problem.check_update(functools.partial(call, "read"))
+        return {name: measure_on_host(functools.partial(call, name), CALLS) for name in ("step", "forward")}
+
+    return run

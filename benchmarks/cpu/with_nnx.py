@@ -1,0 +1,23 @@
+"""One `nnx.Embed` that holds all tables, a `segment_sum`, and the same rule through Optax on every row."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxembed.bench.tbe.problem import Problem
+from jaxembed.bench.tbe.with_jax import prepare_dense
+from jaxembed.bench.timing import Run
+
+
+def prepare(problem: Problem) -> Run:
+    work = problem.workload
+    module = nnx.eval_shape(
+        lambda: nnx.Embed(sum(work.rows), work.dims[0], param_dtype=work.dtype, rngs=nnx.Rngs(0))
+    )
+    graph, shapes = nnx.split(module)
+
+    def read(params: Any, rows: jax.Array) -> jax.Array:
+        return nnx.merge(graph, params)(rows)
+
+    return prepare_dense(problem, False, shapes, read)
