@@ -40,7 +40,7 @@ def for_pooling(dim: int, ids_per_bag: float) -> Walk:
 
 
 def for_updating(dim: int) -> Walk:
-    return Walk(Tile.covering(dim), 2 if dim <= 256 else 1)
+    return Walk(Tile.covering(dim), 4 if dim <= 32 else 2 if dim <= 256 else 1)
 
 
 def for_summing(dim: int) -> Walk:

@@ -12,6 +12,7 @@ The sorted entries are cut into equal chunks, one for each row of a tile.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,12 +26,12 @@ from jaxembed.arithmetic.rounding import random_bits, round_stochastically
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.rules import run_rule
-from jaxembed.pallas.search import last_where
 from jaxembed.pallas.tile import WARP, Tile
 from jaxembed.plan import Entries
 from jaxembed.program import RowProgram, is_narrow
 
 _GROUP = 32  # chunks
+_WAYS = 16  # of each round of a search
 
 
 class _Cut:
@@ -90,13 +91,22 @@ class _Rewrite:
 def find_cut(
     _: jax.Array, *, keys: Any, cut: Any, first_key: int, height: int, shortest: int, most: int
 ) -> None:
-    def keys_below(key: int) -> jax.Array:
-        return last_where(
-            lambda count: keys[jnp.maximum(count - 1, 0)] < key, keys.shape[0] + 1, jnp.int32(0)
-        )
+    def narrow(stride: int, count: jax.Array, key: int) -> jax.Array:
+        probes = [
+            count + jnp.minimum(min(stride * at, keys.shape[0] + 1), keys.shape[0] + 1 - count)
+            for at in range(1, _WAYS)
+        ]
+        below = [(at <= keys.shape[0]) & (keys[jnp.minimum(at, keys.shape[0]) - 1] < key) for at in probes]
+        return count + sum(jnp.where(x, stride, 0) for x in below)
 
-    skipped = keys_below(first_key)
-    count = keys_below(first_key + height) - skipped
+    # How many keys lie below each end. The loads of a round are in flight together.
+    skipped = stop = jnp.int32(0)
+    for power in reversed(range(math.ceil(keys.shape[0].bit_length() / math.log2(_WAYS)))):
+        skipped, stop = (
+            narrow(_WAYS**power, skipped, first_key),
+            narrow(_WAYS**power, stop, first_key + height),
+        )
+    count = stop - skipped
     length = jnp.maximum(pl.cdiv(count, most) + 7, shortest) & -8  # a multiple of every unrolling
     for i, number in enumerate((skipped, count, length, pl.cdiv(count, length))):
         cut[i] = number

@@ -349,7 +349,7 @@ def update_rows(
         "first_key": first_key,
     }
     sizes = {"warps": config.warps, "DIM": dim, "COLUMNS": columns}
-    grouping = {"GROUP": _GROUP, "TILE": min(max(1024 * config.warps // columns, 1), _GROUP // 2)}
+    folding = min(max(columns * _GROUP // 1024, 1), 16)  # warps, so that a group's heads are read at once
     rule_reads = {
         "scalars": rules.pack_scalars(scalars),
         "seed": None if seed is None else seed.reshape(1),
@@ -384,8 +384,9 @@ def update_rows(
         group_count,
         reads={**reads, "heads": heads},
         writes={"groups": sums(group_count)},
-        **sizes,
-        **grouping,
+        **sizes | {"warps": folding},
+        GROUP=_GROUP,
+        TILE=min(max(1024 * folding // columns, 1), _GROUP),
     )
     (updated,) = launch(
         finish_runs,
@@ -394,7 +395,8 @@ def update_rows(
         writes={"arrays": updated},
         **sizes,
         **rule_constants,
-        **grouping,
+        GROUP=_GROUP,
+        TILE=min(max(1024 * config.warps // columns, 1), _GROUP // 2),
         LANES=config.finish,
     )
     return list(updated)
