@@ -1,6 +1,15 @@
 """How kernels of either kind cut long work into shares that fill a GPU. Measured with Triton, on an H100."""
 
+import jax
+import numpy as np
+
 FULL_GRID = 4096  # about as many warps as are resident at once
+PARTITION_CHUNK = 512  # ids
+
+
+def bucket_buffer(ids: int, count: int) -> jax.ShapeDtypeStruct:
+    """What holds each id's bucket, from 0 to `count`. It fills whole chunks, which kernels read unmasked."""
+    return jax.ShapeDtypeStruct((ids + -ids % PARTITION_CHUNK,), np.uint8 if count < 256 else np.int32)
 
 
 def chunk_length(dim: int, entries: int) -> int:

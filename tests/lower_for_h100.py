@@ -14,7 +14,6 @@ import optax
 from jagged_cases import CASES, Sizes, call, draw, value_and_gradients
 
 import jaxembed as je
-from jaxembed.triton import host_rows
 
 
 def train_step(dim, dtype, rule, pooling, ids_per_bag, weighted=False, lookup=je.lookup, bags=2**17):
@@ -108,6 +107,8 @@ def lower_tables():
 
 
 def lower_others():
+    from jaxembed.triton import host_rows
+
     for name in ("pad", "sum", "softmax", "block softmax", "mask blocks", "to blocks", "dense attention"):
         lower_jagged(name, "bfloat16")
     lower_jagged("times dense", "float32")

@@ -49,7 +49,10 @@ OTHER_KERNELS = {
     "copy_runs",
     "count_buckets",
     "move_to_buckets",
-    "find_bags",
+    "measure_bags",
+    "route_ids",
+    "add_up_lengths",
+    "sum_shares",
 }
 PALLAS_KERNELS = TABLE_KERNELS | {
     "multiply_by_dense",

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import jaxembed as je
 from jaxembed import ops
+from jaxembed.ops.jagged import layout
 
 CAPACITY = 32
 EVERYTHING = {"return_positions": True, "return_permute": True, "return_buckets": True}
@@ -167,6 +168,22 @@ def test_bucketize_across_chunks(implementation, count, capacity):
     longest = 1100 if capacity >= 2048 else 76  # so that bags end at the edge of a chunk
     bags = [[5] * longest, [], *(rng.integers(0, 600, n).tolist() for n in (436, 0, 511, 1)), [], []]
     check_bucketize(implementation, bags, [4, 4], [40, 3], count, capacity)
+
+
+def test_bucketize_more_bags_than_a_program_measures(implementation):
+    rng = np.random.default_rng(0)
+    bags = [rng.integers(-1, 99, n).tolist() for n in rng.permutation([0, 1, 8] * 170 + [6])]
+    options = {"total_num_blocks": [4, 8], "keep_ids": [False, True]}
+    check_bucketize(implementation, bags, [300, 211], [20, 0], 4, 1536, **options)
+
+
+@pytest.mark.parametrize("count", [1, 2048, 4099, pytest.param(2**21 + 5, marks=pytest.mark.slow)])
+def test_offsets_of_many_rows_and_of_too_many_values(implementation, count):
+    offsets_of = jax.jit(lambda lengths: layout.lay_out(lengths, 9, None, implementation)[0])
+    lengths = np.random.default_rng(0).integers(0, 1000, count, np.int32)
+    np.testing.assert_array_equal(offsets_of(lengths), np.append(0, np.cumsum(lengths)))
+    lengths[[0, -1]] = 2**31 - 1
+    np.testing.assert_array_equal(offsets_of(lengths), [0] + [2**31 - 1] * count)
 
 
 def test_lookups_in_shards_are_unbucketized_into_one_in_the_whole_table():

@@ -1,8 +1,9 @@
 """A stable counting sort by bucket, with no atomics.
 
 One kernel counts the buckets of each chunk of ids. A running sum of the counts, bucket by bucket, says where
-each chunk's share of each bucket goes, and a second kernel puts it there. A third finds where the bags begin.
-Counts within a chunk take 10 bits, so one int32 sum serves three buckets.
+each chunk's share of each bucket goes, and a second kernel puts it there. A third measures the bags, from
+counts that the first left at every few ids. Counts within a chunk take 10 bits, so one int32 sum serves three
+buckets.
 """
 
 import jax
@@ -10,39 +11,52 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jaxembed.shares import PARTITION_CHUNK
+from jaxembed.triton.jagged.offsets import running_totals
+from jaxembed.triton.lanes import within
 from jaxembed.triton.launch import launch
 
-_BITS = tl.constexpr(10)
+_CHUNK = tl.constexpr(PARTITION_CHUNK)
+_BITS = tl.constexpr(PARTITION_CHUNK.bit_length())
 _FULL = tl.constexpr(2**_BITS.value - 1)
-_CHUNK = tl.constexpr(2 ** (_BITS.value - 1))
 _FIELDS = tl.constexpr(3)
+_EDGES = 256  # of bags, found by one program
 _MOST_BUCKETS = 1024  # the work on a chunk, and the number of counts, grow with the buckets
 
 
 @triton.jit
-def _read_chunk(buckets: tl.tensor, capacity: int) -> tl.tuple:
-    """The positions of this program's chunk, their buckets, and which sum counts each at which bit."""
-    position = tl.program_id(0) * _CHUNK + tl.arange(0, _CHUNK)
-    bucket = tl.load(buckets + position, position < capacity, 0).to(tl.int32)
-    return position, bucket, tl.where(position < capacity, bucket // _FIELDS, -1), bucket % _FIELDS * _BITS
+def _read(buckets: tl.tensor, position: tl.tensor, capacity: int) -> tl.tuple:
+    """The bucket at each position, and which sum counts it at which bit. `buckets` fills whole chunks."""
+    bucket = tl.load(buckets + position).to(tl.int32)
+    return bucket, tl.where(position < capacity, bucket // _FIELDS, -1), bucket % _FIELDS * _BITS
 
 
 @triton.jit
 def _slot(bucket: tl.tensor, chunk: tl.tensor, chunks: int) -> tl.tensor:
-    return bucket.to(tl.int64) * chunks + chunk
+    return tl.cast(bucket, tl.int64) * chunks + chunk
 
 
 @triton.jit
 def count_buckets(
-    buckets: tl.tensor, capacity: int, chunks: int, counts: tl.tensor, BUCKETS: tl.constexpr
+    buckets: tl.tensor,
+    capacity: int,
+    chunks: int,
+    counts: tl.tensor,
+    marks: tl.tensor,
+    BUCKETS: tl.constexpr,
+    STRETCH: tl.constexpr,
 ) -> None:
-    _, _, group, shift = _read_chunk(buckets, capacity)
-    field = tl.arange(0, 4)
+    """`marks` gets, for each sum, what it has counted in this chunk before each stretch."""
+    MARKS: tl.constexpr = _CHUNK // STRETCH
+    stretch, field = tl.program_id(0) * MARKS + tl.arange(0, MARKS), tl.arange(0, 4)
+    _, group, shift = _read(buckets, stretch[:, None] * STRETCH + tl.arange(0, STRETCH)[None, :], capacity)
     for turn in range((BUCKETS + _FIELDS - 1) // _FIELDS):
-        total = tl.sum(tl.where(group == turn, 1 << shift, 0))
+        sums = tl.sum(tl.where(group == turn, 1 << shift, 0), 1)
+        tl.store(marks + _slot(turn, stretch, chunks * MARKS), tl.cumsum(sums, 0) - sums)
         bucket = turn * _FIELDS + field
         exists = (field < _FIELDS) & (bucket < BUCKETS)
-        tl.store(counts + _slot(bucket, tl.program_id(0), chunks), (total >> field * _BITS) & _FULL, exists)
+        count = (tl.sum(sums) >> field * _BITS) & _FULL
+        tl.store(counts + _slot(bucket, tl.program_id(0), chunks), count, exists)
 
 
 @triton.jit
@@ -57,7 +71,8 @@ def move_to_buckets(
     places: tl.tensor,
     BUCKETS: tl.constexpr,
 ) -> None:
-    position, bucket, group, shift = _read_chunk(buckets, capacity)
+    position = tl.program_id(0) * _CHUNK + tl.arange(0, _CHUNK)
+    bucket, group, shift = _read(buckets, position, capacity)
     exists = position < capacity
     given = tl.load(ids + position, exists)
     place = tl.load(starts + _slot(bucket, tl.program_id(0), chunks))
@@ -66,64 +81,97 @@ def move_to_buckets(
         seen = tl.where(group == turn, tl.cumsum(tl.where(group == turn, 1 << shift, 0), 0), seen)
     place += ((seen >> shift) & _FULL) - 1
     tl.store(moved + place, given, exists)
-    tl.store(order + place, position, exists)
+    if order is not None:
+        tl.store(order + place, position, exists)
     if places is not None:
         tl.store(places + position, place, exists)
 
 
 @triton.jit
-def find_bags(
-    order: tl.tensor,
+def _count_before(
+    buckets: tl.tensor, marks: tl.tensor, offset: tl.tensor, chunks: int, STRETCH: tl.constexpr
+) -> tl.tuple:
+    """The chunk of each offset, and what this program's sum has counted there before it."""
+    MARKS: tl.constexpr = _CHUNK // STRETCH
+    stretch = tl.minimum(offset // STRETCH, chunks * MARKS - 1)
+    # Whole stretches are read, which lets the loads be wide.
+    position = stretch[:, None] * STRETCH + tl.arange(0, STRETCH)[None, :]
+    bucket = tl.load(buckets + position).to(tl.int32) - tl.program_id(1) * _FIELDS
+    counted = (position < offset[:, None]) & within(bucket, _FIELDS)
+    rest = tl.sum(tl.where(counted, 1 << tl.where(counted, bucket, 0) * _BITS, 0), 1)
+    return stretch // MARKS, tl.load(marks + _slot(tl.program_id(1), stretch, chunks * MARKS)) + rest
+
+
+@triton.jit
+def measure_bags(
+    buckets: tl.tensor,
+    marks: tl.tensor,
     offsets: tl.tensor,
     starts: tl.tensor,
     bags: int,
     chunks: int,
-    size: int,
-    edges: tl.tensor,
+    lengths: tl.tensor,
+    BUCKETS: tl.constexpr,
+    STRETCH: tl.constexpr,
+    EDGES: tl.constexpr,
 ) -> None:
-    # In each bucket, a bag begins at the first id that came from its offset or later: in that offset's chunk.
-    at = tl.program_id(0) * _CHUNK + tl.arange(0, _CHUNK)
-    edge = tl.minimum(at, size - 1)
-    offset = tl.load(offsets + edge % bags)
-    share = starts + _slot(edge // bags, tl.minimum(offset // _CHUNK, chunks - 1), chunks)
-    low, high = tl.load(share), tl.load(share + 1)
-    for done in tl.static_range(_BITS):
-        probe = low + (_CHUNK >> done)
-        low = tl.where(tl.load(order + probe - 1, probe <= high, 2**31 - 1) < offset, probe, low)
-    tl.store(edges + at, low, at < size)
+    lane = tl.arange(0, EDGES)
+    bag = tl.program_id(0) * (EDGES - 1) + lane
+    chunk, before = _count_before(buckets, marks, tl.load(offsets + bag, bag <= bags, 0), chunks, STRETCH)
+    for field in tl.static_range(_FIELDS):
+        bucket = tl.program_id(1) * _FIELDS + field
+        if bucket < BUCKETS:
+            start = tl.load(starts + _slot(bucket, chunk, chunks)) + ((before >> field * _BITS) & _FULL)
+            stop = tl.gather(start, tl.minimum(lane + 1, EDGES - 1), 0)
+            tl.store(lengths + _slot(bucket, bag, bags), stop - start, (bag < bags) & (lane < EDGES - 1))
 
 
 def partition(
-    ids: jax.Array, buckets: jax.Array, offsets: jax.Array, *, count: int, with_places: bool
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+    ids: jax.Array, buckets: jax.Array, offsets: jax.Array, *, count: int, with_order: bool, with_places: bool
+) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array | None]:
     if count > _MOST_BUCKETS:
         raise NotImplementedError(f"the Triton kernels take up to {_MOST_BUCKETS} buckets, but got {count}.")
     capacity, bags, chunks = len(ids), len(offsets) - 1, triton.cdiv(len(ids), _CHUNK.value)
+    stretch = 16 if count <= 64 else 64  # so that the marks take at most 22 bytes for each id
 
     def integers(size: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((size,), jnp.int32)
 
     reads = {"buckets": buckets, "capacity": capacity, "chunks": chunks}
-    writes: dict[str, jax.ShapeDtypeStruct | None] = {"counts": integers((count + 1) * chunks)}
-    (counts,) = launch(count_buckets, chunks, reads=reads, writes=writes, warps=1, BUCKETS=count + 1)
-    starts = jnp.cumulative_sum(counts, include_initial=True)
+    writes: dict[str, jax.ShapeDtypeStruct | None] = {
+        "counts": integers((count + 1) * chunks),
+        "marks": integers(triton.cdiv(count + 1, _FIELDS.value) * len(buckets) // stretch),
+    }
+    counts, marks = launch(
+        count_buckets, chunks, reads=reads, writes=writes, warps=1, BUCKETS=count + 1, STRETCH=stretch
+    )
+    starts = running_totals(counts, most=2**31 - 1)
 
     reads |= {"ids": ids, "starts": starts}
-    writes = {"moved": jax.ShapeDtypeStruct(ids.shape, ids.dtype), "order": integers(capacity)}
-    writes["places"] = integers(capacity) if with_places else None
+    writes = {
+        "moved": jax.ShapeDtypeStruct(ids.shape, ids.dtype),
+        "order": integers(capacity) if with_order else None,
+        "places": integers(capacity) if with_places else None,
+    }
     moved, order, places = launch(
-        move_to_buckets, chunks, reads=reads, writes=writes, warps=1, BUCKETS=count + 1
+        move_to_buckets, chunks, reads=reads, writes=writes, warps=2, BUCKETS=count + 1
     )
 
-    size = count * bags + 1
-    reads = {
-        "order": order,
-        "offsets": offsets,
-        "starts": starts,
-        "bags": bags,
-        "chunks": chunks,
-        "size": size,
-    }
-    grid = triton.cdiv(size, _CHUNK.value)
-    (edges,) = launch(find_bags, grid, reads=reads, writes={"edges": integers(size)}, warps=4)
-    return jnp.diff(edges), moved, order, places
+    (lengths,) = launch(
+        measure_bags,
+        (triton.cdiv(bags, _EDGES - 1), triton.cdiv(count, _FIELDS.value)),
+        reads={
+            "buckets": buckets,
+            "marks": marks,
+            "offsets": offsets,
+            "starts": starts,
+            "bags": bags,
+            "chunks": chunks,
+        },
+        writes={"lengths": integers(count * bags)},
+        warps=4,
+        BUCKETS=count,
+        STRETCH=stretch,
+        EDGES=_EDGES,
+    )
+    return lengths, moved, order, places

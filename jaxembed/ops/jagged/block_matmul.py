@@ -43,7 +43,8 @@ def jagged_jagged_bmm_jagged_out(
     left, right = checks.as_floats(x=x.values, y=y.values)
     checks.check_shape("y.values", right, "capacity", left.shape[1])
     how = Product.of(max_length, precision, implementation)
-    offsets, size = layout.lay_out(layout.areas(layout.lengths_of(x), layout.lengths_of(y)), capacity)
+    areas = layout.areas(layout.lengths_of(x), layout.lengths_of(y))
+    offsets, size = layout.lay_out(areas, capacity, None, implementation)
     if layout.is_empty(offsets, left.size, right.size, size, how.limit):
         return layout.packed(jnp.zeros(size, left.dtype), offsets, x, y)
     blocks = _to_blocks(how, size, *layout.operands(left, right, x.offsets, y.offsets, offsets))

@@ -87,7 +87,7 @@ def jagged_self_substraction_jagged_out(
     checks.check_jagged("x", x, "[capacity]")
     limit, lengths = checks.as_limit(max_length), layout.lengths_of(x)
     sides = lengths - (lengths > 0)
-    offsets, size = layout.lay_out(layout.areas(sides, sides), capacity)
+    offsets, size = layout.lay_out(layout.areas(sides, sides), capacity, None, implementation)
     if layout.is_empty(offsets, x.capacity, size):
         return layout.packed(jnp.zeros(size, x.values.dtype), offsets, x)
     arrays = layout.operands(x.values, x.offsets, _squares(offsets, size))

@@ -36,7 +36,9 @@ class Selection(NamedTuple):
         return _copy(len(values), self.capacity, implementation, *arrays).reshape(shape)
 
 
-def choose_rows(x: Jagged, rows: Any, capacity: Capacity, *, distinct: bool = False) -> Selection:
+def choose_rows(
+    x: Jagged, rows: Any, capacity: Capacity, implementation: str | None, *, distinct: bool = False
+) -> Selection:
     """Plans a copy of `rows`, of which -1 is an empty one.
 
     Under `jit`, the capacity of `x` is the default if no row is seen to repeat, or they are `distinct`.
@@ -48,7 +50,7 @@ def choose_rows(x: Jagged, rows: Any, capacity: Capacity, *, distinct: bool = Fa
         lengths = layout.take(jnp.asarray(lengths), rows)
     else:
         lengths = np.append(lengths, 0)[rows]
-    offsets, size = layout.lay_out(lengths, capacity, x.capacity if distinct else None)
+    offsets, size = layout.lay_out(lengths, capacity, x.capacity if distinct else None, implementation)
     return Selection(layout.take(jnp.asarray(x.offsets), rows), offsets, size)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxembed import packing
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops import varying
+from jaxembed.ops.dispatch import op
 from jaxembed.packing import MAX_VALUES, Capacity
 
 
@@ -83,13 +84,16 @@ def required(capacity: Capacity) -> int:
     return packing.choose_capacity(0, capacity)
 
 
-def lay_out(lengths: Any, capacity: Capacity, enough: int | None = None) -> tuple[jax.Array, int]:
+def lay_out(
+    lengths: Any, capacity: Capacity, enough: int | None = None, implementation: str | None = "xla"
+) -> tuple[jax.Array, int]:
     """The offsets and the capacity of a result.
 
     Args:
       lengths: of its rows, as NumPy or traced.
       capacity: the caller's choice.
       enough: a size that the result cannot exceed, if one is known. It is the default under `jit`.
+      implementation: the caller's, if it takes one.
     """
     if not packing.is_traced(lengths):
         offsets = packing.offsets_of(np.asarray(lengths))
@@ -98,13 +102,17 @@ def lay_out(lengths: Any, capacity: Capacity, enough: int | None = None) -> tupl
     size = (
         required(capacity) if enough is None else packing.choose_capacity(enough, capacity, may_overflow=True)
     )
-    return _offsets(lengths), size
+    if not len(lengths):
+        return jnp.zeros(1, jnp.int32), size
+    most = (MAX_VALUES + 2**31) // 2  # with room for rounding on both sides
+    return running_totals(lengths.astype(jnp.int32), most=most, implementation=implementation), size
 
 
-@jax.jit
-def _offsets(lengths: jax.Array) -> jax.Array:
+@op("jagged.offsets")
+def running_totals(lengths: jax.Array, *, most: int) -> jax.Array:
+    """From 0. If the lengths add up to more than `most`, the rest are all the largest int32."""
     offsets = jnp.cumulative_sum(lengths, dtype=jnp.int32, include_initial=True)
-    wraps = lengths.sum(dtype=jnp.float32) > (MAX_VALUES + 2**31) / 2  # with room for rounding on both sides
+    wraps = lengths.sum(dtype=jnp.float32) > most
     return jnp.where(wraps & (jnp.arange(len(offsets)) > 0), 2**31 - 1, offsets)
 
 

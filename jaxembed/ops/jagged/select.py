@@ -1,8 +1,10 @@
 """Choosing rows, choosing parts of rows, and joining them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -30,7 +32,7 @@ def jagged_index_select(
     [[3], [1, 2], [3]]
     """
     checks.check_jagged("x", x)
-    chosen = choose_rows(x, checks.as_rows("indices", indices, checks.row_count(x)), capacity)
+    chosen = choose_rows(x, checks.as_rows("indices", indices, checks.row_count(x)), capacity, implementation)
     return layout.packed(chosen.copy(x.values, implementation), chosen.offsets, x)
 
 
@@ -60,7 +62,7 @@ def keyed_jagged_index_select_dim1(
     checks.check_jagged("x", ids)
     rows = np.arange(len(x.keys))[:, None] * x.batch_size + samples
     rows = layout.namespace(samples).where(samples < 0, -1, rows).ravel()
-    chosen = choose_rows(ids, rows, capacity)
+    chosen = choose_rows(ids, rows, capacity, implementation)
     result = layout.keyed(x.keys, layout.packed(chosen.copy(x.values, implementation), chosen.offsets, ids))
     if weights is None:
         return result
@@ -162,12 +164,39 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
     if axis == 1:
         checks.check_row_counts(**{f"parts[{at}]": checks.row_count(part) for at, part in enumerate(parts)})
     xp = layout.namespace(*(part.offsets for part in parts))
-    join = xp.concatenate if axis == 0 else lambda arrays: xp.stack(arrays, axis=1).ravel()
-    firsts = packing.offsets_of([part.capacity for part in parts]).tolist()
-    pieces, size = layout.lay_out(join([layout.lengths_of(part) for part in parts]), capacity, firsts[-1])
-    starts = join([xp.asarray(part.offsets)[:-1] + first for part, first in zip(parts, firsts, strict=False)])
-    values = layout.take(jnp.concatenate([part.values for part in parts]), *sources(starts, pieces, size))
-    return layout.packed(values, pieces[:: len(parts) if axis else 1], *parts)
+    # Offsets add up to those of the result, so no running sum is needed.
+    edges = [xp.clip(xp.asarray(part.offsets), 0, part.capacity) for part in parts]
+    enough = sum(
+        part.capacity if xp is jnp else int(x[-1] - x[0]) for part, x in zip(parts, edges, strict=True)
+    )
+    size = packing.choose_capacity(enough, capacity, may_overflow=xp is jnp)
+    values, offsets = _joined([part.values for part in parts], edges, axis, size)
+    return layout.packed(values, offsets, *parts)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _joined(
+    values: list[jax.Array], edges: list[jax.Array], axis: int, size: int
+) -> tuple[jax.Array, jax.Array]:
+    firsts = packing.offsets_of(list(map(len, values)))[:-1].tolist()
+    packing.choose_capacity(firsts[-1] + len(values[-1]), None)
+    edges = [x.astype(jnp.int32) for x in edges]
+    if axis == 0:
+        pieces = jnp.cumulative_sum(
+            jnp.stack([x[-1] - x[0] for x in edges]), dtype=jnp.int32, include_initial=True
+        )
+        offsets = jnp.concatenate([pieces[:1], *(x[1:] - x[0] + pieces[at] for at, x in enumerate(edges))])
+        source, inside = sources(
+            jnp.stack([x[0] + first for x, first in zip(edges, firsts, strict=True)]), pieces, size
+        )
+    else:
+        offsets = functools.reduce(jnp.add, (x - x[0] for x in edges))
+        row, along, inside = layout.locate(offsets, size)
+        source = along
+        for x, first in zip(edges, firsts, strict=True):
+            start, stop = (x.at[at].get(mode="clip") for at in (row, row + 1))
+            source, along = jnp.where(along >= 0, first + start + along, source), along - (stop - start)
+    return layout.take(jnp.concatenate(values), source, inside), offsets
 
 
 def dense_jagged_cat_jagged_out(dense: Any, x: Jagged, capacity: Capacity = None) -> Jagged:

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxembed import implementations, packing
 from jaxembed.ops.dispatch import op
@@ -79,7 +78,7 @@ def block_bucketize_sparse_features(
     implementations.check_name(implementation)
     lengths = packing.as_array("lengths", lengths)
     flat = layout.namespace(lengths).asarray(lengths).ravel() if lengths.ndim == 2 else lengths
-    x = from_lengths("indices", indices, checks.as_lengths("lengths", flat))
+    x = from_lengths("indices", indices, checks.as_lengths("lengths", flat), implementation)
     packing.check_index_vector("indices", x.values)
     ids = x.values if x.values.dtype.itemsize >= 4 else x.values.astype(jnp.int32)
     count, bags = packing.whole_number("num_buckets", num_buckets, 1), len(flat)
@@ -120,16 +119,20 @@ def _bucketize(
 ) -> Bucketized:
     with_positions, with_permute, with_buckets = wanted
     offsets = jnp.minimum(offsets, len(ids))
-    feature, _, live = layout.locate(offsets[edges].at[-1].set(offsets[-1]), len(ids))
-    buckets, ids = routing.route(ids, feature, count)
-    ids = layout.where(live, ids)
+    buckets, ids = routing.buckets(ids, offsets[edges].at[-1].set(offsets[-1]), count, implementation)
+    live = jnp.arange(len(ids)) < offsets[-1]
     if layout.is_empty(offsets, len(ids)):
         lengths = jnp.zeros(count * (len(offsets) - 1), jnp.int32)
         order = places = jnp.zeros(len(ids), jnp.int32)
     else:
-        keys = layout.where(live, buckets, count).astype(np.uint8 if count < 256 else np.int32)
         lengths, ids, order, places = partition(
-            ids, keys, offsets, count=count, with_places=with_permute, implementation=implementation
+            ids,
+            buckets,
+            offsets,
+            count=count,
+            with_order=with_positions or weights is not None,
+            with_places=with_permute,
+            implementation=implementation,
         )
     return Bucketized(
         lengths,
@@ -137,21 +140,25 @@ def _bucketize(
         None if weights is None else layout.take(weights, order, live),
         layout.take(layout.locate(offsets, len(ids)).along, order, live) if with_positions else None,
         layout.where(live, places) if with_permute else None,
-        layout.where(live, buckets) if with_buckets else None,
+        layout.where(live, buckets[: len(ids)].astype(jnp.int32)) if with_buckets else None,
     )
 
 
 @op("partition")
 def partition(
-    ids: jax.Array, buckets: jax.Array, offsets: jax.Array, *, count: int, with_places: bool
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+    ids: jax.Array, buckets: jax.Array, offsets: jax.Array, *, count: int, with_order: bool, with_places: bool
+) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array | None]:
     """Sorts ids stably by bucket. Padding has the bucket `count`, and `offsets` rise from 0 within the ids.
+
+    `buckets` is a `shares.bucket_buffer`.
 
     Returns:
       The length of each bag in each bucket, the sorted ids, where each came from, and where each went.
     """
+    buckets = buckets[: len(ids)]
     bags, order = len(offsets) - 1, sort_with_order(buckets)[1]
     bag = layout.locate(offsets, len(ids)).row
     lengths = jnp.zeros((count, bags), jnp.int32).at[buckets.astype(jnp.int32), bag].add(1, mode="drop")
     position = jnp.arange(len(ids), dtype=jnp.int32)
-    return lengths.ravel(), ids[order], order, position.at[order].set(position) if with_places else None
+    places = position.at[order].set(position) if with_places else None
+    return lengths.ravel(), ids[order], order if with_order else None, places

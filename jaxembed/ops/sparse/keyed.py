@@ -77,7 +77,7 @@ def _join(
         starts.append(xp.asarray(part.offsets)[at * batch] + before)
         heights.append(np.full(len(at), batch))
         before = packing.choose_capacity(before + part.capacity, None)
-    offsets, size = layout.lay_out(xp.concatenate(lengths, axis).ravel(), capacity, before)
+    offsets, size = layout.lay_out(xp.concatenate(lengths, axis).ravel(), capacity, before, implementation)
     if axis == 1:
         starts, heights = [xp.stack(starts, 1).ravel()], [np.stack(heights, 1).ravel()]
     runs = Selection(jnp.concatenate(starts), offsets[packing.offsets_of(np.concatenate(heights))], size)

@@ -75,18 +75,18 @@ def pack_segments(
     >>> packed.tolist(), present.tolist()
     ([[1, 2], [4, 0]], [[True, True], [True, False]])
     """
-    x = from_lengths("values", values, checks.as_lengths("lengths", lengths))
+    x = from_lengths("values", values, checks.as_lengths("lengths", lengths), implementation)
     packed = jagged_to_padded_dense(x, max_length, padding_value, implementation=implementation)
     if not packing.as_flag("return_presence_mask", return_presence_mask):
         return packed
     return packed, jnp.arange(max_length) < layout.lengths_of(x)[:, None]
 
 
-def from_lengths(name: str, data: Any, lengths: Any) -> Jagged:
+def from_lengths(name: str, data: Any, lengths: Any, implementation: str | None) -> Jagged:
     """The rows of the argument `name`, given lengths from `checks.as_lengths`."""
     values = checks.as_values(name, data)
     if packing.is_traced(lengths):
-        return layout.packed(values, layout.lay_out(lengths, len(values))[0])
+        return layout.packed(values, layout.lay_out(lengths, len(values), None, implementation)[0])
     if lengths.sum() > len(values):
         raise ValueError(
             f"`lengths` add up to {lengths.sum()}, but `{name}` holds {len(values)}. Pass them all, or if "

@@ -90,8 +90,8 @@ def _permute(
     totals = lengths.sum(1, dtype=lengths.dtype)
     if packing.is_traced(totals):
         totals = jnp.where(lengths.sum(1, dtype=jnp.float32) > MAX_VALUES, MAX_VALUES + 1, totals)
-    x, rows = from_lengths("values", values, totals), checks.as_rows("permute", permute, len(lengths), what)
-    chosen = choose_rows(x, rows, capacity)
+    x = from_lengths("values", values, totals, how)
+    chosen = choose_rows(x, rows := checks.as_rows("permute", permute, len(lengths), what), capacity, how)
     return (
         reporting_overflow(layout.take(jnp.asarray(lengths, jnp.int32), rows), x, chosen.capacity),
         chosen.copy(x.values, how),
@@ -192,6 +192,6 @@ def reorder_batched_ad_indices(
         first, after = offsets[request], xp.take(offsets, request + 1, mode="clip")
         rows = first * features + feature * (after - first) + ad - first
     rows = xp.where(ad < offsets[-1], rows, -1).ravel()
-    chosen = choose_rows(x, rows, capacity, distinct=not broadcast)
+    chosen = choose_rows(x, rows, capacity, implementation, distinct=not broadcast)
     lost = offsets[-1] > ads
     return layout.packed(chosen.copy(x.values, implementation), chosen.offsets, x, lost=lost)

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
-from jaxembed.ops.jagged import checks
+from jaxembed.ops.dispatch import op
+from jaxembed.ops.jagged import checks, layout
+from jaxembed.shares import bucket_buffer
 
 
 class Routing(NamedTuple):
@@ -18,7 +20,22 @@ class Routing(NamedTuple):
     boundaries: jax.Array | None
     keep_ids: jax.Array
 
-    def route(self, given: jax.Array, feature: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    def buckets(
+        self, ids: jax.Array, starts: jax.Array, count: int, implementation: str | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The buckets for `partition`, and the new ids. `starts` has that of each feature, and the end."""
+        if self.boundaries is None and len(ids):
+            arrays = self.block_sizes, self.total_num_blocks, self.keep_ids
+            return route_evenly(ids, starts, *arrays, count=count, implementation=implementation)
+        return self._in_xla(ids, starts, count)
+
+    def _in_xla(self, ids: jax.Array, starts: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        (feature, _, live), buffer = layout.locate(starts, len(ids)), bucket_buffer(len(ids), count)
+        buckets, ids = self._route(ids, feature, count)
+        buckets = layout.where(live, buckets, count).astype(buffer.dtype)
+        return jnp.pad(buckets, (0, buffer.size - len(ids)), constant_values=count), layout.where(live, ids)
+
+    def _route(self, given: jax.Array, feature: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         """Each id's bucket, as an int32 below `count` whatever the arguments hold, and its new id."""
         ids, size = given.astype(self.block_sizes.dtype), self.block_sizes[feature]
         blocks: Any = count  # dividing by a constant is far cheaper
@@ -42,6 +59,19 @@ class Routing(NamedTuple):
             bucket = jnp.where(inside, interval, (probe % count).astype(jnp.int32))
             new = jnp.where(size > 0, jnp.where(inside, ids - start, ids // count), ids // blocks)
         return bucket.astype(jnp.int32), jnp.where(self.keep_ids[feature], given, new.astype(given.dtype))
+
+
+@op("routing")
+def route_evenly(
+    ids: jax.Array,
+    starts: jax.Array,
+    block_sizes: jax.Array,
+    total_num_blocks: jax.Array | None,
+    keep_ids: jax.Array,
+    *,
+    count: int,
+) -> tuple[jax.Array, jax.Array]:
+    return Routing(block_sizes, total_num_blocks, None, keep_ids)._in_xla(ids, starts, count)
 
 
 def _last_at_most(table: jax.Array, row: jax.Array, target: jax.Array) -> jax.Array:

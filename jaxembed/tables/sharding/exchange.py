@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxembed.ops.jagged.layout import locate
 from jaxembed.ops.quantize import collectives
 from jaxembed.ops.sparse.bucketize import partition
 from jaxembed.ops.varying import vary_alike
+from jaxembed.shares import bucket_buffer
 from jaxembed.spread import Kind
 from jaxembed.tables.request import Request
 from jaxembed.tables.sharding.layout import ShardedLayout
@@ -44,13 +44,24 @@ def sort_by_device(
     buckets: jax.Array,
     count: int,
     offsets: jax.Array,
-    with_places: bool,
     implementation: str | None,
-) -> tuple[jax.Array, ...]:
+    *,
+    with_order: bool = False,
+    with_places: bool = False,
+) -> tuple[Any, ...]:
     """`partition`, in which ids of bucket `count` go last."""
-    keys = buckets.astype(np.uint8 if count < 256 else np.int32)
+    buffer = bucket_buffer(len(rows), count)
+    keys = jnp.pad(buckets.astype(buffer.dtype), (0, buffer.size - len(rows)))
     offsets = lax.cummax(jnp.clip(offsets, 0, len(rows)))
-    return partition(rows, keys, offsets, count=count, with_places=with_places, implementation=implementation)
+    return partition(
+        rows,
+        keys,
+        offsets,
+        count=count,
+        with_order=with_order,
+        with_places=with_places,
+        implementation=implementation,
+    )
 
 
 def any_device(flags: list[jax.Array], axes: tuple[Any, ...]) -> jax.Array | None:

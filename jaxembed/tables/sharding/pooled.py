@@ -127,7 +127,7 @@ def _cut_by_row(
     else:
         count, buckets = 1, ~here | (where.device != lax.axis_index(spread.axes))
     lengths, ids, order, _ = exchange.sort_by_device(
-        where.row, buckets, count, home.offsets, False, implementation
+        where.row, buckets, count, home.offsets, implementation, with_order=home.weights is not None
     )
     lengths = lengths.reshape(count, len(home.inputs), -1)
     totals = lengths.sum(2)

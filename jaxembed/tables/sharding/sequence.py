@@ -59,7 +59,9 @@ def _pack(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A buffer with `room` for each device, where each id went (or -1), and how many each device gets."""
     buckets, everything = jnp.where(ids >= 0, devices, count), jnp.array([0, len(ids)], jnp.int32)
-    totals, ordered, _, ranks = exchange.sort_by_device(ids, buckets, count, everything, True, implementation)
+    totals, ordered, _, ranks = exchange.sort_by_device(
+        ids, buckets, count, everything, implementation, with_places=True
+    )
     starts, along = jnp.cumsum(totals) - totals, jnp.arange(room)
     packed = jnp.where(along < totals[:, None], take(ordered, starts[:, None] + along), -1)
     ranks -= take(starts, buckets)
