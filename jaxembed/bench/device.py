@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import os
 import pathlib
+import re
 import sys
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import jaxembed
 from jaxembed.bench.timing import measure_jax, ms
 
-_SPARE = 0.15  # of the host's memory, for Python, the compiler and the system
+_SPARE = 0.1  # of the host's memory, for Python, the compiler and the system
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -56,6 +57,9 @@ def host_bytes() -> int:
     for path in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
             limits.append(int(pathlib.Path(path).read_text()))
+    with contextlib.suppress(OSError):
+        free = re.findall(r"MemAvailable: *(\d+) kB", pathlib.Path("/proc/meminfo").read_text())
+        limits += [int(kilobytes) * 1024 for kilobytes in free]
     return int(min(limits) * (1 - _SPARE))
 
 

@@ -19,6 +19,7 @@ from jaxembed.bench.timing import CALLS, INPUT_SETS
 from jaxembed.tables.specs import Layout, TableSpec
 from jaxembed.workloads import checks
 from jaxembed.workloads.batches import to_host
+from jaxembed.workloads.popularity import check_exponent
 
 SMALLER = "Lower --max-rows or --batch-size."
 _ON_CPU: dict[str, Any] = {"tables": 8, "rows": [100_000], "dim": [64], "batch_size": 512, "bag_size": [16]}
@@ -50,8 +51,6 @@ class Described(Workload):
         """They start with the fullest, since the first is the one that is checked."""
         batches = self.recorded or _on_host(self.config, workloads.generate(self.config, INPUT_SETS))
         first = int(np.argmax([len(batch.ids) for batch in batches]))
-        if not len(batches[first].ids):
-            raise ValueError("The batches hold no ids, so there is nothing to time. Use larger bags.")
         return batches[first:] + batches[:first]
 
     def mean_sizes(self) -> tuple[float, float, float]:
@@ -121,7 +120,8 @@ def name(args: argparse.Namespace) -> str:
 
 def summary(work: Workload) -> dict[str, Any]:
     """The sizes of the tables, and of the first batch."""
-    batch = work.batches[0]
+    if not len((batch := work.batches[0]).ids):
+        raise ValueError("The batches hold no ids, so there is nothing to time. Use larger batches or bags.")
     return {
         "tables": len(work.rows),
         "features": len(work.features),
@@ -167,7 +167,7 @@ def _from_flags(args: argparse.Namespace) -> workloads.Config:
         [TableSpec(f"table_{at}", *shape) for at, shape in enumerate(zip(rows, dims, strict=True))],
         batch_size=args.batch_size or defaults["batch_size"],
         bag_size=bag_sizes,
-        ids=workloads.Zipf(args.zipf or 0),
+        ids=workloads.Zipf(check_exponent("--zipf", args.zipf or 0)),
         **{name: getattr(args, name) for name in _OPTIONS if getattr(args, name) is not None},
     )
 

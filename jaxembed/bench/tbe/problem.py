@@ -81,7 +81,7 @@ class Problem:
             for place in places[:: len(places) // 16 + 1]:
                 mine = places == place
                 expected = weights[mine] @ self._rows(table, ids[mine])
-                samples.append((place, expected, 1e-4 + doubts[mine].sum() / 2))
+                samples.append((place, expected, 1e-4 + _growth(mine.sum()) * doubts[mine].sum() / 2))
         return samples
 
     def check_weight_gradient(self, gradient: np.ndarray) -> None:
@@ -114,6 +114,7 @@ class Problem:
             for at, row in enumerate(rows):
                 terms = self._cotangents(table, places[ids == row])
                 gradients[at], doubt[at] = weights[ids == row] @ terms, doubts[ids == row] @ abs(terms)
+                doubt[at] *= _growth(len(terms))
             expected = self._rows(table, rows) - self._first_step(gradients)
             # Near a gradient of zero, the last bit of a sum can decide a whole step.
             tolerance = 1e-5 + abs(self._first_step(gradients + doubt) - self._first_step(gradients - doubt))
@@ -162,6 +163,11 @@ def compare(actual: np.ndarray, expected: np.ndarray, tolerance: Any, what: str)
     if len(wrong := np.flatnonzero(~(errors <= tolerance))):
         found, wanted = actual.ravel()[wrong[0]], expected.ravel()[wrong[0]]
         raise AssertionError(f"wrong {what}: {float(found):.7g} instead of {wanted:.7g}")
+
+
+def _growth(terms: int) -> float:
+    """How much further than `_ROUNDING` a very long sum may stray."""
+    return max(terms**0.5 / 100, 1)
 
 
 def _divided(weights: np.ndarray, lengths: np.ndarray, pooling: str) -> tuple[np.ndarray, np.ndarray]:
