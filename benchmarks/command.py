@@ -7,7 +7,6 @@ workloads only.
 
 import argparse
 import importlib.util
-import json
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -99,18 +98,6 @@ def new_results(contenders: list[str]) -> dict[str, Any]:
     if "fbgemm" in contenders and importlib.util.find_spec("fbgemm_gpu") is None:
         skipped["fbgemm"] = "fbgemm-gpu is not installed"
     return {"format": FORMAT, "contenders": {}, "skipped": skipped, "failed": []}
-
-
-def run_contenders(
-    args: argparse.Namespace, run: Callable[[str, Any], Any], problems: Any, least_bytes: dict[str, Any]
-) -> dict[str, Any]:
-    """Collects `run(contender, problems)` for each contender in turn, and writes the results as they come."""
-    results = new_results(args.contenders) | {"least_bytes": least_bytes}
-    for contender in (name for name in args.contenders if name not in results["skipped"]):
-        with turns.process_for(contender) as pool:
-            results["contenders"][contender] = pool.submit(run, contender, problems).result()
-        args.output.write_text(json.dumps(results, indent=1))
-    return results
 
 
 def add_contenders(parser: argparse.ArgumentParser, names: Collection[str]) -> None:

@@ -82,7 +82,7 @@ def main() -> None:
         mesh, samples = jax.sharding.Mesh(jax.devices("cpu")[:devices], ("data",)), args.batch // devices
         for name, options in settings.items():
             plan = je.plan_sharding(
-                specs, mesh, batch_size=args.batch, bag_lengths=lengths, rule=rule, **options
+                specs, mesh, batch_size=args.batch, bag_size=lengths, rule=rule, **options
             )
             found = collectives(compile_step(specs, plan, rule, samples, samples * sum(MLPERF_BAGS)))
             counts = collections.Counter(plan.placements.values())

@@ -64,7 +64,7 @@ def plan(placement: str) -> je.ShardingPlan:
     mesh = jax.sharding.Mesh(jax.devices(), ("data",))
     lengths = {"history": clicks.LONGEST_HISTORY / 2}
     return je.plan_sharding(
-        _TABLES, mesh, _FEATURES, placement=placement, batch_size=_BATCH, bag_lengths=lengths, rule=_RULE
+        _TABLES, mesh, _FEATURES, placement=placement, batch_size=_BATCH, bag_size=lengths, rule=_RULE
     )
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -33,7 +34,7 @@ def plan_sharding(
     *,
     placement: str | Mapping[str, str] = "auto",
     batch_size: int | None = None,
-    bag_lengths: Mapping[str, float] | None = None,
+    bag_size: float | Mapping[str, float] | None = None,
     memory: int | None = None,
     dtype: Any = jnp.float32,
     rule: optax.GradientTransformation | PerTable | None = None,
@@ -53,12 +54,12 @@ def plan_sharding(
       placement: "table" (whole, on one device), "row", "column", "replicated" or "auto"; or a dict of those
         by table name, in which other tables are "auto".
       batch_size: of all devices together. By default, 1,024 for each.
-      bag_lengths: the mean number of ids in a bag, by feature name. By default, 1.
+      bag_size: the mean number of ids in a bag, for all features or by feature name. By default, 1.
       memory: the bytes that a device has for tables and their optimizer state. By default, half as much
         again as the least that would do, or 1 GiB if that is more.
       dtype: of the tables.
       rule: their sparse optimizer, so that its state is counted.
-      headroom: makes room for so many times the ids that `bag_lengths` would bring a device. By default there
+      headroom: makes room for so many times the ids that `bag_size` would bring a device. By default there
         is room for every id to go to one device, which is always safe, but does not scale. A batch that finds
         no room is an error in `split`; under `jit`, the output is NaN and no row is touched.
       codec: an `ops.Codec`, or its format, in which results travel. By default they are exact.
@@ -67,7 +68,7 @@ def plan_sharding(
     layout, dtype = Layout.build(specs, features), packing.float_dtype("dtype", dtype)
     _check_mesh(mesh)
     batch = 1024 * mesh.size if batch_size is None else packing.whole_number("batch_size", batch_size, 1)
-    lengths, chosen = _bag_lengths(layout, bag_lengths, headroom), _placements(layout, placement, mesh.size)
+    lengths, chosen = _bag_sizes(layout, bag_size, headroom), _placements(layout, placement, mesh.size)
     allowances = None
     if headroom is not None:
         allowances = tuple(checks.positive_number("headroom", headroom) * length for length in lengths)
@@ -244,12 +245,14 @@ def _placements(layout: Layout, placement: Any, devices: int) -> dict[str, str]:
     return dict.fromkeys(layout.positions, "auto") | dict(named)
 
 
-def _bag_lengths(layout: Layout, given: Any, headroom: Any) -> list[float]:
+def _bag_sizes(layout: Layout, given: Any, headroom: Any) -> list[float]:
     given, names = {} if given is None else given, dict.fromkeys(feature.name for feature in layout.features)
     if not isinstance(given, Mapping):
-        raise TypeError(f"`bag_lengths` must be a dict from feature names to numbers, but got {given!r:.80}.")
+        if not isinstance(given, numbers.Real):
+            raise TypeError(f"`bag_size` must be a number, or a dict by feature name, but got {given!r:.80}.")
+        return [checks.positive_number("bag_size", given)] * len(names)
     if unknown := [name for name in given if name not in names]:
-        raise ValueError(f"`bag_lengths` names {abridge(unknown)}, but the features are {abridge(names)}.")
+        raise ValueError(f"`bag_size` names {abridge(unknown)}, but the features are {abridge(names)}.")
     if headroom is not None and (missing := [name for name in names if name not in given]):
-        raise ValueError(f"`headroom` needs every feature's `bag_lengths`; add those of {abridge(missing)}.")
-    return [checks.positive_number(f"bag_lengths[{name!r}]", given.get(name, 1)) for name in names]
+        raise ValueError(f"`headroom` needs every feature's `bag_size`; add those of {abridge(missing)}.")
+    return [checks.positive_number(f"bag_size[{name!r}]", given.get(name, 1)) for name in names]

@@ -37,6 +37,7 @@ def members(cls: type) -> dict[str, Any]:
             is_public = name in _OPERATORS or not (name.startswith("_") or name in _HOOKS)
             is_code = inspect.isroutine(value) or hasattr(value, "fget")
             if is_public and is_code and name not in getattr(cls, "__dataclass_fields__", ()):
+                value = getattr(value, "wrapped", value)  # as Linen wraps a property
                 found.setdefault(name, value if inspect.isdatadescriptor(value) else getattr(cls, name))
     return found
 

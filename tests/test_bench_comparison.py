@@ -68,9 +68,10 @@ def test_the_quantization_benchmark_checks_and_times_its_ops(tmp_path):
 def test_the_offload_benchmark_checks_and_times_its_steps(tmp_path):
     options = ["--tiny", "--contenders", "jaxembed", "--output", tmp_path / "results.json"]
     assert "| tiny zipf |" in run_python("-m", "benchmarks.offload", *options).stdout
-    found = json.loads((tmp_path / "results.json").read_text())["contenders"]["jaxembed"]["workloads"]
-    assert 0 < found["tiny zipf"]["hit_rate"] < 1
-    assert found["tiny zipf"]["bytes_in"] == found["tiny zipf"]["bytes_out"] > 0  # so the cache was full
+    found = json.loads((tmp_path / "results.json").read_text())["contenders"]["jaxembed"]["problems"]
+    step = found["tiny zipf"]["step"]
+    assert 0 < step["hit_rate"] < 1
+    assert step["bytes_in"] == step["bytes_out"] > 0  # so the cache was full
 
 
 @pytest.mark.slow

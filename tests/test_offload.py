@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 from offload_cases import ADAM, FEATURES, SPECS, as_resident, draw, make_cache, start, train, trainer
 
 import jaxembed as je
+from jaxembed import host_memory
 from jaxembed.offload import directory, pools, store, transfers
 
 KEY = jax.random.key(0)
@@ -484,3 +485,14 @@ def test_a_tree_that_would_lose_training_is_refused():
 def test_bad_arguments_name_the_cure(options, message):
     with pytest.raises((TypeError, ValueError, MemoryError), match=message):
         one_table(**options)
+
+
+@pytest.mark.parametrize("limit", ["max\n", "65536\n"])
+def test_a_containers_limit_counts_as_the_hosts_memory(limit, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(limit)
+    monkeypatch.setattr(host_memory, "_CONTAINER_LIMITS", (tmp_path / "missing", tmp_path / "memory.max"))
+    if limit == "max\n":
+        assert 0 < host_memory.spare_bytes() < host_memory.total_bytes()
+    else:
+        with pytest.raises(MemoryError, match=r"this host has (64\.0 KiB|0 Bytes)"):
+            one_table(rows=10_000, dim=16)

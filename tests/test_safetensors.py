@@ -40,11 +40,11 @@ def assert_holds(tables, *names):
 def test_round_trip(tmp_path, key, monkeypatch):
     monkeypatch.setattr("jaxembed.checkpoint.exchange._BLOCK", 4)
     path = tmp_path / "tables.safetensors"
-    save_safetensors(path, je.Tables.from_arrays(ARRAYS, FEATURES), key=key)
+    save_safetensors(path, je.Tables.from_arrays(ARRAYS, FEATURES), tensor_name=key)
     assert_same_bits(
         safetensors.numpy.load_file(path), {key.replace("{name}", n): x for n, x in ARRAYS.items()}
     )
-    for options in ({}, {"key": key}, {"specs": load_safetensors(path).specs}):
+    for options in ({}, {"tensor_name": key}, {"specs": load_safetensors(path).specs}):
         assert_holds(load_safetensors(str(path), **options), *ARRAYS)
         assert load_safetensors(path, **options).features == tuple(FEATURES)
     assert load_safetensors(path, [ITEM]).features == tuple(FEATURES[:1])
@@ -63,7 +63,7 @@ def test_format_1_still_opens():
 def test_a_torchrec_state_dict(tmp_path):
     path = write(tmp_path / "model.safetensors", TORCHREC, {"format": "pt"})
     assert_holds(load_safetensors(path), "item", "user")
-    assert_holds(load_safetensors(path, key=PREFIX + "{name}.weight"), "item", "user")
+    assert_holds(load_safetensors(path, tensor_name=PREFIX + "{name}.weight"), "item", "user")
     assert_holds(load_safetensors(path, [USER, ITEM], FEATURES), "user", "item")
     shards = [write(tmp_path / str(at), {name: x}) for at, (name, x) in enumerate(TORCHREC.items())]
     assert_holds(load_safetensors(shards), "item", "user")
@@ -84,8 +84,8 @@ def test_plain_tensors_in_float64(tmp_path):
             {"specs": [je.TableSpec("user", 4, 2)]},
             r"'user' has shape \[3, 2\] in the file, but \[4, 2\]",
         ),
-        (TORCHREC, {"key": "weight"}, "`key` must hold"),
-        (TORCHREC, {"key": "other.{name}"}, "do not name one set of tables"),
+        (TORCHREC, {"tensor_name": "weight"}, "`tensor_name` must hold"),
+        (TORCHREC, {"tensor_name": "other.{name}"}, "do not name one set of tables"),
         (TORCHREC | {"old.embedding_bags.user.weight": ARRAYS["user"]}, {}, "do not name one set of tables"),
         (TORCHREC | {"old.embedding_bags.user.weight": ARRAYS["user"]}, {"specs": [USER]}, "could be any of"),
         ({"bias": np.ones(3, "f")}, {}, r"'bias' is F32\[3\]"),

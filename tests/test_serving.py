@@ -256,7 +256,7 @@ def test_quantized_tables_stay_on_their_device():
 
 @pytest.mark.parametrize("key", ["{name}", "embedding_bags.{name}.weight"])
 def test_safetensors(tables, tmp_path, key):
-    checkpoint.save_safetensors(tmp_path / "x", tables, key=key)
+    checkpoint.save_safetensors(tmp_path / "x", tables, tensor_name=key)
     loaded = checkpoint.load_safetensors(tmp_path / "x")
     assert jax.tree.structure(loaded) == jax.tree.structure(tables)
     assert_same_bits(loaded, tables)

@@ -89,7 +89,7 @@ def test_outputs_and_gradients_match_numpy_on_an_explicit_mesh_of_two_axes(split
         (2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu")[:4]
     )
     with jax.set_mesh(mesh):
-        check_against_numpy(plan_for("mixed", mesh, bag_lengths=LENGTHS, headroom=4), split)
+        check_against_numpy(plan_for("mixed", mesh, bag_size=LENGTHS, headroom=4), split)
 
 
 @pytest.mark.parametrize("samples", [0, 8])
@@ -131,7 +131,7 @@ def test_a_mean_is_divided_once_by_the_whole_length():
 
 @split_or_whole
 def test_sequences(split):
-    plan, (bags, weights, _) = plan_for(bag_lengths=LENGTHS, headroom=4), cases.draw(2)
+    plan, (bags, weights, _) = plan_for(bag_size=LENGTHS, headroom=4), cases.draw(2)
     ids, weights, _ = cases.packed(bags, weights, None)
     rng, size = np.random.default_rng(0), cases.CAPACITY - 1
     ids, weights = (je.KeyedJagged(x.keys, x.values[:size], x.offsets) for x in (ids, weights))
@@ -260,7 +260,7 @@ def test_by_default_any_skew_finds_room():
 
 
 def test_too_little_headroom_is_never_silent():
-    plan, tables, ids = skewed(bag_lengths={"t": 4}, headroom=2)
+    plan, tables, ids = skewed(bag_size=4, headroom=2)
     with pytest.raises(ValueError, match=r"8 ids of one device .* room for 4. Multiply its `headroom` by 2 "):
         plan.split(ids)
     with pytest.raises(ValueError, match="larger `headroom`"):

@@ -22,7 +22,7 @@ MLPERF = [je.TableSpec(f"t{at}", rows, 128) for at, rows in enumerate(MLPERF_ROW
 def plan_mlperf(devices=8, **options):
     lengths = {table.name: length for table, length in zip(MLPERF, MLPERF_BAGS, strict=True)}
     return je.plan_sharding(
-        MLPERF, cpu_mesh(devices), batch_size=65536, bag_lengths=lengths, rule=RULE, **options
+        MLPERF, cpu_mesh(devices), batch_size=65536, bag_size=lengths, rule=RULE, **options
     )
 
 
@@ -91,10 +91,11 @@ def test_a_plan_holds_every_row_once_in_the_bytes_that_it_states(tables, placeme
         ({"placement": "rows"}, "`placement` must be one of"),
         ({"placement": {"z": "row"}}, "`placement` names 'z'"),
         ({"placement": "column", "mesh": cpu_mesh(3)}, "8 columns, which 3 devices"),
-        ({"bag_lengths": {"a": 2}}, "but the features are"),
-        ({"bag_lengths": {"b": -2}}, r"`bag_lengths\['b'\]` must be a positive"),
-        ({"bag_lengths": [1]}, "must be a dict"),
-        ({"headroom": 2}, "needs every feature's `bag_lengths`"),
+        ({"bag_size": {"a": 2}}, "but the features are"),
+        ({"bag_size": {"b": -2}}, r"`bag_size\['b'\]` must be a positive"),
+        ({"bag_size": [1]}, "must be a number, or a dict"),
+        ({"bag_size": 0}, "`bag_size` must be a positive"),
+        ({"headroom": 2}, "needs every feature's `bag_size`"),
         ({"memory": "80 GB"}, "`memory` must be a positive"),
         ({"codec": "int3"}, "`codec` must be one of"),
         ({"rule": je.fused(RULE)}, "`rule` is already fused"),

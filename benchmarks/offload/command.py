@@ -7,19 +7,20 @@ pin_memory=False.
 
 import argparse
 import dataclasses
-import importlib
-import sys
+import functools
+import pkgutil
 from typing import Any
 
 from benchmarks import report
-from benchmarks.command import add_contenders, add_output_options, run_contenders
+from benchmarks.command import Contender, compare, parse
 from benchmarks.offload.problem import Stream
 from jaxembed.bench.catalog import HEADLINE
+from jaxembed.bench.timing import Run
 
 CONTENDERS = {
-    "jaxembed": ("with_jax", "run"),
-    "unpinned": ("with_jax", "run_unpinned"),
-    "fbgemm": ("with_fbgemm", "run"),
+    "jaxembed": Contender("benchmarks.offload.with_jax:run"),
+    "unpinned": Contender("benchmarks.offload.with_jax:run_unpinned"),
+    "fbgemm": Contender("benchmarks.offload.with_fbgemm:run"),
 }
 _ZIPF = HEADLINE["zipf"]
 STREAMS = {
@@ -31,13 +32,11 @@ STREAMS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.offload", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=STREAMS, default=["zipf"])
-    add_contenders(parser, CONTENDERS)
-    add_output_options(parser, "offload.json")
-    args = parser.parse_args()
+    args = parse(parser, CONTENDERS, "offload.json")
     streams = {name: STREAMS[name] for name in args.workloads}
     if args.tiny:
         streams = {f"tiny {name}": _shrink(stream) for name, stream in streams.items()}
-    print(render(run_contenders(args, _run, streams, {})))
+    compare(args, CONTENDERS, _prepare, streams, render)
 
 
 def _shrink(stream: Stream) -> Stream:
@@ -46,23 +45,17 @@ def _shrink(stream: Stream) -> Stream:
     return dataclasses.replace(stream, workload=small)
 
 
-def _run(contender: str, streams: dict[str, Stream]) -> dict[str, Any]:
-    module_name, function = CONTENDERS[contender]
-    module, timings = importlib.import_module(f"benchmarks.offload.{module_name}"), {}
-    for name, stream in streams.items():
-        if not name.endswith("oversize") or contender == "jaxembed":
-            print(f"{contender}: {name}", file=sys.stderr, flush=True)
-            timings[name] = getattr(module, function)(stream)
-    return module.describe() | {"workloads": timings}
+def _prepare(contender: str, name: str, stream: Stream) -> Run | None:
+    if name.endswith("oversize") and contender != "jaxembed":
+        return None
+    stream.draw()
+    return functools.partial(pkgutil.resolve_name(CONTENDERS[contender].prepare), stream)
 
 
 def render(results: dict[str, Any]) -> str:
-    contenders, rows = results["contenders"], []
-    link = contenders.get("jaxembed", {}).get("link_gb_per_s")
-    for workload in dict.fromkeys(name for about in contenders.values() for name in about["workloads"]):
-        found = {
-            name: x["workloads"][workload] for name, x in contenders.items() if workload in x["workloads"]
-        }
+    rows = []
+    for workload in results["least_bytes"]:
+        found = report.timings_of(results, workload, "step")
         row = {"Workload": workload} | {name: f"{x['wall_ms']:.2f}" for name, x in found.items()}
         if ours := found.get("jaxembed"):
             if "fbgemm" in found:
@@ -70,8 +63,10 @@ def render(results: dict[str, Any]) -> str:
             row["Hit rate"] = f"{ours['hit_rate']:.0%}"
             row["MB in, out"] = f"{ours['bytes_in'] / 1e6:.1f}, {ours['bytes_out'] / 1e6:.1f}"
             row["GB on host, device"] = f"{ours['host_bytes'] / 1e9:.1f}, {ours['device_bytes'] / 1e9:.1f}"
-            if link:
-                row["Of the link"] = f"{ours['bytes_in'] / ours['wall_ms'] / 1e6 / link:.0%}"
+            row["Made in"] = f"{ours['made_in_s']:.1f} s"
+            if link := ours["link_gb_per_s"]:
+                row["Of the link, each way"] = (
+                    f"{ours['bytes_in'] / ours['wall_ms'] / 1e6 / link:.0%} of {link:.0f} GB/s"
+                )
         rows.append(row)
-    lines = report.header(results) + ([f"- Host link, one way: {link:.0f} GB/s"] if link else [])
-    return "\n".join([*lines, "", "Step, wall ms:", "", *report.grid(rows)])
+    return "\n".join([*report.header(results), "", "Step, wall ms:", "", *report.grid(rows)])

@@ -6,9 +6,7 @@ import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 
 from benchmarks.offload.problem import Stream, wall_ms
-from benchmarks.with_fbgemm import describe, filled_module, on_gpu
-
-__all__ = ["describe", "run"]
+from benchmarks.with_fbgemm import filled_module, on_gpu
 
 
 def run(problem: Stream) -> dict[str, Any]:
@@ -33,4 +31,4 @@ def run(problem: Stream) -> dict[str, Any]:
     for _ in range(problem.warm_up):
         step()
     torch.cuda.synchronize()
-    return {"wall_ms": wall_ms(step, lambda _: torch.cuda.synchronize())}
+    return {"step": {"wall_ms": wall_ms(step, lambda _: torch.cuda.synchronize())}}

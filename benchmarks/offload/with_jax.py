@@ -15,17 +15,17 @@ from jaxembed.bench.tbe import with_jax
 from jaxembed.bench.tbe.problem import EPS, LR, PERIOD
 
 
-def describe() -> dict[str, Any]:
-    """With the bandwidth of a copy from pinned host memory to the GPU."""
+def _link_gb_per_s() -> float | None:
+    """The bandwidth of a copy from pinned host memory to the GPU."""
     if jax.default_backend() != "gpu":
-        return with_jax.describe() | {"link_gb_per_s": None}
+        return None
     device = jnp.zeros(1).sharding
     pinned, seconds = jax.device_put(np.ones(2**28, np.uint8), device.with_memory_kind("pinned_host")), []
     for _ in range(7):
         start = time.perf_counter()
         jax.device_put(pinned, device).block_until_ready()
         seconds.append(time.perf_counter() - start)
-    return with_jax.describe() | {"link_gb_per_s": pinned.nbytes / statistics.median(seconds) / 1e9}
+    return pinned.nbytes / statistics.median(seconds) / 1e9
 
 
 def run_unpinned(problem: Stream) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def run(problem: Stream, pin_memory: bool | None = None) -> dict[str, Any]:
         updates, state = tx.update(je.SparseGrad.from_cotangent(tables, ids, cotangent), state, tables)
         return (optax.apply_updates(tables, updates), state), output
 
-    start = time.perf_counter()
+    link, start = _link_gb_per_s(), time.perf_counter()
     with je.TableCache(
         specs,
         jax.random.key(0),
@@ -82,8 +82,9 @@ def run(problem: Stream, pin_memory: bool | None = None) -> dict[str, Any]:
         before, ms = cache.stats(), wall_ms(step, jax.block_until_ready)
         timed = type(before)(*np.subtract(cache.stats(), before).tolist())
     row_bytes = (report.cache.weights + report.cache.optimizer_state) / sum(x.rows for x in tables.specs)
-    return {
+    timing = {
         "wall_ms": ms,
+        "link_gb_per_s": link,
         "made_in_s": made_in,
         "hit_rate": timed.hit_rate,
         "bytes_in": timed.misses * row_bytes / (ROUNDS * CALLS),
@@ -91,3 +92,4 @@ def run(problem: Stream, pin_memory: bool | None = None) -> dict[str, Any]:
         "host_bytes": report.host,
         "device_bytes": report.total,
     }
+    return {"step": timing}

@@ -1,11 +1,6 @@
 """What the device is, and whether a problem fits on it."""
 
-import contextlib
 import importlib.metadata
-import os
-import pathlib
-import re
-import sys
 from typing import Any, NamedTuple
 
 import humanize
@@ -13,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 import jaxembed
+from jaxembed import host_memory
 from jaxembed.bench.timing import measure_jax, ms
 
 _SPARE = 0.1  # of the host's memory, for Python, the compiler and the system
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Footprint(NamedTuple):
@@ -51,16 +46,7 @@ def describe() -> dict[str, Any]:
 
 
 def host_bytes() -> int:
-    limits = [
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
-    ]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
-            limits.append(int(pathlib.Path(path).read_text()))
-    with contextlib.suppress(OSError):
-        free = re.findall(r"MemAvailable: *(\d+) kB", pathlib.Path("/proc/meminfo").read_text())
-        limits += [int(kilobytes) * 1024 for kilobytes in free]
-    return int(min(limits) * (1 - _SPARE))
+    return int(host_memory.spare_bytes() * (1 - _SPARE))
 
 
 def device_bytes() -> int:

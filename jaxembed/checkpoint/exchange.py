@@ -32,7 +32,7 @@ _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": 
 _BLOCK = 2**24  # numbers read at a time
 
 
-def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, key: str = "{name}") -> None:
+def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_name: str = "{name}") -> None:
     """Writes each table as one tensor. An existing file is replaced only once the new one is whole.
 
     A quantized table's tensor is that of `QuantizedTables.to_fbgemm`. If it is pruned, it has another,
@@ -41,16 +41,18 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, key: str =
     Args:
       path: the file.
       tables: their order and features are stored too, as metadata that other programs ignore.
-      key: the name of a table's tensor. TorchRec's is like "embedding_bags.{name}.weight".
+      tensor_name: that of a table's tensor. TorchRec's is like "embedding_bags.{name}.weight".
     """
     if not isinstance(tables, Tables | QuantizedTables):
         raise TypeError(
             f"`tables` must be a Tables, but got {type(tables).__name__}; for NNX, pass bags.tables."
         )
     refuse_offloaded(tables.layout, tables.layout.positions, COPY_THEM)
-    keys, path = _keys(key, tables.specs), pathlib.Path(path).expanduser()
+    keys, path = _keys(tensor_name, tables.specs), pathlib.Path(path).expanduser()
     if "__metadata__" in keys.values():
-        raise ValueError('safetensors reserves the name "__metadata__"; pass a `key` like "{name}.weight".')
+        raise ValueError(
+            'safetensors reserves the name "__metadata__"; pass a `tensor_name` like "{name}.weight".'
+        )
     if not path.parent.is_dir() or path.is_dir():
         raise FileNotFoundError(f"`path` is {path}, but must name a file in a folder that exists.")
     features = [dataclasses.asdict(feature) for feature in tables.features]
@@ -82,7 +84,7 @@ def load_safetensors(
     specs: Iterable[TableSpec] | None = None,
     features: Iterable[FeatureSpec] | None = None,
     *,
-    key: str | None = None,
+    tensor_name: str | None = None,
 ) -> Any:
     """Reads tables from a file of `save_safetensors`, or from a PyTorch or TorchRec state dict.
 
@@ -92,7 +94,7 @@ def load_safetensors(
         `save_safetensors` wrote; else every `embedding_bags.<name>.weight` and `embeddings.<name>.weight`;
         else every tensor. Other programs' files record no order, so those tables are sorted by name.
       features: as in `Tables.create`. By default, those that `save_safetensors` stored for these tables.
-      key: the name of a table's tensor, like "sparse.{name}.weight". By default it is `<name>`, or ends
+      tensor_name: that of a table's tensor, like "sparse.{name}.weight". By default it is `<name>`, or ends
         in `<name>.weight`.
 
     Returns:
@@ -109,12 +111,16 @@ def load_safetensors(
         stored_keys, stored_features, details = _stored(opened)
         shapes: dict[str, list[int]] = {}
         if specs is None:
-            keys = stored_keys if stored_keys and key is None else _discover(homes, key)
+            keys = stored_keys if stored_keys and tensor_name is None else _discover(homes, tensor_name)
             keys = {name: keys[name] for name in stored_keys if name in keys} | keys
         else:
             specs = Layout.build(specs, None).tables
             shapes = {table.name: [table.rows, table.dim] for table in specs}
-            keys = _keys(key, specs) if key else {x: stored_keys.get(x) or _find(x, homes) for x in shapes}
+            keys = (
+                _keys(tensor_name, specs)
+                if tensor_name
+                else {x: stored_keys.get(x) or _find(x, homes) for x in shapes}
+            )
         if features is None:
             kept = [feature for feature in stored_features if feature.table in keys]
             features = kept + [FeatureSpec(name, name) for name in keys if name not in stored_keys] or None
@@ -140,14 +146,16 @@ def _read(tensors: Mapping[str, Any], features: Iterable[FeatureSpec] | None) ->
     return Tables(tuple(stacks), layout)
 
 
-def _check_template(key: Any) -> None:
-    if not isinstance(key, str) or key.count("{name}") != 1:
-        raise ValueError(f'`key` must hold "{{name}}" once, as in "{{name}}.weight", but got {key!r}.')
+def _check_template(tensor_name: Any) -> None:
+    if not isinstance(tensor_name, str) or tensor_name.count("{name}") != 1:
+        raise ValueError(
+            f'`tensor_name` must hold "{{name}}" once, as in "{{name}}.weight", but got {tensor_name!r}.'
+        )
 
 
-def _keys(key: str, specs: Iterable[TableSpec]) -> dict[str, str]:
-    _check_template(key)
-    return {table.name: key.replace("{name}", table.name) for table in specs}
+def _keys(tensor_name: str, specs: Iterable[TableSpec]) -> dict[str, str]:
+    _check_template(tensor_name)
+    return {table.name: tensor_name.replace("{name}", table.name) for table in specs}
 
 
 def _open(path: pathlib.Path) -> Any:
@@ -191,18 +199,20 @@ def _stored(files: list[Any]) -> tuple[dict[str, str], list[FeatureSpec], dict[s
     return keys, features, details
 
 
-def _discover(tensors: Mapping[str, Any], key: str | None) -> dict[str, str]:
+def _discover(tensors: Mapping[str, Any], tensor_name: str | None) -> dict[str, str]:
     pattern = _TORCHREC
-    if key is not None:
-        _check_template(key)
-        pattern = re.compile("^{}$".format("(.+)".join(map(re.escape, key.split("{name}")))), re.DOTALL)
+    if tensor_name is not None:
+        _check_template(tensor_name)
+        pattern = re.compile(
+            "^{}$".format("(.+)".join(map(re.escape, tensor_name.split("{name}")))), re.DOTALL
+        )
     found = [(match[1], tensor) for tensor in tensors if (match := pattern.search(tensor))]
-    if not found and key is None:
+    if not found and tensor_name is None:
         found = [(tensor.removesuffix(".weight"), tensor) for tensor in tensors]
     if not found or len(dict(found)) < len(found):
         raise ValueError(
             f"The tensors {abridge(tensors)} do not name one set of tables. "
-            'Say which are tables, with a `key` like "sparse.embedding_bags.{name}.weight".'
+            'Say which are tables, with a `tensor_name` like "sparse.embedding_bags.{name}.weight".'
         )
     return dict(sorted(found))
 
@@ -211,7 +221,7 @@ def _find(name: str, tensors: Mapping[str, Any]) -> str:
     found = [x for x in tensors if f".{x}".endswith(f".{name}.weight")]
     found = [x for x in found if _TORCHREC.search(x)] or found
     if len(found) > 1 and name not in tensors:
-        raise ValueError(f"Table {name!r} could be any of {abridge(found)}; choose with `key`.")
+        raise ValueError(f"Table {name!r} could be any of {abridge(found)}; choose with `tensor_name`.")
     return name if name in tensors or not found else found[0]
 
 
@@ -219,14 +229,14 @@ def _check_tensor(name: str, tensor: str, homes: Mapping[str, Any], shape: list[
     if tensor not in homes:
         raise ValueError(
             f"Table {name!r} is not in the file, whose tensors are {abridge(homes)}. "
-            "Leave it out of `specs`, or give the form of the tensors' names as `key`."
+            "Leave it out of `specs`, or give the form of the tensors' names in `tensor_name`."
         )
     header = homes[tensor].get_slice(tensor)
     if header.get_dtype() not in _DTYPES or len(header.get_shape()) != 2:
         raise ValueError(
             f"Table {name!r} is {header.get_dtype()}{header.get_shape()} in the file, but must be "
-            "[rows, dim] floats. Choose the tables with `specs` or `key`; for FBGEMM's quantized "
-            "rows, use QuantizedTables.from_fbgemm."
+            "[rows, dim] floats. Choose the tables with `specs` or `tensor_name`; for FBGEMM's "
+            "quantized rows, use QuantizedTables.from_fbgemm."
         )
     if shape is not None and header.get_shape() != shape:
         raise ValueError(

@@ -33,7 +33,7 @@ def to_tensors(tables: QuantizedTables, keys: Mapping[str, str]) -> tuple[dict[s
         if keys[name] + _REMAPPING in tensors:
             raise ValueError(
                 f"The remapping of table {name!r} would have the name of another table's tensor; "
-                'pass a `key` like "{name}.weight".'
+                'pass a `tensor_name` like "{name}.weight".'
             )
         tensors[keys[name] + _REMAPPING] = np.ascontiguousarray(remapping)
     details = {

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
+from jaxembed import host_memory
 from jaxembed.offload import pools
 from jaxembed.offload.directory import LEAVING, MISSING, RETURNING, SLOTS, Geometry, Plan
 from jaxembed.offload.pools import Column, Pool
@@ -42,7 +42,7 @@ class PinnedMover(Mover):
         super().__init__(Store([]), geometry, all_pools, keys)
         heights = [geometry.heights[pool.tables.start : pool.tables.stop] for pool in all_pools]
         needed = sum(sum(x) * (1 + pool.row_bytes) for x, pool in zip(heights, all_pools, strict=True))
-        if needed > (free := psutil.virtual_memory().available):
+        if needed > (free := host_memory.spare_bytes()):
             raise MemoryError(
                 f"The offloaded tables and their state take {size(needed)}, but this host has {size(free)} "
                 "of memory to spare. Pass `directory` to keep them on disk."

@@ -1,12 +1,12 @@
 """Where the whole tables lie. This is the store in host memory; `disk` maps the same arrays from files."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import humanize
 import numpy as np
 
+from jaxembed import host_memory
 from jaxembed.offload.pools import Column
 from jaxembed.tables.specs import TableSpec
 
@@ -41,9 +41,7 @@ class Store:
     @classmethod
     def in_memory(cls, contents: Contents) -> Self:
         needed = stored_bytes(contents)
-        if hasattr(os, "sysconf") and needed > (
-            have := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        ):
+        if needed > (have := host_memory.total_bytes()):
             raise MemoryError(
                 f"The offloaded tables and their state take {size(needed)}, but this host has {size(have)} "
                 "of memory. Pass `directory` to keep them on disk."

@@ -20,7 +20,7 @@ _LOST = (
 )
 
 
-def value_and_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(fun: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
     """Like `jax.value_and_grad`, but the gradient of each `Tables` is a `SparseGrad`.
 
     Differentiates with respect to the first argument, a pytree that may hold `Tables` anywhere. `fun`
