@@ -10,7 +10,7 @@ import numpy as np
 from jaxembed.formats import Stack
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.quantize.stacks import decode
-from jaxembed.ops.segments import row_of_each, segment_sum
+from jaxembed.ops.segments import pieces, row_of_each, segment_sum
 from jaxembed.plan import Divisor, Entries, Placement, Plan
 
 
@@ -59,11 +59,31 @@ def pool(
     """Sums the rows of each bag in float32, giving the output that `Plan` describes."""
     keys, _, factors = locate.xla(ids, offsets, weights, placement, plan=plan)
     bag = row_of_each(offsets, len(ids))
-    sums = {}
-    for stack in plan.stacks_read:
-        rows, _ = _read_rows(stacks, stack, keys, plan)
-        sums[stack] = segment_sum(rows if factors is None else rows * factors[:, None], bag, len(offsets) - 1)
+    sums = {x: _sum_bags(stacks, x, keys, factors, bag, len(offsets) - 1, plan) for x in plan.stacks_read}
     return (_side_by_side(sums, plan) if placement is None else _placed(sums, placement, plan)).astype(dtype)
+
+
+def _sum_bags(
+    stacks: Sequence[Stack],
+    stack: int,
+    keys: jax.Array,
+    factors: jax.Array | None,
+    bag: jax.Array,
+    bags: int,
+    plan: Plan,
+) -> jax.Array:
+    def scaled_rows(keys: jax.Array, factors: jax.Array | None) -> jax.Array:
+        rows, _ = _read_rows(stacks, stack, keys, plan)
+        return rows if factors is None else rows * factors[:, None]
+
+    def add(sums: jax.Array, piece: Any) -> tuple[jax.Array, None]:
+        bag, *entries = piece
+        return sums.at[bag].add(scaled_rows(*entries), mode="drop"), None
+
+    dim = plan.shapes[stack][1]
+    if not bags or (cut := pieces((bag, keys, factors), bags, dim)) is None:
+        return segment_sum(scaled_rows(keys, factors), bag, bags)
+    return jax.lax.scan(add, jnp.zeros((bags, dim), jnp.float32), cut)[0]
 
 
 def _placed(sums_by_stack: dict[int, jax.Array], placement: Placement, plan: Plan) -> jax.Array:

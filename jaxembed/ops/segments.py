@@ -1,12 +1,14 @@
 """Moving between the values of a jagged buffer and its rows, with the same bits on every run."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 _BLOCK = 16
+_PIECE = 2**16  # numbers, so that a few arrays of them stay in the cache of a core
 
 
 def row_of_each(offsets: jax.Array, capacity: int) -> jax.Array:
@@ -30,6 +32,19 @@ def run_starts(keys: jax.Array) -> jax.Array:
 def sort_with_order(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The keys sorted stably, and the position that each came from."""
     return lax.sort_key_val(keys, lax.iota(jnp.int32, len(keys)))
+
+
+def pieces(lists: Any, fill: int, dim: int) -> Any:
+    """Equally long lists, padded with `fill` and cut up to scan over; or None if they are best taken whole.
+
+    A CPU would write out a row of `dim` numbers for each entry, which takes longer than summing them.
+    """
+    count, length = len(jax.tree.leaves(lists)[0]), max(_PIECE // dim, 1)
+    if count <= length or jax.default_backend() != "cpu":
+        return None
+    return jax.tree.map(
+        lambda x: jnp.pad(x, (0, -count % length), constant_values=fill).reshape(-1, length), lists
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

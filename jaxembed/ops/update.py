@@ -12,7 +12,7 @@ from jaxembed import program
 from jaxembed.arithmetic.rounding import random_bits, round_stochastically
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.lookup import read_places
-from jaxembed.ops.segments import run_ends, segment_sum, sort_with_order
+from jaxembed.ops.segments import pieces, run_ends, segment_sum, sort_with_order
 from jaxembed.plan import Entries
 from jaxembed.program import RowProgram, Rule
 from jaxembed.spread import Spread
@@ -160,12 +160,33 @@ def update_rows(
     sharers: int,
 ) -> list[jax.Array]:
     """Runs a translated rule on the touched rows."""
-    rows, runs = _number_runs(entries.keys - first_key, shape[0])
-    gradients = read_places(cotangent, entries.places, shape[1], unit)
-    if entries.factors is not None:
-        gradients *= entries.factors[:, None]
-    sums = segment_sum(gradients, jnp.where(runs < 0, len(rows), runs), len(rows))
-    return _rewrite(arrays, rows, first_row, shape[0], lambda *x: rule.run(scalars, sums, *x), seed)
+    height, dim = shape
+
+    def terms(entries: Entries) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The distinct rows; and for each entry, which of them it adds to, and what."""
+        rows, runs = _number_runs(entries.keys, height)
+        gradients = read_places(cotangent, entries.places, dim, unit)
+        if entries.factors is not None:
+            gradients *= entries.factors[:, None]
+        return rows, jnp.where(runs < 0, len(rows), runs), gradients
+
+    def rewrite(arrays: Sequence[jax.Array], rows: jax.Array, sums: jax.Array) -> list[jax.Array]:
+        return _rewrite(arrays, rows, first_row, height, lambda *x: rule.run(scalars, sums, *x), seed)
+
+    def update_piece(carry: Any, piece: tuple[Entries, jax.Array]) -> tuple[Any, None]:
+        """A row that goes on in the next piece is left to it, with its sum so far."""
+        (arrays, begun), (entries, next_row) = carry, piece
+        rows, runs, gradients = terms(entries)
+        sums = jnp.zeros_like(gradients).at[0].set(begun).at[runs].add(gradients, mode="drop")
+        begun = jnp.where(entries.keys[-1] == next_row, sums.at[runs[-1]].get(mode="fill", fill_value=0), 0)
+        return (rewrite(arrays, jnp.where(rows == next_row, height, rows), sums), begun), None
+
+    entries = entries._replace(keys=entries.keys - first_key)
+    if (cut := pieces(entries, height, dim)) is None:
+        rows, runs, gradients = terms(entries)
+        return rewrite(arrays, rows, segment_sum(gradients, runs, len(rows)))
+    next_rows = jnp.append(cut.keys[1:, 0], height)
+    return lax.scan(update_piece, (list(arrays), jnp.zeros(dim, jnp.float32)), (cut, next_rows))[0][0]
 
 
 def _number_runs(rows: jax.Array, height: int) -> tuple[jax.Array, jax.Array]:
