@@ -195,8 +195,9 @@ class KeyedJagged:
         if packing.is_traced(*held):
             return cls(list(parts), *concatenate([Jagged(*part) for part in parts.values()], capacity))
         host = [(np.asarray(values), np.asarray(offsets)) for values, offsets in parts.values()]
-        for values, offsets in host:
+        for key, (values, offsets) in zip(parts, host, strict=True):
             packing.check_offsets(offsets, len(values))
+            packing.check_no_wrap(values, offsets[0], offsets[-1], f"features[{key!r}].values")
         joined = packing.join((values[offsets[0] : offsets[-1]] for values, offsets in host), capacity)
         return cls(list(parts), joined, packing.offsets_of([np.diff(offsets) for _, offsets in host]))
 

@@ -17,7 +17,7 @@ from jaxembed.tables.gradient import for_stack
 from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.request import Ids
+from jaxembed.tables.request import Ids, check_tables
 from jaxembed.tables.sharding.plan import ShardingPlan
 from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge
 from jaxembed.tables.storage import HoldsStack, Tables
@@ -57,11 +57,14 @@ class EmbeddingBags(nnx.Module):
         sharding: ShardingPlan | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        if not isinstance(rngs, nnx.Rngs):
+            raise TypeError(f"`rngs` must be an nnx.Rngs, but got {rngs!r:.80}; pass nnx.Rngs(seed).")
         self._hold(Tables.create(specs, rngs.params(), features, dtype, init=init, sharding=sharding))
 
     @classmethod
     def from_tables(cls, tables: Tables | QuantizedTables) -> Self:
         """A module around existing tables, such as pretrained or quantized ones. They are not copied."""
+        check_tables(tables)
         self = nnx.eval_shape(lambda: cls(tables.specs, tables.features, rngs=nnx.Rngs(0)))
         self._hold(tables)
         return self
@@ -101,6 +104,7 @@ class EmbeddingBags(nnx.Module):
         return self.tables._repr_html_()
 
 
+@autodiff.refusing_argnums
 def value_and_grad(
     fun: Callable[..., Any], *, has_aux: bool = False, wrt: Any = nnx.Param
 ) -> Callable[..., Any]:
@@ -112,6 +116,7 @@ def value_and_grad(
 
     @functools.wraps(fun)
     def run(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        _check_model(model)
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_has_state)
         nodes = (model, {at: x for at, x in enumerate(leaves) if _has_state(x)})
         graph, *states = nnx.split(nodes, nnx.All(lambda path, _: path[0] == 0, wrt), ...)
@@ -186,6 +191,20 @@ def restore(directory: str | os.PathLike[str], target: Any, **options: Any) -> N
 
 def _has_state(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def _check_model(model: Any) -> None:
+    if not any(map(_has_state, jax.tree.leaves(model, is_leaf=_has_state))):
+        raise TypeError(
+            f"The first argument must be an NNX model, but got {type(model).__name__}. For plain parameters "
+            "and for Linen, use jaxembed.value_and_grad."
+        )
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node.get_raw_value() if isinstance(node, nnx.Param) else node, Tables):
+            raise TypeError(
+                f"The model holds a Tables at {'/'.join(map(str, path))!r}, where NNX cannot train it; "
+                "put jaxembed.nnx.EmbeddingBags.from_tables(tables) there."
+            )
 
 
 def _as_tables(variables: list[TableParam]) -> Tables:

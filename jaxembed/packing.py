@@ -1,10 +1,11 @@
 """Argument checks, and NumPy helpers for turning host data into fixed-size device buffers."""
 
 import collections
+import contextlib
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,8 @@ def is_traced(*arrays: Any) -> bool:
 def whole_number(name: str, value: Any, least: int) -> int:
     """Returns `value` as an int, or explains why it is not one of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"`{name}` must be an int, but got {value!r}.")
+        cure = f"; write {int(value):_}" if isinstance(value, float) and value.is_integer() else ""
+        raise TypeError(f"`{name}` must be an int, but got {value!r:.120}{cure}.")
     if is_traced(value):
         raise TypeError(
             f"`{name}` must be known while tracing, but is {value!r}. Make it a static argument of jit; for "
@@ -77,16 +79,32 @@ def as_flag(name: str, value: Any) -> bool:
 
 def float_dtype(argument: str, dtype: Any, allowed: Sequence[Any] = FLOATS) -> np.dtype:
     """Checks that `dtype` is one that the kernels support."""
-    if dtype is None or jnp.dtype(dtype) not in allowed:
-        *names, last = (jnp.dtype(x).name for x in allowed)
-        raise TypeError(f"`{argument}` must be {', '.join(names)} or {last}, but got {dtype!r}.")
-    return jnp.dtype(dtype)
+    with contextlib.suppress(TypeError):  # no dtype to NumPy, such as "fp16" or one of PyTorch's
+        if dtype is not None and jnp.dtype(dtype) in allowed:
+            return jnp.dtype(dtype)
+    *names, last = (jnp.dtype(x).name for x in allowed)
+    raise TypeError(f"`{argument}` must be {', '.join(names)} or {last}, but got {dtype!r}.")
 
 
 def check_key(key: Any) -> jax.Array:
-    if not hasattr(key, "dtype"):
-        raise TypeError(f"`key` must be a JAX random key, but got {key!r}; pass jax.random.key(seed).")
-    return key
+    """Checks that `key` is a single key, from `jax.random.key` or `jax.random.PRNGKey`."""
+    if isinstance(key, jax.Array | np.ndarray):
+        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if (typed and key.ndim == 0) or (not typed and key.dtype == np.uint32 and key.ndim == 1):
+            return cast(jax.Array, key)
+    raise TypeError(
+        f"`key` must be a JAX random key, but got {key!r:.120}; pass jax.random.key(seed), or for NNX, "
+        "rngs.params()."
+    )
+
+
+def check_not_donated(name: str, tree: Any) -> None:
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted():
+            raise ValueError(
+                f"`{name}` has been donated, which deleted its arrays. Go on with what the step returned, "
+                "as in `params, state = step(params, state, batch)`."
+            )
 
 
 def choose_capacity(needed: int, capacity: Capacity, *, may_overflow: bool = False) -> int:
@@ -121,11 +139,17 @@ def as_numbers(name: str, data: Any) -> np.ndarray:
     if array.dtype == object:  # as in a column taken from a data frame
         array = np.asarray(array.tolist())
     if array.dtype.kind in "OSUTMm":
-        raise TypeError(
-            f"`{name}` must hold numbers, but got {next(iter(array.ravel().tolist()), array.dtype)!r} "
-            f"(dtype {array.dtype}). Turn strings and very wide ids into rows with jaxembed.hash_ids."
-        )
+        _refuse_items(name, array)
     return array.astype(np.int32) if array.size == 0 and not hasattr(data, "dtype") else array
+
+
+def _refuse_items(name: str, array: np.ndarray) -> NoReturn:
+    items = array.ravel().tolist()
+    odd = next((x for x in items if not isinstance(x, int | float) or abs(x) >= 2**63), array.dtype)
+    cure = "Pass an array or a list of numbers, with none missing"
+    if isinstance(odd, str | bytes | int):
+        cure = "Turn strings and very wide ids into rows with jaxembed.hash_ids"
+    raise TypeError(f"`{name}` must hold numbers, but got {odd!r:.80} (dtype {array.dtype}). {cure}.")
 
 
 def as_array(name: str, data: Any) -> Any:
@@ -233,15 +257,27 @@ def flatten_rows(name: str, rows: Iterable[Any]) -> tuple[np.ndarray, list[int]]
     rows = list(rows)
     for at, row in enumerate(rows):
         if not (isinstance(row, list | tuple | range) or getattr(row, "ndim", 0) > 0):
+            if is_traced(row):
+                _refuse_traced_list(name)
             raise TypeError(
                 f"`{name}[{at}]` must be a list or an array, but got {row!r:.80}. "
                 "Write a single value as [value], and a missing one as []."
             )
-    if any(hasattr(row, "dtype") for row in rows):
-        values = join((as_numbers(name, row) for row in rows), None)
-    else:
-        values = as_numbers(name, list(itertools.chain.from_iterable(rows)))
+    try:
+        if any(hasattr(row, "dtype") for row in rows):
+            values = join((as_numbers(name, row) for row in rows), None)
+        else:
+            values = as_numbers(name, list(itertools.chain.from_iterable(rows)))
+    except jax.errors.TracerArrayConversionError:
+        _refuse_traced_list(name)
     return values, [len(row) for row in rows]
+
+
+def _refuse_traced_list(name: str) -> NoReturn:
+    raise TypeError(
+        f"`{name}` holds traced values, but lists are packed on the host. Pack the batch before jit and pass "
+        "that in, or pass a padded array and use Jagged.from_padded."
+    ) from None
 
 
 def kept(padded: Any, lengths: Any, padding_value: Any, xp: Any) -> Any:
@@ -250,6 +286,11 @@ def kept(padded: Any, lengths: Any, padding_value: Any, xp: Any) -> Any:
     if lengths is not None and padding_value is not None:
         raise ValueError("Both `lengths` and `padding_value` were given; pass one of them.")
     if lengths is not None:
+        if lengths.ndim != 1:
+            raise ValueError(
+                f"`lengths` must have one number per row, but has shape {lengths.shape}. Pass a padding id "
+                "as `padding_value=`, and the mask of rows that are padded at the end as mask.sum(1)."
+            )
         check_index_vector("lengths", lengths)
         if len(lengths) != rows:
             raise ValueError(f"`lengths` has {len(lengths)} entries for {rows} rows; pass one per row.")

@@ -162,6 +162,26 @@ def test_what_does_not_fit_is_named(saved, target, options, message):
         restore(saved[0], target(), **options)
 
 
+def test_a_missing_or_misplaced_target_is_explained(tmp_path):
+    tables = column(1, 2)
+    save(tmp_path, 0, {"tables": tables})
+    with pytest.raises(ValueError, match=r"`target`.*got None.*eval_shape"):
+        restore(tmp_path, None)
+    with pytest.raises(ValueError, match="nest `target` as the saved tree was"):
+        restore(tmp_path, tables)
+    with pytest.raises(TypeError, match="`directory` must be the path"):
+        restore(tables, tmp_path)
+
+
+def test_donated_tables_are_not_saved(tmp_path):
+    tables = column(1, 2)
+    tables.stacks[0].delete()
+    with pytest.raises(ValueError, match="`tree` has been donated"):
+        save(tmp_path, 0, tables)
+    with pytest.raises(ValueError, match="`tables` has been donated"):
+        je.checkpoint.save_safetensors(tmp_path / "tables", tables)
+
+
 def test_steps_that_tables_would_share_must_agree(tmp_path):
     run = Run((A, B), je.optim.per_table({"a": je.optim.adam(0.1)}, je.optim.adam(0.1)))
     fused = run.start["state"].inner_states["sparse"].inner_state

@@ -180,3 +180,18 @@ def test_a_train_state_survives_flax_and_orbax(tmp_path):
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         assert_same_bits(checkpointer.restore(tmp_path / "state", blank), state)
+
+
+@pytest.mark.parametrize("wrap", [nnx.data, nnx.Param])
+def test_tables_outside_embedding_bags_are_refused(wrap):
+    model = nnx.Module()
+    model.embed = wrap(je.Tables.from_arrays(ARRAYS))
+    with pytest.raises(TypeError, match=r"'embed'.*EmbeddingBags.from_tables"):
+        je.nnx.value_and_grad(lambda _: 0.0)(model)
+
+
+def test_what_is_not_for_nnx_is_refused():
+    with pytest.raises(TypeError, match=r"got dict.*jaxembed.value_and_grad"):
+        je.nnx.value_and_grad(lambda _: 0.0)({"tables": je.Tables.from_arrays(ARRAYS)})
+    with pytest.raises(TypeError, match="`tables` must be a Tables"):
+        je.nnx.EmbeddingBags.from_tables(SPECS)

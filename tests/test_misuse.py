@@ -107,6 +107,12 @@ MISTAKES = {
     "wrong cotangent": (lambda: je.SparseGrad.from_cotangent(column(1), IDS, jnp.ones((3, 1))), r"\(2, 1\)"),
     "decay mode": (lambda: je.optim.rowwise_adagrad(0.1, decay_mode="L2"), "'decoupled', 'l2'"),
     "uncalled rule": (lambda: je.fused(je.optim.sgd), "must be an Optax transform"),
+    "rule by name": (lambda: je.optimizer("adam"), "`sparse` must be an Optax transform"),
+    "uncalled dense": (lambda: je.optimizer(optax.sgd(0.1), optax.adam), "`dense` must be an Optax"),
+    "no rate": (lambda: je.optim.sgd(None), "`lr` must be a number"),
+    "rate as text": (lambda: je.optim.lars("1e-3"), "`lr` must be a number"),
+    "parameters as the rate": (lambda: je.optim.adam(params()), "`lr` must be a number"),
+    "weights in a dict": (lambda: je.lookup(column(1, 2), IDS, {"t": [1.0]}), "KeyedJagged.from_dict"),
 }
 
 

@@ -46,6 +46,10 @@ def test_values_depend_on_the_name_and_row_alone(monkeypatch):
     assert len(np.unique(alone["c"], axis=0)) == 50
 
 
+def test_a_raw_key_gives_the_same_tables():
+    assert_same_bits(je.Tables.create([B], jax.random.PRNGKey(0)), je.Tables.create([B], KEY))
+
+
 def test_initializer_and_dtype():
     tables = je.Tables.create([B], KEY, dtype=jnp.float16, init=jax.nn.initializers.constant(2))
     assert_same_bits(tables.to_arrays(), {"b": np.full((5, 3), 2, np.float16)})
@@ -67,6 +71,12 @@ def test_creation_needs_little_beyond_the_table(dtype):
         (lambda: je.Tables.create([A, A], KEY), "'a' 2 times"),
         (lambda: je.Tables.create(A, KEY), "list of one or more TableSpec"),
         (lambda: je.Tables.create([A], 0), r"jax.random.key\(seed\)"),
+        (lambda: je.Tables.create([A], np.int64(0)), "`key` must be"),
+        (lambda: je.Tables.create([A], jnp.array(0)), "`key` must be"),
+        (lambda: je.Tables.create([A], jax.random.split(KEY)), "`key` must be"),
+        (lambda: je.Tables.create([A], KEY, init=np.ones((300, 16))), "(?s)`init` must be.*from_arrays"),
+        (lambda: je.Tables.create([A], KEY, init=jax.nn.initializers.normal), "`init` must be"),
+        (lambda: je.Tables.create([A], KEY, init=jax.nn.initializers.lecun_normal), "`init` must be"),
         (lambda: je.Tables.create([A], KEY, dtype=jnp.int8), "`dtype` must be float32"),
         (lambda: je.Tables.create([A], KEY, [je.FeatureSpec("f", "x")]), "reads table 'x'"),
         (lambda: je.Tables.create([je.TableSpec("t", 2**31, 1)], KEY), "past the limit"),

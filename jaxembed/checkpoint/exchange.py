@@ -17,6 +17,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxembed.checkpoint import quantized
+from jaxembed.packing import check_not_donated
 from jaxembed.tables.cached import COPY_THEM, refuse_offloaded
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.sharding.layout import ShardedLayout
@@ -48,6 +49,7 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
             f"`tables` must be a Tables, but got {type(tables).__name__}; for NNX, pass bags.tables."
         )
     refuse_offloaded(tables.layout, tables.layout.positions, COPY_THEM)
+    check_not_donated("tables", tables)
     keys, path = _keys(tensor_name, tables.specs), pathlib.Path(path).expanduser()
     if "__metadata__" in keys.values():
         raise ValueError(

@@ -80,6 +80,8 @@ def _fault(
             return None  # the entry of the table's rows tells what is wrong
         if entry.is_table:
             others = abridge(f"{owner}/{table}".lstrip("/") for owner, table in tables)
+            if any(table == entry.table for _, table in tables):
+                cure = f"nest `target` as the saved tree was, or {cure}"
             return f"{entry} is not in the checkpoint, whose tables are {others}; {cure}"
         return f"{entry} is not in the checkpoint; {cure}"
     if theirs["shape"] != ours["shape"] or (

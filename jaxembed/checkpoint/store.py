@@ -17,7 +17,7 @@ from etils import epath
 from jaxembed.checkpoint import matching, offloaded, shards
 from jaxembed.checkpoint.entries import Entry, describe, entries_of, features_of, is_key
 from jaxembed.offload.cache import TableCache
-from jaxembed.packing import whole_number
+from jaxembed.packing import check_not_donated, whole_number
 from jaxembed.tables.sharding.shards import to_host
 from jaxembed.tables.specs import names_of
 
@@ -49,6 +49,7 @@ def save(
     entries, leaves = entries_of("tree", tree), jax.tree.leaves(tree)
     if not entries or any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         raise ValueError(f"`tree` must hold arrays with values, but got {tree!r:.120}.")
+    check_not_donated("tree", leaves)
     path, claims = _path(directory), offloaded.claim("tree", entries, cache)
     if claims and jax.process_count() > 1:
         raise ValueError("`cache` belongs to one process, but there are several; shard the tables instead.")
@@ -127,7 +128,12 @@ def restore(
         names_of("skip_state", skip_state),
         names_of("skip_paths", skip_paths),
     )
-    entries, path = entries_of("target", target), _path(directory)
+    path, entries = _path(directory), entries_of("target", target)
+    if not entries:
+        raise ValueError(
+            f"`target` must be a tree like the saved one, but got {target!r:.120}, which holds no arrays. "
+            "Build one as at the start of training, or its shapes with jax.eval_shape."
+        )
     claims, steps = offloaded.claim("target", entries, cache), _our_steps(path)
     if not steps:
         raise FileNotFoundError(
@@ -196,6 +202,8 @@ def _explaining_damage(path: epath.Path, step: int, steps: list[int]) -> Iterato
 
 
 def _path(directory: Directory) -> epath.Path:
+    if not isinstance(directory, str | os.PathLike):
+        raise TypeError(f"`directory` must be the path of a folder, but got {directory!r:.80}.")
     text = os.fspath(directory)
     path = epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
     if path.exists() and not path.is_dir():

@@ -19,7 +19,7 @@ from jaxembed.optim.assignment import PerTable
 from jaxembed.optim.rowwise import check_choice
 from jaxembed.packing import check_key, float_dtype, is_traced
 from jaxembed.tables.base import checked_rows
-from jaxembed.tables.initializers import Initializer, scaled_normal, table_keys
+from jaxembed.tables.initializers import Initializer, check_initializer, scaled_normal, table_keys
 from jaxembed.tables.rows import by_table
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge
@@ -100,6 +100,7 @@ class TableCache:
     ) -> None:
         check_choice("policy", policy, ("lru", "lfu"))
         check_choice("existing", existing, ("error", "open", "replace"))
+        check_initializer(init)
         if is_traced(check_key(key)):
             raise TypeError("`key` is traced, but a TableCache lives on the host; make it outside jit.")
         self._key, self._dtype, self._init = key, float_dtype("dtype", dtype), init

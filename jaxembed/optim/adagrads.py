@@ -19,6 +19,7 @@ class RowwiseAdagradState(NamedTuple):
 
 def sgd(lr: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     """`w -= lr * g`."""
+    rowwise.check_rate(lr)
     return optax.scale_by_learning_rate(lr)
 
 

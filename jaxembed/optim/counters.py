@@ -189,6 +189,7 @@ def _with_counts(
     halflife: int,
     refresh_every: int | None,
 ) -> optax.GradientTransformation:
+    rowwise.check_rate(lr)
     rowwise.check_range(eps=eps, weight_decay=weight_decay)
 
     def init(params: optax.Params) -> CounterState:

@@ -15,7 +15,7 @@ from jaxembed import implementations
 from jaxembed.arithmetic.rounding import scramble
 from jaxembed.ops.update import RowGradient
 from jaxembed.optim import lifting
-from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table
+from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import FusedState, Group
 from jaxembed.packing import whole_number
@@ -151,9 +151,11 @@ def optimizer(
     Short for `optax.partition({"sparse": fused(sparse), "dense": dense}, labels)`. `dense` can be left
     out if there is no rest. The keywords go to `fused`.
     """
-    tables = fused(sparse, stochastic_rounding=stochastic_rounding, seed=seed, implementation=implementation)
+    rules = as_per_table("sparse", sparse)
+    tables = fused(rules, stochastic_rounding=stochastic_rounding, seed=seed, implementation=implementation)
     if dense is None:
         dense = optax.GradientTransformation(_nothing_dense, optax.identity().update)
+    check_is_rule("dense", dense)
     both = optax.partition({"sparse": tables, "dense": dense}, labels)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:

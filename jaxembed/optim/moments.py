@@ -86,6 +86,7 @@ def lars(
     For each row, `trust = trust_coefficient * |w| / (|g| + weight_decay * |w|)`, or 1 where the dividend
     or the divisor is 0.
     """
+    rowwise.check_rate(lr)
     rowwise.check_range(1, momentum=momentum)
     rowwise.check_range(trust_coefficient=trust_coefficient, weight_decay=weight_decay)
 

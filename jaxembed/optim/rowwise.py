@@ -67,6 +67,11 @@ def check_range(below: float = math.inf, **values: Any) -> None:
             raise ValueError(f"`{name}` must be a number {bound}, but got {value!r}.")
 
 
+def check_rate(lr: Any) -> None:
+    if not (callable(lr) or hasattr(lr, "__float__")):
+        raise TypeError(f"`lr` must be a number, such as 0.01, or an Optax schedule, but got {lr!r:.80}.")
+
+
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {choices}, but got {value!r}.")

@@ -46,6 +46,7 @@ def with_lazy_decay(
       lower_bound: the least that catching up leaves of a row.
     """
     check_is_rule("tx", tx)
+    rowwise.check_rate(lr)
     rowwise.check_range(weight_decay=weight_decay)
     rowwise.check_range(1, lower_bound=lower_bound)
     whole_number("start_step", start_step, 0)

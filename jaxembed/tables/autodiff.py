@@ -20,6 +20,23 @@ _LOST = (
 )
 
 
+def refusing_argnums[**P, R](transform: Callable[P, R]) -> Callable[P, R]:
+    """Gives advice to a caller who passes the `argnums` of JAX and Flax."""
+
+    @functools.wraps(transform)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        if given := ([kwargs["argnums"]] if "argnums" in kwargs else args[1:]):
+            raise TypeError(
+                f"value_and_grad takes no `argnums`, but got {given[0]!r:.80}. It "
+                "differentiates the first argument, so put all that is trained there, as a tuple or a dict; "
+                "for NNX, choose its variables with `wrt`."
+            )
+        return transform(*args, **kwargs)
+
+    return checked
+
+
+@refusing_argnums
 def value_and_grad(fun: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
     """Like `jax.value_and_grad`, but the gradient of each `Tables` is a `SparseGrad`.
 

@@ -11,7 +11,7 @@ from jaxembed.display import arrays, markup, text
 from jaxembed.display import tables as views
 from jaxembed.formats import PackedRows
 from jaxembed.keyed_array import KeyedArray
-from jaxembed.packing import FLOATS, as_array, as_keys, find_keys
+from jaxembed.packing import FLOATS, as_array, as_keys, check_not_donated, find_keys
 from jaxembed.tables.rows import checked_ids
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
 
@@ -52,6 +52,7 @@ class TableSet:
         return KeyedArray(names, pooled, dims)
 
     def _new_rows(self, table: str, ids: Any, rows: Any) -> tuple[jax.Array, jax.Array]:
+        check_not_donated("tables", self)
         ids, values = checked_rows(self.layout.position("table", table)[0], ids, rows)
         return ids, jnp.asarray(values)
 

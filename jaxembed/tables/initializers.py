@@ -14,11 +14,17 @@ from jaxembed.tables.specs import TableSpec
 type Initializer = Callable[[jax.Array, tuple[int, int], Any], jax.Array]
 
 _BLOCK = 2**22  # numbers initialised at a time
+_EXPECTED = "`init` must be a function of (key, shape, dtype), such as jax.nn.initializers.normal(0.01)"
 
 
 def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
     """The default initializer: normal, with rows of length about 1."""
     return jax.random.normal(key, shape, dtype) / shape[1] ** 0.5
+
+
+def check_initializer(init: Any) -> None:
+    if not callable(init):
+        raise TypeError(f"{_EXPECTED}, but got {init!r:.80}. For existing weights, use Tables.from_arrays.")
 
 
 def table_keys(key: jax.Array, tables: Iterable[TableSpec]) -> jax.Array:
@@ -31,7 +37,11 @@ def initial_rows(keys: jax.Array, rows: jax.Array, dim: int, init: Initializer) 
     """Fresh float32 rows, given each one's number and the key of its table."""
 
     def make_row(key: jax.Array, row: jax.Array) -> jax.Array:
-        return init(jax.random.fold_in(key, row), (1, dim), jnp.float32).reshape(dim)
+        key = jax.random.fold_in(key, row)
+        try:
+            return init(key, (1, dim), jnp.float32).reshape(dim)
+        except (TypeError, AttributeError) as error:
+            raise TypeError(f"{_EXPECTED}, but {init!r:.80} gave no row of {dim}: {error}") from error
 
     return jax.vmap(make_row)(keys, rows)
 

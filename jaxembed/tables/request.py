@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -175,8 +175,9 @@ def check_tables(tables: Any) -> None:
     if not isinstance(tables, Tables | QuantizedTables):
         raise TypeError(
             f"`tables` must be a Tables, but got {type(tables).__name__}; "
-            "make one with Tables.create or Tables.from_arrays."
+            "make one with Tables.create or Tables.from_arrays, or for NNX, pass bags.tables."
         )
+    packing.check_not_donated("tables", tables.stacks)
     shapes = tuple(stack.shape for stack in tables.stacks)
     expected = (tables.layout if isinstance(tables, Tables) else tables.stored).shapes
     if shapes != expected:
@@ -199,7 +200,8 @@ def _check_ids(ids: Any) -> None:
     if not isinstance(ids, Jagged | KeyedJagged):
         raise TypeError(
             f"`ids` must be a Jagged or a KeyedJagged, but got {type(ids).__name__}; "
-            "pack it with KeyedJagged.from_dict, Jagged.from_lists or Jagged.from_padded."
+            "pack it with KeyedJagged.from_dict, Jagged.from_lists, Jagged.from_padded or "
+            "Jagged(values, offsets)."
         )
     if not jnp.issubdtype(ids.values.dtype, jnp.integer):
         raise TypeError(
@@ -259,6 +261,8 @@ def _plan(
 def flat_weights(weights: Any, ids: Ids) -> jax.Array:
     if isinstance(weights, SlotIds):
         raise TypeError("`weights` held integers, which TableCache.load took for ids; pack them as floats.")
+    if isinstance(weights, Mapping):
+        raise TypeError("`weights` is a dict; pack it as `ids` was, with KeyedJagged.from_dict.")
     if isinstance(weights, Jagged | KeyedJagged):
         keys = [getattr(x, "keys", None) for x in (weights, ids)]
         same = keys[0] == keys[1] and weights.offsets.shape == ids.offsets.shape

@@ -24,7 +24,7 @@ class TableSpec:
     dim: int
 
     def __post_init__(self) -> None:
-        _check_name("name", self.name)
+        _check_name("name", self.name, 'TableSpec("item", rows=1000, dim=16)')
         for field in ("rows", "dim"):
             object.__setattr__(
                 self, field, whole_number(f"{field} of {self.name!r}", getattr(self, field), 1)
@@ -45,8 +45,8 @@ class FeatureSpec:
     pooling: Pooling = "sum"
 
     def __post_init__(self) -> None:
-        _check_name("name", self.name)
-        _check_name("table", self.table)
+        for field in ("name", "table"):
+            _check_name(field, getattr(self, field), 'FeatureSpec("clicks", table="item")')
         if self.pooling not in (modes := get_args(Pooling.__value__)):
             raise ValueError(f"`pooling` of {self.name!r} must be one of {modes}, but got {self.pooling!r}.")
 
@@ -215,9 +215,9 @@ def names_of(argument: str, names: Iterable[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _check_name(argument: str, value: Any) -> None:
+def _check_name(argument: str, value: Any, example: str) -> None:
     if not isinstance(value, str):
-        raise TypeError(f"`{argument}` must be a name, as a string, but got {value!r}.")
+        raise TypeError(f"`{argument}` must be a name, as a string, but got {value!r}; write {example}.")
 
 
 def _distinct[T: (TableSpec, FeatureSpec)](argument: str, specs: Iterable[T], kind: type[T]) -> tuple[T, ...]:

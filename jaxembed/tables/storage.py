@@ -11,11 +11,18 @@ import numpy as np
 
 from jaxembed.display import text
 from jaxembed.display.tables import Entry
-from jaxembed.packing import check_key, float_dtype, is_traced
+from jaxembed.packing import check_key, check_not_donated, float_dtype, is_traced
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet, as_table
 from jaxembed.tables.cached import COPY_THEM, CachedLayout, offloaded, refuse_offloaded
-from jaxembed.tables.initializers import Initializer, fill, initial_rows, scaled_normal, table_keys
+from jaxembed.tables.initializers import (
+    Initializer,
+    check_initializer,
+    fill,
+    initial_rows,
+    scaled_normal,
+    table_keys,
+)
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.rows import by_table, write_rows
 from jaxembed.tables.sharding import shards
@@ -48,6 +55,13 @@ class Tables(TableSet):
     stacks: tuple[Any, ...]
     layout: Layout = dataclasses.field(metadata={"static": True})
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.layout, Layout):
+            raise TypeError(
+                f"Tables(...) got {self.layout!r:.80} as its internal `layout`; call "
+                "Tables.create(specs, key) or Tables.from_arrays(arrays)."
+            )
+
     @classmethod
     def create(
         cls,
@@ -73,8 +87,9 @@ class Tables(TableSet):
             normal with standard deviation `dim ** -0.5`.
           sharding: from `plan_sharding`, to spread the tables over a mesh. Each device makes its own part.
         """
-        layout = with_sharding(Layout.build(specs, features), sharding)
         key, dtype = check_key(key), float_dtype("dtype", dtype)
+        check_initializer(init)
+        layout = with_sharding(Layout.build(specs, features), sharding)
         if sharding is not None:
             spans = map(layout.span, range(len(layout.members)))
             return cls(tuple(shards.create(key, span, dtype, init) for span in spans), layout)
@@ -104,6 +119,7 @@ class Tables(TableSet):
 
         Sharded tables are gathered on the host, as NumPy arrays.
         """
+        check_not_donated("tables", self)
         arrays: dict[str, jax.Array] = {}
         for at, stack in enumerate(self.stacks):
             arrays |= by_table(stack, self.layout.span(at))
@@ -151,6 +167,7 @@ class Tables(TableSet):
                 "Tables.from_arrays(tables.to_arrays(), tables.features)."
             )
         refuse_offloaded(self.layout, self.layout.positions, COPY_THEM)
+        check_not_donated("tables", self)
         return QuantizedTables(*converting.from_tables(self, formats, keep, implementation))
 
     def _entry(self, table: TableSpec) -> Entry:

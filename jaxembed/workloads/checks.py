@@ -67,7 +67,8 @@ def per_feature[T](
     if isinstance(value, Mapping):
         if odd := sorted(map(repr, value.keys() ^ set(features))):
             raise ValueError(
-                f"`{name}` must have a key for each feature and no other, but differs in {odd[0]:.80}."
+                f"`{name}` must have a key for each feature and no other, but differs in "
+                f"{', '.join(odd):.120}."
             )
         return tuple(check(f"{name}[{key!r}]", value[key]) for key in features)
     return (
