@@ -31,8 +31,8 @@ def obstacle(implementation: str, platform: str) -> str | None:
         return None
     if platform != "cuda" and not (implementation == "triton" and triton_is_interpreted()):
         return (
-            f"its kernels need an NVIDIA GPU, and this computation is for {platform}; leave `implementation` "
-            f"as None, or on a GPU machine {INSTALL_CURE}"
+            f"its kernels need an NVIDIA GPU, and this computation is for {platform}; name no "
+            f"`implementation`, or on a GPU machine {INSTALL_CURE}"
         )
     if reason := unfit_gpu(*_OLDEST_GPUS[implementation]):
         return f'its kernels {reason}; name another `implementation`, such as "xla"'

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 _BLOCK = 16
-_PIECE = 2**16  # numbers, so that a few arrays of them stay in the cache of a core
+_PIECE = 2**15  # numbers, so that a few arrays of them stay in the cache of a core
 
 
 def row_of_each(offsets: jax.Array, capacity: int) -> jax.Array:
