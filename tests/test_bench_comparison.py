@@ -21,6 +21,7 @@ def in_threads(monkeypatch):
     """Is quicker than processes. They share one module, so each contender needs a wave of its own."""
     monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr("os.cpu_count", lambda: 16)  # so that a contender's problems are dealt out
     monkeypatch.setattr("gc.collect", int)  # which is slow after other tests
 
 
@@ -80,7 +81,7 @@ def test_the_sparse_benchmark_checks_and_times_its_ops(tmp_path, monkeypatch, ca
     monkeypatch.setattr("sys.argv", ["benchmarks.sparse", *options])
     sparse_command.main()
     timings = json.loads((tmp_path / "out.json").read_text())["contenders"]["xla"]["problems"]
-    assert list(timings) == [f"{op}, zipf" for op in ("permute", "bucketize", "select", "regroup")]
+    assert set(timings) == {f"{op}, zipf" for op in ("permute", "bucketize", "select", "regroup")}
     table = capsys.readouterr().out
     assert all(f"| {name} |" in table and x["forward"]["wall_ms"] > 0 for name, x in timings.items())
 
