@@ -195,10 +195,13 @@ class KeyedJagged:
         if packing.is_traced(*held):
             return cls(list(parts), *concatenate([Jagged(*part) for part in parts.values()], capacity))
         host = [(np.asarray(values), np.asarray(offsets)) for values, offsets in parts.values()]
+        pieces = []
         for key, (values, offsets) in zip(parts, host, strict=True):
             packing.check_offsets(offsets, len(values))
             packing.check_no_wrap(values, offsets[0], offsets[-1], f"features[{key!r}].values")
-        joined = packing.join((values[offsets[0] : offsets[-1]] for values, offsets in host), capacity)
+            narrow = jax.dtypes.canonicalize_dtype(values.dtype)  # so the joined values need no second check
+            pieces.append(values[offsets[0] : offsets[-1]].astype(narrow, copy=False))
+        joined = packing.join(pieces, capacity)
         return cls(list(parts), joined, packing.offsets_of([np.diff(offsets) for _, offsets in host]))
 
     @property
