@@ -21,7 +21,6 @@ def in_threads(monkeypatch):
     """Is quicker than processes. They share one module, so each contender needs a wave of its own."""
     monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr("os.cpu_count", lambda: 16)  # so that a contender's problems are dealt out
     monkeypatch.setattr("gc.collect", int)  # which is slow after other tests
 
 
@@ -76,12 +75,19 @@ def test_the_offload_benchmark_checks_and_times_its_steps(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_sparse_benchmark_checks_and_times_its_ops(tmp_path, monkeypatch, capsys, in_threads):
+@pytest.mark.parametrize(
+    ("cores", "order"),  # with many cores, the problems are dealt out to two processes
+    [(2, ("permute", "bucketize", "select", "regroup")), (16, ("permute", "select", "bucketize", "regroup"))],
+)
+def test_the_sparse_benchmark_checks_and_times_its_ops(
+    cores, order, tmp_path, monkeypatch, capsys, in_threads
+):
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
     options = ["--tiny", "--workloads", "zipf", "--contenders", "xla", "--output", str(tmp_path / "out.json")]
     monkeypatch.setattr("sys.argv", ["benchmarks.sparse", *options])
     sparse_command.main()
     timings = json.loads((tmp_path / "out.json").read_text())["contenders"]["xla"]["problems"]
-    assert set(timings) == {f"{op}, zipf" for op in ("permute", "bucketize", "select", "regroup")}
+    assert list(timings) == [f"{op}, zipf" for op in order]
     table = capsys.readouterr().out
     assert all(f"| {name} |" in table and x["forward"]["wall_ms"] > 0 for name, x in timings.items())
 
