@@ -13,7 +13,6 @@ from jaxembed import packing
 from jaxembed.display.tables import Entry
 from jaxembed.formats import PackedRows, format_of
 from jaxembed.ops.quantize import stacks as stacking
-from jaxembed.packing import check_not_donated
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.rows import put_rows
@@ -61,7 +60,7 @@ class QuantizedTables(TableSet):
 
     def to_fbgemm(self, row_alignment: int = 1) -> dict[str, np.ndarray]:
         """Each table's rows on the host, as `from_fbgemm` takes them. Pruned ones go with `remappings`."""
-        check_not_donated("tables", self)
+        packing.check_not_donated("tables", self)
         alignment = _alignment(row_alignment)
         rows: dict[str, np.ndarray] = {}
         for stack, tables in zip(self.stacks, self.stored.members, strict=True):
@@ -73,7 +72,7 @@ class QuantizedTables(TableSet):
 
     def to_arrays(self) -> dict[str, jax.Array]:
         """Each table as lookups see it: in float32, at its original height."""
-        check_not_donated("tables", self)
+        packing.check_not_donated("tables", self)
         arrays, remappings = {}, self.remappings
         for name, (table, stack, first) in self.stored.positions.items():
             rows = remappings.get(name, jnp.arange(table.rows))
