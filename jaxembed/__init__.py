@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxembed import ops, optim, workloads
-from jaxembed.hashing import hash_ids
+from jaxembed.data.hashing import hash_ids
+from jaxembed.data.packer import Packer
+from jaxembed.data.prefetch import prefetch
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.keyed_array import KeyedArray
 from jaxembed.memory import memory_report
@@ -29,6 +31,7 @@ __all__ = [
     "Jagged",
     "KeyedArray",
     "KeyedJagged",
+    "Packer",
     "QuantizedTables",
     "ShardingPlan",
     "SparseGrad",
@@ -49,6 +52,7 @@ __all__ = [
     "optim",
     "optimizer",
     "plan_sharding",
+    "prefetch",
     "value_and_grad",
     "workloads",
 ]

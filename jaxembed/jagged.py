@@ -1,8 +1,9 @@
 """Rows of different lengths in one fixed-size buffer."""
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -11,6 +12,8 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 
 from jaxembed import packing
+from jaxembed.data import buffers, reading
+from jaxembed.data.column import Column, check_samples, pack
 from jaxembed.display import batches, markup
 from jaxembed.packing import Capacity
 
@@ -23,6 +26,14 @@ class Jagged:
     Values outside every row are padding. They may hold anything, and never reach a result. Arrays
     that can be read are checked here; traced ones are taken on trust, and cannot cause a stray access.
 
+    Args:
+      values: those of all rows, one after another.
+      offsets: where each row starts, and where the last one ends.
+      padded: allows offsets from the host, such as a list or a NumPy array, to leave values in no row.
+
+    Attributes:
+      key: for the integers of one key of a `KeyedJagged`, that key, by which a lookup finds their feature.
+
     >>> x = Jagged.from_lists([[3, 1], [], [4]], capacity=5)
     >>> x
     Jagged([[3, 1], [], [4]], dtype=int32, capacity=5)
@@ -32,8 +43,9 @@ class Jagged:
 
     values: jax.Array  # [capacity, ...]
     offsets: jax.Array  # [rows + 1], int32
+    key: str | None = dataclasses.field(default=None, init=False)
 
-    def __init__(self, values: Any, offsets: Any) -> None:
+    def __init__(self, values: Any, offsets: Any, *, padded: bool = False) -> None:
         values, offsets = packing.as_array("values", values), packing.as_array("offsets", offsets)
         packing.check_index_vector("offsets", offsets)
         if values.ndim == 0:
@@ -45,14 +57,20 @@ class Jagged:
         if not packing.is_traced(offsets):
             known = np.asarray(offsets)
             packing.check_offsets(known, len(values))
+            if isinstance(offsets, np.ndarray) and not padded:
+                packing.check_covered(known, len(values))
             start, stop = known[0], known[-1]
         if isinstance(values, np.ndarray):
-            packing.check_no_wrap(values, start, stop)
-        vars(self).update(values=jnp.asarray(values), offsets=jnp.asarray(offsets.astype(np.int32)))
+            packing.check_fits("values", values, start, stop)
+        vars(self).update(values=_on_device(values), offsets=_on_device(offsets.astype(np.int32)))
 
     @classmethod
     def from_lengths(cls, values: Any, lengths: Any, capacity: Capacity = None) -> Self:
-        """Packs concatenated rows, given their lengths. By default `values` keeps its size."""
+        """Packs concatenated rows, given their lengths. By default `values` keeps its size.
+
+        Lengths given on the host must add up to `len(values)`, unless `capacity=len(values)` says that
+        `values` is padded already.
+        """
         values, lengths = packing.as_array("values", values), packing.as_array("lengths", lengths)
         packing.check_index_vector("lengths", lengths)
         if packing.is_traced(lengths):
@@ -60,24 +78,35 @@ class Jagged:
         else:
             packing.check_lengths(np.asarray(lengths))
             offsets = packing.offsets_of(np.asarray(lengths))
-        if capacity is None:
-            return cls(values, offsets)
+        is_short = isinstance(lengths, np.ndarray) and values.ndim and offsets[-1] < len(values)
+        if is_short and capacity != len(values):
+            raise ValueError(
+                f"`lengths` add up to {offsets[-1]}, but there are {len(values)} values. Correct the "
+                f"lengths; or if the rest is padding, pass capacity={len(values)}."
+            )
+        if capacity is None or values.ndim == 0:
+            return cls(values, offsets, padded=True)
         if packing.is_traced(values, lengths):
-            return cls(*concatenate([cls(values, offsets)], capacity))
-        packing.check_offsets(offsets, len(values))
-        return cls(packing.join([np.asarray(values)[: offsets[-1]]], capacity), offsets)
+            return cls(*buffers.concatenate([cls(values, offsets, padded=True)], capacity))
+        return cls._packed(read_column("values", cls.tree_unflatten(None, (values, offsets))), capacity)
 
     @classmethod
     def from_lists(cls, rows: Iterable[Any], capacity: Capacity = None) -> Self:
         """Packs a list of rows, each a list or an array.
 
         Args:
-          rows: the rows.
+          rows: the rows, which may be an Arrow, pandas or Polars list column. Nulls and masked values are
+            left out.
           capacity: the size of `values`. `jit` compiles once per size, so for batches that vary pass
             an int, or "bucket" to round up to one of a few sizes. None fits the values exactly.
         """
-        values, lengths = packing.flatten_rows("rows", rows)
-        return cls(packing.join([values], capacity), packing.offsets_of(lengths))
+        column = read_column("rows", rows)
+        if column.is_scalar and len((single := column.compact()).values):
+            raise TypeError(
+                f"`rows[{single.sample_of(0)}]` must be a list or an array, but is a single value. "
+                "Write that as [value]."
+            )
+        return cls._packed(column, capacity)
 
     @classmethod
     def from_padded(
@@ -86,12 +115,13 @@ class Jagged:
         """Packs a `[rows, width, ...]` array.
 
         Keeps the first `lengths[i]` values of each row, or those other than `padding_value`, or with
-        neither, all of them. Under `jit` the default capacity is `rows * width`.
+        neither, all of them. Nulls and masked values are left out. Under `jit` the default capacity is
+        `rows * width`.
 
         >>> Jagged.from_padded([[5, 7, -1], [2, -1, -1]], padding_value=-1).to_lists()
         [[5, 7], [2]]
         """
-        padded = packing.as_array("padded", padded)
+        padded, present = reading.read_padded(padded)
         if padded.ndim < 2:
             raise ValueError(
                 f"`padded` must be [rows, width, ...], but has shape {padded.shape}. "
@@ -99,19 +129,25 @@ class Jagged:
             )
         lengths = None if lengths is None else packing.as_array("lengths", lengths)
         traced = packing.is_traced(padded, lengths, padding_value)
-        keep = packing.kept(padded, lengths, padding_value, jnp if traced else np)
+        keep = packing.kept(padded, lengths, padding_value, jnp if traced else np) & present
         if not traced:
-            values = packing.join([np.asarray(padded)[keep]], capacity)
-            return cls(values, packing.offsets_of(keep.sum(1)))
+            values = np.asarray(padded).reshape(keep.size, *padded.shape[2:])
+            return cls._packed(Column("padded", values, len(keep), present=keep.ravel()), capacity)
+        if isinstance(padded, np.ndarray):
+            packing.check_fits("padded", padded)
         size = packing.choose_capacity(keep.size, capacity, may_overflow=True)
         (kept,) = jnp.nonzero(keep.ravel(), size=size, fill_value=keep.size)
         flat = jnp.reshape(padded, (keep.size, *padded.shape[2:]))
-        return cls.from_lengths(_take(flat, kept), keep.sum(1))
+        return cls.from_lengths(buffers.take(flat, kept), keep.sum(1))
+
+    @classmethod
+    def _packed(cls, column: Column, capacity: Capacity) -> Self:
+        return cls.tree_unflatten(None, jax.device_put(pack([column], capacity)))
 
     @property
     def lengths(self) -> jax.Array:
         """The number of values in each row."""
-        return jnp.diff(self.offsets)
+        return _differences(self.offsets)
 
     @property
     def capacity(self) -> int:
@@ -133,13 +169,13 @@ class Jagged:
     def __treescope_repr__(self, path: str | None, _: Any) -> Any:
         return markup.tree_node(self, batches.fields(self), path)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, None]:
-        return ((GetAttrKey("values"), self.values), (GetAttrKey("offsets"), self.offsets)), None
+    def tree_flatten_with_keys(self) -> tuple[Any, str | None]:
+        return ((GetAttrKey("values"), self.values), (GetAttrKey("offsets"), self.offsets)), self.key
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Sequence[Any]) -> Self:
+    def tree_unflatten(cls, key: str | None, children: Sequence[Any]) -> Self:
         self = object.__new__(cls)  # JAX passes placeholders and batched arrays, so nothing is checked
-        vars(self).update(values=children[0], offsets=children[1])
+        vars(self).update(values=children[0], offsets=children[1], key=key)
         return self
 
 
@@ -148,7 +184,8 @@ class Jagged:
 class KeyedJagged:
     """Several named `Jagged` of one batch size, in one buffer.
 
-    Rows are ordered by key, then by sample: sample `b` of `keys[k]` is row `k * batch_size + b`.
+    Rows are ordered by key, then by sample: sample `b` of `keys[k]` is row `k * batch_size + b`. The other
+    arguments are those of `Jagged`.
 
     >>> x = KeyedJagged.from_dict({"user": [7, 8], "clicks": [[1, 2, 3], []]})
     >>> x.values, x.offsets
@@ -161,8 +198,8 @@ class KeyedJagged:
     values: jax.Array  # [capacity, ...]
     offsets: jax.Array  # [len(keys) * batch_size + 1], int32
 
-    def __init__(self, keys: Iterable[str], values: Any, offsets: Any) -> None:
-        names, rows = packing.as_keys("keys", keys), Jagged(values, offsets)
+    def __init__(self, keys: Iterable[str], values: Any, offsets: Any, *, padded: bool = False) -> None:
+        names, rows = packing.as_keys("keys", keys), Jagged(values, offsets, padded=padded)
         if (len(rows.offsets) - 1) % len(names):
             raise ValueError(
                 f"`offsets` describes {len(rows.offsets) - 1} rows, which {len(names)} keys cannot share "
@@ -171,38 +208,29 @@ class KeyedJagged:
         vars(self).update(keys=names, values=rows.values, offsets=rows.offsets)
 
     @classmethod
-    def from_dict(cls, features: Mapping[str, Any], capacity: Capacity = None) -> Self:
+    def from_dict(cls, features: Any, capacity: Capacity = None) -> Self:
         """Packs one entry per key.
 
         Args:
           features: for each key a `Jagged`, a list of rows, a `[batch, width]` array of full rows, or
-            a `[batch]` array with one value per sample.
+            a `[batch]` array with one value per sample. It may be any frame that a `Packer` takes, with
+            columns of numbers. Nulls and masked values are left out, and -1 is kept.
           capacity: as in `Jagged.from_lists`. Under `jit`, None adds up the entries' capacities.
         """
-        if not isinstance(features, Mapping) or not features:
+        if not (counts := reading.column_names("features", features)):
             raise ValueError(f"`features` must be a dict with at least one key, but got {features!r:.80}.")
-        held = [x.values if isinstance(x, Jagged) else x for x in features.values()]
-        held += [x.offsets for x in features.values() if isinstance(x, Jagged)]
-        parts = {key: _rows_of(f"features[{key!r}]", entry) for key, entry in features.items()}
-        sizes = {key: len(offsets) - 1 for key, (_, offsets) in parts.items()}
-        first = next(iter(sizes))
-        for key, size in sizes.items():
-            if size != sizes[first]:
-                raise ValueError(
-                    f"`features` has {sizes[first]} rows for {first!r} but {size} for {key!r}; "
-                    "give every key one row per sample, empty where it has no values."
-                )
-        if packing.is_traced(*held):
-            return cls(list(parts), *concatenate([Jagged(*part) for part in parts.values()], capacity))
-        host = [(np.asarray(values), np.asarray(offsets)) for values, offsets in parts.values()]
-        pieces = []
-        for key, (values, offsets) in zip(parts, host, strict=True):
-            packing.check_offsets(offsets, len(values))
-            packing.check_no_wrap(values, offsets[0], offsets[-1], f"features[{key!r}].values")
-            narrow = jax.dtypes.canonicalize_dtype(values.dtype)  # so the joined values need no second check
-            pieces.append(values[offsets[0] : offsets[-1]].astype(narrow, copy=False))
-        joined = packing.join(pieces, capacity)
-        return cls(list(parts), joined, packing.offsets_of([np.diff(offsets) for _, offsets in host]))
+        keys = packing.as_keys("features", list(collections.Counter(counts).elements()))
+        entries = {key: features[key] for key in keys}
+        parts: dict[str, Any] = {key: _traced_rows(f"features[{key!r}]", x) for key, x in entries.items()}
+        columns = {key: read_column(f"features[{key!r}]", entries[key]) for key in keys if not parts[key]}
+        sizes = {key: len(x.offsets) - 1 if x else columns[key].samples for key, x in parts.items()}
+        check_samples("features", sizes)
+        if len(columns) == len(keys):
+            return cls.tree_unflatten(keys, jax.device_put(pack(list(columns.values()), capacity)))
+        for key, column in columns.items():
+            # A Jagged brings its capacity, so that the result's does not follow its number of values.
+            parts[key] = Jagged._packed(column, x.capacity if isinstance(x := entries[key], Jagged) else None)
+        return cls(keys, *buffers.concatenate(list(parts.values()), capacity))
 
     @property
     def batch_size(self) -> int:
@@ -217,18 +245,34 @@ class KeyedJagged:
     @property
     def lengths(self) -> jax.Array:
         """The number of values in each row, as `[len(keys), batch_size]`."""
-        return jnp.diff(self.offsets).reshape(len(self.keys), self.batch_size)
+        return _differences(self.offsets).reshape(len(self.keys), self.batch_size)
 
     def __getitem__(self, key: str) -> Jagged:
         """One key's rows, starting at position 0 of a buffer of the same capacity."""
-        return Jagged.tree_unflatten(None, concatenate([rows_of_key(self, key)], None))
+        return self._rows(packing.find_keys([key], self.keys)[0], self.capacity)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys)
 
     def to_dict(self) -> dict[str, Jagged]:
-        """Every key's rows."""
-        return {key: self[key] for key in self.keys}
+        """Every key's rows, in order. Outside `jit`, each gets the smallest bucket that holds it."""
+        sizes = [self.capacity] * len(self.keys)
+        if not packing.is_traced(self.offsets) and (offsets := np.asarray(self.offsets))[-1] <= self.capacity:
+            counts = np.diff(offsets[np.arange(len(self.keys) + 1) * self.batch_size])
+            sizes = [min(packing.bucket(count), self.capacity) for count in counts.tolist()]
+        return collections.OrderedDict((key, self._rows(at, sizes[at])) for at, key in enumerate(self.keys))
+
+    def _rows(self, at: int, capacity: int) -> Jagged:
+        first, batch = at * self.batch_size, self.batch_size
+        key = self.keys[at] if jnp.issubdtype(self.values.dtype, jnp.integer) else None
+        if isinstance(self.values, np.ndarray) and isinstance(self.offsets, np.ndarray):
+            offsets = self.offsets[first : first + batch + 1]
+            if offsets[-1] <= self.capacity:
+                values = packing.join([self.values[offsets[0] : offsets[-1]]], capacity, self.values.dtype)
+                return Jagged.tree_unflatten(key, (values, offsets - offsets[0]))
+        return Jagged.tree_unflatten(
+            key, buffers.copy_rows(self.values, self.offsets, first, batch, capacity)
+        )
 
     # The next four are ops, which are built on this module, so each imports its own when it is called.
 
@@ -322,41 +366,41 @@ def rows_of_key(x: KeyedJagged, key: str) -> Jagged:
     return Jagged.tree_unflatten(None, (x.values, x.offsets[first : first + x.batch_size + 1]))
 
 
-def _take(values: Any, positions: jax.Array) -> jax.Array:
-    """`values[positions]`, with zeros for positions past the end."""
-    if len(values) == 0:
-        return jnp.zeros((len(positions), *values.shape[1:]), values.dtype)
-    return jnp.take(values, positions, axis=0, mode="fill", fill_value=0)
+def _differences(offsets: Any) -> Any:
+    """A batch that a `Packer` left on the host stays there."""
+    return np.diff(offsets) if isinstance(offsets, np.ndarray) else jnp.diff(offsets)
 
 
-def _rows_of(name: str, entry: Any) -> tuple[Any, Any]:
-    """The values and offsets of an entry of `KeyedJagged.from_dict`."""
+def _on_device(array: Any) -> jax.Array:
+    """Unlike `jnp.asarray`, this compiles nothing. The cast copies, so the caller may reuse its array."""
+    if isinstance(array, jax.Array):
+        return array
+    with np.errstate(over="ignore"):  # padding may hold anything
+        return jax.device_put(array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))))
+
+
+def read_column(name: str, data: Any) -> Column:
+    """`reading.read`, which also takes a `Jagged`."""
+    is_jagged = isinstance(data, Jagged)
+    if packing.is_traced(*((data.values, data.offsets) if is_jagged else (data,))):
+        raise TypeError(
+            f"`{name}` is traced, but is read on the host. Pack the batch before jit and pass that in, or "
+            "pass a padded array and use Jagged.from_padded."
+        )
+    if not is_jagged:
+        return reading.read(name, data)
+    values, offsets = np.asarray(data.values), np.asarray(data.offsets)
+    packing.check_offsets(offsets, len(values))
+    return Column(name, values[offsets[0] : offsets[-1]], len(offsets) - 1, offsets - offsets[0])
+
+
+def _traced_rows(name: str, entry: Any) -> Jagged | None:
+    """An entry of `KeyedJagged.from_dict` as a `Jagged`, if it cannot be read on the host."""
     if isinstance(entry, Jagged):
-        return entry.values, entry.offsets
-    if getattr(entry, "dtype", object) is not object and entry.dtype != object:
-        array = packing.as_array(name, entry)
-    elif isinstance(entry, Iterable) and all(map(np.isscalar, entry := list(entry))):
-        array = packing.as_numbers(name, entry)
-    else:
-        values, lengths = packing.flatten_rows(name, entry)
-        return values, packing.offsets_of(lengths)
-    if array.ndim == 0:
+        return entry if packing.is_traced(entry.values, entry.offsets) else None
+    if not packing.is_traced(entry):
+        return None
+    if entry.ndim == 0:
         raise ValueError(f"`{name}` is a scalar; give it one row per sample.")
-    batch, width = len(array), array.shape[1] if array.ndim > 1 else 1
-    return array.reshape(batch * width, *array.shape[2:]), np.arange(batch + 1) * width
-
-
-def concatenate(parts: Sequence[Jagged], capacity: Capacity) -> tuple[jax.Array, jax.Array]:
-    """Joins the rows of `parts` on the device, closing the gaps that their padding would leave."""
-    capacities = [part.capacity for part in parts]
-    size = packing.choose_capacity(sum(capacities), capacity, may_overflow=True)
-    offsets = jnp.cumulative_sum(jnp.concatenate([part.lengths for part in parts]), include_initial=True)
-    starts = offsets[np.cumsum([0] + [len(part.offsets) - 1 for part in parts])]
-    sources = packing.offsets_of(capacities)[:-1] + jnp.stack([part.offsets[0] for part in parts])
-    position = jnp.arange(size)
-    owner = jnp.searchsorted(starts[1:-1], position, side="right", method="compare_all")
-    source = jnp.where(position < offsets[-1], position + (sources - starts[:-1])[owner], sum(capacities))
-    # Values that an earlier overflow lost stay reported, by a last offset past the capacity.
-    lost = jnp.stack([part.offsets[-1] > part.capacity for part in parts]).any()
-    offsets = offsets.at[-1].max(jnp.where(lost, size + 1, 0)).astype(jnp.int32)
-    return _take(jnp.concatenate([part.values for part in parts]), source), offsets
+    batch, width = len(entry), entry.shape[1] if entry.ndim > 1 else 1
+    return Jagged(entry.reshape(batch * width, *entry.shape[2:]), np.arange(batch + 1) * width)

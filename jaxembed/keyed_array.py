@@ -1,5 +1,6 @@
 """Named blocks of columns in one array."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -58,7 +59,8 @@ class KeyedArray:
 
     def to_dict(self) -> dict[str, jax.Array]:
         """Every key's columns. Its gradient is one concatenation, so prefer it to indexing by many keys."""
-        return dict(zip(self.keys, lax.split(self.values, self.dims, self.values.ndim - 1), strict=True))
+        blocks = lax.split(self.values, self.dims, self.values.ndim - 1)
+        return collections.OrderedDict(zip(self.keys, blocks, strict=True))
 
     def __repr__(self) -> str:
         return batches.outline(self)
@@ -91,7 +93,7 @@ def as_columns(name: str, data: Any, width: int | None = None) -> jax.Array:
             f"`{name}` has {array.shape[-1]} columns, but the dims add up to {width}; name every block once."
         )
     if not isinstance(array, jax.Array):
-        packing.check_no_wrap(array, 0, len(array), name)
+        packing.check_fits(name, array)
     return jnp.asarray(array)
 
 

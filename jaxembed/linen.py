@@ -11,7 +11,7 @@ from jaxembed import flax_state
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.lookup import lookup, lookup_sequence
-from jaxembed.tables.request import Ids
+from jaxembed.tables.matching import Ids
 from jaxembed.tables.sharding.plan import ShardingPlan
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
 from jaxembed.tables.storage import Tables

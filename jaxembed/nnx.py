@@ -16,8 +16,9 @@ from jaxembed.tables import autodiff
 from jaxembed.tables.gradient import for_stack
 from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.lookup import lookup, lookup_sequence
+from jaxembed.tables.matching import Ids
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.request import Ids, check_tables
+from jaxembed.tables.request import check_tables
 from jaxembed.tables.sharding.plan import ShardingPlan
 from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge
 from jaxembed.tables.storage import HoldsStack, Tables

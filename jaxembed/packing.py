@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, cast
@@ -107,15 +106,30 @@ def check_not_donated(name: str, tree: Any) -> None:
             )
 
 
+def bucket(needed: int) -> int:
+    """The least of a few sizes that holds `needed` values. There are four to a doubling, wasting under 25%.
+
+    Batches tend to hover around round numbers, such as 8,192 bags of 32 ids on average. So from 4,096 up
+    the sizes are 1/32 above those, and such batches all get the same one.
+    """
+
+    def round_up(count: int) -> int:
+        step = 1 << max(count.bit_length() - 3, 0)
+        return max(-(-count // step) * step, _SMALLEST_BUCKET)
+
+    if (size := round_up(needed)) < 4096:
+        return size
+    return max(round_up(-(-needed * 32 // 33)), 4096) * 33 // 32
+
+
 def choose_capacity(needed: int, capacity: Capacity, *, may_overflow: bool = False) -> int:
-    """The buffer size for `needed` values. Buckets come four to a doubling, so they waste under 25%."""
+    """The buffer size for `needed` values."""
     if capacity is None:
         size = needed
     elif isinstance(capacity, str):
         if capacity != "bucket":
             raise ValueError(f'`capacity` must be an int, "bucket" or None, but got {capacity!r}.')
-        step = 1 << max(needed.bit_length() - 3, 0)
-        size = max(-(-needed // step) * step, _SMALLEST_BUCKET)
+        size = bucket(needed)
     else:
         size = whole_number("capacity", capacity, 0)
     if size < needed and not may_overflow:
@@ -130,6 +144,11 @@ def choose_capacity(needed: int, capacity: Capacity, *, may_overflow: bool = Fal
 
 def as_numbers(name: str, data: Any) -> np.ndarray:
     """A numeric NumPy array of `data`. An empty list counts as int32, the type of ids."""
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise ValueError(
+            f"`{name}` has masked entries, which it cannot leave out. Fill them, or for ids, pack the masked "
+            "array with a Packer or with KeyedJagged.from_dict."
+        )
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -139,11 +158,11 @@ def as_numbers(name: str, data: Any) -> np.ndarray:
     if array.dtype == object:  # as in a column taken from a data frame
         array = np.asarray(array.tolist())
     if array.dtype.kind in "OSUTMm":
-        _refuse_items(name, array)
+        refuse_items(name, array)
     return array.astype(np.int32) if array.size == 0 and not hasattr(data, "dtype") else array
 
 
-def _refuse_items(name: str, array: np.ndarray) -> NoReturn:
+def refuse_items(name: str, array: np.ndarray) -> NoReturn:
     items = array.ravel().tolist()
     odd = next((x for x in items if not isinstance(x, int | float) or abs(x) >= 2**63), array.dtype)
     cure = "Pass an array or a list of numbers, with none missing"
@@ -206,19 +225,57 @@ def check_offsets(offsets: np.ndarray, capacity: int, name: str = "offsets") -> 
         )
 
 
-def check_no_wrap(values: np.ndarray, start: int, stop: int, name: str = "values") -> None:
-    """Refuses 64-bit integers in `values[start:stop]` that JAX would silently cut to 32 bits."""
-    narrow = jax.dtypes.canonicalize_dtype(values.dtype)
-    if values.dtype.kind not in "iu" or narrow == values.dtype:
-        return
-    live = values[start:stop]
-    wraps = live.astype(narrow) != live
-    if wraps.any():
-        at = np.unravel_index(wraps.argmax(), live.shape)
+def check_covered(offsets: np.ndarray, capacity: int) -> None:
+    """Checks that every value lies in a row, since offsets of another convention would lose some."""
+    if offsets[0] != 0 or offsets[-1] != capacity:
         raise ValueError(
-            f"`{name}[{start + at[0]}]` is {live[at]}, which does not fit in 32 bits. "
-            "Map wide ids to table rows with jaxembed.hash_ids."
+            f"`offsets` run from {offsets[0]} to {offsets[-1]}, which leaves some of the {capacity} values "
+            f"in no row. Start them with 0 and end them with {capacity}, which torch.nn.EmbeddingBag's "
+            "offsets leave out; or if those values are padding, pass padded=True."
         )
+
+
+def first_misfit(values: np.ndarray, dtype: np.dtype) -> tuple[int, ...] | None:
+    """The index of the first value that a cast to `dtype` would destroy, or None.
+
+    That is an integer that wraps, or a number that becomes infinite. It is also a float in the range of
+    64-bit ids and timestamps that moves by 1 or more. Rounding a weight such as 0.1 is harmless.
+    """
+    if values.size == 0 or values.dtype.kind not in "iuf" or np.can_cast(values.dtype, dtype):
+        return None
+    if dtype.kind in "iu":
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        # Ids are seldom negative, so their bits as unsigned integers usually settle it in one pass.
+        if values.dtype.isnative and values.view(f"u{values.itemsize}").max() <= most:
+            return None
+        misfits = (values < least) | (values > most)
+    else:
+        if max(-float(values.min()), float(values.max())) <= 2**24:
+            return None
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = values.astype(dtype).astype(np.float64)
+            moved = (np.abs(cast - values) >= 1) & (np.abs(cast) <= 2.0**64)
+        misfits = moved | (np.isinf(cast) & np.isfinite(values))
+    return tuple(map(int, np.unravel_index(misfits.argmax(), values.shape))) if misfits.any() else None
+
+
+def refuse_misfit(name: str, value: Any, dtype: np.dtype) -> NoReturn:
+    if dtype.kind in "iu":
+        raise ValueError(
+            f"`{name}` holds {value}, which does not fit in 32 bits. Map wide ids to table rows with "
+            "jaxembed.hash_ids, and count times from a recent start."
+        )
+    raise ValueError(
+        f"`{name}` holds {value}, which {dtype} cannot hold. Pack ids apart from floats, and count times "
+        f"from a recent start; or if rounding does no harm, cast the values to {dtype} yourself."
+    )
+
+
+def check_fits(name: str, values: np.ndarray, start: int = 0, stop: int | None = None) -> None:
+    """Refuses values in `values[start:stop]` that JAX's silent cast to 32 bits would destroy."""
+    dtype, live = jax.dtypes.canonicalize_dtype(values.dtype), np.atleast_1d(values)[start:stop]
+    if (at := first_misfit(live, dtype)) is not None:
+        refuse_misfit(f"{name}[{start + at[0]}]" if values.ndim else name, live[at], dtype)
 
 
 def narrow_ids(ids: Any) -> jax.Array:
@@ -233,51 +290,12 @@ def offsets_of(lengths: Any) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
-def join(pieces: Iterable[np.ndarray], capacity: Capacity) -> np.ndarray:
-    """Concatenates arrays, and pads them with zeros up to the chosen capacity."""
-    pieces = list(pieces)
-    filled = [piece for piece in pieces if len(piece)] or pieces[:1] or [np.zeros(0, np.int32)]
-    shapes = {piece.shape[1:] for piece in filled}
-    if len(shapes) > 1:
-        raise ValueError(f"All values must have one shape, but got {sorted(shapes)}; pack them separately.")
-    # NumPy joins signed with unsigned 64-bit integers as floats, which would corrupt ids.
-    if {piece.dtype.kind for piece in filled} == {"i", "u"}:
-        for piece in filled:
-            check_no_wrap(piece, 0, len(piece))
-        filled = [piece.astype(np.int64) for piece in filled]
-    needed = sum(map(len, filled))
-    padding = np.zeros((choose_capacity(needed, capacity) - needed, *shapes.pop()), filled[0].dtype)
-    return np.concatenate([*filled, padding])
-
-
-def flatten_rows(name: str, rows: Iterable[Any]) -> tuple[np.ndarray, list[int]]:
-    """The values and the lengths of a list of rows."""
-    if not isinstance(rows, Iterable) or isinstance(rows, Mapping):
-        raise TypeError(f"`{name}` must be a list of rows, but got {rows!r:.80}.")
-    rows = list(rows)
-    for at, row in enumerate(rows):
-        if not (isinstance(row, list | tuple | range) or getattr(row, "ndim", 0) > 0):
-            if is_traced(row):
-                _refuse_traced_list(name)
-            raise TypeError(
-                f"`{name}[{at}]` must be a list or an array, but got {row!r:.80}. "
-                "Write a single value as [value], and a missing one as []."
-            )
-    try:
-        if any(hasattr(row, "dtype") for row in rows):
-            values = join((as_numbers(name, row) for row in rows), None)
-        else:
-            values = as_numbers(name, list(itertools.chain.from_iterable(rows)))
-    except jax.errors.TracerArrayConversionError:
-        _refuse_traced_list(name)
-    return values, [len(row) for row in rows]
-
-
-def _refuse_traced_list(name: str) -> NoReturn:
-    raise TypeError(
-        f"`{name}` holds traced values, but lists are packed on the host. Pack the batch before jit and pass "
-        "that in, or pass a padded array and use Jagged.from_padded."
-    ) from None
+def join(pieces: Sequence[np.ndarray], size: int, dtype: Any) -> np.ndarray:
+    """Concatenates arrays, casting them unchecked, and pads them with zeros up to `size`."""
+    joined, count = np.empty((size, *pieces[0].shape[1:]), dtype), sum(map(len, pieces))
+    np.concatenate(pieces, out=joined[:count], casting="unsafe")
+    joined[count:] = 0
+    return joined
 
 
 def kept(padded: Any, lengths: Any, padding_value: Any, xp: Any) -> Any:

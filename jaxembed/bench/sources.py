@@ -192,11 +192,11 @@ def described(config: workloads.Config, recorded: list[Batch] | None = None) -> 
 
 
 def _on_host(config: workloads.Config, batches: Iterable[workloads.Batch]) -> list[Batch]:
-    keys, found, held = [feature.name for feature in config.features], [], 0
+    features, found, held = config.features, [], 0
     for batch in batches:
-        _, ids, lengths, weights, sizes = to_host(keys, *batch)
+        _, ids, lengths, weights, sizes = to_host(features, *batch)
         if sizes is None:
-            sizes = np.full((len(keys), 1), len(lengths) // len(keys))
+            sizes = np.full((len(features), 1), len(lengths) // len(features))
         found.append(Batch(ids, packing.offsets_of(lengths).astype(np.int32), weights, sizes.astype(int)))
         held += sum(x.nbytes for x in found[-1] if x is not None)
         device.require(device.Footprint(held, 2 * held))

@@ -1,7 +1,6 @@
 """Tables as safetensors files, with one tensor per table."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import pathlib
@@ -26,7 +25,7 @@ from jaxembed.tables.storage import Tables
 
 type Path = str | os.PathLike[str]
 
-FORMAT, QUANTIZED_FORMAT = 1, 2
+FORMAT, QUANTIZED_FORMAT, KEYED_FORMAT = _FORMATS = 1, 2, 3  # a file gets the lowest that can hold it
 _METADATA = "jaxembed"
 _TORCHREC = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
@@ -57,7 +56,9 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
         )
     if not path.parent.is_dir() or path.is_dir():
         raise FileNotFoundError(f"`path` is {path}, but must name a file in a folder that exists.")
-    features = [dataclasses.asdict(feature) for feature in tables.features]
+    has_keys = any(feature.key != feature.name for feature in tables.features)
+    fields = ["name", "table", "pooling", *["key"] * has_keys]
+    features = [{field: getattr(feature, field) for field in fields} for feature in tables.features]
     about = {"format": FORMAT, "tables": list(keys.items()), "features": features}
     if isinstance(tables, QuantizedTables):
         tensors, details = quantized.to_tensors(tables, keys)
@@ -70,6 +71,7 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
             keys[name]: stacks[stack][first : first + table.rows]
             for name, (table, stack, first) in tables.layout.positions.items()
         }
+    about |= {"format": KEYED_FORMAT} if has_keys else {}
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
         draft = pathlib.Path(folder, "draft")
         draft.touch()
@@ -182,10 +184,10 @@ def _stored(files: list[Any]) -> tuple[dict[str, str], list[FeatureSpec], dict[s
     for text in filter(None, ((file.metadata() or {}).get(_METADATA) for file in files)):
         try:
             about = json.loads(text)
-            if (version := about["format"]) in (FORMAT, QUANTIZED_FORMAT):
+            if (version := about["format"]) in _FORMATS:
                 keys |= {str(name): str(key) for name, key in about["tables"]}
                 features += [FeatureSpec(**feature) for feature in about["features"]]
-            if version == QUANTIZED_FORMAT:
+            if version == QUANTIZED_FORMAT or (version == KEYED_FORMAT and "quantized" in about):
                 details |= {
                     str(key): quantized.Details(**about["quantized"][key]) for _, key in about["tables"]
                 }
@@ -193,10 +195,9 @@ def _stored(files: list[Any]) -> tuple[dict[str, str], list[FeatureSpec], dict[s
             raise ValueError(
                 f"The file's jaxembed metadata is damaged ({error!r}); save it again."
             ) from error
-        if version not in (FORMAT, QUANTIZED_FORMAT):
+        if version not in _FORMATS:
             raise ValueError(
-                f"The file has format {version!r}, and this jaxembed reads {FORMAT} and {QUANTIZED_FORMAT}; "
-                "upgrade jaxembed."
+                f"The file has format {version!r}, and this jaxembed reads {_FORMATS}; upgrade jaxembed."
             )
     return keys, features, details
 

@@ -43,7 +43,7 @@ class CacheStats(NamedTuple):
 
 
 class _Fetch(NamedTuple):
-    ids: list[Any]
+    sources: list[Any]
     plan: directories.Plan
     staged: Future[Staged]
 
@@ -118,11 +118,11 @@ class TableCache:
         )
         layout = self._layout
         self._numbers = {name: at for at, name in enumerate(x for pool in self._pools for x in pool.names)}
-        self._homes = {f.name: layout.whole[f.table] for f in layout.features if f.table in layout.whole}
+        self._homes = trees.tables_by_key(layout)
         self._geometry = directories.Geometry(
             tuple(layout.whole[name].rows for name in self._numbers),
             tuple(layout.positions[name][0].rows for name in self._numbers),
-            tuple((feature, self._numbers[table.name]) for feature, table in self._homes.items()),
+            tuple(self._numbers),
         )
         keys = table_keys(key, (layout.whole[name] for name in self._numbers))
         self._mover = make_mover(layout, self._geometry, self._pools, keys, directory, existing, pin_memory)
@@ -163,7 +163,7 @@ class TableCache:
         places, arrays = self._arrays(tree)
         found = trees.find_ids(batch, self._homes)
         ahead, self._ahead = self._ahead, None
-        fetch = ahead if ahead and found.has_ids(ahead.ids) else self._fetch(found)
+        fetch = ahead if ahead and found.has_sources(ahead.sources) else self._fetch(found)
         counts, chunks = fetch.staged.result()
         if chunks is None:
             slots, needed = (
@@ -226,7 +226,7 @@ class TableCache:
             arrays[name] = np.empty((table.rows, table.dim), self._dtype)
             for block in self._blocks(name):
                 arrays[name][block] = self._read(name, block)[pools.WEIGHTS]
-        return {table.name: arrays[table.name] for table in self._layout.tables}
+        return self._layout.in_order(arrays)
 
     def assign(self, tree: Any, table: str, ids: Any, rows: Any) -> None:
         """`Tables.assign` for an offloaded table. The rows leave the cache, so load a batch afterwards."""
@@ -299,7 +299,7 @@ class TableCache:
 
     def _fetch(self, batch: trees.Batch) -> _Fetch:
         plan = directories.plan(self._geometry, self._directory, batch.ids)
-        return _Fetch(batch.ids, plan, self._mover.stage(plan))
+        return _Fetch(batch.sources, plan, self._mover.stage(plan))
 
     def _write_back(self, arrays: list[list[jax.Array]], rows: np.ndarray, slots: np.ndarray) -> None:
         """Skips entries with no row or no slot."""

@@ -25,7 +25,7 @@ MISSING, SLOTS, LEAVING, RETURNING = range(4)
 class Geometry:
     heights: tuple[int, ...]
     slots: tuple[int, ...]
-    tables: tuple[tuple[str, int], ...]  # each feature that reads an offloaded table, and that table's number
+    names: tuple[str, ...]  # the keys of a batch are these, or None where no offloaded table reads one
 
     @functools.cached_property
     def first_rows(self) -> np.ndarray:
@@ -142,7 +142,7 @@ def forget(directory: Directory, rows: jax.Array) -> Directory:
 
 def _rows(geometry: Geometry, ids: KeyedJagged) -> tuple[jax.Array, jax.Array]:
     """Each value's row, past the last if it has none; and its table, -1 if that is not offloaded."""
-    known = dict(geometry.tables)
+    known = {name: at for at, name in enumerate(geometry.names)}
     of_key = jnp.array([*(known.get(key, -1) for key in ids.keys), -1], jnp.int32)
     starts = np.arange(len(ids.keys) + 1) * ids.batch_size
     positions = jnp.arange(ids.values.shape[-1], dtype=jnp.int32)

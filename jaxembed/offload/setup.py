@@ -18,7 +18,7 @@ from jaxembed.offload.sizing import Budget
 from jaxembed.offload.store import Store
 from jaxembed.offload.transfers import Mover
 from jaxembed.optim.assignment import PerTable, as_per_table
-from jaxembed.tables.cached import CachedLayout
+from jaxembed.tables.cached import CachedLayout, SlotsSpec
 from jaxembed.tables.initializers import Initializer, initial_rows
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, names_of
 
@@ -55,7 +55,7 @@ def make_layout(
         offloaded, [sum(x.bytes for x in columns[name]) for name in names], policy, fraction, memory
     )
     slots = budget.slots()
-    cached = [dataclasses.replace(x, rows=slots.get(x.name, x.rows)) for x in whole.tables]
+    cached = [x if x in kept else SlotsSpec(x.name, slots[x.name], x.dim, x) for x in whole.tables]
     plain = Layout.build(cached, whole.features, [table in kept for table in whole.tables])
     layout = CachedLayout(plain.tables, plain.features, plain.stack_of, offloaded, policy, on_disk)
     return layout, make_pools(layout, rules, columns, init), budget

@@ -1,45 +1,70 @@
 """Finds the ids in a user's batch, and replaces arrays in a user's parameters."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 
 from jaxembed.jagged import KeyedJagged
 from jaxembed.packing import is_traced
-from jaxembed.tables.cached import SlotIds, homes_of
+from jaxembed.tables.cached import CachedLayout, Homes, SlotIds, buffers_of
 from jaxembed.tables.specs import TableSpec, abridge
 
 
 class Batch(NamedTuple):
     nodes: list[Any]
     structure: Any
-    chosen: dict[int, tuple[TableSpec | None, ...]]  # the nodes to rewrite, and the `homes` that they get
+    # For each node to rewrite and each buffer to be made of it, the table whose slots each key gets.
+    chosen: dict[int, list[Homes]]
+
+    @property
+    def sources(self) -> list[KeyedJagged]:
+        return [self.nodes[at] for at in self.chosen]
 
     @property
     def ids(self) -> list[KeyedJagged]:
-        return [self.nodes[at] for at in self.chosen]
+        """The ids for each buffer to be made, with its table's name, or None, in place of each key."""
+        return [
+            KeyedJagged.tree_unflatten(names, (self.nodes[at].values, self.nodes[at].offsets))
+            for at, buffers in self.chosen.items()
+            for names in (cast(Any, tuple(home and home.name for home in homes)) for homes in buffers)
+        ]
 
-    def has_ids(self, ids: Sequence[KeyedJagged]) -> bool:
+    def has_sources(self, sources: Sequence[KeyedJagged]) -> bool:
         """Whether it has these very objects, which cannot have changed."""
-        return list(map(id, ids)) == list(map(id, self.ids))
+        return list(map(id, sources)) == list(map(id, self.sources))
 
     def with_slots(self, values: Sequence[jax.Array]) -> Any:
-        nodes = list(self.nodes)
-        for (at, homes), slots in zip(self.chosen.items(), values, strict=True):
-            nodes[at] = SlotIds.tree_unflatten((nodes[at].keys, homes), (slots, nodes[at].offsets))
+        nodes, made = list(self.nodes), iter(values)
+        for at, buffers in self.chosen.items():
+            x = nodes[at]
+            (before, _), *kept = buffers_of(x, len(x.keys))  # another cache may have loaded other keys
+            new = [
+                (tuple(a or b for a, b in zip(homes, before, strict=True)), next(made)) for homes in buffers
+            ]
+            homes, (first, *more) = zip(*new, *kept, strict=True)
+            nodes[at] = SlotIds.tree_unflatten((x.keys, homes), (first, x.offsets, tuple(more)))
         return jax.tree.unflatten(self.structure, nodes)
 
 
-def find_ids(batch: Any, tables: Mapping[str, TableSpec]) -> Batch:
-    """Chooses each `KeyedJagged` of integers that has a key in `tables`, which is by feature."""
+def tables_by_key(layout: CachedLayout) -> dict[str, list[TableSpec | None]]:
+    """For each key that an offloaded table reads, all the tables that do. None stands for resident ones."""
+    readers: dict[str, dict[TableSpec | None, None]] = {}
+    for feature in layout.features:
+        readers.setdefault(feature.key, {})[layout.whole.get(feature.table)] = None
+    return {key: sorted(x, key=lambda table: table is None) for key, x in readers.items() if any(x)}
+
+
+def find_ids(batch: Any, tables: Mapping[str, Sequence[TableSpec | None]]) -> Batch:
+    """Chooses each `KeyedJagged` of integers that has a key in `tables`, which is from `tables_by_key`."""
     nodes, structure = jax.tree.flatten(batch, is_leaf=lambda x: isinstance(x, KeyedJagged))
     chosen = {}
     for at, x in enumerate(nodes):
         if not isinstance(x, KeyedJagged) or not jnp.issubdtype(x.values.dtype, jnp.integer):
             continue
-        homes = homes_of(x, len(x.keys))
+        homes, _ = buffers_of(x, len(x.keys))[0]
         if twice := [key for key, home in zip(x.keys, homes, strict=True) if home and key in tables]:
             raise ValueError(
                 f"`batch` has been loaded before, so its keys {abridge(twice)} hold slots. Keep the batch "
@@ -47,11 +72,12 @@ def find_ids(batch: Any, tables: Mapping[str, TableSpec]) -> Batch:
             )
         if any(key in tables for key in x.keys):
             _check_ids(x)
-            chosen[at] = tuple(tables.get(key, home) for key, home in zip(x.keys, homes, strict=True))
+            chosen[at] = list(itertools.zip_longest(*(tables.get(key, ()) for key in x.keys)))
     if not chosen:
         raise ValueError(
             f"`batch` holds no KeyedJagged of integers with any of the keys {abridge(tables)}, but is "
-            f"{batch!r:.80}. Pack ids with KeyedJagged.from_dict, or KeyedJagged(names, values, offsets)."
+            f"{batch!r:.80}. Pack ids with a Packer, KeyedJagged.from_dict, or KeyedJagged(names, values, "
+            "offsets)."
         )
     return Batch(nodes, structure, chosen)
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import jagged, packing
+from jaxembed import packing
+from jaxembed.data import buffers
 from jaxembed.jagged import Jagged
 from jaxembed.ops.segments import row_of_each
 from jaxembed.packing import Capacity
@@ -81,6 +82,7 @@ def tbe_input_combine(
     *,
     batch_size: int | None = None,
     capacity: Capacity = None,
+    padded: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """Joins the inputs of several features into those of one lookup.
 
@@ -92,6 +94,7 @@ def tbe_input_combine(
       batch_size: pads each feature with empty bags up to this many, as FBGEMM's `padding_fused_` ops do.
       capacity: the size of the joined ids. By default, the sum of the inputs' sizes. Under `jit`, a last
         offset past it means that ids were cut off.
+      padded: as in `Jagged`, allows offsets that are given on the host to leave ids in no bag.
 
     Returns:
       The ids, their offsets with a closing entry, and float32 weights, or None if no feature has any.
@@ -107,7 +110,7 @@ def tbe_input_combine(
     def pack(at: int, ids: Any) -> Jagged:
         starts = packing.as_indices(f"offsets[{at}]", offsets[at])
         xp = jnp if isinstance(starts, jax.Array) else np
-        return Jagged(ids, starts if flags[at] else xp.append(starts.astype(int), len(ids)))
+        return Jagged(ids, starts if flags[at] else xp.append(starts.astype(int), len(ids)), padded=padded)
 
     return _combine(indices, pack, weights, batch_size, capacity)
 
@@ -119,12 +122,15 @@ def tbe_input_combine_with_length(
     *,
     batch_size: int | None = None,
     capacity: Capacity = None,
+    padded: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """`tbe_input_combine` with the lengths of bags in the place of offsets, both given and returned."""
     _check_lists(indices, lengths=lengths)
-    ids, offsets, joined_weights = _combine(
-        indices, lambda at, ids: Jagged.from_lengths(ids, lengths[at]), weights, batch_size, capacity
-    )
+
+    def pack(at: int, ids: Any) -> Jagged:
+        return Jagged.from_lengths(ids, lengths[at], len(ids) if padded else None)
+
+    ids, offsets, joined_weights = _combine(indices, pack, weights, batch_size, capacity)
     return ids, jnp.diff(offsets), joined_weights
 
 
@@ -159,7 +165,7 @@ def _combine(
 
     def join(values: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
         rows = [Jagged.tree_unflatten(None, (x, part.offsets)) for x, part in zip(values, parts, strict=True)]
-        return jagged.concatenate(rows, capacity)
+        return buffers.concatenate(rows, capacity)
 
     dtype = jnp.int64 if any(part.values.dtype.itemsize == 8 for part in parts) else jnp.int32
     ids, offsets = join([part.values.astype(dtype) for part in parts])

@@ -50,6 +50,10 @@ def batched_unary_embeddings(
     (tasks, rows), bags = weight.shape[:2], len(ids.offsets) - 1
     edges = _checked_edges(table_offsets, rows, bags)
     tables = len(edges) - 1
+    if tables > 1 and (key := getattr(ids, "key", None)) is not None:
+        raise ValueError(
+            f"`ids` has the bags of the one key {key!r}, but there are {tables} tables; pass every table's."
+        )
     batch = bags // tables
     if 0 in (tasks, rows, batch, ids.capacity):
         return jnp.zeros((tasks, batch, tables), weight.dtype)

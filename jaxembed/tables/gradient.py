@@ -15,9 +15,10 @@ from jaxembed.ops.update import RowGradient
 from jaxembed.spread import Spread
 from jaxembed.tables import parts as merging
 from jaxembed.tables.guards import Advising, Seal
+from jaxembed.tables.matching import Ids
 from jaxembed.tables.parts import Part
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.request import Ids, make_request, make_variable_request
+from jaxembed.tables.request import make_request, make_variable_request
 from jaxembed.tables.sharding import routing
 from jaxembed.tables.specs import Layout
 from jaxembed.tables.storage import Tables

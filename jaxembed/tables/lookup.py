@@ -12,9 +12,10 @@ from jaxembed.packing import Capacity, float_dtype
 from jaxembed.tables.bad_ids import Policy, report_bad_ids
 from jaxembed.tables.decay import PendingDecay, with_decay
 from jaxembed.tables.derivatives import read
+from jaxembed.tables.matching import Ids
 from jaxembed.tables.pruning import as_stored
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.request import Ids, Request, make_request, make_variable_request
+from jaxembed.tables.request import Request, make_request, make_variable_request
 from jaxembed.tables.sharding import routing
 from jaxembed.tables.sharding.layout import ShardedLayout
 from jaxembed.tables.storage import Tables
@@ -37,11 +38,12 @@ def lookup(
 
     Args:
       tables: the tables, with their features. Quantized ones are decoded as they are read.
-      ids: a `KeyedJagged`, whose keys are matched to features by name (other keys are ignored); or a
-        `Jagged` of `features * batch` bags, all of the first feature's bags first, as in FBGEMM. For
-        sharded tables, it may also come from `ShardingPlan.split`.
+      ids: a `KeyedJagged`, in which each feature reads its key (other keys are ignored); one key of it,
+        as `ids[key]`; or a `Jagged` of `features * batch` bags, all of the first feature's bags first, as
+        in FBGEMM. For sharded tables, it may also come from `ShardingPlan.split`.
       weights: one factor per id: an array shaped like `ids.values`, or packed like `ids`.
-      features: the names of the features to look up, in output order. By default, all.
+      features: the names of the features to look up, in output order. By default all, or for
+        `ids[key]`, those that read the key.
       output_dtype: float32, bfloat16 or float16.
       bad_ids: an id that is negative or past its table adds nothing and trains nothing, but counts in
         its bag's divisor. "skip" says nothing; "warn" and "error" name the feature and the count, at
@@ -73,7 +75,8 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
 ) -> T:
     """Replaces each id by its row, without pooling.
 
-    The arguments are those of `lookup`, except that for a `KeyedJagged`, `features` defaults to its keys.
+    The arguments are those of `lookup`, except that for a `KeyedJagged`, `features` defaults to those
+    that read its keys. Only one of them may read each key.
 
     Returns:
       `ids` with values `[capacity, dim]`. Where dims differ, `dim` is the largest, and narrower rows

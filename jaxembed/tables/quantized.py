@@ -68,7 +68,7 @@ class QuantizedTables(TableSet):
             edges = list(itertools.accumulate(table.rows for table in tables))
             parts = np.split(stacking.to_bytes(jax.device_get(stack), width), edges[:-1])
             rows |= {table.name: part for table, part in zip(tables, parts, strict=True)}
-        return {table.name: rows[table.name] for table in self.specs}
+        return self.layout.in_order(rows)
 
     def to_arrays(self) -> dict[str, jax.Array]:
         """Each table as lookups see it: in float32, at its original height."""
@@ -78,7 +78,7 @@ class QuantizedTables(TableSet):
             rows = remappings.get(name, jnp.arange(table.rows))
             stored = jax.tree.map(lambda x, at=first + rows: jnp.asarray(x)[at], self.stacks[stack])
             arrays[name] = jnp.where(rows[:, None] >= 0, stacking.decode(stored), 0)
-        return arrays
+        return self.layout.in_order(arrays)
 
     def assign(self, table: str, ids: Any, rows: Any) -> Self:
         """`Tables.assign`, which quantizes `rows`. Pruned ids stay pruned.

@@ -13,19 +13,18 @@ from jaxembed import packing
 from jaxembed.formats import PackedRows
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops import lookup as ops
+from jaxembed.ops.jagged.layout import packed, without_padding
 from jaxembed.ops.segments import row_of_each, segment_sum, spread
 from jaxembed.packing import float_dtype, narrow_ids
 from jaxembed.plan import UNREAD, Divisor, Entries, Placement, Plan, Slot
 from jaxembed.spread import Spread
 from jaxembed.tables import batch_sizes as sizing
 from jaxembed.tables.base import TableSet
-from jaxembed.tables.cached import SlotIds, check_slots, refuse_offloaded
+from jaxembed.tables.cached import SlotIds, refuse_offloaded, values_for
+from jaxembed.tables.matching import Ids, Inputs, match, only_reader, repeat_keys
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.specs import FeatureSpec, Layout, abridge
+from jaxembed.tables.specs import FeatureSpec, Layout
 from jaxembed.tables.storage import Tables
-
-type Ids = Jagged | KeyedJagged
-type Inputs = tuple[FeatureSpec | None, ...]  # in the order of the ids; None for a key that is not read
 
 _DIVISORS = {
     "sum": Divisor.ONE,
@@ -104,20 +103,26 @@ def request_for(
     layout: Layout, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool
 ) -> Request:
     _check_ids(ids)
-    inputs, outputs = _match(layout, ids, features, pooled)
-    check_slots(layout, ids, inputs)
+    copies, outputs = match(layout, ids, features, pooled)
+    inputs = copies[0] if pooled else only_reader(copies, "lookup_sequence")
+    buffers = [values_for(layout, ids, readers) for readers in copies]
     batch, extra = divmod(len(ids.offsets) - 1, len(inputs))
     if extra:
         raise ValueError(
             f"`ids` has {len(ids.offsets) - 1} bags, which is not a multiple of the {len(inputs)} features. "
             "Pass every feature's bags in turn, or a KeyedJagged, or choose features with `features=`."
         )
+    values, offsets = buffers[0], jnp.asarray(ids.offsets, jnp.int32)
+    weights = None if weights is None else flat_weights(weights, ids)
+    if len(copies) > 1:
+        if weights is not None:  # the padding will lie in a bag, where a NaN would reach the gradient
+            weights = jnp.tile(without_padding(packed(weights, offsets)), len(copies))
+        values, (inputs, offsets) = jnp.concatenate(buffers), repeat_keys(copies, offsets, len(values))
     plan = _plan(layout, inputs, outputs, pooled, weights is not None)
-    offsets = jnp.asarray(ids.offsets, jnp.int32)
     offsets = offsets[::batch] if batch and not pooled else offsets
-    request = Request(narrow_ids(ids.values), offsets, None, plan, inputs, samples=batch)
+    request = Request(values, offsets, None, plan, inputs, samples=batch)
     check_addressable(request.output_shape[0] * plan.width, plan.unit)
-    return _with_weights(request, weights, ids)
+    return _with_weights(request, weights)
 
 
 def make_variable_request(
@@ -136,7 +141,8 @@ def make_variable_request(
             "`ids` is a KeyedJagged, whose keys all have one batch size. Pass a Jagged of every feature's "
             "bags in turn, as from Jagged.from_lists(user_bags + item_bags)."
         )
-    inputs, outputs = _match(tables.layout, ids, features, pooled=True)
+    copies, outputs = match(tables.layout, ids, features, pooled=True)
+    inputs = only_reader(copies, "lookup_variable_batch")
     refuse_offloaded(
         tables.layout, (f.table for f in outputs), "pad their features to one batch size, and call lookup"
     )
@@ -149,13 +155,12 @@ def make_variable_request(
     # The bags after the last are emptied, so that their ids and weights are ordinary padding.
     offsets = jnp.asarray(ids.offsets, jnp.int32)[jnp.minimum(jnp.arange(bags + 1), placement.edges[-1])]
     request = Request(narrow_ids(ids.values), offsets, None, plan, inputs, placement)
-    return _with_weights(request, weights, ids), blocks, capacity
+    return _with_weights(request, None if weights is None else flat_weights(weights, ids)), blocks, capacity
 
 
-def _with_weights(request: Request, weights: Any, ids: Ids) -> Request:
+def _with_weights(request: Request, weights: jax.Array | None) -> Request:
     if weights is None:
         return request
-    weights = flat_weights(weights, ids)
     divided = any(f is not None and f.pooling in _DIVIDED_BY_WEIGHTS for f in request.inputs)
     if request.plan.pooled and request.bags and divided:
         weights = _normalize(weights, request)
@@ -200,7 +205,7 @@ def _check_ids(ids: Any) -> None:
     if not isinstance(ids, Jagged | KeyedJagged):
         raise TypeError(
             f"`ids` must be a Jagged or a KeyedJagged, but got {type(ids).__name__}; "
-            "pack it with KeyedJagged.from_dict, Jagged.from_lists, Jagged.from_padded or "
+            "pack it with a Packer, KeyedJagged.from_dict, Jagged.from_lists, Jagged.from_padded or "
             "Jagged(values, offsets)."
         )
     if not jnp.issubdtype(ids.values.dtype, jnp.integer):
@@ -213,34 +218,6 @@ def _check_ids(ids: Any) -> None:
             f"`ids` must have one-dimensional values and offsets, but has shapes {ids.values.shape} and "
             f"{ids.offsets.shape}. For a stack of batches, use jax.vmap or jax.lax.scan."
         )
-
-
-def _match(
-    layout: Layout, ids: Ids, names: Iterable[str] | None, pooled: bool
-) -> tuple[Inputs, tuple[FeatureSpec, ...]]:
-    """The features in the order of the input, and in the order of the output."""
-    known = {feature.name: feature for feature in layout.features}
-    if names is None:
-        chosen = ids.keys if isinstance(ids, KeyedJagged) and not pooled else tuple(known)
-    else:
-        chosen = () if isinstance(names, str) else tuple(names)
-        if not chosen or len(set(chosen)) < len(chosen):
-            raise ValueError(f"`features` must be a list of one or more distinct names, but got {names!r}.")
-    if unknown := [name for name in chosen if name not in known]:
-        raise ValueError(
-            f"`{'ids' if names is None else 'features'}` names {abridge(unknown)}, but the tables' features "
-            f"are {abridge(known)}. Choose among those with `features=`."
-        )
-    outputs = tuple(known[name] for name in chosen)
-    if isinstance(ids, Jagged):
-        return outputs, outputs
-    keys, wanted = set(ids.keys), set(chosen)
-    if missing := [name for name in chosen if name not in keys]:
-        raise ValueError(
-            f"`ids` has no key for the features {abridge(missing)}; its keys are {abridge(ids.keys)}. "
-            "Add them, or look up fewer features with `features=`."
-        )
-    return tuple(known[key] if key in wanted else None for key in ids.keys), outputs
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 from jaxembed.packing import whole_number
@@ -31,24 +31,29 @@ class TableSpec:
             )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class FeatureSpec:
     """An input whose ids name rows of `table`. Several features may share a table.
 
     `pooling` says what the sum of a bag's weighted rows is divided by: 1 ("sum"), the number of ids
     ("mean"), the sum of the weights ("weighted_mean"), or the root of the sum of their squares
     ("sqrtn"). Without weights, each is 1. A divisor of zero gives zeros.
+
+    `key` is the key of a `KeyedJagged`, and so the column, that the feature reads; by default, its name.
+    Features with one key share their ids and weights, as a wide and a deep table do.
     """
 
     name: str
     table: str
-    pooling: Pooling = "sum"
+    pooling: Pooling
+    key: str
 
-    def __post_init__(self) -> None:
-        for field in ("name", "table"):
+    def __init__(self, name: str, table: str, pooling: Pooling = "sum", *, key: str | None = None) -> None:
+        vars(self).update(name=name, table=table, pooling=pooling, key=name if key is None else key)
+        for field in ("name", "table", "key"):
             _check_name(field, getattr(self, field), 'FeatureSpec("clicks", table="item")')
-        if self.pooling not in (modes := get_args(Pooling.__value__)):
-            raise ValueError(f"`pooling` of {self.name!r} must be one of {modes}, but got {self.pooling!r}.")
+        if pooling not in (modes := get_args(Pooling.__value__)):
+            raise ValueError(f"`pooling` of {name!r} must be one of {modes}, but got {pooling!r}.")
 
 
 class Block(NamedTuple):
@@ -76,16 +81,7 @@ class Layout:
         dtypes: Sequence[Any] | None = None,
     ) -> Self:
         """Checks the specs and stacks the tables. `dtypes` is needed only where they differ."""
-        tables = _distinct("specs", tables, TableSpec)
-        names = dict.fromkeys(table.name for table in tables)
-        features = [FeatureSpec(name, name) for name in names] if features is None else features
-        features = _distinct("features", features, FeatureSpec)
-        for feature in features:
-            if feature.table not in names:
-                raise ValueError(
-                    f"Feature {feature.name!r} reads table {feature.table!r}, but the tables are "
-                    f"{abridge(names)}; name one of those, or add a TableSpec."
-                )
+        tables, features = checked_specs(tables, features)
         if (rows := sum(table.rows for table in tables)) > MAX_ROWS:
             raise ValueError(
                 f"The tables have {rows:,} rows in all, past the limit of {MAX_ROWS:,}. "
@@ -158,6 +154,10 @@ class Layout:
             raise ValueError(f"`{argument}` names {name!r}, but the tables are {abridge(self.positions)}.")
         return self.positions[name]
 
+    def in_order[T](self, by_name: Mapping[str, T]) -> dict[str, T]:
+        """An entry for each table. JAX would sort a plain dict, and so reorder tables made from it."""
+        return collections.OrderedDict((table.name, by_name[table.name]) for table in self.tables)
+
     def __repr__(self) -> str:
         return f"Layout(tables={abridge(table.name for table in self.tables)})"
 
@@ -201,6 +201,23 @@ class Span:
 
     def __repr__(self) -> str:
         return f"Span({abridge(table.name for table in self.tables)})"
+
+
+def checked_specs(
+    specs: Iterable[TableSpec], features: Iterable[FeatureSpec] | None
+) -> tuple[tuple[TableSpec, ...], tuple[FeatureSpec, ...]]:
+    """The arguments `specs` and `features`. By default each table has a feature of its own name."""
+    tables = _distinct("specs", specs, TableSpec)
+    names = dict.fromkeys(table.name for table in tables)
+    features = [FeatureSpec(name, name) for name in names] if features is None else features
+    features = _distinct("features", features, FeatureSpec)
+    for feature in features:
+        if feature.table not in names:
+            raise ValueError(
+                f"Feature {feature.name!r} reads table {feature.table!r}, but the tables are "
+                f"{abridge(names)}; name one of those, or add a TableSpec."
+            )
+    return tables, features
 
 
 def abridge(names: Iterable[str], most: int = 12) -> str:

@@ -117,13 +117,13 @@ class Tables(TableSet):
     def to_arrays(self) -> dict[str, jax.Array]:
         """A copy of each table, by name. For tables too large to copy, use `jax.device_get(tables)` first.
 
-        Sharded tables are gathered on the host, as NumPy arrays.
+        It is an `OrderedDict`, whose order JAX keeps. Sharded tables are gathered on the host, in NumPy.
         """
         check_not_donated("tables", self)
         arrays: dict[str, jax.Array] = {}
         for at, stack in enumerate(self.stacks):
             arrays |= by_table(stack, self.layout.span(at))
-        return {table.name: arrays[table.name] for table in self.specs}
+        return self.layout.in_order(arrays)
 
     def assign(self, table: str, ids: Any, rows: Any) -> Self:
         """Tables in which rows `ids` of `table` hold `rows`. Under `jit` with donation, it works in place.

@@ -12,7 +12,7 @@ from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops.inputs import checked_batch_sizes
 from jaxembed.tables.cached import SlotIds
 from jaxembed.tables.request import flat_weights
-from jaxembed.tables.specs import abridge
+from jaxembed.tables.specs import FeatureSpec, abridge
 
 
 class Batch(NamedTuple):
@@ -51,10 +51,12 @@ class HostBatch(NamedTuple):
         keys = self.keys if self.batch_sizes is None else None
         lengths = self.lengths.reshape(len(keys) if keys else 1, -1)
         lengths = np.pad(lengths, ((0, 0), (0, bags // len(lengths) - lengths.shape[1])))
-        rows = packing.join([self.ids], capacity), packing.offsets_of(lengths)
+        rows = packing.join([self.ids], capacity, np.int32), packing.offsets_of(lengths)
         return Batch(
-            KeyedJagged(keys, *rows) if keys else Jagged(*rows),
-            None if self.weights is None else jnp.asarray(packing.join([self.weights], capacity)),
+            KeyedJagged(keys, *rows, padded=True) if keys else Jagged(*rows, padded=True),
+            None
+            if self.weights is None
+            else jax.device_put(packing.join([self.weights], capacity, np.float32)),
             None if self.batch_sizes is None else jnp.asarray(self.batch_sizes.astype(np.int32)),
         )
 
@@ -80,13 +82,21 @@ def check_readable(ids: Any, weights: Any, batch_sizes: Any) -> None:
         )
 
 
-def to_host(keys: Sequence[str], ids: Any, weights: Any = None, batch_sizes: Any = None) -> HostBatch:
+def to_host(
+    features: Sequence[FeatureSpec], ids: Any, weights: Any = None, batch_sizes: Any = None
+) -> HostBatch:
     """The bags of these features in this order, matched to them as a lookup does."""
     check_readable(ids, weights, batch_sizes)
     offsets = np.asarray(ids.offsets)
     packing.check_offsets(offsets, ids.capacity)
+    keys = [feature.key for feature in features]
+    if isinstance(ids, Jagged) and ids.key is not None and len(keys) > 1:
+        ids, weights = (
+            KeyedJagged([ids.key], ids.values, offsets, padded=True),
+            getattr(weights, "values", weights),
+        )
     if isinstance(ids, KeyedJagged):
-        if missing := sorted(set(keys) - set(ids.keys)):
+        if missing := sorted(feature.name for feature in features if feature.key not in ids.keys):
             raise ValueError(
                 f"`ids` has no key for the features {abridge(missing)}; its keys are {abridge(ids.keys)}. "
                 "Add them, or name fewer in `features`."
@@ -104,7 +114,8 @@ def to_host(keys: Sequence[str], ids: Any, weights: Any = None, batch_sizes: Any
     weights = None if weights is None else kept(flat_weights(weights, ids))
     values = kept(ids.values)
     narrow = values.astype(np.int32)  # one that does not fit is a bad id, as in a lookup
-    return HostBatch(tuple(keys), np.where(narrow == values, narrow, -1), lengths, weights, batch_sizes)
+    names = tuple(feature.name for feature in features)
+    return HostBatch(names, np.where(narrow == values, narrow, -1), lengths, weights, batch_sizes)
 
 
 def used_bags(bags: int, features: int, batch_sizes: Any) -> tuple[int, np.ndarray | None]:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
+from jaxembed.tables.specs import FeatureSpec, TableSpec, checked_specs
 from jaxembed.workloads import checks, files
 from jaxembed.workloads.popularity import UNIFORM, Zipf
 
@@ -71,7 +71,8 @@ class Config:
         batch_spread: PerFeature[float] = 0,
         batch_distribution: Distribution = "normal",
     ) -> None:
-        specs, features = checked_specs(specs, features)
+        specs, features = checked_workload(specs, features)
+        features = tuple(FeatureSpec(x.name, x.table, x.pooling) for x in features)  # each draws its own ids
         names = [feature.name for feature in features]
         vars(self).update(
             specs=specs,
@@ -125,11 +126,9 @@ class Config:
         config_file.save(self, files.local_path("path", path))
 
 
-def checked_specs(specs: Any, features: Any) -> tuple[tuple[TableSpec, ...], tuple[FeatureSpec, ...]]:
+def checked_workload(specs: Any, features: Any) -> tuple[tuple[TableSpec, ...], tuple[FeatureSpec, ...]]:
     """As `Tables.create` checks them, but the tables of a workload need not fit in one `Tables`."""
-    specs = tuple(specs) if isinstance(specs, Iterable) and not isinstance(specs, str) else specs
-    valid = isinstance(specs, tuple) and all(isinstance(spec, TableSpec) for spec in specs)
-    features = Layout.build([TableSpec(x.name, 1, 1) for x in specs] if valid else specs, features).features
+    specs, features = checked_specs(specs, features)
     checks.count("len(features)", len(features), 1, checks.MAX_FEATURES)
     for spec in specs:
         checks.count(f"rows of {spec.name!r}", spec.rows, 1, checks.MAX_TABLE_ROWS)

@@ -12,7 +12,7 @@ from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.tables.specs import FeatureSpec, TableSpec
 from jaxembed.workloads import estimates
 from jaxembed.workloads.batches import Batch, HostBatch, to_host
-from jaxembed.workloads.config import Config, checked_specs, tables_read
+from jaxembed.workloads.config import Config, checked_workload, tables_read
 from jaxembed.workloads.estimates import Profile, Tally
 from jaxembed.workloads.popularity import Zipf
 
@@ -43,9 +43,9 @@ def fit(
         raise TypeError(
             f"`batches` must be a list of batches, but is a {type(batches).__name__}; pass [batch]."
         )
-    survey = Survey(*checked_specs(specs, features))
+    survey = Survey(*checked_workload(specs, features))
     for batch in batches:
-        survey.add(to_host(survey.keys, *(batch if isinstance(batch, Batch) else [batch])))
+        survey.add(to_host(survey.features, *(batch if isinstance(batch, Batch) else [batch])))
     if not survey.batches:
         raise ValueError("`batches` is empty; pass at least one. An iterator that was used before is spent.")
     return survey.config()
@@ -55,7 +55,7 @@ class Survey:
     """What a config needs to know of some batches, gathered without keeping them."""
 
     def __init__(self, specs: Sequence[TableSpec], features: Sequence[FeatureSpec]) -> None:
-        self._specs, self._features = specs, features
+        self._specs, self.features = specs, features
         self._seen = [_Feature(table.rows) for table in tables_read(specs, features)]
         self._sizes: list[np.ndarray] = []
         self._ranks: int | None = None
@@ -90,7 +90,7 @@ class Survey:
         spreads = [x.std(ddof=1) if varied else 0 for x, varied in zip(sizes, varies, strict=True)]
         return Config(
             self._specs,
-            self._features,
+            self.features,
             batch_size=np.round(totals.mean(1), 3).tolist() if self._ranks else totals.max(),
             bag_size=[_brief(feature.bag_size) for feature in self._seen],
             bag_spread=[_brief(feature.bag_spread) for feature in self._seen],
@@ -111,7 +111,7 @@ class Survey:
     def _laws(self) -> list[Zipf]:
         laws = [feature.law() for feature in self._seen]
         readers = collections.defaultdict(list)
-        for at, feature in enumerate(self._features):
+        for at, feature in enumerate(self.features):
             readers[feature.table].append(at)
         for group in (group for group in readers.values() if len(group) > 1):
             first = [self._seen[at].first for at in group]

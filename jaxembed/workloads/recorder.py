@@ -13,7 +13,7 @@ from jaxembed.packing import whole_number
 from jaxembed.tables.specs import FeatureSpec, TableSpec
 from jaxembed.workloads import batch_file, checks, files
 from jaxembed.workloads.batches import check_readable, to_host
-from jaxembed.workloads.config import Config, checked_specs
+from jaxembed.workloads.config import Config, checked_workload
 from jaxembed.workloads.fitting import Survey
 
 
@@ -59,7 +59,7 @@ class Recorder:
         keep_batches: bool = False,
         callback: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
-        self._specs = checked_specs(specs, features)
+        self._specs = checked_workload(specs, features)
         self._interval = whole_number("interval", interval, 1)
         self._window = min(whole_number("window", window, 1), self._interval)
         self._start = whole_number("start", start, 0)
@@ -116,7 +116,7 @@ class Recorder:
             if not place:
                 self.flush()  # a window whose last batch raised
             first, survey = self._open or (number, Survey(*self._specs))
-            batch = to_host(survey.keys, ids, weights, batch_sizes)
+            batch = to_host(survey.features, ids, weights, batch_sizes)
             survey.add(batch)
             self._open = first, survey
             if self._keeps:

@@ -97,8 +97,8 @@ def as_dense(name: str, data: Any) -> jax.Array:
             f"`{name}` must be an array, but got a {type(data).__name__}; see jagged_to_padded_dense."
         )
     array = packing.as_array(name, data)
-    if isinstance(array, np.ndarray) and array.ndim:
-        packing.check_no_wrap(array, 0, len(array), name)
+    if isinstance(array, np.ndarray):
+        packing.check_fits(name, array)
     check_not_split(name, array)
     return jnp.asarray(array)
 

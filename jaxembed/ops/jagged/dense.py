@@ -1,5 +1,6 @@
 """Between jagged and padded arrays, and arithmetic that mixes the two."""
 
+import collections
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -50,10 +51,10 @@ def jagged_to_padded_dense(
     if isinstance(x, KeyedJagged):
         by_key: Any = max_length if isinstance(max_length, Mapping) else dict.fromkeys(x.keys, max_length)
         options: Any = {"outer_offsets": outer_offsets, "implementation": implementation}
-        return {
-            key: jagged_to_padded_dense(rows_of_key(x, key), length, padding_value, **options)
+        return collections.OrderedDict(
+            (key, jagged_to_padded_dense(rows_of_key(x, key), length, padding_value, **options))
             for key, length in by_key.items()
-        }
+        )
     checks.check_jagged("x", x)
     levels = _levels(outer_offsets, x.offsets)
     lengths: Any = max_length if isinstance(max_length, list | tuple) else [max_length]

@@ -25,6 +25,12 @@ def packed(values: jax.Array, offsets: Any, *sources: Jagged, lost: Any = False)
     return Jagged.tree_unflatten(None, (values, offsets))
 
 
+def selected(values: jax.Array, offsets: Any, *sources: Jagged) -> Jagged:
+    """`packed` for values taken from `sources`. Ids of one key are still that key's."""
+    keys, x = {source.key for source in sources}, packed(values, offsets, *sources)
+    return Jagged.tree_unflatten(keys.pop() if len(keys) == 1 else None, (x.values, x.offsets))
+
+
 def keyed(keys: tuple[str, ...], x: Jagged) -> KeyedJagged:
     """A `KeyedJagged` that is not checked."""
     return KeyedJagged.tree_unflatten(keys, (x.values, x.offsets))

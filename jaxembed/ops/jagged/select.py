@@ -33,7 +33,7 @@ def jagged_index_select(
     """
     checks.check_jagged("x", x)
     chosen = choose_rows(x, checks.as_rows("indices", indices, checks.row_count(x)), capacity, implementation)
-    return layout.packed(chosen.copy(x.values, implementation), chosen.offsets, x)
+    return layout.selected(chosen.copy(x.values, implementation), chosen.offsets, x)
 
 
 def keyed_jagged_index_select_dim1(
@@ -103,7 +103,7 @@ def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capa
     start = xp.clip(xp.where(start < 0, start + lengths, start), 0, lengths)
     enough = min(x.capacity, limit * len(lengths))
     offsets, size = layout.lay_out(xp.minimum(lengths - start, limit), capacity, enough)
-    return layout.packed(layout.take(x.values, *sources(x.offsets[:-1] + start, offsets, size)), offsets, x)
+    return layout.selected(layout.take(x.values, *sources(x.offsets[:-1] + start, offsets, size)), offsets, x)
 
 
 def jagged_1d_to_truncated_values(x: Jagged, max_length: int, capacity: Capacity = None) -> Jagged:
@@ -143,7 +143,7 @@ def masked_select_jagged_1d(x: Jagged, mask: Any, capacity: Capacity = None) -> 
     before = xp.concatenate([xp.zeros(1, "int32"), xp.cumsum(mask, dtype="int32")])
     offsets, size = layout.lay_out(xp.diff(before[edges]), capacity, x.capacity)
     kept = jnp.zeros((size, *x.values.shape[1:]), x.values.dtype)
-    return layout.packed(kept.at[xp.where(mask, before[:-1], size)].set(x.values, mode="drop"), offsets, x)
+    return layout.selected(kept.at[xp.where(mask, before[:-1], size)].set(x.values, mode="drop"), offsets, x)
 
 
 def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = None) -> Jagged:
@@ -171,7 +171,7 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
     )
     size = packing.choose_capacity(enough, capacity, may_overflow=xp is jnp)
     values, offsets = _joined([part.values for part in parts], edges, axis, size)
-    return layout.packed(values, offsets, *parts)
+    return layout.selected(values, offsets, *parts)
 
 
 @jax.jit(static_argnums=(2, 3))
@@ -208,5 +208,5 @@ def dense_jagged_cat_jagged_out(dense: Any, x: Jagged, capacity: Capacity = None
     checks.check_jagged("x", x)
     dense = checks.as_dense("dense", dense)
     checks.check_shape("dense", dense, checks.row_count(x), *x.values.shape[1:])
-    first = Jagged.tree_unflatten(None, (dense, np.arange(len(dense) + 1, dtype=np.int32)))
+    first = Jagged.tree_unflatten(x.key, (dense, np.arange(len(dense) + 1, dtype=np.int32)))
     return jagged_concatenate([first, x], 1, capacity)

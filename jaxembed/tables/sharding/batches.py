@@ -44,7 +44,7 @@ def split(
                 raise ValueError(
                     f"`{name}` is a scalar, with no samples to split; pass it to the step apart."
                 )
-            packing.check_no_wrap(array, 0, len(array), name)
+            packing.check_fits(name, array)
             samples_each(name, len(array))
             return place(array)
         if x.offsets.ndim != 1:
@@ -67,7 +67,7 @@ def split(
                 check(shard, samples)
         lengths = np.diff(offsets).reshape(len(keys), devices, samples).swapaxes(0, 1).reshape(devices, -1)
         leaves = [
-            np.stack([packing.join(shard.values(), size) for shard in shards]).astype(values.dtype),
+            np.stack([packing.join(list(shard.values()), size, values.dtype) for shard in shards]),
             np.pad(lengths.cumsum(1, np.int32), ((0, 0), (1, 0))),
         ]
         return jax.tree.unflatten(jax.tree.structure(x), map(place, leaves))
@@ -82,7 +82,7 @@ def check_room(plan: "ShardingPlan", shard: Shard, samples: int) -> None:
     devices = plan.mesh.size
     loads: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.zeros(devices, int))
     for feature in plan._features:
-        if (ids := shard.get(feature.name)) is not None:
+        if (ids := shard.get(feature.key)) is not None:
             kind, owner, block = plan._homes[feature.table]
             if kind == "row" and devices > 1:
                 good = ids[(ids >= 0) & (ids < plan._heights[feature.table])]

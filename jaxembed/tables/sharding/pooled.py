@@ -17,7 +17,8 @@ from jaxembed.ops.jagged.gather import Selection
 from jaxembed.ops.jagged.layout import take
 from jaxembed.plan import Divisor, Plan, Slot
 from jaxembed.spread import Spread
-from jaxembed.tables.request import Inputs, Request, check_addressable
+from jaxembed.tables.matching import Inputs
+from jaxembed.tables.request import Request, check_addressable
 from jaxembed.tables.sharding import exchange
 from jaxembed.tables.sharding.layout import ShardedLayout
 

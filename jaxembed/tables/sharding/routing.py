@@ -16,8 +16,9 @@ from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops.varying import vary_like
 from jaxembed.plan import Plan
 from jaxembed.spread import add_axis, constrain, drop_axis, on_devices
+from jaxembed.tables.matching import Ids, Inputs
 from jaxembed.tables.parts import Part
-from jaxembed.tables.request import Ids, Inputs, Request, check_tables, flat_weights, request_for
+from jaxembed.tables.request import Request, check_tables, flat_weights, request_for
 from jaxembed.tables.sharding import pooled as pooling
 from jaxembed.tables.sharding import sequence
 from jaxembed.tables.sharding.layout import ShardedLayout
@@ -41,7 +42,7 @@ def home_request(
             "Pass one batch, as it was packed or as their plan's `split` gives it."
         )
     names = features if features is None or isinstance(features, str) else tuple(features)
-    if isinstance(ids, Jagged) and len(names or layout.features) > 1:
+    if isinstance(ids, Jagged) and ids.key is None and len(names or layout.features) > 1:
         raise TypeError(
             "`ids` is a Jagged that was split as if each bag were a sample, which suits one feature only. "
             "Split a KeyedJagged."

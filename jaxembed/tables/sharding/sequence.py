@@ -8,7 +8,8 @@ from jax import lax
 
 from jaxembed.ops.jagged.layout import take
 from jaxembed.plan import Divisor, Plan, Slot
-from jaxembed.tables.request import Inputs, Request, check_addressable
+from jaxembed.tables.matching import Inputs
+from jaxembed.tables.request import Request, check_addressable
 from jaxembed.tables.sharding import exchange
 from jaxembed.tables.sharding.layout import ShardedLayout
 

@@ -1,0 +1,105 @@
+"""A stable hash from raw ids to table rows."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxembed.data.column import Column, pack
+from jaxembed.jagged import Jagged, read_column
+from jaxembed.packing import is_traced, whole_number
+
+_BLOCK = 2**15  # ids hashed at a time, so that all passes over them stay in a core's cache
+_BLAKE2B = hashlib.blake2b(digest_size=8)
+
+
+def hash_ids(ids: Any, rows: int) -> Any:
+    """Maps integers of any width, strings or bytes to rows in `[0, rows)`, on the host.
+
+    The mapping is the same in every process and every release, so trained tables stay valid.
+    Integers that fit in 64 bits go through SplitMix64; text (as UTF-8), bytes and the decimal
+    digits of wider integers go through BLAKE2b first. The number 7 and the string "7" differ.
+    In an array or a list, -1 is hashed like any other integer; a `Packer` takes it for padding.
+
+    Args:
+      ids: one id, an array of ids, a `Jagged`, or any column that a `Packer` takes.
+      rows: the number of rows in the table.
+
+    Returns:
+      An int32 NumPy array shaped like `ids`, in which any null is masked. For a list of lists it is a list
+      of arrays, and for an Arrow or Polars list column it is a `Jagged`; these leave nulls out. A `Jagged`
+      keeps its rows, its capacity, and any -1 as padding.
+
+    >>> hash_ids(["tea", "coffee", 2**40], rows=1000)
+    array([732, 203, 641], dtype=int32)
+    """
+    rows = whole_number("rows", rows, 1)
+    if rows >= 2**31:
+        raise ValueError(f"`rows` must be below 2**31, the limit for any table, but got {rows}.")
+    if is_traced(*((ids.values, ids.offsets) if isinstance(ids, Jagged) else (ids,))):
+        raise TypeError("`ids` is a traced array, but hash_ids runs on the host; call it before `jit`.")
+    if isinstance(ids, Jagged):
+        raw = read_column("ids", ids).as_integers()
+        hashed = raw.with_values(np.where(raw.values == -1, -1, hash_column(raw, rows)))
+        return Jagged.tree_unflatten(ids.key, pack([hashed], ids.capacity))
+
+    if ids is None or np.isscalar(ids):
+        ids = np.array(ids, object)
+    shape: Any = -1
+    if hasattr(ids, "__array__") and getattr(ids, "ndim", 1) != 1:
+        ids, shape = np.asanyarray(ids).reshape(-1), np.shape(ids)
+    column = read_column("ids", ids).as_integers()
+    column = column.with_values(hash_column(column, rows))
+    if column.is_scalar:
+        if column.present is None:
+            return column.values.reshape(shape)
+        values = np.where(column.present, column.values, -1)
+        return np.ma.array(values, mask=~column.present, fill_value=-1).reshape(shape)
+    values, offsets = pack([column], None)
+    if hasattr(ids, "null_count"):
+        return Jagged.tree_unflatten(None, (values, offsets))
+    return [values[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+
+
+def hash_column(column: Column, rows: int) -> np.ndarray:
+    """The row of each entry of a column of integers or dictionary items. That of a null means nothing."""
+    if column.dictionary is None:
+        return _rows_of_words(column.values, rows)
+    if not column.dictionary:
+        return np.zeros(len(column.values), np.int32)
+    return _rows_of_words(_words(column.dictionary), rows)[column.values]
+
+
+def _words(items: Sequence[Any]) -> np.ndarray:
+    return np.frombuffer(b"".join(map(_word, items)), "<u8")
+
+
+def _word(item: Any) -> bytes:
+    """The 64 bits that stand for an item, lowest byte first."""
+    if isinstance(item, str):
+        item = item.encode("utf-8", "surrogatepass")
+    elif not isinstance(item, bytes):
+        if -(2**63) <= int(item) < 2**64:
+            return (int(item) % 2**64).to_bytes(8, "little")
+        item = str(item).encode()
+    hasher = _BLAKE2B.copy()
+    hasher.update(item)
+    return hasher.digest()
+
+
+def _rows_of_words(words: np.ndarray, rows: int) -> np.ndarray:
+    """SplitMix64 of each integer, modulo `rows`."""
+    result = np.empty(len(words), np.int32)
+    for start in range(0, len(words), _BLOCK):
+        x = words[start : start + _BLOCK].astype(np.uint64)
+        x += 0x9E3779B97F4A7C15
+        x ^= x >> 30
+        x *= 0xBF58476D1CE4E5B9
+        x ^= x >> 27
+        x *= 0x94D049BB133111EB
+        x ^= x >> 31
+        x -= x // rows * rows  # NumPy has vector code for division by a constant, and none for remainders
+        result[start : start + _BLOCK] = x
+    return result

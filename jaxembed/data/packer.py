@@ -1,0 +1,206 @@
+"""From the columns of a batch to the ids that a lookup takes, on the host."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxembed import packing
+from jaxembed.data import reading
+from jaxembed.data.column import Column, check_samples, join_offsets
+from jaxembed.data.hashing import hash_column
+from jaxembed.jagged import KeyedJagged, read_column
+from jaxembed.packing import Capacity
+from jaxembed.tables.cached import SlotsSpec
+from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge, checked_specs, names_of
+
+_MARGIN = 5  # standard deviations of a batch's number of ids that a new capacity leaves room for
+
+
+class Packer:
+    """Packs the columns of a batch into a `KeyedJagged`, and checks every id against its table.
+
+    It uses NumPy and Arrow alone, compiles nothing, and can be pickled and shared by threads. So it can run
+    in `prefetch`, or in the workers of a Grain or PyTorch loader.
+
+    Args:
+      specs: the tables, as for `Tables.create`.
+      features: as for `Tables.create`. Each one's `key` names the column that it reads.
+      hashed: the keys whose raw ids, which may be strings, are turned into rows as `hash_ids` does.
+      weights: a dict from keys to the names of the columns that hold a weight for each of their ids. With
+        it, a call returns `(ids, weights)`, in which the ids of other keys weigh 1.
+      capacity: the size of the buffer of ids. `jit` compiles once for each size, so "bucket" chooses one
+        with room to spare, and keeps it until a batch outgrows it. An int fixes it, and None fits exactly.
+
+    >>> pack = Packer([TableSpec("user", 1000, 8), TableSpec("items", 50, 8)], hashed=["user"])
+    >>> ids = pack({"user": ["tea", None], "items": [[3, 1], [4, -1]]})
+    >>> ids["user"].to_lists(), ids["items"].to_lists()
+    ([[732], []], [[3, 1], [4]])
+    """
+
+    def __init__(
+        self,
+        specs: Iterable[TableSpec],
+        features: Iterable[FeatureSpec] | None = None,
+        *,
+        hashed: Iterable[str] = (),
+        weights: Mapping[str, str] | None = None,
+        capacity: Capacity = "bucket",
+    ) -> None:
+        specs, features = checked_specs(specs, features)
+        tables = {x.name: x.whole if isinstance(x, SlotsSpec) else x for x in specs}
+        self._hashed = frozenset(names_of("hashed", hashed))
+        self._tables: dict[str, TableSpec] = {}  # for each key, the smallest table that reads it
+        for feature in features:
+            table = tables[feature.table]
+            other = self._tables.setdefault(feature.key, table)
+            if feature.key in self._hashed and other.rows != table.rows:
+                raise ValueError(
+                    f"The hashed key {feature.key!r} is read by table {other.name!r}, with {other.rows:,} "
+                    f"rows, and by {table.name!r}, with {table.rows:,}. Give them equally many rows, or a "
+                    "key each."
+                )
+            self._tables[feature.key] = min(other, table, key=lambda x: x.rows)
+        if weights is not None and not (
+            isinstance(weights, Mapping) and all(isinstance(x, str) for x in weights.values())
+        ):
+            raise TypeError(
+                f'`weights` must be a dict like {{"key": "column of its weights"}}, but got {weights!r:.80}.'
+            )
+        self._weights = None if weights is None else dict(weights)
+        for argument, keys in (("hashed", self._hashed), ("weights", self._weights or ())):
+            if unknown := sorted(set(keys) - set(self._tables)):
+                raise ValueError(
+                    f"`{argument}` names {abridge(unknown)}, but the keys are {abridge(self._tables)}."
+                )
+        packing.choose_capacity(0, capacity)
+        self._capacity = capacity
+        self._buckets: dict[int, int] = {}  # the capacity in use for each batch size
+
+    def __call__(self, columns: Any) -> Any:
+        """Packs one batch, and leaves it on the host.
+
+        A null, a masked entry, a NaN or -1 is no id. Any other id outside its table is an error.
+
+        Args:
+          columns: a dict of columns, an Arrow table or record batch, or a pandas or Polars frame. A column
+            has an id or a list of ids for each sample, and may be a `[batch, width]` array. Columns that
+            no feature reads are ignored.
+
+        Returns:
+          A `KeyedJagged` of int32 NumPy arrays. With `weights`, also one of float32, with the same rows.
+        """
+        found = self._read(columns)
+        samples = check_samples("columns", {name: column.samples for name, column in found.items()})
+        checked = {key: self._rows(key, found[key]) for key in self._tables}
+        ids = [column.compact() for column in checked.values()]
+        size = self._choose_capacity(samples, ids, list(checked.values()))
+        offsets = join_offsets(ids)
+
+        def packed(pieces: Sequence[np.ndarray], dtype: Any) -> KeyedJagged:
+            return KeyedJagged.tree_unflatten(
+                tuple(self._tables), (packing.join(pieces, size, dtype), offsets)
+            )
+
+        result = packed([column.values for column in ids], np.int32)
+        if self._weights is None:
+            return result
+        weights = [
+            _weights_of(checked[key], found[self._weights[key]])
+            if key in self._weights
+            else np.broadcast_to(np.float32(1), len(column.values))
+            for key, column in zip(checked, ids, strict=True)
+        ]
+        return result, packed(weights, np.float32)
+
+    def __repr__(self) -> str:
+        return f"Packer(keys={abridge(self._tables)}, capacity={self._capacity!r})"
+
+    def _read(self, columns: Any) -> dict[str, Column]:
+        counts = reading.column_names("columns", columns)
+        wanted = dict.fromkeys([*self._tables, *(self._weights or {}).values()])
+        if missing := [name for name in wanted if name not in counts]:
+            raise ValueError(
+                f"`columns` lacks {abridge(missing)}; it has {abridge(counts)}. Add them, or name each "
+                "feature's column with FeatureSpec(key=)."
+            )
+        if repeated := [name for name in wanted if counts[name] > 1]:
+            raise ValueError(f"`columns` has several columns named {repeated[0]!r}; keep one of them.")
+        return {name: read_column(f"columns[{name!r}]", columns[name]) for name in wanted}
+
+    def _rows(self, key: str, column: Column) -> Column:
+        """The column with rows of the key's table for values, and with -1 marked as missing."""
+        table, column = self._tables[key], column.as_integers()
+        values, items = column.values, column.dictionary
+        if key in self._hashed:
+            padding = -1 if items is None else items.index(-1) if -1 in items else None
+            if padding is not None and values.dtype.kind == "i" and (is_padding := values == padding).any():
+                column = column.without(is_padding)
+            return column.with_values(hash_column(column, table.rows))
+        if items is not None:
+            used = column.compact()
+            if not len(used.values):
+                return column.with_values(values)
+            is_row = np.array([not isinstance(x, str | bytes) and -1 <= x < table.rows for x in items])
+            at = is_row[used.values].argmin()
+            raise _outside(key, used, at, items[used.values[at]], table)
+        # Seen as unsigned, a negative id is larger than any row, so one pass finds both faults.
+        unsigned, limit = values.view(f"u{values.itemsize}"), min(table.rows, np.iinfo(values.dtype).max + 1)
+        if unsigned.max(initial=0) < limit:
+            return column
+        outside = unsigned >= limit
+        if (bad := outside & (values != -1)).any():
+            raise _outside(key, column, bad.argmax(), values[bad.argmax()].item(), table)
+        return column.without(outside)
+
+    def _choose_capacity(self, samples: int, ids: Sequence[Column], given: Sequence[Column]) -> int:
+        """`ids` are the `given` columns without their missing entries."""
+        needed = sum(len(column.values) for column in ids)
+        if self._capacity != "bucket":
+            return packing.choose_capacity(needed, self._capacity)
+        size = self._buckets.get(samples, -1)
+        # Giving up a capacity only when it is mostly empty keeps one huge batch from slowing all later ones.
+        if needed <= size <= 4 * packing.bucket(needed):
+            return size
+        totals = sum(np.diff(column.edges()) for column in ids)
+        spread = math.sqrt(samples * np.var(totals)) if samples else 0
+        size = packing.bucket(needed + math.ceil(_MARGIN * spread))
+        if all(column.offsets is None for column in given):  # no batch of such columns can have more
+            size = min(size, sum(len(column.values) for column in given))
+        size = self._buckets[samples] = packing.choose_capacity(needed, min(size, packing.MAX_VALUES))
+        return size
+
+
+def _outside(key: str, column: Column, entry: Any, item: Any, table: TableSpec) -> Exception:
+    kind = TypeError if isinstance(item, str | bytes) else ValueError
+    return kind(
+        f"`{column.name}` has the id {item!r:.80} in sample {column.sample_of(entry)}, but table "
+        f"{table.name!r} has rows 0 to {table.rows - 1}. To hash raw ids into it, pass hashed=[{key!r}]; "
+        "for no id, write a null or -1."
+    )
+
+
+def _weights_of(ids: Column, weights: Column) -> np.ndarray:
+    """The weights of the ids that are present."""
+    ours, theirs = np.diff(ids.edges()), np.diff(weights.edges())
+    if (differ := ours != theirs).any():
+        at = differ.argmax()
+        raise ValueError(
+            f"`{weights.name}` has {theirs[at]} weights in sample {at}, but `{ids.name}` has {ours[at]} ids "
+            "there; give each id a weight."
+        )
+    if weights.dictionary is not None or weights.values.ndim > 1 or weights.values.dtype.kind == "c":
+        raise TypeError(f"`{weights.name}` must hold a real number for each id of `{ids.name}`; convert it.")
+    with np.errstate(over="ignore"):
+        values = weights.values.astype(np.float32, copy=False)
+    bad = ~np.isfinite(values) if weights.present is None else ~(np.isfinite(values) & weights.present)
+    if (bad := bad if ids.present is None else bad & ids.present).any():
+        at = bad.argmax()
+        found = weights.values[at] if weights.present is None or weights.present[at] else "a null"
+        raise ValueError(
+            f"`{weights.name}` has {found} in sample {weights.sample_of(at)}; give each id a weight that is "
+            "finite in float32."
+        )
+    return dataclasses.replace(ids, values=values).compact().values

@@ -1,0 +1,103 @@
+"""Decides which features a lookup reads, and which key of the batch each takes its ids from."""
+
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxembed import packing
+from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.tables.specs import FeatureSpec, Layout, abridge
+
+type Ids = Jagged | KeyedJagged
+type Inputs = tuple[FeatureSpec | None, ...]  # in the order of the ids; None for a key that is not read
+
+
+def match(
+    layout: Layout, ids: Ids, names: Iterable[str] | None, pooled: bool
+) -> tuple[list[Inputs], tuple[FeatureSpec, ...]]:
+    """The features in the order of the input, and in the order of the output.
+
+    The first result has one entry, unless features share a key. Then entry `n` has each key's nth reader.
+    """
+    outputs = _by_default(layout, ids, pooled) if names is None else _by_name(layout, names)
+    if isinstance(ids, KeyedJagged):
+        keys = ids.keys
+    elif ids.key is None or len(outputs) == 1:
+        return [outputs], outputs
+    else:
+        keys = (ids.key,)
+    readers: dict[str, list[FeatureSpec]] = {key: [] for key in keys}
+    if missing := [feature for feature in outputs if feature.key not in readers]:
+        renamed = [feature.key for feature in missing if feature.key != feature.name]
+        wanted = f", which read {abridge(renamed)}" if renamed else ""
+        raise ValueError(
+            f"`ids` has no key for the features {abridge(f.name for f in missing)}{wanted}; its keys are "
+            f"{abridge(keys)}. Add them, or look up fewer features with `features=`."
+        )
+    for feature in outputs:
+        readers[feature.key].append(feature)
+    most = max(map(len, readers.values()))
+    return [tuple(x[n] if n < len(x) else None for x in readers.values()) for n in range(most)], outputs
+
+
+def only_reader(copies: list[Inputs], lookup: str) -> Inputs:
+    """For lookups whose result has one place for each key."""
+    if len(copies) > 1:
+        first, second = next((a, b) for a, b in zip(*copies[:2], strict=True) if a and b)
+        raise ValueError(
+            f"The features {first.name!r} and {second.name!r} both read the key {first.key!r}, but {lookup} "
+            "gives one result for a key. Call it for each, choosing with `features=`."
+        )
+    return copies[0]
+
+
+def _by_name(layout: Layout, names: Iterable[str]) -> tuple[FeatureSpec, ...]:
+    known = {feature.name: feature for feature in layout.features}
+    chosen = () if isinstance(names, str) else tuple(names)
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise ValueError(f"`features` must be a list of one or more distinct names, but got {names!r}.")
+    if unknown := [name for name in chosen if name not in known]:
+        raise ValueError(
+            f"`features` names {abridge(unknown)}, but the tables' features are {abridge(known)}. "
+            "Choose among those."
+        )
+    return tuple(known[name] for name in chosen)
+
+
+def _by_default(layout: Layout, ids: Ids, pooled: bool) -> tuple[FeatureSpec, ...]:
+    if isinstance(ids, KeyedJagged):
+        keys = None if pooled else ids.keys
+    else:
+        keys = None if ids.key is None or len(layout.features) == 1 else (ids.key,)
+    if keys is None:
+        return layout.features
+    read = dict.fromkeys(feature.key for feature in layout.features)
+    if unknown := [key for key in keys if key not in read]:
+        raise ValueError(
+            f"`ids` names {abridge(unknown)}, but the tables' features read the keys {abridge(read)}. "
+            "Choose among the features with `features=`."
+        )
+    places = {key: at for at, key in enumerate(keys)}
+    return tuple(sorted((f for f in layout.features if f.key in places), key=lambda f: places[f.key]))
+
+
+def repeat_keys(copies: Sequence[Inputs], offsets: jax.Array, capacity: int) -> tuple[Inputs, jax.Array]:
+    """The inputs and offsets for a buffer that holds the ids once for each of `copies`.
+
+    Whole buffers are laid end to end, which moves no id. What lies between the keys that are read in one
+    and in the next, padding included, becomes the bags of a key that no feature reads.
+    """
+    packing.choose_capacity(len(copies) * capacity, None)
+    batch = (len(offsets) - 1) // len(copies[0])
+    inputs: list[FeatureSpec | None] = []
+    pieces: list[jax.Array] = []
+    for number, readers in enumerate(copies):
+        read = [at for at, feature in enumerate(readers) if feature]
+        if pieces:
+            inputs.append(None)
+            pieces.append(jnp.repeat(pieces[-1][-1:], max(batch - 1, 0)))
+        inputs += readers[read[0] : read[-1] + 1]
+        own = offsets[read[0] * batch : (read[-1] + 1) * batch + 1]
+        pieces.append(jnp.clip(own, 0, capacity) + number * capacity)
+    return tuple(inputs), jnp.concatenate(pieces)[: len(inputs) * batch + 1]
