@@ -2,6 +2,7 @@
 
 Trains on MovieLens (GroupLens, https://grouplens.org/datasets/movielens/), which you download yourself.
 The last fifth of each user's ratings is held out. The tables are then quantized, and scored again.
+It needs the `data` extra.
 """
 
 import argparse
@@ -15,15 +16,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pyarrow as pa
 from flax import nnx
-from ratings import Ratings, RatingsError, read_ratings
+from ratings import RatingsError, numbered, read_ratings
 from tqdm import tqdm
 
 import jaxembed as je
 from jaxembed.workloads.clicks import auc
 
 DIM, BATCH, LONGEST_HISTORY = 32, 512, 50
+SPARE = 16  # rows of a table for each id that is hashed into it, so that 6% of the ids share a row
 FORMATS = ("float32", "int8", "int4")
+FEATURES = [
+    je.FeatureSpec("user", "users"),
+    je.FeatureSpec("item", "items"),
+    je.FeatureSpec("history", "items", "mean"),
+]
 NAMES = {False: "jaxembed", True: "nnx.Embed twin"}
 
 
@@ -35,29 +43,30 @@ class Batch(NamedTuple):
 class Examples:
     """One example per rating, ordered by user and then by time."""
 
-    def __init__(self, ratings: Ratings) -> None:
-        order = np.lexsort((ratings.times, ratings.users))
-        self.users, self.items, self.liked = (
-            ratings.users[order],
-            ratings.items[order],
-            ratings.stars[order] >= 4,
-        )
-        self.earlier = np.arange(len(order)) - np.searchsorted(
-            self.users, self.users
-        )  # ratings by the same user
-        is_test = self.earlier >= 0.8 * np.bincount(self.users)[self.users]
+    def __init__(self, ratings: pa.Table) -> None:
+        users = numbered(ratings["user"])
+        order = np.lexsort((ratings["timestamp"].to_numpy(), users))
+        self.ratings, users = ratings.take(order), users[order]
+        self.liked = self.ratings["rating"].to_numpy() >= 4
+        earlier = np.arange(len(users)) - np.searchsorted(users, users)  # ratings by the same user
+        is_test = earlier >= 0.8 * np.bincount(users + 1)[users + 1]
         self.train, self.test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
+        self.history_lengths = np.where(users < 0, 0, np.minimum(earlier, LONGEST_HISTORY))
+        self.specs = [
+            je.TableSpec(name, SPARE * max(numbers.max() + 1, 1), DIM)
+            for name, numbers in [("users", users), ("items", numbered(ratings["item"]))]
+        ]
+        self.pack = je.Packer(self.specs, FEATURES, hashed=["user", "item", "history"])
 
     def batches(self, chosen: np.ndarray) -> Iterator[Batch]:
-        for start in range(0, len(chosen), BATCH):
-            at = chosen[start : start + BATCH]
-            before = self.items[np.maximum(at[:, None] - 1 - np.arange(LONGEST_HISTORY), 0)]
-            history = je.Jagged.from_padded(
-                before, np.minimum(self.earlier[at], LONGEST_HISTORY), capacity=before.size
-            )
-            features = {"user": self.users[at], "item": self.items[at], "history": history}
-            ids = je.KeyedJagged.from_dict(features, capacity=len(at) * (LONGEST_HISTORY + 2))
-            yield Batch(ids, self.liked[at].astype(np.float32))
+        return je.prefetch(np.split(chosen, range(BATCH, len(chosen), BATCH)), self._prepare)
+
+    def _prepare(self, at: np.ndarray) -> Batch:
+        lengths, back = self.history_lengths[at], np.arange(LONGEST_HISTORY)
+        before = self.ratings["item"].take((at[:, None] - 1 - back)[back < lengths[:, None]])
+        history = pa.ListArray.from_arrays(np.pad(lengths.cumsum(), (1, 0)), before.combine_chunks())
+        columns = self.ratings.take(at).append_column("history", history)
+        return Batch(self.pack(columns), self.liked[at].astype(np.float32))
 
 
 class Model(nnx.Module):
@@ -82,28 +91,17 @@ class DenseTwin(nnx.Module):
         self.users, self.items = map(embed, tables.to_arrays().values())
 
     def __call__(self, ids: je.KeyedJagged) -> jax.Array:
-        user, item = (ids[key].values[: ids.batch_size] for key in ("user", "item"))
-        history = ids["history"]
-        sample = jnp.searchsorted(history.offsets[1:], jnp.arange(history.capacity), side="right")
-        sums = jax.ops.segment_sum(self.items(history.values), sample, ids.batch_size)
-        means = sums / jnp.maximum(history.lengths, 1)[:, None]
-        return jnp.concatenate([self.users(user), self.items(item), means], axis=1)
+        def mean(embed: nnx.Embed, bags: je.Jagged) -> jax.Array:
+            sample = jnp.searchsorted(bags.offsets[1:], jnp.arange(bags.capacity), side="right")
+            sums = jax.ops.segment_sum(embed(bags.values), sample, ids.batch_size)
+            return sums / jnp.maximum(bags.lengths, 1)[:, None]
+
+        means = mean(self.users, ids["user"]), mean(self.items, ids["item"]), mean(self.items, ids["history"])
+        return jnp.concatenate(means, axis=1)
 
 
 def build(examples: Examples, twin: bool) -> tuple[Model, nnx.Optimizer]:
-    tables = je.Tables.create(
-        [
-            je.TableSpec("users", examples.users.max() + 1, DIM),
-            je.TableSpec("items", examples.items.max() + 1, DIM),
-        ],
-        jax.random.key(0),
-        [
-            je.FeatureSpec("user", "users"),
-            je.FeatureSpec("item", "items"),
-            je.FeatureSpec("history", "items", "mean"),
-        ],
-        init=nnx.initializers.normal(0.05),
-    )
+    tables = je.Tables.create(examples.specs, jax.random.key(0), FEATURES, init=nnx.initializers.normal(0.05))
     sparse, dense = je.optim.rowwise_adagrad(0.02), optax.adam(2e-3)
     if twin:
         model = Model(DenseTwin(tables), nnx.Rngs(1))
@@ -122,15 +120,15 @@ def fit(examples: Examples, epochs: int, twin: bool) -> Model:
     def loss_of(model: Model, batch: Batch) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(model(batch.ids), batch.labels).mean()
 
-    @nnx.jit(donate_argnums=(0, 1))
-    def step(model: Model, optimizer: nnx.Optimizer, batch: Batch) -> None:
+    def train(model: Model, optimizer: nnx.Optimizer, batch: Batch) -> None:
         _, grads = value_and_grad(loss_of)(model, batch)
         optimizer.update(model, grads)
 
+    step = nnx.jit_partial(train, model, optimizer, donate_argnums=0, graph=False)
     rng = np.random.default_rng(0)
     order = np.concatenate([rng.permutation(examples.train) for _ in range(epochs)])
     for batch in tqdm(examples.batches(order), NAMES[twin], -(-len(order) // BATCH)):
-        step(model, optimizer, batch)
+        step(batch)
     return model
 
 
@@ -151,7 +149,9 @@ def serve(model: Model, examples: Examples, format: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "path", type=pathlib.Path, help="u.data, ratings.dat, ratings.csv, a .inter file, or its folder"
+        "path",
+        type=pathlib.Path,
+        help="u.data, ratings.dat, ratings.csv, a .inter or .parquet file, or its folder",
     )
     parser.add_argument("--epochs", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--twin", action="store_true", help="also train the same model built from nnx.Embed")
@@ -165,9 +165,9 @@ def main() -> None:
         parser.exit(2, f"{error}\n")
     if len(set(examples.liked[examples.test])) < 2:
         parser.exit(2, f"{args.path} has too few ratings: those held out must include likes and dislikes.\n")
-    print(f"Read {len(examples.users):,} ratings, of which {len(examples.test):,} are held out.")
+    print(f"Read {len(examples.ratings):,} ratings, of which {len(examples.test):,} are held out.")
 
-    result: dict[str, Any] = {"ratings": len(examples.users)}
+    result: dict[str, Any] = {"ratings": len(examples.ratings)}
     for twin in [False, True][: 1 + args.twin]:
         start = time.perf_counter()
         model = fit(examples, args.epochs, twin)

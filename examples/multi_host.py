@@ -8,6 +8,7 @@ Without those options it uses the devices of this host, and can resume what seve
 """
 
 import argparse
+import itertools
 import json
 from typing import Any
 
@@ -25,6 +26,7 @@ FEATURES = [
     je.FeatureSpec("item", "items"),
     je.FeatureSpec("history", "items", pooling="mean"),
 ]
+pack = je.Packer(TABLES, FEATURES)
 tx = je.optimizer(sparse=je.optim.rowwise_adagrad(0.5), dense=optax.adam(1e-2))
 
 
@@ -41,12 +43,11 @@ def step(carry: dict[str, Any], batch: clicks.Clicks) -> tuple[dict[str, Any], j
     return {"params": optax.apply_updates(carry["params"], updates), "state": state}, loss
 
 
-def own_samples(batch: clicks.Clicks) -> clicks.Clicks:
-    """This host's share. A real pipeline would read only that."""
+def own_samples(columns: dict[str, Any]) -> clicks.Clicks:
+    """This host's share, packed. A real pipeline would read only that."""
     size = BATCH // jax.process_count()
-    mine = range(jax.process_index() * size, (jax.process_index() + 1) * size)
-    ids = {key: rows.to_lists()[mine.start : mine.stop] for key, rows in batch.ids.to_dict().items()}
-    return clicks.Clicks(je.KeyedJagged.from_dict(ids), batch.dense[mine], batch.labels[mine])
+    mine = {name: column[jax.process_index() * size :][:size] for name, column in columns.items()}
+    return clicks.Clicks(pack(mine), mine["dense"], mine["label"])
 
 
 def main() -> None:
@@ -79,12 +80,10 @@ def main() -> None:
     done = je.checkpoint.latest_step(args.checkpoints) or 0
     carry = je.checkpoint.restore(args.checkpoints, jax.eval_shape(create)) if done else create()
     source, capacity = clicks.ClickSource(seed=0), BATCH // mesh.size * (clicks.LONGEST_HISTORY + 2)
-    losses = []
-    for number in range(args.steps):
-        batch = source.draw(BATCH)
-        if number >= done:
-            carry, loss = step(carry, plan.split(own_samples(batch), capacity))
-            losses.append(float(loss))
+    batches, losses = itertools.islice((source.draw(BATCH) for _ in range(args.steps)), done, None), []
+    for batch in je.prefetch(batches, lambda columns: plan.split(own_samples(columns), capacity)):
+        carry, loss = step(carry, batch)
+        losses.append(float(loss))
     if losses:
         je.checkpoint.save(args.checkpoints, args.steps, carry, keep=2)
     if jax.process_index() == 0:

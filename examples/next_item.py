@@ -2,7 +2,8 @@
 
 Without a path it trains on made-up histories, in which 60% of a user's items come from one genre of ten
 items. With one, it trains on MovieLens (GroupLens, https://grouplens.org/datasets/movielens/). Each user's
-last item is held out, and the score is how often it is among the ten best of all items.
+last item is held out, and the score is how often it is among the ten best of all items. It needs the
+`data` extra.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from ratings import RatingsError, read_ratings
+from ratings import RatingsError, numbered, read_ratings
 from tqdm import trange
 
 import jaxembed as je
@@ -32,9 +33,10 @@ def made_up_histories(rng: np.random.Generator) -> list[np.ndarray]:
 
 
 def movielens_histories(path: pathlib.Path) -> list[np.ndarray]:
-    ratings = read_ratings(path)
-    order = np.lexsort((ratings.times, ratings.users))
-    histories = np.split(ratings.items[order], np.cumsum(np.bincount(ratings.users))[:-1])
+    ratings = read_ratings(path).drop_null()  # a history is made of known items of a known user
+    users, items = numbered(ratings["user"]), numbered(ratings["item"])
+    order = np.lexsort((ratings["timestamp"].to_numpy(), users))
+    histories = np.split(items[order], np.cumsum(np.bincount(users))[:-1])
     return [history for history in histories if len(history) >= 3]
 
 

@@ -1,161 +1,83 @@
-"""Reads MovieLens ratings: `u.data`, `ratings.dat`, `ratings.csv`, or RecBole's `.inter`.
+"""Reads MovieLens ratings: `u.data`, `ratings.dat`, `ratings.csv`, RecBole's `.inter`, or Parquet."""
 
-Copies that went through a spreadsheet or an editor load too: other encodings and delimiters, a title
-above the header, reordered or extra columns, decimal commas, and ISO dates for timestamps.
-"""
-
-import array
-import codecs
-import csv
-import datetime
-import itertools
-import math
 import pathlib
-import re
-from collections.abc import Iterator
-from typing import NamedTuple
+import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow import csv
 
-_FILES = ("u.data", "ratings.dat", "ratings.csv", "*.inter")
-_COLUMNS = {
-    "user": ("user", "userid"),
-    "item": ("item", "itemid", "movie", "movieid"),
-    "rating": ("rating",),
-    "timestamp": ("timestamp", "time", "date"),
+_FILES = ("u.data", "ratings.dat", "ratings.csv", "*.inter", "*.parquet")
+_NAMES = {  # as GroupLens and RecBole spell them
+    "user": ("user", "userId", "user_id", "user_id:token"),
+    "item": ("item", "movieId", "item_id", "item_id:token"),
+    "rating": ("rating", "rating:float"),
+    "timestamp": ("timestamp", "timestamp:float"),
 }
-_DELIMITERS = ("::", "\t", ";", "|", ",", " ")
-_HEAD = 30  # lines searched for the header
-_FORMAT = "Each line needs a user, an item, a rating and a timestamp, in that order or under such a header."
+# By the file's suffix: the delimiter, the columns if there is no header, and the format in words.
+_TEXT = {
+    ".data": ("\t", list(_NAMES), "four fields separated by tabs, with no header"),
+    ".dat": (":", ["user", "", "item", "", "rating", "", "timestamp"], 'four fields separated by "::"'),
+    ".csv": (",", None, "fields separated by commas, under a header in the first line"),
+    ".inter": ("\t", None, "fields separated by tabs, under a header in the first line"),
+}
 
 
 class RatingsError(ValueError):
-    """The file cannot be read as ratings. The message says where and why."""
+    """The file cannot be read as ratings. The message says why."""
 
 
-class Ratings(NamedTuple):
-    users: np.ndarray  # numbered from 0, in order of first appearance
-    items: np.ndarray
-    stars: np.ndarray
-    times: np.ndarray  # seconds since 1970
+def read_ratings(path: pathlib.Path) -> pa.Table:
+    """The columns "user", "item", "rating" and "timestamp" of a file, or of the one in a folder.
 
-
-def read_ratings(path: pathlib.Path) -> Ratings:
-    """Reads a ratings file, or the one in a folder."""
+    Ids may be numbers, strings or null. Rows without a rating or a timestamp are left out, with a message.
+    """
     if path.is_dir():
-        found = next((file for name in _FILES for file in sorted(path.glob(name))), None)
-        if found is None:
-            raise RatingsError(f"{path} holds none of {', '.join(_FILES)}; pass the ratings file itself.")
-        path = found
-    users: dict[str, int] = {}
-    items: dict[str, int] = {}
-    ids, numbers = array.array("i"), array.array("d")
-    for line, (user, item, stars, time) in _records(path):
-        try:
-            ids.extend((users.setdefault(_id(user), len(users)), items.setdefault(_id(item), len(items))))
-            numbers.extend((_stars(stars), _seconds(time)))
-        except ValueError as error:
-            raise RatingsError(f"{path}, line {line}: {error}. Correct or remove that line.") from None
-    if not ids:
-        raise RatingsError(f"{path} holds no ratings. {_FORMAT}")
-    return Ratings(*np.array(ids, np.int32).reshape(-1, 2).T, *np.array(numbers).reshape(-1, 2).T)
-
-
-def _records(path: pathlib.Path) -> Iterator[tuple[int, list[str]]]:
-    """Each rating's line number and four fields."""
+        path = next((file for name in _FILES for file in sorted(path.glob(name))), path)
+    if (suffix := path.suffix.lower()) not in (*_TEXT, ".parquet"):
+        raise RatingsError(f"Cannot read {path}. Pass one of {', '.join(_FILES)}, or the folder that has it.")
     try:
-        with path.open(encoding=_encoding(path), errors="surrogateescape") as file:
-            head = list(itertools.islice(file, _HEAD))
-            delimiter, skipped, width, columns = _layout(path, head)
-            for line, cells in enumerate(
-                _split(itertools.chain(head[skipped:], file), delimiter), skipped + 1
-            ):
-                if not any(cells) or cells[0].startswith("# "):
-                    continue
-                if not cells[0].isdecimal() and _header(cells) == columns:  # files joined end to end
-                    continue
-                if any(cells[width:]):
-                    raise RatingsError(f"{path}, line {line}: too many fields in {cells}. {_FORMAT}")
-                if len(cells) <= max(columns):
-                    raise RatingsError(f"{path}, line {line}: too few fields in {cells}. {_FORMAT}")
-                yield line, [cells[at] for at in columns]
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise RatingsError(f"Cannot read {path}: {error}. Pass a MovieLens ratings file, as text.") from None
+        table = _named(pq.read_table(path) if suffix == ".parquet" else _read_text(path, *_TEXT[suffix][:2]))
+    except (OSError, ValueError, pa.ArrowException) as error:
+        expected = f" A {suffix} file must be UTF-8, and have {_TEXT[suffix][2]}." if suffix in _TEXT else ""
+        raise RatingsError(f"Cannot read {path}: {error}.{expected}") from None
+    whole = table.filter(pc.field("rating").is_valid() & pc.field("timestamp").is_valid())
+    if not len(whole):
+        raise RatingsError(f"{path} holds no ratings.")
+    if len(whole) < len(table):
+        print(f"Left out {len(table) - len(whole):,} rows with no rating or no timestamp.", file=sys.stderr)
+    return whole.combine_chunks()
 
 
-def _encoding(path: pathlib.Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start.startswith((b"PK\x03\x04", b"\x1f\x8b")):
-        raise RatingsError(f"{path} is an archive or a workbook; unpack it, or save it as CSV.")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-8-sig" if 0 not in start[:2] else "utf-16-le" if start[0] else "utf-16-be"
+def numbered(ids: pa.ChunkedArray) -> np.ndarray:
+    """Numbers the distinct ids from 0, in order of first appearance. A null gets -1."""
+    return pc.index_in(ids, pc.unique(ids).drop_null(), skip_nulls=True).fill_null(-1).to_numpy()
 
 
-def _split(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
-    lines = (line.lstrip("\ufeff").replace("\x1a", "") for line in lines)
-    if delimiter == "::":
-        lines, delimiter = (line.replace("::", "\t") for line in lines), "\t"
-    for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
-        yield [cell.strip() for cell in cells]
+def _read_text(path: pathlib.Path, delimiter: str, columns: list[str] | None) -> pa.Table:
+    types = dict.fromkeys(_NAMES["user"] + _NAMES["item"], pa.string())
+    return csv.read_csv(
+        path,
+        csv.ReadOptions(column_names=columns),
+        csv.ParseOptions(delimiter=delimiter),
+        csv.ConvertOptions(
+            column_types=types | dict.fromkeys(_NAMES["rating"], pa.float64()), strings_can_be_null=True
+        ),
+    )
 
 
-def _layout(path: pathlib.Path, head: list[str]) -> tuple[str, int, int, list[int]]:
-    """The delimiter, the number of lines before the data, the number of fields, and where the four are."""
-    readings = [
-        (at, d, next(_split(iter([line]), d), [])) for at, line in enumerate(head) for d in _DELIMITERS
-    ]
-    for at, delimiter, cells in readings:
-        if columns := _header(cells):
-            return delimiter, at + 1, len(cells), columns
-        filled = [position for position, cell in enumerate(cells) if cell]
-        if len(filled) == 4 and all(re.fullmatch(r"\d[\d.,]*", cells[position]) for position in filled[:3]):
-            # A title may come first, but what starts like a rating is one, and must be read or refused.
-            first = next((n for n, line in enumerate(head[:at]) if line[:1].isdecimal()), at)
-            return delimiter, first, len(cells), filled
-    raise RatingsError(f"{path} does not look like ratings: it starts with {''.join(head)[:60]!r}. {_FORMAT}")
-
-
-def _header(cells: list[str]) -> list[int] | None:
-    names = [
-        re.sub(r"[^a-z]", "", cell.lower().partition(":")[0]) for cell in cells
-    ]  # RecBole: "user_id:token"
-    found = [[names.index(name) for name in spellings if name in names] for spellings in _COLUMNS.values()]
-    return [positions[0] for positions in found] if all(found) else None
-
-
-def _id(text: str) -> str:
-    if text.isdecimal():
-        return text.lstrip("0") or "0"
-    if text.lower() in ("", "na", "n/a", "#n/a", "nan", "null", "none", "-"):
-        raise ValueError(f"an id is missing (it reads {text!r})")
-    return _id(whole[1]) if (whole := re.fullmatch(r"(\d+)[.,]0{1,2}", text)) else text
-
-
-def _stars(text: str) -> float:
-    stars = _number(text)
-    if not 0 <= stars <= 5:
-        raise ValueError(f"the rating is {text!r}, not a number from 0 to 5")
-    return stars
-
-
-def _seconds(text: str) -> float:
-    if re.fullmatch(r"\d{1,3}(\D\d{3}){2,}([.,]0{1,2})?", text):  # with thousands separators
-        text = re.sub(r"[.,]0{1,2}$|\D", "", text)
-    if math.isfinite(seconds := _number(text)):
-        return seconds
-    try:
-        moment = datetime.datetime.fromisoformat(text)
-    except ValueError:
-        raise ValueError(
-            f"the timestamp is {text!r}, neither seconds nor a date like 1998-04-22 23:10"
-        ) from None
-    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        return math.nan
+def _named(table: pa.Table) -> pa.Table:
+    """The four columns, checked and under their plain names."""
+    columns = {}
+    for name, spellings in _NAMES.items():
+        if len(found := [x for x in table.column_names if x in spellings]) != 1:
+            raise ValueError(f"it needs one column among {spellings}, but has {table.column_names!r:.200}")
+        columns[name] = table[found[0]]
+    stars = columns["rating"] = columns["rating"].cast(pa.float64())
+    if (at := pc.index(pc.and_(pc.greater_equal(stars, 0), pc.less_equal(stars, 5)), False).as_py()) >= 0:
+        raise ValueError(f"the rating in row {at + 1} of the data is {stars[at]}, not a number from 0 to 5")
+    if not pa.types.is_temporal(columns["timestamp"].type):
+        columns["timestamp"] = columns["timestamp"].cast(pa.float64(), safe=False)
+    return pa.table(columns)

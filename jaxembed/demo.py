@@ -52,7 +52,6 @@ def _loss(model: Dlrm, batch: clicks.Clicks) -> tuple[jax.Array, jax.Array]:
     return optax.sigmoid_binary_cross_entropy(logits, batch.labels).mean(), logits
 
 
-@nnx.jit(donate_argnums=(0, 1))
 def _step(model: Dlrm, optimizer: nnx.Optimizer, batch: clicks.Clicks) -> jax.Array:
     (loss, _), grads = je.nnx.value_and_grad(_loss, has_aux=True)(model, batch)
     optimizer.update(model, grads)
@@ -100,18 +99,21 @@ def train(
 
     model = create()
     optimizer = nnx.Optimizer(model, je.optimizer(sparse=_RULE, dense=optax.adam(1e-2)), wrt=nnx.Param)
+    step = nnx.jit_partial(_step, model, optimizer, donate_argnums=0, graph=False)
+    pack = je.Packer(_TABLES, _FEATURES)
 
-    def ready(batches: Iterable[clicks.Clicks]) -> Iterable[clicks.Clicks]:
+    def ready(raw: Iterable[dict[str, np.ndarray]]) -> Iterable[clicks.Clicks]:
+        batches = je.prefetch(raw, lambda x: clicks.Clicks(pack(x), x["dense"], x["label"]))
         return (cache.load((model, optimizer), x)[1] for x in cache.prefetch(batches)) if cache else batches
 
     with tqdm(ready(source.draw(_BATCH) for _ in range(steps)), total=steps, unit="step") as progress:
-        for step, batch in enumerate(progress):
-            loss = _step(model, optimizer, batch)
-            if step % 10 == 0:
+        for number, batch in enumerate(progress):
+            loss = step(batch)
+            if number % 10 == 0:
                 progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
     evaluate = nnx.jit(_loss)
     losses, logits = zip(*(evaluate(model, batch) for batch in ready(held_out)), strict=True)
-    auc = clicks.auc(np.concatenate([batch.labels for batch in held_out]), np.concatenate(logits))
+    auc = clicks.auc(np.concatenate([columns["label"] for columns in held_out]), np.concatenate(logits))
     if cache:
         cache.flush((model, optimizer))
     return {

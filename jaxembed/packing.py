@@ -259,14 +259,14 @@ def first_misfit(values: np.ndarray, dtype: np.dtype) -> tuple[int, ...] | None:
     return tuple(map(int, np.unravel_index(misfits.argmax(), values.shape))) if misfits.any() else None
 
 
-def refuse_misfit(name: str, value: Any, dtype: np.dtype) -> NoReturn:
+def refuse_misfit(subject: str, value: Any, dtype: np.dtype) -> NoReturn:
     if dtype.kind in "iu":
         raise ValueError(
-            f"`{name}` holds {value}, which does not fit in 32 bits. Map wide ids to table rows with "
+            f"{subject} is {value}, which does not fit in 32 bits. Map wide ids to table rows with "
             "jaxembed.hash_ids, and count times from a recent start."
         )
     raise ValueError(
-        f"`{name}` holds {value}, which {dtype} cannot hold. Pack ids apart from floats, and count times "
+        f"{subject} is {value}, which {dtype} cannot hold. Pack ids apart from floats, and count times "
         f"from a recent start; or if rounding does no harm, cast the values to {dtype} yourself."
     )
 
@@ -275,7 +275,7 @@ def check_fits(name: str, values: np.ndarray, start: int = 0, stop: int | None =
     """Refuses values in `values[start:stop]` that JAX's silent cast to 32 bits would destroy."""
     dtype, live = jax.dtypes.canonicalize_dtype(values.dtype), np.atleast_1d(values)[start:stop]
     if (at := first_misfit(live, dtype)) is not None:
-        refuse_misfit(f"{name}[{start + at[0]}]" if values.ndim else name, live[at], dtype)
+        refuse_misfit(f"`{name}[{start + at[0]}]`" if values.ndim else f"`{name}`", live[at], dtype)
 
 
 def narrow_ids(ids: Any) -> jax.Array:

@@ -4,6 +4,7 @@ import os
 import pathlib
 import subprocess
 import sys
+from collections import OrderedDict
 
 import jax
 import numpy as np
@@ -82,7 +83,17 @@ def densified(grads):
     )
 
 
+def by_name(tree):
+    """With plain dicts for ordered ones, so that their entries are compared by key."""
+
+    def plain(x):
+        return {key: by_name(value) for key, value in x.items()} if isinstance(x, OrderedDict) else x
+
+    return jax.tree.map(plain, tree, is_leaf=lambda x: isinstance(x, OrderedDict))
+
+
 def assert_close(actual, expected, tolerance=2e-5):
+    actual, expected = by_name((actual, expected))
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert np.shape(a) == np.shape(b)
@@ -91,7 +102,7 @@ def assert_close(actual, expected, tolerance=2e-5):
 
 
 def assert_same_bits(actual, expected):
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+    for a, b in zip(jax.tree.leaves(by_name(actual)), jax.tree.leaves(by_name(expected)), strict=True):
         assert (a.dtype, a.shape, np.asarray(a).tobytes()) == (b.dtype, b.shape, np.asarray(b).tobytes())
 
 

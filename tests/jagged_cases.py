@@ -265,7 +265,7 @@ def padding_of(values, offsets):
 
 def call(case, sizes, implementation, values, offsets):
     """Returns the result's values, and its offsets or None."""
-    inputs = [v if o is None else je.Jagged(v, o) for v, o in zip(values, offsets, strict=True)]
+    inputs = [v if o is None else je.Jagged(v, o, padded=True) for v, o in zip(values, offsets, strict=True)]
     result = case.ours(sizes, implementation, *inputs)
     return (result.values, result.offsets) if isinstance(result, je.Jagged) else (result, None)
 

@@ -65,6 +65,20 @@ def test_the_quantization_benchmark_checks_and_times_its_ops(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_whole_model_benchmark_checks_and_times_its_loops(tmp_path):
+    options = ["--tiny", "--contenders", "jaxembed", "--output", tmp_path / "results.json"]
+    assert "| tiny parquet | jaxembed, NNX |" in run_python("-m", "benchmarks.model", *options).stdout
+    found = json.loads((tmp_path / "results.json").read_text())["contenders"]["jaxembed"]["problems"]
+    for loops in found.values():
+        assert loops["NNX"]["loss"] == pytest.approx(loops["jax.jit"]["loss"], abs=1e-3)
+        assert loops["NNX"]["wall_ms"] > 0
+
+
+def test_the_packing_benchmark_checks_and_times_its_cases():
+    assert "| Hashed int64 arrays | 856 |" in run_python("-m", "benchmarks.packing", "--batch", 4).stdout
+
+
+@pytest.mark.slow
 def test_the_offload_benchmark_checks_and_times_its_steps(tmp_path):
     options = ["--tiny", "--contenders", "jaxembed", "--output", tmp_path / "results.json"]
     assert "| tiny zipf |" in run_python("-m", "benchmarks.offload", *options).stdout

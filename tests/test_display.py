@@ -87,9 +87,9 @@ def test_keyed_batches_show_each_key():
 def test_empty_and_vector_values(shape, dtype):
     values = np.ones(shape, dtype)
     for x in (
-        je.Jagged(values, [0]),
+        je.Jagged(values, [0], padded=True),
         je.Jagged(values, [0, len(values)]),
-        je.KeyedJagged(["a"], values, [0]),
+        je.KeyedJagged(["a"], values, [0], padded=True),
         je.KeyedJagged(["a"], values, [0, len(values)]),
         je.KeyedArray(["a"], np.ones((*shape, 2), dtype), [2]),
     ):
@@ -187,7 +187,7 @@ def test_the_size_of_a_view_is_bounded():
 def test_large_arrays_are_read_in_place_whatever_the_context(mesh, spec, monkeypatch):
     whole = np.arange(2**21, dtype=np.int32).reshape(-1, 8)
     values, offsets = jax.device_put(whole, jax.NamedSharding(mesh, spec)), np.array([0, 1, 200_000, 200_001])
-    x, pooled = je.Jagged(values, offsets), je.KeyedArray(["a", "b"], values, [7, 1])
+    x, pooled = je.Jagged(values, offsets, padded=True), je.KeyedArray(["a", "b"], values, [7, 1])
     as_array = np.asarray
 
     def small_only(array, *args, **kwargs):
@@ -207,7 +207,7 @@ def test_large_arrays_are_read_in_place_whatever_the_context(mesh, spec, monkeyp
 
 def test_64_bit_values_are_not_narrowed():
     with jax.enable_x64(True):
-        x = je.Jagged(np.full(2**18, 2**40), [0, 1])
+        x = je.Jagged(np.full(2**18, 2**40), [0, 1], padded=True)
     assert cells(x) == [["0", "1", str(2**40)]]
 
 

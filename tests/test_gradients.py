@@ -111,7 +111,7 @@ def test_a_non_finite_step_changes_nothing(implementation, fault):
         }
         # Only the first bag reaches a row: the second is empty, and the third has a bad id.
         ids, cotangent = (
-            je.Jagged([1, 7, 0], [0, 1, 1, 2]),
+            je.Jagged([1, 7, 0], [0, 1, 1, 2], padded=True),
             jnp.array([[value["cotangent"]], [np.nan], [np.nan]]),
         )
         gradient = je.SparseGrad.from_cotangent(

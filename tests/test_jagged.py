@@ -24,8 +24,8 @@ def test_lists_round_trip(rows, capacity):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: je.Jagged(np.array([3, 1, 4, 1, 5, 2**40]), [0, 2, 2, 5]),
-        lambda: je.Jagged([9, 3, 1, 4, 1, 5], np.array([1, 3, 3, 6], np.uint8)),
+        lambda: je.Jagged(np.array([3, 1, 4, 1, 5, 2**40]), [0, 2, 2, 5], padded=True),
+        lambda: je.Jagged([9, 3, 1, 4, 1, 5], np.array([1, 3, 3, 6], np.uint8), padded=True),
         lambda: je.Jagged.from_lengths([3, 1, 4, 1, 5], [2, 0, 3], capacity=8),
         lambda: je.Jagged.from_lists(iter([(3, 1), [], np.array([4, 1, 5], np.uint64)])),
         lambda: je.Jagged.from_lists([np.array([3, 1]), np.array([]), jnp.array([4, 1, 5])]),
@@ -107,7 +107,7 @@ def test_overflow_under_jit_is_detectable():
         (lambda: je.Jagged.from_lists([[2**70]]), "hash_ids"),
         (lambda: je.Jagged.from_lists([[2**63]]), "hash_ids"),
         (lambda: je.Jagged.from_lists([["tea"]]), "hash_ids"),
-        (lambda: je.Jagged.from_lists([[1, None]]), "got None.*none missing"),
+        (lambda: je.Jagged([1, None], [0, 2]), "got None.*none missing"),
         (lambda: jax.jit(je.Jagged.from_lists)([[1, 2], [3]]), "before jit"),
         (lambda: je.Jagged.from_padded([[1, 0]], [[True, False]]), r"mask.sum\(1\)"),
         (lambda: je.Jagged.from_lists([1, 2]), r"rows\[0\]` must be a list"),

@@ -112,7 +112,7 @@ def many_ops(implementation):
 @given(lengths=st.lists(st.integers(0, 16), min_size=4, max_size=4))
 def test_padding_round_trips_and_attention_is_its_parts(many_ops, lengths):
     values = np.random.default_rng(sum(lengths)).standard_normal((64, 3), "f")
-    x = je.Jagged.from_lengths(np.where(np.arange(64)[:, None] < sum(lengths), values, np.nan), lengths)
+    x = je.Jagged.from_lengths(np.where(np.arange(64)[:, None] < sum(lengths), values, np.nan), lengths, 64)
     round_trip, in_parts, fused = many_ops(x)
     assert round_trip.to_lists() == x.to_lists()
     assert_close(in_parts, fused)
@@ -139,7 +139,7 @@ def test_cut_rows_get_exactly_no_gradient(implementation):
 
 @pytest.mark.parametrize("dtype", ["int32", "uint8", "bool", "float16"])
 def test_any_dtype_is_padded(implementation, dtype):
-    x = je.Jagged(np.array([1, 0, 1, 1], dtype), [0, 2, 3])
+    x = je.Jagged(np.array([1, 0, 1, 1], dtype), [0, 2, 3], padded=True)
     dense = ops.jagged_to_padded_dense(x, 3, 1, implementation=implementation)
     assert (dense.dtype, dense.tolist()) == (dtype, [[1, 0, 1], [1, 1, 1]])
     assert ops.dense_to_jagged(dense, x.offsets, 4, implementation=implementation).values.tolist() == [
@@ -219,14 +219,15 @@ def test_under_jit_blocks_of_the_wrong_size_are_reported(implementation):
         return ops.jagged2_softmax(blocks, **how), ops.array_jagged_bmm_jagged_out(blocks, y, **how)
 
     weights, product = run(
-        je.Jagged(np.ones(9, "f"), [0, 1, 4, 8]), je.Jagged(np.ones((9, 1), "f"), [0, 1, 3, 5])
+        je.Jagged(np.ones(9, "f"), [0, 1, 4, 8], padded=True),
+        je.Jagged(np.ones((9, 1), "f"), [0, 1, 3, 5], padded=True),
     )
     assert weights.values.tolist() == [1] + [0] * 8
     assert all(x.offsets[-1] > x.capacity for x in (weights, product))
 
 
 def test_the_mask_matrix_has_a_gradient():
-    blocks = je.Jagged(np.array([1, 2, 3, 4, 5, np.nan], "f"), [0, 4, 5])
+    blocks = je.Jagged(np.array([1, 2, 3, 4, 5, np.nan], "f"), [0, 4, 5], padded=True)
     gradient = jax.grad(lambda m: ops.jagged_dense_elementwise_mul_jagged_out(blocks, m).values.sum())
     assert gradient(jnp.ones((3, 2))).tolist() == [[6, 2], [3, 4], [0, 0]]
 

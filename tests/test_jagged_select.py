@@ -18,7 +18,7 @@ def padded(rows):
     """With padding on both sides."""
     values = np.full(24, 99)
     values[2 : 2 + sum(map(len, rows))] = [x for row in rows for x in row]
-    return je.Jagged(values, 2 + np.cumsum([0, *map(len, rows)]))
+    return je.Jagged(values, 2 + np.cumsum([0, *map(len, rows)]), padded=True)
 
 
 def everything(x, y, numbers, capacity):
@@ -97,14 +97,14 @@ def test_under_jit_a_bad_index_gives_an_empty_row():
 
 def test_gradients_of_repeated_rows_add_in_float32(implementation):
     def total(values):
-        x = je.Jagged(values, [0, 1, 2])
+        x = je.Jagged(values, [0, 1, 2], padded=True)
         return ops.jagged_index_select(x, np.zeros(320, int), 330, implementation=implementation).values.sum()
 
     assert jax.jit(jax.grad(total))(jnp.array([1, 2, np.nan], jnp.bfloat16)).tolist() == [320, 0, 0]
 
 
 def test_padding_is_not_counted_among_the_weights():
-    weights = je.Jagged(np.array([np.nan, 1, 2, np.nan], "f"), [1, 3])
+    weights = je.Jagged(np.array([np.nan, 1, 2, np.nan], "f"), [1, 3], padded=True)
     assert ops.jagged_acc_weights_and_counts(weights, [0, 1, 1, 0], 2).tolist() == [[0, 0], [3, 2]]
 
 

@@ -18,7 +18,7 @@ OFFSETS = np.array([[0, 2, 5], [1, 1, 6]], np.int32)
 
 def chain(values, offsets, implementation):
     """A loss that passes through every kind of derivative rule."""
-    x, how = je.Jagged(values, offsets), {"implementation": implementation}
+    x, how = je.Jagged(values, offsets, padded=True), {"implementation": implementation}
     x = ops.jagged_attention(x, x, x, 4, causal=True, **how)
     x = ops.array_jagged_bmm_jagged_out(ops.jagged_jagged_bmm_jagged_out(x, x, 4, 26, **how), x, 4, **how)
     x = ops.jagged_dense_bmm(ops.jagged_softmax(x, **how), ops.jagged_jagged_bmm(x, x, **how), **how)
@@ -69,7 +69,7 @@ def test_matmuls_have_second_derivatives(implementation):
 def test_precision_is_read_when_the_op_is_called():
     def traced(default, **options):
         with jax.default_matmul_precision(default):
-            x = je.Jagged(VALUES[0], OFFSETS[0])
+            x = je.Jagged(VALUES[0], OFFSETS[0], padded=True)
             return jax.jit(lambda x: ops.jagged_jagged_bmm(x, x, implementation="xla", **options)).trace(x)
 
     assert "HIGHEST" in traced("float32").lower().as_text()
@@ -87,7 +87,9 @@ def pairwise(x, implementation="xla"):
 
 def test_xla_attention_costs_follow_the_lengths():
     capacity, rows = 16384, 256
-    batches = [je.Jagged.from_lengths(jnp.ones((capacity, 8)), [n] + [8] * (rows - 1)) for n in (8, 4096)]
+    batches = [
+        je.Jagged.from_lengths(jnp.ones((capacity, 8)), [n] + [8] * (rows - 1), capacity) for n in (8, 4096)
+    ]
     short, long = jax.device_put(batches, jax.devices("cpu")[0])  # other tests' kernels would delay a GPU
     compiled = jax.jit(pairwise).lower(short).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4096**2  # a quarter of the long row's scores

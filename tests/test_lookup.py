@@ -105,7 +105,7 @@ def test_sums_are_taken_in_float32(lookup):
 @pytest.mark.parametrize(("pooling", "expected"), [("sum", 6), ("mean", 3)])
 def test_a_trailing_id_is_padding(implementation, lookup, pooling, expected):
     tables = je.Tables.from_arrays({"t": np.array([[1.0], [5], [9]])}, [je.FeatureSpec("f", "t", pooling)])
-    ids = je.Jagged([0, 1, 2], [0, 2])
+    ids = je.Jagged([0, 1, 2], [0, 2], padded=True)
     assert lookup(tables, ids).item() == expected
     tx = je.fused(je.optim.adam(0.1, weight_decay=1.0), implementation=implementation)
     trained, _ = explicit_step(tx)(tables, tx.init(tables), ids, jnp.ones((1, 1)))
@@ -134,7 +134,7 @@ def test_divisors_with_weights_and_empty_bags(implementation, pooling, weights, 
 
 @pytest.mark.parametrize("ids", [([], [0]), ([], [0, 0, 0]), ([1, 2], [0, 0, 0]), ([1, 2], [0])])
 def test_nothing_to_look_up(implementation, ids):
-    tables, ids = je.Tables.from_arrays({"t": np.ones((3, 5))}), je.Jagged(*ids)
+    tables, ids = je.Tables.from_arrays({"t": np.ones((3, 5))}), je.Jagged(*ids, padded=True)
     zeros = np.zeros((len(ids.offsets) - 1, 5))
     results = output_and_gradients(implementation, tables, ids, jnp.ones(ids.capacity), zeros + 1)
     assert_close(results, (zeros, {"t": np.zeros((3, 5))}, np.zeros(ids.capacity)), 0)

@@ -65,10 +65,11 @@ def test_combining_matches_fbgemm(wrap, batch_size, suffix):
 
 def test_combining_closes_gaps_and_differentiates_weights():
     ids, offsets = [np.array([4, 99]), np.array([99, 5, 6])], [np.array([0, 1]), np.array([1, 3])]
-    assert ops.tbe_input_combine(ids, offsets)[2] is None
-    assert lists(ops.tbe_input_combine(ids, offsets, capacity=4)[:2]) == [[4, 5, 6, 0], [0, 1, 3]]
-    assert jax.jit(functools.partial(ops.tbe_input_combine, capacity=2))(ids, offsets)[1][-1] > 2
-    gradient = jax.grad(lambda w: ops.tbe_input_combine(ids, offsets, [None, w])[2] @ jnp.arange(5.0))
+    combine = functools.partial(ops.tbe_input_combine, padded=True)
+    assert combine(ids, offsets)[2] is None
+    assert lists(combine(ids, offsets, capacity=4)[:2]) == [[4, 5, 6, 0], [0, 1, 3]]
+    assert jax.jit(functools.partial(combine, capacity=2))(ids, offsets)[1][-1] > 2
+    gradient = jax.grad(lambda w: combine(ids, offsets, [None, w])[2] @ jnp.arange(5.0))
     assert gradient(jnp.array([np.nan, 1, 1])).tolist() == [0, 1, 2]
 
 

@@ -196,7 +196,7 @@ def test_rules_match_fbgemm_on_a_gpu(implementation, case):
     for ids, offsets, *rest in zip(
         *(RECORDED[x] for x in ("ids", "offsets", "weights", "cotangents")), strict=True
     ):
-        tables, state, output, for_weights = step(tables, state, je.Jagged(ids, offsets), *rest)
+        tables, state, output, for_weights = step(tables, state, je.Jagged(ids, offsets, padded=True), *rest)
     tolerance = 2**-8 if case == "bfloat16_state" else 2e-5
     assert_close(tables.to_arrays(), {t: RECORDED[f"{case}.final{t}"] for t in "012"}, tolerance)
     assert_close(output, RECORDED[f"{case}.output"], tolerance)

@@ -134,7 +134,7 @@ def test_sequences(split):
     plan, (bags, weights, _) = plan_for(bag_size=LENGTHS, headroom=4), cases.draw(2)
     ids, weights, _ = cases.packed(bags, weights, None)
     rng, size = np.random.default_rng(0), cases.CAPACITY - 1
-    ids, weights = (je.KeyedJagged(x.keys, x.values[:size], x.offsets) for x in (ids, weights))
+    ids, weights = (je.KeyedJagged(x.keys, x.values[:size], x.offsets, padded=True) for x in (ids, weights))
     batch = ids, weights, je.KeyedJagged(ids.keys, rng.standard_normal((size, 16), "f"), ids.offsets)
 
     @jax.jit

@@ -63,7 +63,7 @@ def test_training_matches_fbgemm(implementation, name):
 
     state = tx.init(tables)
     for t in range(ABOUT["steps"]):
-        ids = je.Jagged(recorded("ids", t), recorded("offsets", t))
+        ids = je.Jagged(recorded("ids", t), recorded("offsets", t), padded=True)
         tables, state, *results = step(tables, state, ids, recorded("weights", t), recorded("cotangent", t))
         assert_close(results, [recorded("output", t), recorded("weight_grad", t)])
     assert_close(tables.to_arrays(), {t: RECORDED[f"{name}.final{t}"] for t in names})

@@ -34,7 +34,9 @@ def reference(tables, ids, weights=None):
 
 
 def ours(implementation, tables, ids, weights=None):
-    return jnp.sin(je.lookup(tables, je.Jagged(ids, OFFSETS), weights, implementation=implementation)).sum()
+    return jnp.sin(
+        je.lookup(tables, je.Jagged(ids, OFFSETS, padded=True), weights, implementation=implementation)
+    ).sum()
 
 
 def mesh():

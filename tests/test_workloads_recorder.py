@@ -137,7 +137,7 @@ def test_the_benchmarks_workloads_are_recovered(name):
 
 def test_keys_are_matched_by_name_and_padding_and_bad_ids_are_left_out(tmp_path):
     values = [77, 5, 5, 5, -1, 1000, 6, 7, 8, 9, 9, 77]
-    ids = je.KeyedJagged(["b", "other", "a"], values, [1, 2, 6, 6, 8, 9, 11])
+    ids = je.KeyedJagged(["b", "other", "a"], values, [1, 2, 6, 6, 8, 9, 11], padded=True)
     reports = []
     recorder = Recorder(tmp_path, TWINS, window=1, keep_batches=True, callback=reports.append)
     config = recorder.record(ids, np.arange(12.0))
@@ -229,7 +229,7 @@ def test_a_full_disk_leaves_no_half_written_file_and_loses_no_report(tmp_path, m
 
 def test_misuse(tmp_path):
     recorder, plain = Recorder(tmp_path, TWINS, window=99), je.Jagged.from_lists([[1], [2], [3]])
-    slots = SlotIds.tree_unflatten((PAIR.keys, tuple(TWINS)), (PAIR.values, PAIR.offsets))
+    slots = SlotIds.tree_unflatten((PAIR.keys, (tuple(TWINS),)), (PAIR.values, PAIR.offsets, ()))
     recorder.record(PAIR)
     (tmp_path / "file").touch()
     for call, error, message in [

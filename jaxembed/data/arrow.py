@@ -1,6 +1,5 @@
 """Reads a column through Arrow, without a copy where it can. Needs the `data` extra."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,8 @@ from jaxembed import packing
 from jaxembed.data.column import Column
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_DTYPES = map(np.dtype, ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
+_NUMBERS = {pa.from_numpy_dtype(dtype).id: dtype for dtype in _DTYPES}
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
@@ -20,14 +21,24 @@ def read(name: str, data: Any) -> Column:
     array = _one_array(data)
     if not isinstance(array.type, _LISTS):
         return _entries(name, array)
-    if array.null_count or not isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        offsets = packing.offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
-    elif isinstance(array, pa.FixedSizeListArray):
-        offsets = None
-    else:
-        offsets = array.offsets.to_numpy() if len(array) else np.zeros(1, np.int32)
+    samples, offsets = len(array), None
+    if samples and isinstance(array, pa.ListArray | pa.LargeListArray) and not array.null_count:
+        offsets = _view(array.offsets)
         offsets = offsets - offsets[0] if offsets[0] else offsets
-    return _entries(name, _one_array(array.flatten())).in_rows(len(array), offsets)
+    elif array.null_count or not isinstance(array, pa.FixedSizeListArray):
+        offsets = packing.offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
+    return _entries(name, _one_array(array.flatten())).in_rows(samples, offsets)
+
+
+def _view(array: pa.Array) -> np.ndarray:
+    """An array's numbers, whatever lies under its nulls. Unlike `to_numpy`, this keeps hold of the GIL.
+
+    Each time a thread lets go of that, it queues for it again, which takes longer than reading a column.
+    """
+    dtype = _NUMBERS[array.type.id]
+    if not len(array):  # which may have no buffer
+        return np.zeros(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
 def _one_array(data: Any) -> pa.Array:
@@ -55,12 +66,14 @@ def _is_text(kind: pa.DataType) -> bool:
 def _entries(name: str, array: pa.Array) -> Column:
     """A column with a sample for each element."""
     kind, count = array.type, len(array)
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+    if kind.id in _NUMBERS:
         if not array.null_count:
-            return Column(name, array.to_numpy(zero_copy_only=False), count, is_scalar=True)
-        values = array.fill_null(pa.scalar(0).cast(kind)).to_numpy(zero_copy_only=False)
+            return Column(name, _view(array), count, is_scalar=True)
         present = array.is_valid().to_numpy(zero_copy_only=False)
-        return Column(name, values, count, present=present, is_scalar=True)
+        return Column(name, np.where(present, _view(array), 0), count, present=present, is_scalar=True)
+    if pa.types.is_boolean(kind):
+        column = _entries(name, array.cast(pa.uint8()))
+        return column.with_values(column.values.view(bool))
     if pa.types.is_null(kind):
         return Column(name, np.zeros(count, np.int32), count, present=np.zeros(count, bool), is_scalar=True)
     if _is_text(kind):
@@ -72,7 +85,7 @@ def _entries(name: str, array: pa.Array) -> Column:
         if not _is_text(words.type) or len(words) > count or words.null_count:
             return _entries(name, array.dictionary_decode())
         dictionary = words.to_numpy(zero_copy_only=False).tolist()
-        return dataclasses.replace(_entries(name, array.indices), dictionary=dictionary)
+        return _entries(name, array.indices)._replace(dictionary=dictionary)
     if isinstance(kind, pa.FixedSizeListType) and not array.null_count:  # rows of vectors
         inner = _entries(name, array.flatten())
         if inner.present is None and inner.dictionary is None:

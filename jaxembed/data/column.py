@@ -1,8 +1,8 @@
 """One column of a batch on the host, whatever container it came in, and how columns become one buffer."""
 
-import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,8 +10,7 @@ import numpy as np
 from jaxembed import packing
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Column:
+class Column(NamedTuple):
     """The values of all samples, one after another. The arrays may be views of the user's data.
 
     Attributes:
@@ -32,38 +31,35 @@ class Column:
     dictionary: Sequence[Any] | None = None
     is_scalar: bool = False
 
-    def in_rows(self, samples: int, offsets: np.ndarray | None = None) -> Self:
+    def in_rows(self, samples: int, offsets: np.ndarray | None = None) -> "Column":
         """The same entries as the lists of `samples` samples."""
-        return dataclasses.replace(self, samples=samples, offsets=offsets, is_scalar=False)
+        return Column(self.name, self.values, samples, offsets, self.present, self.dictionary)
 
-    def with_values(self, values: np.ndarray) -> Self:
-        return dataclasses.replace(self, values=values, dictionary=None)
+    def with_values(self, values: np.ndarray) -> "Column":
+        return self._replace(values=values, dictionary=None)
 
     def edges(self) -> np.ndarray:
         """The offsets, also where they are implied."""
-        if self.offsets is not None:
-            return self.offsets
-        width = len(self.values) // max(self.samples, 1)
-        return np.arange(self.samples + 1, dtype=np.int32) * width
+        return _even_offsets(self.samples, (len(self.values),)) if self.offsets is None else self.offsets
 
     def sample_of(self, entry: int | np.integer) -> int:
         return int(np.searchsorted(self.edges(), entry, side="right")) - 1
 
-    def without(self, missing: np.ndarray) -> Self:
+    def without(self, missing: np.ndarray) -> "Column":
         """The column in which these entries are missing too."""
         present = ~missing if self.present is None else self.present & ~missing
-        return dataclasses.replace(self, present=present)
+        return self._replace(present=present)
 
-    def compact(self) -> Self:
+    def compact(self) -> "Column":
         """The column with its missing entries left out."""
         if self.present is None:
             return self
         before = np.zeros(len(self.values) + 1, np.int32)
         np.cumsum(self.present, dtype=np.int32, out=before[1:])
         values = np.compress(self.present, self.values, axis=0)
-        return dataclasses.replace(self, values=values, offsets=before[self.edges()], present=None)
+        return self._replace(values=values, offsets=before[self.edges()], present=None)
 
-    def as_integers(self) -> Self:
+    def as_integers(self) -> "Column":
         """A column of ids that may have become floats, as pandas makes them to hold NaN for a null."""
         values = self.values
         if values.ndim > 1:
@@ -85,7 +81,7 @@ class Column:
             )
         return column.with_values(values.astype(np.int64))
 
-    def as_numbers(self) -> Self:
+    def as_numbers(self) -> "Column":
         """The entries that are present, which must be numbers."""
         column = self.compact()
         if column.dictionary is None:
@@ -108,12 +104,24 @@ def check_samples(argument: str, sizes: Mapping[str, int]) -> int:
 
 
 def join_offsets(columns: Sequence[Column]) -> np.ndarray:
-    """The int32 offsets of the columns' samples in turn."""
-    offsets, row, start = np.empty(sum(x.samples for x in columns) + 1, np.int32), 0, 0
-    for column in columns:
-        np.add(column.edges()[:-1], start, out=offsets[row : row + column.samples], casting="unsafe")
-        row, start = row + column.samples, start + len(column.values)
-    offsets[-1] = start
+    """The int32 offsets of the columns' samples in turn. All have equally many samples."""
+    if all(column.offsets is None for column in columns):
+        return _even_offsets(columns[0].samples, tuple(len(column.values) for column in columns)).copy()
+    # NumPy would let go of the GIL for each column, and queueing for it takes longer than the copy.
+    joined = b"".join(np.ascontiguousarray(column.edges()[:-1], np.int32).data for column in columns)
+    starts = packing.offsets_of([len(column.values) for column in columns]).astype(np.int32)
+    offsets = np.empty(len(joined) // 4 + 1, np.int32)
+    within = np.frombuffer(joined, np.int32).reshape(len(columns), columns[0].samples)
+    np.add(within, starts[:-1, None], out=offsets[:-1].reshape(within.shape))
+    offsets[-1] = starts[-1]
+    return offsets
+
+
+@functools.lru_cache(maxsize=64)
+def _even_offsets(samples: int, sizes: tuple[int, ...]) -> np.ndarray:
+    """The offsets of fixed-width columns with these numbers of entries. Every batch has the same ones."""
+    offsets = packing.offsets_of(np.repeat(np.array(sizes) // max(samples, 1), samples)).astype(np.int32)
+    offsets.flags.writeable = False
     return offsets
 
 
@@ -130,5 +138,6 @@ def pack(columns: Sequence[Column], capacity: packing.Capacity) -> tuple[np.ndar
     size = packing.choose_capacity(sum(len(column.values) for column in filled), capacity)
     for column in filled:
         if (at := packing.first_misfit(column.values, dtype)) is not None:
-            packing.refuse_misfit(f"{column.name}[{column.sample_of(at[0])}]", column.values[at], dtype)
+            subject = f"A value in `{column.name}[{column.sample_of(at[0])}]`"
+            packing.refuse_misfit(subject, column.values[at], dtype)
     return packing.join([column.values for column in filled], size, dtype), join_offsets(columns)

@@ -1,6 +1,5 @@
 """From the columns of a batch to the ids that a lookup takes, on the host."""
 
-import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -147,8 +146,9 @@ class Packer:
             at = is_row[used.values].argmin()
             raise _outside(key, used, at, items[used.values[at]], table)
         # Seen as unsigned, a negative id is larger than any row, so one pass finds both faults.
-        unsigned, limit = values.view(f"u{values.itemsize}"), min(table.rows, np.iinfo(values.dtype).max + 1)
-        if unsigned.max(initial=0) < limit:
+        unsigned, limit = values.view(f"u{values.itemsize}"), table.rows
+        limit = min(limit, 1 << (8 * values.itemsize - (values.dtype.kind == "i")))
+        if np.maximum.reduce(unsigned, initial=0) < limit:
             return column
         outside = unsigned >= limit
         if (bad := outside & (values != -1)).any():
@@ -203,4 +203,4 @@ def _weights_of(ids: Column, weights: Column) -> np.ndarray:
             f"`{weights.name}` has {found} in sample {weights.sample_of(at)}; give each id a weight that is "
             "finite in float32."
         )
-    return dataclasses.replace(ids, values=values).compact().values
+    return ids.with_values(values).compact().values

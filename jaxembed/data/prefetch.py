@@ -115,6 +115,6 @@ def _to_device(batch: Any) -> Any:
             name = f"batch{jax.tree_util.keystr(path)}"
             arrays[at] = packing.as_numbers(name, leaf)
             packing.check_fits(name, arrays[at])
-    for at, array in jax.block_until_ready(jax.device_put(arrays)).items():
+    for at, array in jax.device_put(arrays).items():
         leaves[at] = array
     return jax.tree.unflatten(structure, leaves)

@@ -1,7 +1,7 @@
 """Reads a column from a NumPy array, a Python list, or a pandas, Polars or Arrow column."""
 
 import collections
-import dataclasses
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -34,7 +34,9 @@ def column_names(argument: str, frame: Any) -> dict[str, int]:
 
 def read(name: str, data: Any) -> Column:
     """`data` has a value, a list of values or a null for each sample."""
-    if not isinstance(data, np.ndarray | list | tuple) and _is_columnar(data):
+    if isinstance(data, np.ndarray):
+        return _from_array(name, data)
+    if _is_columnar(data):
         if _has_arrow():
             from jaxembed.data import arrow
 
@@ -87,8 +89,9 @@ def _from_array(name: str, array: np.ndarray) -> Column:
     samples = len(array)
     entries = array.reshape(samples * array.shape[1], *array.shape[2:]) if array.ndim > 1 else array
     if array.dtype.kind in "OSUT":
-        read_list = _from_samples if array.ndim == 1 else _from_entries
-        column = read_list(name, entries.tolist())
+        items = entries.tolist()
+        items = [None] * len(items) if all(map(_is_null, items)) else items  # or NaN would pass for numbers
+        column = _from_samples(name, items) if array.ndim == 1 else _from_entries(name, items)
     else:
         column = _from_numbers(name, entries)
     return column.in_rows(samples) if array.ndim > 1 else column
@@ -175,7 +178,7 @@ def _from_entries(name: str, items: list[Any], kinds: set[type] | None = None) -
             column = _from_entries(name, list(itertools.compress(items, present)))
             values = np.zeros((len(items), *column.values.shape[1:]), column.values.dtype)
             values[present] = column.values
-            return dataclasses.replace(column, values=values, samples=len(items), present=present)
+            return column._replace(values=values, samples=len(items), present=present)
     if not has_text:
         if not all(issubclass(kind, _INTEGERS) for kind in kinds):
             try:
@@ -183,9 +186,11 @@ def _from_entries(name: str, items: list[Any], kinds: set[type] | None = None) -
             except jax.errors.TracerArrayConversionError:
                 _kinds(name, jax.tree.leaves(items))
                 raise
-        # NumPy holds integers that no one dtype fits as floats or objects.
+        # NumPy makes floats or objects of signed with unsigned 64-bit integers, and of wider ones.
         if (integers := np.array(items)).dtype.kind in "iub" or not items:
             return _from_numbers(name, integers)
+        with contextlib.suppress(OverflowError):
+            return _from_numbers(name, np.array(list(map(int, items)), np.int64))
     if odd := [kind for kind in kinds if not issubclass(kind, (*_INTEGERS, *_TEXT))]:
         item = next(x for x in items if type(x) in odd)
         raise TypeError(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.jagged import KeyedJagged
 
 USERS, ITEMS, TOPICS, DENSE_FEATURES = 10_000, 2_000, 8, 4
 LONGEST_HISTORY = 12
@@ -29,23 +29,19 @@ class ClickSource:
         self._appeal = rng.normal(0, 1.3, ITEMS)
         self._dense_effect = rng.normal(0, 0.2, DENSE_FEATURES)
 
-    def draw(self, size: int) -> Clicks:
-        """A fresh batch. Batches of one size have one capacity."""
+    def draw(self, size: int) -> dict[str, np.ndarray]:
+        """The columns of a fresh batch. Histories are padded with -1."""
         rng = self._rng
         users = self._popular(USERS, size)
         liked = self._liked_topic[users]
         items = self._items(liked, 0.4)
         lengths = rng.integers(LONGEST_HISTORY + 1, size=size)
-        history = Jagged.from_lengths(
-            self._items(np.repeat(liked, lengths), 0.8), lengths, size * LONGEST_HISTORY
-        )
+        history = np.full((size, LONGEST_HISTORY), -1)
+        history[np.arange(LONGEST_HISTORY) < lengths[:, None]] = self._items(np.repeat(liked, lengths), 0.8)
         dense = rng.standard_normal((size, DENSE_FEATURES), np.float32)
         logits = 2.5 * (items % TOPICS == liked) + self._appeal[items] + self._eagerness[users] - 1.5
         labels = rng.logistic(size=size) < logits + dense @ self._dense_effect
-        features = {"user": users, "item": items, "history": history}
-        return Clicks(
-            KeyedJagged.from_dict(features, size * (LONGEST_HISTORY + 2)), dense, labels.astype(np.float32)
-        )
+        return {"user": users, "item": items, "history": history, "dense": dense, "label": labels.astype("f")}
 
     def _popular(self, count: int, size: int) -> np.ndarray:
         return (count * self._rng.random(size) ** 2).astype(np.int32)

@@ -128,7 +128,9 @@ def padded_inputs(problem: Problem) -> list[_Inputs]:
     return [
         _Inputs(
             je.Jagged(
-                np.pad(ids, (0, capacity - len(ids))), np.pad(offsets, (0, bags - len(offsets)), "edge")
+                np.pad(ids, (0, capacity - len(ids))),
+                np.pad(offsets, (0, bags - len(offsets)), "edge"),
+                padded=True,
             ),
             None if weights is None else jnp.asarray(np.pad(weights, (0, capacity - len(ids)))),
             jnp.asarray(sizes) if problem.workload.ranks else None,

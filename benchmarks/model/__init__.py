@@ -1,0 +1,1 @@
+"""A whole model, timed from data on the host."""

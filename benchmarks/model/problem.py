@@ -1,0 +1,148 @@
+"""The model's first weights and its data, and the NumPy reference that each loop is checked against."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import jaxembed as je
+from jaxembed.bench.tbe.problem import Problem
+from jaxembed.bench.tbe.with_jax import table_specs
+from jaxembed.bench.timing import Call, measure
+
+DENSE_FEATURES, DENSE_LR, ACCUMULATOR = 13, 0.005, 0.1
+STEPS = 200  # in a timed round
+CHECKED_STEPS = 12
+_CHECKED_SAMPLES = 64
+
+type Read = Callable[[int], tuple[Any, ...]]  # gives a batch's columns of ids, dense features and labels
+type Layer = tuple[np.ndarray, np.ndarray | None]  # an [inputs, outputs] kernel, and a bias
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(Problem):
+    """DLRM-DCNv2 on a workload. Ragged batches are read from Parquet, and the others from NumPy arrays."""
+
+    shrink: int = 1  # divides the widths of the hidden layers and the number of steps
+
+    @property
+    def keys(self) -> list[str]:
+        return [spec.name for spec in self.specs]
+
+    @property
+    def specs(self) -> list[je.TableSpec]:
+        return table_specs(self.workload)
+
+    @property
+    def threads(self) -> int:
+        """Decoding Parquet takes all the cores there are. Arrays get `prefetch`'s default."""
+        return max((os.cpu_count() or 1) - 2, 4) if self.workload.ragged else 4
+
+    def values(self, rows: Any, columns: Any) -> Any:
+        return super().values(rows, columns) / 8
+
+    def least_bytes(self) -> dict[str, int]:
+        return {}
+
+    @functools.cached_property
+    def layers(self) -> dict[str, list[Layer]]:
+        rng, dim = np.random.default_rng(0), self.workload.dims[0]
+        width, (rank, small, wide) = dim * (len(self.keys) + 1), (x // self.shrink for x in (512, 256, 1024))
+
+        def layer(shape: tuple[int, int], bias: bool = True) -> Layer:
+            kernel = rng.standard_normal(shape, np.float32) * np.float32((2 / sum(shape)) ** 0.5)
+            return kernel, np.zeros(shape[1], np.float32) if bias else None
+
+        return {
+            "bottom": list(map(layer, itertools.pairwise([DENSE_FEATURES, rank, small, dim]))),
+            "down": [layer((width, rank), bias=False) for _ in range(3)],
+            "up": [layer((rank, width)) for _ in range(3)],
+            "top": list(map(layer, itertools.pairwise([width, wide, wide, rank, small, 1]))),
+        }
+
+    @functools.cached_property
+    def columns(self) -> list[dict[str, Any]]:
+        """For each batch, int64 ids by key, the dense features and the labels."""
+        rng, size, found = np.random.default_rng(1), self.workload.batch, []
+        for batch in self.batches:
+            columns: dict[str, Any] = {}
+            for at, key in enumerate(self.keys):
+                offsets = batch.offsets[at * size : (at + 1) * size + 1]
+                ids = batch.ids[offsets[0] : offsets[-1]].astype(np.int64)
+                is_ragged = self.workload.ragged
+                columns[key] = (
+                    pa.ListArray.from_arrays(offsets - offsets[0], ids)
+                    if is_ragged
+                    else ids.reshape(size, -1)
+                )
+            dense = rng.random((size, DENSE_FEATURES), np.float32)
+            found.append(
+                columns | {"dense": dense, "label": (rng.random(size) < dense[:, 0] / 2).astype("f")}
+            )
+        return found
+
+    @contextlib.contextmanager
+    def reader(self) -> Iterator[Read]:
+        """Rotates through the batches. The Parquet file has a row group for each, and default settings."""
+        if not self.workload.ragged:
+            batches = [(x, x["dense"], x["label"]) for x in self.columns]
+            yield lambda number: batches[number % len(batches)]
+            return
+        tables = [
+            pa.table(x | {"dense": pa.FixedSizeListArray.from_arrays(x["dense"].ravel(), DENSE_FEATURES)})
+            for x in self.columns
+        ]
+        with tempfile.TemporaryDirectory() as folder:
+            pq.write_table(pa.concat_tables(tables), path := f"{folder}/data.parquet", self.workload.batch)
+            metadata = pq.read_metadata(path)
+
+            def read(number: int) -> tuple[Any, ...]:
+                with pq.ParquetFile(path, metadata=metadata) as file:
+                    table = file.read_row_group(number % len(tables), use_threads=False)
+                dense = table["dense"].chunk(0).flatten().to_numpy().reshape(-1, DENSE_FEATURES)
+                return table, dense, table["label"].to_numpy()
+
+            yield read
+
+    @functools.cached_property
+    def _first_logits(self) -> np.ndarray:
+        """Of the first samples of the first batch, in float32."""
+        batch, size, layers = self.batches[0], self.workload.batch, self.layers
+        x, columns = self.columns[0]["dense"][: min(_CHECKED_SAMPLES, size)], np.arange(self.workload.dims[0])
+        for kernel, _ in layers["bottom"]:
+            x = np.maximum(x @ kernel, 0)
+        pooled = [
+            [
+                self.values(batch.ids[start:stop, None] + self.first_row(table), columns).sum(0)
+                for start, stop in itertools.pairwise(batch.offsets[table * size :][: len(x) + 1])
+            ]
+            for table in range(len(self.keys))
+        ]
+        x = first = np.concatenate([x, *pooled], 1, dtype=np.float32)
+        for (down, _), (up, _) in zip(layers["down"], layers["up"], strict=True):
+            x = first * (x @ down @ up) + x
+        for kernel, _ in layers["top"][:-1]:
+            x = np.maximum(x @ kernel, 0)
+        return (x @ layers["top"][-1][0])[:, 0]
+
+    def check_and_time(self, step: Call, wait: Callable[[Any], Any], to_numpy: Callable[[Any], Any]) -> Any:
+        """`step` trains a fresh model on the next batch, and returns its logits."""
+        expected, losses = self._first_logits, []
+        for number in range(CHECKED_STEPS):
+            logits = to_numpy(step(number))
+            error = np.linalg.norm(logits[: len(expected)] - expected) / np.linalg.norm(expected)
+            if number == 0 and not error < 0.03:  # bfloat16 gives about 0.01
+                raise AssertionError(f"wrong logits: they are {error:.1%} from NumPy's")
+            labels = self.columns[number % len(self.columns)]["label"]
+            losses.append(float(np.mean(np.logaddexp(0, logits) - labels * logits)))
+        if not losses[-len(self.columns)] < losses[0]:
+            raise AssertionError(f"the loss does not fall: {losses}")
+        return measure(step, wait, lambda _: [], STEPS // self.shrink) | {"loss": losses[-1]}

@@ -1,0 +1,166 @@
+"""The model in PyTorch with FBGEMM, compiled, in CUDA graphs, and fed from pinned memory by threads."""
+
+import collections
+import concurrent.futures
+import contextlib
+import gc
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
+from fbgemm_gpu.split_embedding_configs import SparseType
+from torch import nn
+
+import jaxembed as je
+from benchmarks.model.problem import ACCUMULATOR, DENSE_LR, Job, Layer, Read
+from benchmarks.with_fbgemm import filled_module, measure_torch
+from jaxembed.bench.timing import CALLS
+
+type Batch = list[torch.Tensor]  # ids, offsets, dense features and labels
+type Step = Callable[[Batch], torch.Tensor]
+
+
+class Dense(nn.Module):
+    def __init__(self, job: Job) -> None:
+        def linear(layer: Layer) -> nn.Linear:
+            kernel, bias = layer
+            made = nn.Linear(*kernel.shape, bias=bias is not None, device="cuda")
+            made.weight.data.copy_(torch.from_numpy(kernel.T))
+            if bias is not None:
+                made.bias.data.copy_(torch.from_numpy(bias))
+            return made
+
+        super().__init__()
+        self.bottom, self.down, self.up, self.top = (
+            nn.ModuleList(map(linear, x)) for x in job.layers.values()
+        )
+
+    def forward(
+        self, pooled: torch.Tensor, x: torch.Tensor, labels: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        with torch.autocast("cuda", torch.bfloat16):
+            for layer in self.bottom:
+                x = layer(x).relu()
+            x = first = torch.cat([x, pooled], 1)
+            for down, up in zip(self.down, self.up, strict=True):
+                x = first * up(down(x)) + x
+            for at in range(len(self.top) - 1):
+                x = self.top[at](x).relu()
+            logits = self.top[-1](x)[:, 0].float()
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels), logits.detach()
+
+
+def _modules(job: Job) -> tuple[Any, Dense]:
+    return filled_module(job, training.EmbeddingLocation.DEVICE, output_dtype=SparseType.BF16), Dense(job)
+
+
+def _compiled_step(job: Job, _: Batch) -> Step:
+    """What `torch.compile` gives: CUDA graphs of the dense layers, with FBGEMM and the optimizer outside."""
+    tables, dense = _modules(job)
+    optimizer = torch.optim.Adagrad(dense.parameters(), DENSE_LR, initial_accumulator_value=ACCUMULATOR)
+    compiled = torch.compile(dense, mode="reduce-overhead")
+
+    def step(batch: Batch) -> torch.Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        optimizer.zero_grad()
+        loss, logits = compiled(tables(*batch[:2]), *batch[2:])
+        loss.backward()
+        optimizer.step()
+        return logits
+
+    return step
+
+
+@torch.compile
+def _adagrad(weights: list[torch.Tensor], grads: list[torch.Tensor], sums: list[torch.Tensor]) -> None:
+    for weight, grad, total in zip(weights, grads, sums, strict=True):
+        total.addcmul_(grad, grad)
+        weight.sub_(DENSE_LR * grad * total.rsqrt())
+
+
+def _captured_step(job: Job, example: Batch) -> Step:
+    """One CUDA graph of the whole step, FBGEMM and a compiled optimizer included. It needs fixed shapes."""
+    tables, dense = _modules(job)
+    compiled, inputs = torch.compile(dense), [x.clone() for x in example]
+    weights = [x.data for x in dense.parameters()]
+    sums = [torch.full_like(x, ACCUMULATOR) for x in weights]
+
+    def whole() -> torch.Tensor:
+        dense.zero_grad()
+        loss, logits = compiled(tables(*inputs[:2]), *inputs[2:])
+        loss.backward()
+        _adagrad(weights, [x.grad for x in dense.parameters()], sums)
+        return logits
+
+    state = [*weights, *sums, tables.weights_dev.data, tables.momentum1_dev.data]
+    before, graph, stream = [x.clone() for x in state], torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # capturing needs a few real steps first, which are then undone
+        for _ in range(3):
+            whole()
+    with torch.cuda.graph(graph, stream=stream):
+        logits = whole()
+    for array, first in zip(state, before, strict=True):
+        array.copy_(first)
+
+    def step(batch: Batch, _keep: Any = (whole, stream)) -> torch.Tensor:
+        torch._foreach_copy_(inputs, batch)
+        graph.replay()
+        return logits
+
+    return step
+
+
+def run(job: Job) -> dict[str, Any]:
+    loops = {"compiled": _compiled_step} | ({} if job.workload.ragged else {"one graph": _captured_step})
+    with job.reader() as read:
+        return {name: time_loop(job, read, make_step) for name, make_step in loops.items()}
+
+
+def time_loop(job: Job, read: Read, make_step: Callable[[Job, Batch], Step]) -> dict[str, Any]:
+    gc.collect()  # the tables of the loop before
+    copying, keys, pack = torch.cuda.Stream(), job.keys, je.Packer(job.specs, capacity=None)
+    fixed = None if job.workload.ragged else torch.from_numpy(job.batches[0].offsets).cuda()
+
+    def upload(pieces: list[np.ndarray], dtype: torch.dtype) -> torch.Tensor:
+        pinned = torch.empty((sum(map(len, pieces)), *pieces[0].shape[1:]), dtype=dtype, pin_memory=True)
+        np.concatenate(pieces, out=pinned.numpy(), casting="unsafe")
+        return pinned.to("cuda", non_blocking=True)
+
+    def prepare(number: int) -> Batch:
+        """FBGEMM checks ids on the device, so arrays are only cast. Arrow's lists go through `Packer`."""
+        columns, *others = read(number)
+        with torch.cuda.stream(copying):
+            if fixed is None:
+                ids = pack(columns)
+                batch = [upload([x], torch.int32) for x in (ids.values, ids.offsets)]
+            else:
+                batch = [upload([columns[key].ravel() for key in keys], torch.int32), fixed]
+            batch += [upload([x], torch.float32) for x in others]
+        copying.synchronize()
+        for array in batch:
+            array.record_stream(torch.cuda.default_stream())
+        return batch
+
+    resident = [prepare(number) for number in range(len(job.columns))]
+    step = make_step(job, resident[0])
+    with contextlib.closing(_ahead(prepare, job.threads)) as batches:
+        timing = job.check_and_time(
+            lambda _: step(next(batches)), lambda _: torch.cuda.synchronize(), lambda x: x.cpu().numpy()
+        )
+    on_device = measure_torch(lambda number: step(resident[number % len(resident)]), CALLS)
+    return timing | {name: on_device[name] for name in ("device_ms", "kernels")}
+
+
+def _ahead(prepare: Callable[[int], Batch], threads: int) -> Iterator[Batch]:
+    yield prepare(0)  # the first steps record CUDA graphs, during which no other thread may allocate
+    yield prepare(1)
+    yield prepare(2)
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        pending = collections.deque(pool.submit(prepare, 3 + number) for number in range(threads))
+        for number in itertools.count(3 + threads):
+            pending.append(pool.submit(prepare, number))
+            yield pending.popleft().result()
