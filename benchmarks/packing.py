@@ -21,8 +21,10 @@ from benchmarks.model.command import JOBS
 from benchmarks.model.problem import Job
 
 
-def milliseconds(call: Callable[[], Any]) -> float:
-    return 1e3 * statistics.median(timeit.repeat(call, number=1, repeat=31))
+def milliseconds(*calls: Callable[[], Any]) -> list[float]:
+    """The median time of each call. They take turns, so that a busy machine slows all alike."""
+    rounds = [[timeit.timeit(call, number=1) for call in calls] for _ in range(21)]
+    return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def peak_megabytes(call: Callable[[], Any]) -> float:
@@ -52,8 +54,9 @@ def time_case(
     )
     ids = pack(batch)
     np.testing.assert_array_equal(ids.values[: ids.offsets[-1]], np.concatenate(expected))
-    ours = milliseconds(lambda: pack(batch))
-    floor = milliseconds(lambda: np.concatenate(flat, dtype=np.int32, casting="unsafe"))
+    ours, floor = milliseconds(
+        lambda: pack(batch), lambda: np.concatenate(flat, dtype=np.int32, casting="unsafe")
+    )
     return {
         "Columns": name,
         "Ids": f"{sum(map(len, flat)):,}",

@@ -381,15 +381,9 @@ def _on_device(array: Any) -> jax.Array:
 
 def read_column(name: str, data: Any) -> Column:
     """`reading.read`, which also takes a `Jagged`."""
-    is_jagged = isinstance(data, Jagged)
-    if packing.is_traced(*((data.values, data.offsets) if is_jagged else (data,))):
-        raise TypeError(
-            f"`{name}` is traced, but is read on the host. Pack the batch before jit and pass that in, or "
-            "pass a padded array and use Jagged.from_padded."
-        )
-    if not is_jagged:
+    if not isinstance(data, Jagged):
         return reading.read(name, data)
-    values, offsets = np.asarray(data.values), np.asarray(data.offsets)
+    values, offsets = reading.on_host(name, data.values), reading.on_host(name, data.offsets)
     packing.check_offsets(offsets, len(values))
     return Column(name, values[offsets[0] : offsets[-1]], len(offsets) - 1, offsets - offsets[0])
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, cast
@@ -244,7 +245,7 @@ def first_misfit(values: np.ndarray, dtype: np.dtype) -> tuple[int, ...] | None:
     if values.size == 0 or values.dtype.kind not in "iuf" or np.can_cast(values.dtype, dtype):
         return None
     if dtype.kind in "iu":
-        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        least, most = _integer_range(dtype)
         # Ids are seldom negative, so their bits as unsigned integers usually settle it in one pass.
         if values.dtype.isnative and values.view(f"u{values.itemsize}").max() <= most:
             return None
@@ -257,6 +258,11 @@ def first_misfit(values: np.ndarray, dtype: np.dtype) -> tuple[int, ...] | None:
             moved = (np.abs(cast - values) >= 1) & (np.abs(cast) <= 2.0**64)
         misfits = moved | (np.isinf(cast) & np.isfinite(values))
     return tuple(map(int, np.unravel_index(misfits.argmax(), values.shape))) if misfits.any() else None
+
+
+@functools.cache
+def _integer_range(dtype: np.dtype) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def refuse_misfit(subject: str, value: Any, dtype: np.dtype) -> NoReturn:

@@ -195,8 +195,7 @@ def test_unusual_raw_ids():
 
 
 def test_pandas_and_polars_need_no_arrow(monkeypatch):
-    monkeypatch.setattr("jaxembed.data.reading._has_arrow", lambda: False)
-    monkeypatch.setattr("jaxembed.data.arrow.read", None)
+    monkeypatch.setattr("jaxembed.data.reading._arrow_reader", lambda: None)
     assert packed(pd.Series([3, None], dtype="Int32")) == packed(pl.Series([[3], None])) == [[3], []]
 
 

@@ -10,6 +10,7 @@ from jaxembed import packing
 from jaxembed.data.column import Column
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_PLAIN_LISTS = (pa.ListArray, pa.LargeListArray)
 _DTYPES = map(np.dtype, ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
 _NUMBERS = {pa.from_numpy_dtype(dtype).id: dtype for dtype in _DTYPES}
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
@@ -19,15 +20,18 @@ _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 def read(name: str, data: Any) -> Column:
     """`data` is an Arrow array, which may be chunked, or a pandas or Polars column."""
     array = _one_array(data)
+    samples = len(array)
+    if samples and isinstance(array, _PLAIN_LISTS) and not array.null_count:  # the usual case needs no kernel
+        offsets, values = _view(array.offsets), array.values
+        if (count := offsets.item(-1) - offsets.item(0)) < len(values):  # a slice of a longer column
+            offsets, values = offsets - offsets[0], values.slice(offsets.item(0), count)
+        return _entries(name, _one_array(values)).in_rows(samples, offsets)
     if not isinstance(array.type, _LISTS):
         return _entries(name, array)
-    samples, offsets = len(array), None
-    if samples and isinstance(array, pa.ListArray | pa.LargeListArray) and not array.null_count:
-        offsets = _view(array.offsets)
-        offsets = offsets - offsets[0] if offsets[0] else offsets
-    elif array.null_count or not isinstance(array, pa.FixedSizeListArray):
-        offsets = packing.offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
-    return _entries(name, _one_array(array.flatten())).in_rows(samples, offsets)
+    entries = _entries(name, _one_array(array.flatten()))
+    if isinstance(array, pa.FixedSizeListArray) and not array.null_count:
+        return entries.in_rows(samples)
+    return entries.in_rows(samples, packing.offsets_of(pc.list_value_length(array).fill_null(0).to_numpy()))
 
 
 def _view(array: pa.Array) -> np.ndarray:
@@ -35,14 +39,14 @@ def _view(array: pa.Array) -> np.ndarray:
 
     Each time a thread lets go of that, it queues for it again, which takes longer than reading a column.
     """
-    dtype = _NUMBERS[array.type.id]
-    if not len(array):  # which may have no buffer
+    dtype, count = _NUMBERS[array.type.id], len(array)
+    if not count:  # it may have no buffer
         return np.zeros(0, dtype)
-    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+    return np.frombuffer(array.buffers()[1], dtype, count, array.offset * dtype.itemsize)
 
 
 def _one_array(data: Any) -> pa.Array:
-    if not isinstance(data, pa.Array | pa.ChunkedArray):
+    if not isinstance(data, (pa.Array, pa.ChunkedArray)):
         data = data.to_arrow() if hasattr(data, "to_arrow") else pa.array(data)
     if isinstance(data, pa.ChunkedArray):
         data = data.chunk(0) if data.num_chunks == 1 else pa.concat_arrays(_decoded_chunks(data))

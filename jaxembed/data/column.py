@@ -66,8 +66,10 @@ class Column(NamedTuple):
             raise ValueError(
                 f"`{self.name}` has values of shape {values.shape[1:]}; give a sample an id or a list of ids."
             )
-        if values.dtype.kind in "iub":
-            return self.with_values(values.view(np.uint8)) if values.dtype == bool else self
+        if values.dtype.kind in "iu":
+            return self
+        if values.dtype.kind == "b":
+            return self.with_values(values.view(np.uint8))
         if values.dtype.kind != "f":
             raise TypeError(f"`{self.name}` has dtype {values.dtype}; cast ids to integers or strings.")
         column = self.without(missing) if (missing := np.isnan(values)).any() else self

@@ -148,7 +148,7 @@ class Packer:
         # Seen as unsigned, a negative id is larger than any row, so one pass finds both faults.
         unsigned, limit = values.view(f"u{values.itemsize}"), table.rows
         limit = min(limit, 1 << (8 * values.itemsize - (values.dtype.kind == "i")))
-        if np.maximum.reduce(unsigned, initial=0) < limit:
+        if not len(values) or np.maximum.reduce(unsigned) < limit:
             return column
         outside = unsigned >= limit
         if (bad := outside & (values != -1)).any():

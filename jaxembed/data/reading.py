@@ -5,8 +5,8 @@ import contextlib
 import functools
 import importlib.util
 import itertools
-from collections.abc import Iterable, Mapping, Set
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -37,13 +37,11 @@ def read(name: str, data: Any) -> Column:
     if isinstance(data, np.ndarray):
         return _from_array(name, data)
     if _is_columnar(data):
-        if _has_arrow():
-            from jaxembed.data import arrow
-
-            return arrow.read(name, data)
+        if read_with_arrow := _arrow_reader():
+            return read_with_arrow(name, data)
         data = data.to_list()
     if hasattr(data, "__array__") and not hasattr(data, "columns"):
-        return _from_array(name, np.asanyarray(data))
+        return _from_array(name, on_host(name, data))
     if not isinstance(data, Iterable) or isinstance(data, (*_TEXT, Set)) or hasattr(data, "keys"):
         hint = '; from pandas, pass the frame itself or its to_dict("list")' * isinstance(data, Mapping)
         raise TypeError(
@@ -51,6 +49,19 @@ def read(name: str, data: Any) -> Column:
             f"{data!r:.80}{hint}."
         )
     return _from_samples(name, list(data))
+
+
+def on_host(name: str, array: Any) -> np.ndarray:
+    if packing.is_traced(array):
+        _refuse_traced(name)
+    return np.asanyarray(array)
+
+
+def _refuse_traced(name: str) -> NoReturn:
+    raise TypeError(
+        f"`{name}` holds traced values, but is packed on the host. Pack the batch before jit and pass that "
+        "in, or pass a padded array and use Jagged.from_padded."
+    ) from None
 
 
 def read_padded(padded: Any) -> tuple[Any, Any]:
@@ -79,8 +90,13 @@ def _is_columnar(data: Any) -> bool:
 
 
 @functools.cache
-def _has_arrow() -> bool:
-    return importlib.util.find_spec("pyarrow") is not None
+def _arrow_reader() -> Callable[[str, Any], Column] | None:
+    """None without Arrow. pandas and Polars columns are then read as lists, with the same results."""
+    if importlib.util.find_spec("pyarrow") is None:
+        return None
+    from jaxembed.data import arrow
+
+    return arrow.read
 
 
 def _from_array(name: str, array: np.ndarray) -> Column:
@@ -88,6 +104,8 @@ def _from_array(name: str, array: np.ndarray) -> Column:
         raise ValueError(f"`{name}` is a scalar; give it one row per sample.")
     samples = len(array)
     entries = array.reshape(samples * array.shape[1], *array.shape[2:]) if array.ndim > 1 else array
+    if type(array) is np.ndarray and array.dtype.kind in "iu" and array.dtype.isnative:  # the usual case
+        return Column(name, entries, samples, is_scalar=array.ndim == 1)
     if array.dtype.kind in "OSUT":
         items = entries.tolist()
         items = [None] * len(items) if all(map(_is_null, items)) else items  # or NaN would pass for numbers
@@ -123,10 +141,7 @@ def _is_row(kind: type) -> bool:
 def _kinds(name: str, items: list[Any]) -> set[type]:
     kinds = set(map(type, items))
     if any(issubclass(kind, jax.core.Tracer) for kind in kinds):
-        raise TypeError(
-            f"`{name}` holds traced values, but lists are packed on the host. Pack the batch before jit and "
-            "pass that in, or pass a padded array and use Jagged.from_padded."
-        )
+        _refuse_traced(name)
     return kinds
 
 
@@ -184,8 +199,7 @@ def _from_entries(name: str, items: list[Any], kinds: set[type] | None = None) -
             try:
                 return _from_numbers(name, packing.as_numbers(name, items))
             except jax.errors.TracerArrayConversionError:
-                _kinds(name, jax.tree.leaves(items))
-                raise
+                _refuse_traced(name)
         # NumPy makes floats or objects of signed with unsigned 64-bit integers, and of wider ones.
         if (integers := np.array(items)).dtype.kind in "iub" or not items:
             return _from_numbers(name, integers)
