@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,10 +42,9 @@ class Job(Problem):
     def specs(self) -> list[je.TableSpec]:
         return table_specs(self.workload)
 
-    @property
-    def threads(self) -> int:
-        """Decoding Parquet takes all the cores there are. Arrays get `prefetch`'s default."""
-        return max((os.cpu_count() or 1) - 2, 4) if self.workload.ragged else 4
+    def threads(self, for_arrays: int) -> int:
+        """For Parquet, two thirds of the cores. With more, threads only queue longer for the GIL."""
+        return max((os.cpu_count() or 1) * 2 // 3, 2) if self.workload.ragged else for_arrays
 
     def values(self, rows: Any, columns: Any) -> Any:
         return super().values(rows, columns) / 8
@@ -102,11 +102,12 @@ class Job(Problem):
         ]
         with tempfile.TemporaryDirectory() as folder:
             pq.write_table(pa.concat_tables(tables), path := f"{folder}/data.parquet", self.workload.batch)
-            metadata = pq.read_metadata(path)
+            local = threading.local()
 
             def read(number: int) -> tuple[Any, ...]:
-                with pq.ParquetFile(path, metadata=metadata) as file:
-                    table = file.read_row_group(number % len(tables), use_threads=False)
+                if not hasattr(local, "file"):
+                    local.file = pq.ParquetFile(path)
+                table = local.file.read_row_group(number % len(tables), use_threads=False)
                 dense = table["dense"].chunk(0).flatten().to_numpy().reshape(-1, DENSE_FEATURES)
                 return table, dense, table["label"].to_numpy()
 

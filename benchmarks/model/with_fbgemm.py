@@ -147,7 +147,7 @@ def time_loop(job: Job, read: Read, make_step: Callable[[Job, Batch], Step]) -> 
 
     resident = [prepare(number) for number in range(len(job.columns))]
     step = make_step(job, resident[0])
-    with contextlib.closing(_ahead(prepare, job.threads)) as batches:
+    with contextlib.closing(_ahead(prepare, job.threads(4))) as batches:
         timing = job.check_and_time(
             lambda _: step(next(batches)), lambda _: torch.cuda.synchronize(), lambda x: x.cpu().numpy()
         )

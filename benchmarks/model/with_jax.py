@@ -97,7 +97,7 @@ def time_loop(job: Job, read: Read, make_step: Callable[[Model, nnx.Optimizer], 
         columns, dense, labels = read(number)
         return pack(columns), dense, labels
 
-    with contextlib.closing(je.prefetch(itertools.count(), prepare, threads=job.threads)) as batches:
+    with contextlib.closing(je.prefetch(itertools.count(), prepare, threads=job.threads(8))) as batches:
         timing = job.check_and_time(lambda _: step(*next(batches)), jax.block_until_ready, np.asarray)
     resident = list(je.prefetch(range(len(job.columns)), prepare))
     on_device = measure_jax(lambda number: step(*resident[number % len(resident)]), CALLS)

@@ -1,8 +1,10 @@
 """Prepares batches on threads, and puts them on the device ahead of the step."""
 
 import collections
+import contextlib
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -10,11 +12,12 @@ import numpy as np
 
 from jaxembed import packing
 
+_IDLE_S = 0.1  # a thread with no work ends after this long, so a loop that was abandoned keeps none
 _PATIENCE_S = 2  # how long leaving the loop waits for a source that is blocked
 
 
 def prefetch(
-    batches: Iterable[Any], prepare: Callable[[Any], Any] | None = None, *, threads: int = 4
+    batches: Iterable[Any], prepare: Callable[[Any], Any] | None = None, *, threads: int = 8
 ) -> Generator[Any]:
     """Yields `prepare(batch)` for each batch, in order and on the device, working ahead on threads.
 
@@ -26,7 +29,7 @@ def prefetch(
       prepare: turns a batch into a pytree, as with a `Packer`. Several calls run at once. Numeric NumPy
         arrays in its result go to the default device, and values that 32 bits cannot hold are an error.
         Other leaves stay as they are, such as the arrays that `ShardingPlan.split` has placed.
-      threads: how many batches are read and prepared ahead, each on its own thread.
+      threads: how many batches are read and prepared ahead, side by side. Raise it if `prepare` is slow.
 
     >>> import jaxembed as je
     >>> pack = je.Packer([je.TableSpec("item", 100, 8)])
@@ -38,73 +41,85 @@ def prefetch(
         raise TypeError(f"`prepare` must be a function of one batch, but got {prepare!r:.80}.")
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise TypeError(f"`batches` must be an iterable of batches, but got {batches!r:.80}.")
-    return _in_order(_Source(iter(batches), prepare or (lambda batch: batch)), threads)
+    return _in_order(_Workers(iter(batches), prepare or (lambda batch: batch)), threads)
 
 
-class _Source:
-    """What the threads of one `prefetch` share."""
+class _Workers:
+    """Threads that each read the next batch and prepare it. They start when there is work for them."""
 
     def __init__(self, batches: Iterator[Any], prepare: Callable[[Any], Any]) -> None:
-        self.batches, self.prepare = batches, prepare
-        self.is_over = False  # it has ended or failed, or the loop was left
+        self._batches, self._prepare = batches, prepare
         # JAX's context managers hold for one thread only.
-        self.device, self.x64 = jax.default_device.value, jax.enable_x64.value
+        self._device, self._x64 = jax.default_device.value, jax.enable_x64.value
+        self._reading, self._changed = threading.Lock(), threading.Condition()
+        self._unread: collections.deque[Future[list[Any]]] = collections.deque()
+        self._threads: list[threading.Thread] = []
+        self._unclaimed = self._idle = 0  # requests that no thread has taken on, and threads without one
+        self._is_over = False  # the batches have ended or failed, or the loop was left
 
+    def request(self) -> Future[list[Any]]:
+        """A list of the next batch, prepared; or an empty one after the last."""
+        self._unread.append(future := Future[list[Any]]())
+        with self._changed:
+            self._unclaimed += 1
+            self._changed.notify()
+            if self._unclaimed > self._idle:
+                thread = threading.Thread(target=self._work, name="jaxembed-prefetch", daemon=True)
+                thread.start()
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        return future
 
-class _Fetch(threading.Thread):
-    """Reads and prepares one batch, and then ends. So no thread is left waiting for a loop that has ended."""
+    def close(self) -> None:
+        with self._changed:
+            self._is_over = True
+            self._changed.notify_all()
+        # The garbage collector may close an abandoned loop on any thread, even on one of these.
+        if threading.current_thread() not in self._threads and self._reading.acquire(timeout=_PATIENCE_S):
+            self._reading.release()
+            for thread in self._threads:
+                thread.join()
 
-    def __init__(self, source: _Source, turn: threading.Event) -> None:
-        super().__init__(name="jaxembed-prefetch", daemon=True)
-        self._source, self._turn = source, turn
-        self.has_read = threading.Event()
-        self.results: list[Any] = []  # stays empty after the last batch
-        self.error: BaseException | None = None
-        self.start()
+    def _work(self) -> None:
+        with jax.default_device(self._device), jax.enable_x64(self._x64):
+            while self._claim():
+                self._fetch()
 
-    def run(self) -> None:
-        source = self._source
+    def _claim(self) -> bool:
+        with self._changed:
+            self._idle += 1
+            self._changed.wait_for(lambda: self._unclaimed or self._is_over, _IDLE_S)
+            self._idle -= 1
+            claimed = self._unclaimed > 0
+            self._unclaimed -= claimed
+            return claimed
+
+    def _fetch(self) -> None:
         try:
-            with jax.default_device(source.device), jax.enable_x64(source.x64):
-                self.results = [_to_device(source.prepare(batch)) for batch in self._read()]
+            with self._reading:
+                future = self._unread.popleft()
+                found = self._read()
+            future.set_result([_to_device(self._prepare(batch)) for batch in found])
         except BaseException as error:
-            self.error = error
+            future.set_exception(error)
 
     def _read(self) -> list[Any]:
-        source = self._source
         try:
-            self._turn.wait()
-            return [] if source.is_over else [next(source.batches)]
-        except BaseException as error:
-            source.is_over = True
-            if not isinstance(error, StopIteration):
-                raise
+            return [] if self._is_over else [next(self._batches)]
+        except StopIteration:
+            self._is_over = True
             return []
-        finally:
-            self.has_read.set()
+        except BaseException:
+            self._is_over = True
+            raise
 
 
-def _in_order(source: _Source, threads: int) -> Generator[Any]:
-    turn = threading.Event()
-    turn.set()
-    # The first batch is prepared alone, so that it decides a Packer's capacity on every run.
-    pending = collections.deque([_Fetch(source, turn)])
-    try:
-        while True:
-            (fetch := pending[0]).join()
-            if fetch.error is not None:
-                raise fetch.error
-            if not fetch.results:
-                return
-            while len(pending) <= threads:
-                pending.append(_Fetch(source, pending[-1].has_read))
-            yield pending.popleft().results.pop()
-    finally:
-        source.is_over = True
-        for fetch in pending:
-            if not fetch.has_read.wait(_PATIENCE_S):
-                break
-            fetch.join()
+def _in_order(workers: _Workers, threads: int) -> Generator[Any]:
+    with contextlib.closing(workers):
+        # The first batch is prepared alone, so that it decides a Packer's capacity on every run.
+        pending = collections.deque([workers.request()])
+        while found := pending.popleft().result():
+            pending.extend([workers.request() for _ in range(threads - len(pending))])
+            yield found.pop()
 
 
 def _to_device(batch: Any) -> Any:
@@ -112,9 +127,10 @@ def _to_device(batch: Any) -> Any:
     leaves, arrays = [leaf for _, leaf in pairs], {}
     for at, (path, leaf) in enumerate(pairs):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUTMm":
-            name = f"batch{jax.tree_util.keystr(path)}"
-            arrays[at] = packing.as_numbers(name, leaf)
-            packing.check_fits(name, arrays[at])
+            if leaf.itemsize > 4 or isinstance(leaf, np.ma.MaskedArray):
+                name = f"batch{jax.tree_util.keystr(path)}"
+                packing.check_fits(name, leaf := packing.as_numbers(name, leaf))
+            arrays[at] = leaf
     for at, array in jax.device_put(arrays).items():
         leaves[at] = array
     return jax.tree.unflatten(structure, leaves)
