@@ -2,8 +2,8 @@
 
 Without a path it trains on made-up histories, in which 60% of a user's items come from one genre of ten
 items. With one, it trains on MovieLens (GroupLens, https://grouplens.org/datasets/movielens/). Each user's
-last item is held out, and the score is how often it is among the ten best of all items. It needs the
-`data` extra.
+last item is held out, and the score is how often it is among the ten best of all items. Reading
+MovieLens needs the `data` extra.
 """
 
 import argparse
@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from ratings import RatingsError, numbered, read_ratings
 from tqdm import trange
 
 import jaxembed as je
@@ -33,6 +32,8 @@ def made_up_histories(rng: np.random.Generator) -> list[np.ndarray]:
 
 
 def movielens_histories(path: pathlib.Path) -> list[np.ndarray]:
+    from ratings import numbered, read_ratings  # only this needs Arrow
+
     ratings = read_ratings(path).drop_null()  # a history is made of known items of a known user
     users, items = numbered(ratings["user"]), numbered(ratings["item"])
     order = np.lexsort((ratings["timestamp"].to_numpy(), users))
@@ -74,8 +75,7 @@ def sampled_loss(model: Model, history: je.Jagged, following: je.Jagged, negativ
     return je.ops.jagged_sum(losses).sum() / history.lengths.sum()
 
 
-@nnx.jit(donate_argnums=(0, 1))
-def step(model: Model, optimizer: nnx.Optimizer, *batch: je.Jagged) -> jax.Array:
+def train(model: Model, optimizer: nnx.Optimizer, *batch: je.Jagged) -> jax.Array:
     loss, grads = je.nnx.value_and_grad(sampled_loss)(model, *batch)
     optimizer.update(model, grads)
     return loss
@@ -93,6 +93,7 @@ def fit(histories: list[np.ndarray], steps: int, activation: Literal["softmax", 
     model = Model(items, activation, nnx.Rngs(0))
     tx = je.optimizer(sparse=je.optim.rowwise_adagrad(0.05), dense=optax.adam(3e-3))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    step = nnx.jit_partial(train, model, optimizer, donate_argnums=0, graph=False)
 
     # One capacity for all batches, so that the step compiles once.
     batches = rng.integers(len(known), size=(steps, BATCH))
@@ -100,9 +101,7 @@ def fit(histories: list[np.ndarray], steps: int, activation: Literal["softmax", 
     for users in (batches[at] for at in trange(steps)):
         history = je.Jagged.from_lists([known[user][:-1] for user in users], capacity)
         following = je.Jagged.from_lists([known[user][1:] for user in users], capacity)
-        loss = step(
-            model, optimizer, history, following, je.Jagged.from_lists([rng.integers(items, size=NEGATIVES)])
-        )
+        loss = step(history, following, je.Jagged.from_lists([rng.integers(items, size=NEGATIVES)]))
 
     every_item, best = je.Jagged.from_lists([np.arange(items)]), []
     for start in range(0, len(known), 2048):
@@ -129,7 +128,7 @@ def main() -> None:
         histories = (
             movielens_histories(args.path) if args.path else made_up_histories(np.random.default_rng(0))
         )
-    except RatingsError as error:
+    except ValueError as error:
         parser.exit(2, f"{error}\n")
     if not histories:
         parser.exit(2, f"{args.path} has no user with three ratings, the fewest to train and test on.\n")

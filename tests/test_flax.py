@@ -195,3 +195,30 @@ def test_what_is_not_for_nnx_is_refused():
         je.nnx.value_and_grad(lambda _: 0.0)({"tables": je.Tables.from_arrays(ARRAYS)})
     with pytest.raises(TypeError, match="`tables` must be a Tables"):
         je.nnx.EmbeddingBags.from_tables(SPECS)
+
+
+@pytest.mark.parametrize("shares_a_layer", [False, True])
+def test_the_bound_step_of_the_manual_trains_as_nnx_jit_does(tmp_path, shares_a_layer):
+    def start():
+        rngs, specs = nnx.Rngs(0), [je.TableSpec("item", 10, 4)]
+        layers = [nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)]
+        model = nnx.Sequential(je.nnx.EmbeddingBags(specs, rngs=rngs), *layers, *layers[:shares_a_layer])
+        return model, nnx.Optimizer(model, je.optimizer(je.optim.adam(0.1), optax.sgd(0.1)), wrt=nnx.Param)
+
+    def train(model, optimizer, ids):
+        loss, grads = je.nnx.value_and_grad(lambda model: jnp.mean((model(ids) - 1) ** 2))(model)
+        optimizer.update(model, grads)
+        return loss
+
+    plain, bound, ids = start(), start(), je.KeyedJagged.from_dict({"item": [[1, 2], [3], [1]]})
+    options = {"graph": True, "graph_updates": False} if shares_a_layer else {"graph": False}
+    step, reference = nnx.jit_partial(train, *bound, donate_argnums=0, **options), nnx.jit(train)
+    expected = [reference(*plain, ids) for _ in range(3)]
+    (stack,) = bound[0].layers[0].tables.stacks
+    first = step(ids)
+    assert stack.is_deleted()
+    je.checkpoint.save(tmp_path, 1, bound)
+    second = step(ids)
+    je.nnx.restore(tmp_path, bound)
+    assert_close([first, second, step(ids), step(ids)], [*expected[:2], *expected[1:]])
+    assert_close(bound[0].layers[0].tables, plain[0].layers[0].tables)

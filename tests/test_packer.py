@@ -8,7 +8,6 @@ import tracemalloc
 import jax
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from helpers import run_python
@@ -20,6 +19,10 @@ import jaxembed as je
 ROWS = 100
 SPECS = [je.TableSpec("a", ROWS, 2)]
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+
+
+def polars():
+    return pytest.importorskip("polars")
 
 
 def row_of(raw, rows=ROWS):
@@ -130,7 +133,7 @@ CONTAINERS = {
     "pandas": each(nullable_pandas, pd.DataFrame),
     "pandas categories": each(categorical, pd.DataFrame),
     "pandas on Arrow": each(arrow, lambda x: pa.table(x).to_pandas(types_mapper=pd.ArrowDtype)),
-    "Polars": each(arrow, lambda x: pl.from_arrow(pa.table(x))),
+    "Polars": each(arrow, lambda x: polars().from_arrow(pa.table(x))),
 }
 
 
@@ -188,7 +191,10 @@ def test_unusual_raw_ids():
     assert packed([2**70], hashed=["a"]) == [[row_of(str(2**70))]]
     assert packed(np.array([["ab", ""]]), hashed=["a"]) == [[row_of("ab"), row_of("")]]
     assert packed(pa.array([b"0123456789abcdef"], pa.uuid()), hashed=["a"]) == [[row_of(b"0123456789abcdef")]]
-    assert packed(pl.Series(["x", None], dtype=pl.Categorical), hashed=["a"]) == [[row_of("x")], []]
+    assert packed(polars().Series(["x", None], dtype=polars().Categorical), hashed=["a"]) == [
+        [row_of("x")],
+        [],
+    ]
     assert packed(pa.array([True, None, False])) == [[1], [], [0]]
     many = np.arange(70_000) << 40
     assert je.hash_ids(many, 2**31 - 1)[::997].tolist() == [row_of(int(x), 2**31 - 1) for x in many[::997]]
@@ -196,10 +202,10 @@ def test_unusual_raw_ids():
 
 def test_pandas_and_polars_need_no_arrow(monkeypatch):
     monkeypatch.setattr("jaxembed.data.reading._arrow_reader", lambda: None)
-    assert packed(pd.Series([3, None], dtype="Int32")) == packed(pl.Series([[3], None])) == [[3], []]
+    assert packed(pd.Series([3, None], dtype="Int32")) == packed(polars().Series([[3], None])) == [[3], []]
 
 
-@pytest.mark.parametrize("frame", [dict, pa.table, pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("frame", [dict, pa.table, pd.DataFrame, lambda x: polars().DataFrame(x)])
 def test_weights_follow_their_ids(frame):
     specs = [*SPECS, je.TableSpec("b", 5, 2)]
     columns = {

@@ -22,7 +22,8 @@ class Config:
 
     Args:
       specs: the tables, as for `Tables.create`. Each may have up to 2**31 rows.
-      features: as for `Tables.create`. By default, one for each table.
+      features: as for `Tables.create`. By default, one for each table. Each draws its own ids, under its
+        own name, so a `key` is not kept.
       batch_size: a feature's number of bags in a batch, over all ranks. With a spread, their mean.
       bag_size: the mean number of ids in a bag. It may be a fraction.
       bag_spread: how far bag sizes vary: their standard deviation if `bag_distribution` is "normal", and
