@@ -25,7 +25,7 @@ import jaxembed as je
 from jaxembed.workloads.clicks import auc
 
 DIM, BATCH, LONGEST_HISTORY = 32, 512, 50
-SPARE = 16  # rows of a table for each id that is hashed into it, so that 6% of the ids share a row
+SPARE = 64  # rows of a table for each id that is hashed into it, so that under 2% of the ids share a row
 FORMATS = ("float32", "int8", "int4")
 FEATURES = [
     je.FeatureSpec("user", "users"),

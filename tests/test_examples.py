@@ -88,7 +88,7 @@ def test_the_example_learns_from_strings_and_nulls_as_its_dense_twin_does(tmp_pa
     assert report["auc"] == pytest.approx(report["twin_auc"], abs=0.01)
     for format, row_bytes in {"float32": 4 * 32, "int8": 32 + 4, "int4": 16 + 4}.items():
         assert report["served"][format] == {
-            "bytes": 16 * 80 * row_bytes,
+            "bytes": 64 * 80 * row_bytes,
             "auc": pytest.approx(report["auc"], abs=0.01),
         }
 
