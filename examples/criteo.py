@@ -14,9 +14,13 @@ IDS = [f"C{number}" for number in range(1, 27)]
 
 
 def open_logs(path: pathlib.Path) -> ds.Dataset:
-    """A Parquet file or a folder of them. Anything else is Criteo's TSV, which may be gzipped."""
-    if path.suffix == ".parquet" or any(path.rglob("*.parquet")):
-        return ds.dataset(sorted(path.rglob("*.parquet")) or path, format="parquet")
+    """A .parquet or .pq file, or a folder of them. Anything else is Criteo's TSV, which may be gzipped."""
+    if files := sorted(
+        x for x in (path, *path.rglob("*")) if x.suffix in (".parquet", ".pq") and x.is_file()
+    ):
+        # A column's type may differ between files, as where one has only nulls in it.
+        schema = pa.unify_schemas(list(map(pq.read_schema, files)), promote_options="permissive")
+        return ds.dataset(files, schema, format="parquet")
     types = dict.fromkeys(["label", *DENSE], pa.float32()) | dict.fromkeys(IDS, pa.string())
     tsv = ds.CsvFileFormat(
         csv.ParseOptions(delimiter="\t", quote_char=False),

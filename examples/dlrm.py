@@ -81,7 +81,8 @@ def as_floats(column: pa.ChunkedArray) -> np.ndarray:
 
 def train(path: pathlib.Path, args: argparse.Namespace) -> dict[str, Any]:
     logs = criteo.open_logs(path)
-    names = logs.schema.names
+    index = (logs.schema.pandas_metadata or {}).get("index_columns", [])  # which pandas stores as columns
+    names = [name for name in logs.schema.names if name not in index]
     dense = [name for name in names if name != args.label and re.fullmatch(args.dense, name)]
     keys = [name for name in names if name != args.label and name not in dense]
     if args.label not in names or not dense or not keys:

@@ -72,7 +72,8 @@ def _named(table: pa.Table) -> pa.Table:
     """The four columns, checked and under their plain names."""
     columns = {}
     for name, spellings in _NAMES.items():
-        if len(found := [x for x in table.column_names if x in spellings]) != 1:
+        found = [x for x in table.column_names if x.strip().lower() in map(str.lower, spellings)]
+        if len(found) != 1:
             raise ValueError(f"it needs one column among {spellings}, but has {table.column_names!r:.200}")
         columns[name] = table[found[0]]
     stars = columns["rating"] = columns["rating"].cast(pa.float64())

@@ -30,9 +30,7 @@ class Jagged:
       values: those of all rows, one after another.
       offsets: where each row starts, and where the last one ends.
       padded: allows offsets from the host, such as a list or a NumPy array, to leave values in no row.
-
-    Attributes:
-      key: for the integers of one key of a `KeyedJagged`, that key, by which a lookup finds their feature.
+      key: the input that these ids are of, by which a lookup finds their feature. `KeyedJagged[key]` sets it.
 
     >>> x = Jagged.from_lists([[3, 1], [], [4]], capacity=5)
     >>> x
@@ -43,9 +41,11 @@ class Jagged:
 
     values: jax.Array  # [capacity, ...]
     offsets: jax.Array  # [rows + 1], int32
-    key: str | None = dataclasses.field(default=None, init=False)
+    key: str | None = None
 
-    def __init__(self, values: Any, offsets: Any, *, padded: bool = False) -> None:
+    def __init__(self, values: Any, offsets: Any, *, padded: bool = False, key: str | None = None) -> None:
+        if key is not None and not isinstance(key, str):
+            raise TypeError(f"`key` must be the name of an input, as a string, but got {key!r:.80}.")
         values, offsets = packing.as_array("values", values), packing.as_array("offsets", offsets)
         packing.check_index_vector("offsets", offsets)
         if values.ndim == 0:
@@ -62,7 +62,7 @@ class Jagged:
             start, stop = known[0], known[-1]
         if isinstance(values, np.ndarray):
             packing.check_fits("values", values, start, stop)
-        vars(self).update(values=_on_device(values), offsets=_on_device(offsets.astype(np.int32)))
+        vars(self).update(values=_on_device(values), offsets=_on_device(offsets.astype(np.int32)), key=key)
 
     @classmethod
     def from_lengths(cls, values: Any, lengths: Any, capacity: Capacity = None) -> Self:
@@ -184,8 +184,8 @@ class Jagged:
 class KeyedJagged:
     """Several named `Jagged` of one batch size, in one buffer.
 
-    Rows are ordered by key, then by sample: sample `b` of `keys[k]` is row `k * batch_size + b`. The other
-    arguments are those of `Jagged`.
+    Rows are ordered by key, then by sample: sample `b` of `keys[k]` is row `k * batch_size + b`. `padded` is
+    as for `Jagged`.
 
     >>> x = KeyedJagged.from_dict({"user": [7, 8], "clicks": [[1, 2, 3], []]})
     >>> x.values, x.offsets
@@ -214,7 +214,7 @@ class KeyedJagged:
         Args:
           features: for each key a `Jagged`, a list of rows, a `[batch, width]` array of full rows, or
             a `[batch]` array with one value per sample. It may be any frame that a `Packer` takes, with
-            columns of numbers. Nulls and masked values are left out, and -1 is kept.
+            columns of numbers. Nulls and masked values are left out, but -1 and NaN are kept.
           capacity: as in `Jagged.from_lists`. Under `jit`, None adds up the entries' capacities.
         """
         if not (counts := reading.column_names("features", features)):

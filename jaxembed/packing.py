@@ -145,10 +145,13 @@ def choose_capacity(needed: int, capacity: Capacity, *, may_overflow: bool = Fal
 
 def as_numbers(name: str, data: Any) -> np.ndarray:
     """A numeric NumPy array of `data`. An empty list counts as int32, the type of ids."""
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+    nulls = getattr(data, "null_count", 0)  # a number in Arrow, and a method in Polars
+    if (isinstance(data, np.ndarray) and np.ma.is_masked(data)) or np.any(
+        nulls() if callable(nulls) else nulls
+    ):
         raise ValueError(
-            f"`{name}` has masked entries, which it cannot leave out. Fill them, or for ids, pack the masked "
-            "array with a Packer or with KeyedJagged.from_dict."
+            f"`{name}` has null or masked entries, which it cannot leave out. Fill them, or for ids, pack "
+            "the column with a Packer or with KeyedJagged.from_dict."
         )
     try:
         array = np.asarray(data)

@@ -5,6 +5,7 @@ import json
 
 import jax
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -24,7 +25,7 @@ FILES = {
     .replace(",", "\t")
     .encode(),
     "bom and crlf.CSV": (CSV + "\n,,,\n").replace("\n", "\r\n").encode("utf-8-sig"),
-    "reordered.csv": b'n,rating,"item",timestamp,user\n0,4.5,30,1970-01-02 00:00:00,7\n'
+    "reordered.csv": b'n,Rating,"item", timestamp,USER\n0,4.5,30,1970-01-02 00:00:00,7\n'
     b"1,1,30,1970-01-12 13:46:40,2\n2,3,5,1970-01-01 00:00:00,7\n",
 }
 
@@ -132,5 +133,6 @@ def test_dlrm_resumes_criteos_tsv_where_it_stopped(tmp_path):
 
 
 def test_dlrm_explains_a_file_that_will_not_do(tmp_path):
-    pq.write_table(pa.table({"clicked": [1], "I1": [2], "user": [3]}), tmp_path / "a.parquet")
-    assert "choose the labels with --label" in dlrm(tmp_path, returncode=2)
+    pq.write_table(pa.table({"clicked": [1], "I1": [2], "user": [None]}), tmp_path / "b.pq")
+    pd.DataFrame({"clicked": 1, "I1": 2, "user": 3}, index=[5, 1, 2]).to_parquet(tmp_path / "a.parquet")
+    assert "['clicked', 'I1', 'user'], choose the labels with --label" in dlrm(tmp_path, returncode=2)

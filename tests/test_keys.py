@@ -1,5 +1,7 @@
 """Features that read a key of another name or share one, one key of a batch, and the order of tables."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,7 +35,7 @@ def draw(seed, batch=4):
 
 
 def by_feature(by_key):
-    return {f.name: by_key[f.key] for f in FEATURES}
+    return {f.name: by_key[f.input_key] for f in FEATURES}
 
 
 def gradients(tables, ids, weights, cotangent, implementation):
@@ -56,7 +58,7 @@ def test_features_that_share_a_key(implementation, batch):
     each = iter(oracle.weight_gradient(*problem, cotangent, by_feature(weights)))
     expected = {key: np.zeros(sum(map(len, rows))) for key, rows in bags.items()}
     for f in FEATURES:
-        expected[f.key] += [next(each) for _ in expected[f.key]]
+        expected[f.input_key] += [next(each) for _ in expected[f.input_key]]
     expected = np.concatenate(list(expected.values()))
     assert_close(for_weights, np.pad(expected, (0, len(for_weights) - len(expected))), 1e-4)
 
@@ -138,6 +140,30 @@ def test_one_key_of_a_batch_is_read_as_its_feature(wrap):
     assert lookup(TWO, je.Jagged.from_lists([[1], [2]])).tolist() == [[1, 102]]
 
 
+def test_one_key_stays_itself_through_edits():
+    candidates, item = je.Jagged.from_lists([[0], [0]]), BATCH["item"]
+    assert je.lookup(TWO, je.ops.jagged_concatenate([item, candidates], 1)).tolist() == [[307], [205]]
+    assert je.lookup(TWO, dataclasses.replace(item, values=item.values + 1)).tolist() == [[209], [106]]
+    in_turn = je.ops.jagged_concatenate([BATCH["user"], candidates], 0)
+    assert je.lookup(TWO, in_turn).tolist() == [[1, 100], [2, 100]]
+    with pytest.raises(ValueError, match="`features=`"):
+        je.lookup(TWO, je.ops.jagged_concatenate([item, BATCH["user"]], 1))
+
+
+def test_a_renamed_feature_reads_its_new_name():
+    assert dataclasses.replace(je.FeatureSpec("clicks", "item"), name="views").input_key == "views"
+
+
+def test_restoring_into_another_key_is_reported(tmp_path):
+    def tree(key):
+        return je.Tables.from_arrays({"t": np.ones((2, 1))}, [je.FeatureSpec("f", "t", key=key)]), np.ones(1)
+
+    je.checkpoint.save(tmp_path, 0, tree("a"))
+    assert je.checkpoint.restore(tmp_path, tree("a"))[0].features[0].key == "a"
+    with pytest.warns(UserWarning, match="key='f'.*stands where.*key='a'"):
+        je.checkpoint.restore(tmp_path, tree(None))
+
+
 def test_one_key_can_be_sent_to_another_feature():
     assert je.lookup(TWO, BATCH["user"], features=["item"]).tolist() == [[101], [102]]
     assert je.lookup(je.Tables.from_arrays({"t": np.arange(5)[:, None]}), BATCH["user"]).tolist() == [
@@ -145,7 +171,7 @@ def test_one_key_can_be_sent_to_another_feature():
         [2],
     ]
     bags = draw(4)[0]
-    readers = [f for f in FEATURES if f.key == "tags"]
+    readers = [f for f in FEATURES if f.input_key == "tags"]
     assert_close(je.lookup(TABLES, pack(bags, 1)["tags"]), oracle.pooled(ARRAYS, readers, by_feature(bags)))
     with pytest.raises(ValueError, match=r"`ids` names \['item'\].*`features=`"):
         je.lookup(TABLES, BATCH["item"])

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from helpers import run_python
+from helpers import assert_same_bits, run_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -177,6 +177,8 @@ def test_nulls_that_pandas_turned_into_floats():
         jax.numpy.array([3, 1]),
         je.Jagged([9, 3, 1, 9], [1, 2, 3], padded=True),
         pd.Series([3, 1], index=[1, 0]),
+        pd.Series([3, 1], dtype="Sparse[int]"),
+        np.array([[3, -1], [1, -1]]).view(np.matrix),
         pa.DictionaryArray.from_arrays([0, 2], [3, -5, 1]),
         iter([range(3, 4), (np.uint64(1), -1)]),
     ],
@@ -200,6 +202,40 @@ def test_unusual_raw_ids():
     assert je.hash_ids(many, 2**31 - 1)[::997].tolist() == [row_of(int(x), 2**31 - 1) for x in many[::997]]
 
 
+def test_dtypes_that_arrow_lacks():
+    pl, expected = polars(), [[row_of(1)], [row_of("a")]]
+    assert packed(pl.Series([1, "a"], dtype=pl.Object), hashed=["a"]) == expected
+    assert packed(pd.Series([1, "a"], dtype="category"), hashed=["a"]) == expected
+    assert packed(pl.Series([2**70, None], dtype=pl.Int128), hashed=["a"]) == [[row_of(str(2**70))], []]
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pa.table, lambda x: polars().DataFrame(x)])
+def test_a_frame_as_one_column_has_a_row_for_each_sample(frame):
+    column, rows = frame({"x": [1, 2], "y": [3, 4]}), [[1, 3], [2, 4]]
+    assert packed(column) == je.Jagged.from_padded(column).to_lists() == rows
+    assert je.hash_ids(column, ROWS).tolist() == [list(map(row_of, row)) for row in rows]
+
+
+def test_ops_take_a_batch_that_is_still_on_the_host():
+    ids = je.Packer(SPECS)({"a": [[1, 2, 3], [4]]})
+    for op in (
+        lambda x: je.ops.jagged_slice(x["a"], 1, 2),
+        lambda x: je.ops.jagged_1d_to_truncated_values(x["a"], 1),
+        lambda x: je.ops.jagged_index_select(x["a"], [1, 1]),
+        lambda x: je.ops.masked_select_jagged_1d(x["a"], x["a"].values > 1),
+        lambda x: je.ops.jagged_concatenate([x["a"], x["a"]], 1),
+        lambda x: je.ops.jagged_to_padded_dense(x, 2),
+        lambda x: je.ops.jagged_unique_indices(x),
+        lambda x: je.ops.jagged_sum(x["a"]),
+        lambda x: je.ops.permute_2d_sparse_data([0], x.lengths, x.values),
+        lambda x: je.ops.block_bucketize_sparse_features(x.lengths, x.values, [3], 2),
+        lambda x: je.ops.pack_segments(x.values, x.lengths[0], 3),
+        lambda x: je.KeyedJagged.concatenate([x.take([1]), *x.split([1])], 1),
+        lambda x: je.lookup_sequence(je.Tables.from_arrays({"a": np.arange(ROWS)[:, None]}), x),
+    ):
+        assert_same_bits(op(ids), op(jax.device_put(ids)))
+
+
 def test_pandas_and_polars_need_no_arrow(monkeypatch):
     monkeypatch.setattr("jaxembed.data.reading._arrow_reader", lambda: None)
     assert packed(pd.Series([3, None], dtype="Int32")) == packed(polars().Series([[3], None])) == [[3], []]
@@ -221,6 +257,11 @@ def test_weights_follow_their_ids(frame):
 
 def with_weights(ids, weights):
     return je.Packer(SPECS, weights={"a": "w"})({"a": ids, "w": weights})
+
+
+def test_a_batch_of_nulls_needs_no_weights():
+    for ids, weights in ([[None], [[]]], [[[]], [None]], [[None], [1.0]]):
+        assert with_weights(ids, weights)[1]["a"].to_lists() == [[]]
 
 
 WIDE_AND_DEEP = (
@@ -407,7 +448,7 @@ SECONDS = 1_700_000_000 + np.array([0.0, 10, 50])
             "16777217.*apart from floats",
         ),
         (lambda: je.KeyedJagged.from_dict({"a": np.uint32([2**31]), "b": [-1]}), "32 bits"),
-        (lambda: je.KeyedJagged.from_dict({"a": pd.DataFrame([[5, 6], [7, 8]])}), "got the DataFrame"),
+        (lambda: je.Jagged.from_lengths(pa.array([1, None]), [2]), "null or masked"),
         (lambda: je.KeyedJagged.from_dict({"a": {1, 2}}), "got the set"),
         (lambda: je.hash_ids(je.KeyedJagged.from_dict({"a": [1]}), 9), "got the KeyedJagged"),
     ],

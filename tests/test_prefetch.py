@@ -92,6 +92,7 @@ def test_the_callers_device_and_precision_hold_on_the_threads():
     ("arguments", "message"),
     [
         ([[{"time": np.array([0, 2**40])}]], r"batch\['time'\]\[1\]` is 1099511627776"),
+        ([[np.int64(2**40)]], "`batch` is 1099511627776"),
         ([[np.array([1.7e9 + 1])]], "float32 cannot hold"),
         ([[np.ma.array([1], mask=[1])]], "masked"),
         ([len, [1]], "`prepare` must be a function"),
@@ -105,7 +106,7 @@ def test_bad_input_is_explained(arguments, message):
 
 def raw_batches(specs, features, samples):
     rng, rows = np.random.default_rng(0), {spec.name: spec.rows for spec in specs}
-    return [{f.key: rng.integers(-1, rows[f.table], (samples, 2)) for f in features} for _ in range(5)]
+    return [{f.input_key: rng.integers(-1, rows[f.table], (samples, 2)) for f in features} for _ in range(5)]
 
 
 def test_with_sharded_tables():

@@ -78,7 +78,7 @@ def check_against_numpy(plan, split, batch=8, weighted=True, implementation=None
         expected = np.pad(
             oracle.weight_gradient(ARRAYS, FEATURES, bags, cotangent, weights), (0, ids.capacity)
         )
-        expected = je.KeyedJagged(ids.keys, expected[: ids.capacity], ids.offsets)
+        expected = je.KeyedJagged(ids.keys, expected[: ids.capacity], ids.offsets, padded=True)
         assert_close(for_weights, (plan.split(expected, cases.CAPACITY) if split else expected).values, 1e-4)
 
 

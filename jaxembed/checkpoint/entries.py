@@ -120,6 +120,14 @@ def features_of(tree: Any) -> dict[str, list[list[Any]]]:
     }
 
 
+def keys_of(tree: Any) -> dict[str, dict[str, str]]:
+    """For each `Tables` with features that were given a `key`, those keys by the feature's name."""
+    keys = {
+        x.owner: {f.name: f.key for f in x.layout.features if f.key is not None} for _, x in find_all(tree)
+    }
+    return {owner: by_name for owner, by_name in keys.items() if by_name}
+
+
 def is_number(leaf: Any) -> bool:
     return isinstance(leaf, bool | int | float) and not isinstance(leaf, np.generic)
 

@@ -56,7 +56,7 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
         )
     if not path.parent.is_dir() or path.is_dir():
         raise FileNotFoundError(f"`path` is {path}, but must name a file in a folder that exists.")
-    has_keys = any(feature.key != feature.name for feature in tables.features)
+    has_keys = any(feature.key is not None for feature in tables.features)
     fields = ["name", "table", "pooling", *["key"] * has_keys]
     features = [{field: getattr(feature, field) for field in fields} for feature in tables.features]
     about = {"format": FORMAT, "tables": list(keys.items()), "features": features}

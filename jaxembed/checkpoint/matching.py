@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.checkpoint.entries import Entry, describe, features_of, is_key, is_number
+from jaxembed.checkpoint.entries import Entry, describe, features_of, is_key, is_number, keys_of
 from jaxembed.tables.sharding import shards
 from jaxembed.tables.specs import FeatureSpec, Span, abridge
 
@@ -57,15 +57,21 @@ def check(manifest: Mapping[str, Any], target: Any, entries: list[Entry], skippe
         raise ValueError("\n- ".join(["The checkpoint does not fit `target`:", *found[:8], *more]))
 
     if any(x.table is None and x not in skipped and np.ndim(leaves[x.leaf]) for x in entries):
-        for owner, features in features_of(target).items():
-            pairs = zip(manifest["features"].get(owner, ()), features, strict=False)
+        ours: dict[str, Any] = {"features": features_of(target), "keys": keys_of(target)}
+        for owner in ours["features"]:
+            pairs = zip(_features(manifest, owner), _features(ours, owner), strict=False)
             if changed := [(old, new) for old, new in pairs if old != new]:
                 warnings.warn(
-                    f"The feature {FeatureSpec(*changed[0][1])} stands where {FeatureSpec(*changed[0][0])} "
+                    f"The feature {changed[0][1]} stands where {changed[0][0]} "
                     "was saved, so restored layers get other columns of the pooled output. "
                     "Pass `features` as they were.",
                     stacklevel=3,
                 )
+
+
+def _features(manifest: Mapping[str, Any], owner: str) -> list[FeatureSpec]:
+    keys = manifest.get("keys", {}).get(owner, {})
+    return [FeatureSpec(*x, key=keys.get(x[0], x[0])) for x in manifest["features"].get(owner, ())]
 
 
 def _fault(

@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxembed.checkpoint import matching, offloaded, shards
-from jaxembed.checkpoint.entries import Entry, describe, entries_of, features_of, is_key
+from jaxembed.checkpoint.entries import Entry, describe, entries_of, features_of, is_key, keys_of
 from jaxembed.offload.cache import TableCache
 from jaxembed.packing import check_not_donated, whole_number
 from jaxembed.tables.sharding.shards import to_host
@@ -79,6 +79,7 @@ def save(
         "format": FORMAT,
         "arrays": {x.key: describe(x, leaves[x.leaf]) | notes.get(x.key, {"sharded": True}) for x in entries},
         "features": features_of(tree),
+        "keys": keys_of(tree),
     } | ({"format": SHARDED_FORMAT, "processes": jax.process_count()} if sharded or claims else {})
     items: dict[str, Any] = {_MANIFEST: ocp.args.JsonSave(manifest)}
     if filled := {key: array for key, array in arrays.items() if array.size}:  # Orbax refuses empty ones

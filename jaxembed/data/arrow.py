@@ -47,7 +47,7 @@ def _view(array: pa.Array) -> np.ndarray:
 
 def _one_array(data: Any) -> pa.Array:
     if not isinstance(data, (pa.Array, pa.ChunkedArray)):
-        data = data.to_arrow() if hasattr(data, "to_arrow") else pa.array(data)
+        data = pa.chunked_array(data) if hasattr(data, "to_arrow") else pa.array(data)  # Polars, or pandas
     if isinstance(data, pa.ChunkedArray):
         data = data.chunk(0) if data.num_chunks == 1 else pa.concat_arrays(_decoded_chunks(data))
     return data.storage if isinstance(data, pa.ExtensionArray) else data
@@ -55,12 +55,13 @@ def _one_array(data: Any) -> pa.Array:
 
 def _decoded_chunks(data: pa.ChunkedArray) -> list[pa.Array]:
     """Each chunk may have its own dictionary, and together those may overflow the type of the indices."""
-    kind = data.type
+    kind, chunks = data.type, data.chunks or [pa.nulls(0, data.type)]
     if isinstance(kind, pa.DictionaryType):
-        data = data.cast(kind.value_type)
-    elif isinstance(kind, _LISTS) and isinstance(kind.value_type, pa.DictionaryType):
-        data = data.cast(pa.large_list(kind.value_type.value_type))
-    return data.chunks or [pa.nulls(0, data.type)]
+        return [chunk.dictionary_decode() for chunk in chunks]
+    if isinstance(kind, _LISTS) and isinstance(kind.value_type, pa.DictionaryType):
+        # A cast alone would decode all the values that a chunk was sliced from.
+        return [pa.concat_arrays([chunk]).cast(pa.large_list(kind.value_type.value_type)) for chunk in chunks]
+    return chunks
 
 
 def _is_text(kind: pa.DataType) -> bool:

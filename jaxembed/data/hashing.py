@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxembed.data.column import Column, pack
+from jaxembed.data.reading import on_host
 from jaxembed.jagged import Jagged, read_column
 from jaxembed.packing import is_traced, whole_number
 
@@ -29,7 +30,7 @@ def hash_ids(ids: Any, rows: int) -> Any:
 
     Returns:
       An int32 NumPy array shaped like `ids`, in which any null is masked. For a list of lists it is a list
-      of arrays, and for an Arrow or Polars list column it is a `Jagged`; these leave nulls out. A `Jagged`
+      of arrays, and for a ragged Arrow or Polars column it is a `Jagged`; these leave nulls out. A `Jagged`
       keeps its rows, its capacity, and any -1 as padding.
 
     >>> hash_ids(["tea", "coffee", 2**40], rows=1000)
@@ -47,12 +48,15 @@ def hash_ids(ids: Any, rows: int) -> Any:
 
     if ids is None or np.isscalar(ids):
         ids = np.array(ids, object)
-    shape: Any = -1
-    if hasattr(ids, "__array__") and getattr(ids, "ndim", 1) != 1:
-        ids, shape = np.asanyarray(ids).reshape(-1), np.shape(ids)
+    shape = None
+    if hasattr(ids, "__array__") and len(getattr(ids, "shape", [0])) != 1:
+        ids, shape = on_host("ids", ids).reshape(-1), ids.shape
     column = read_column("ids", ids).as_integers()
     column = column.with_values(hash_column(column, rows))
-    if column.is_scalar:
+    if column.offsets is None:
+        if shape is None:
+            width = len(column.values) // max(column.samples, 1)
+            shape = (column.samples,) if column.is_scalar else (column.samples, width)
         if column.present is None:
             return column.values.reshape(shape)
         values = np.where(column.present, column.values, -1)

@@ -54,14 +54,14 @@ class Packer:
         self._tables: dict[str, TableSpec] = {}  # for each key, the smallest table that reads it
         for feature in features:
             table = tables[feature.table]
-            other = self._tables.setdefault(feature.key, table)
-            if feature.key in self._hashed and other.rows != table.rows:
+            other = self._tables.setdefault(feature.input_key, table)
+            if feature.input_key in self._hashed and other.rows != table.rows:
                 raise ValueError(
-                    f"The hashed key {feature.key!r} is read by table {other.name!r}, with {other.rows:,} "
-                    f"rows, and by {table.name!r}, with {table.rows:,}. Give them equally many rows, or a "
-                    "key each."
+                    f"The hashed key {feature.input_key!r} is read by table {other.name!r}, with "
+                    f"{other.rows:,} rows, and by {table.name!r}, with {table.rows:,}. Give them equally "
+                    "many rows, or a key each."
                 )
-            self._tables[feature.key] = min(other, table, key=lambda x: x.rows)
+            self._tables[feature.input_key] = min(other, table, key=lambda x: x.rows)
         if weights is not None and not (
             isinstance(weights, Mapping) and all(isinstance(x, str) for x in weights.values())
         ):
@@ -184,6 +184,11 @@ def _outside(key: str, column: Column, entry: Any, item: Any, table: TableSpec) 
 
 def _weights_of(ids: Column, weights: Column) -> np.ndarray:
     """The weights of the ids that are present."""
+    # A column of nothing but nulls does not show whether its cells are lists.
+    if (ids.is_scalar or weights.is_scalar) and not (
+        len(ids.values) if ids.present is None else ids.present.any()
+    ):
+        return np.zeros(0, np.float32)
     ours, theirs = np.diff(ids.edges()), np.diff(weights.edges())
     if (differ := ours != theirs).any():
         at = differ.argmax()

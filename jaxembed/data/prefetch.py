@@ -126,7 +126,7 @@ def _to_device(batch: Any) -> Any:
     pairs, structure = jax.tree.flatten_with_path(batch)
     leaves, arrays = [leaf for _, leaf in pairs], {}
     for at, (path, leaf) in enumerate(pairs):
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUTMm":
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUTMm":
             if leaf.itemsize > 4 or isinstance(leaf, np.ma.MaskedArray):
                 name = f"batch{jax.tree_util.keystr(path)}"
                 packing.check_fits(name, leaf := packing.as_numbers(name, leaf))

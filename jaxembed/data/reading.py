@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib.util
 import itertools
+import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NoReturn
 
@@ -34,13 +35,13 @@ def column_names(argument: str, frame: Any) -> dict[str, int]:
 
 def read(name: str, data: Any) -> Column:
     """`data` has a value, a list of values or a null for each sample."""
-    if isinstance(data, np.ndarray):
+    if type(data) is np.ndarray:
         return _from_array(name, data)
     if _is_columnar(data):
-        if read_with_arrow := _arrow_reader():
+        if _suits_arrow(data) and (read_with_arrow := _arrow_reader()):
             return read_with_arrow(name, data)
         data = data.to_list()
-    if hasattr(data, "__array__") and not hasattr(data, "columns"):
+    if hasattr(data, "__array__"):
         return _from_array(name, on_host(name, data))
     if not isinstance(data, Iterable) or isinstance(data, (*_TEXT, Set)) or hasattr(data, "keys"):
         hint = '; from pandas, pass the frame itself or its to_dict("list")' * isinstance(data, Mapping)
@@ -54,7 +55,7 @@ def read(name: str, data: Any) -> Column:
 def on_host(name: str, array: Any) -> np.ndarray:
     if packing.is_traced(array):
         _refuse_traced(name)
-    return np.asanyarray(array)
+    return array if isinstance(array, np.ma.MaskedArray) else np.asarray(array)
 
 
 def _refuse_traced(name: str) -> NoReturn:
@@ -87,6 +88,17 @@ def _is_columnar(data: Any) -> bool:
     if hasattr(data, "dtype"):
         return hasattr(data, "to_list") and not isinstance(data.dtype, np.dtype)
     return hasattr(data, "null_count") and hasattr(data, "type")
+
+
+def _suits_arrow(column: Any) -> bool:
+    """False for the pandas and Polars dtypes that Arrow lacks, such as objects and 128-bit integers."""
+    if not hasattr(column, "dtype"):
+        return True
+    if hasattr(column, "to_arrow"):
+        return not re.search("Object|Int128", str(column.dtype))
+    if (categories := getattr(column.dtype, "categories", None)) is not None:
+        return bool(categories.dtype != object)
+    return hasattr(column.array, "__arrow_array__")
 
 
 @functools.cache
@@ -174,7 +186,7 @@ def _as_row(name: str, at: int, sample: Any) -> Any:
         return sample
     if _is_null(sample):
         return ()
-    if _is_row(type(sample)) and (row := np.asanyarray(sample)).ndim:
+    if _is_row(type(sample)) and (row := on_host(name, sample)).ndim:
         return row
     raise TypeError(
         f"`{name}[{at}]` must be a list or an array, but got {sample!r:.80}. Write a single value as [value]."

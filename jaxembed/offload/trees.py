@@ -53,7 +53,7 @@ def tables_by_key(layout: CachedLayout) -> dict[str, list[TableSpec | None]]:
     """For each key that an offloaded table reads, all the tables that do. None stands for resident ones."""
     readers: dict[str, dict[TableSpec | None, None]] = {}
     for feature in layout.features:
-        readers.setdefault(feature.key, {})[layout.whole.get(feature.table)] = None
+        readers.setdefault(feature.input_key, {})[layout.whole.get(feature.table)] = None
     return {key: sorted(x, key=lambda table: table is None) for key, x in readers.items() if any(x)}
 
 

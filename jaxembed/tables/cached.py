@@ -96,7 +96,7 @@ def values_for(layout: Layout, ids: Any, inputs: Sequence[FeatureSpec | None]) -
             )
         else:
             raise TypeError(
-                f"The key {feature.key!r} of `ids` holds slots in the cache of {home}, but is looked up in "
-                "other tables. Give their feature a key of its own."
+                f"The key {feature.input_key!r} of `ids` holds slots in the cache of {home}, but is looked "
+                "up in other tables. Give their feature a key of its own."
             )
     return values

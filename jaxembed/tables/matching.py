@@ -28,15 +28,15 @@ def match(
     else:
         keys = (ids.key,)
     readers: dict[str, list[FeatureSpec]] = {key: [] for key in keys}
-    if missing := [feature for feature in outputs if feature.key not in readers]:
-        renamed = [feature.key for feature in missing if feature.key != feature.name]
+    if missing := [feature for feature in outputs if feature.input_key not in readers]:
+        renamed = [feature.input_key for feature in missing if feature.input_key != feature.name]
         wanted = f", which read {abridge(renamed)}" if renamed else ""
         raise ValueError(
             f"`ids` has no key for the features {abridge(f.name for f in missing)}{wanted}; its keys are "
             f"{abridge(keys)}. Add them, or look up fewer features with `features=`."
         )
     for feature in outputs:
-        readers[feature.key].append(feature)
+        readers[feature.input_key].append(feature)
     most = max(map(len, readers.values()))
     return [tuple(x[n] if n < len(x) else None for x in readers.values()) for n in range(most)], outputs
 
@@ -46,8 +46,8 @@ def only_reader(copies: list[Inputs], lookup: str) -> Inputs:
     if len(copies) > 1:
         first, second = next((a, b) for a, b in zip(*copies[:2], strict=True) if a and b)
         raise ValueError(
-            f"The features {first.name!r} and {second.name!r} both read the key {first.key!r}, but {lookup} "
-            "gives one result for a key. Call it for each, choosing with `features=`."
+            f"The features {first.name!r} and {second.name!r} both read the key {first.input_key!r}, but "
+            f"{lookup} gives one result for a key. Call it for each, choosing with `features=`."
         )
     return copies[0]
 
@@ -72,14 +72,16 @@ def _by_default(layout: Layout, ids: Ids, pooled: bool) -> tuple[FeatureSpec, ..
         keys = None if ids.key is None or len(layout.features) == 1 else (ids.key,)
     if keys is None:
         return layout.features
-    read = dict.fromkeys(feature.key for feature in layout.features)
+    read = dict.fromkeys(feature.input_key for feature in layout.features)
     if unknown := [key for key in keys if key not in read]:
         raise ValueError(
             f"`ids` names {abridge(unknown)}, but the tables' features read the keys {abridge(read)}. "
             "Choose among the features with `features=`."
         )
     places = {key: at for at, key in enumerate(keys)}
-    return tuple(sorted((f for f in layout.features if f.key in places), key=lambda f: places[f.key]))
+    return tuple(
+        sorted((f for f in layout.features if f.input_key in places), key=lambda f: places[f.input_key])
+    )
 
 
 def repeat_keys(copies: Sequence[Inputs], offsets: jax.Array, capacity: int) -> tuple[Inputs, jax.Array]:

@@ -31,7 +31,7 @@ class TableSpec:
             )
 
 
-@dataclasses.dataclass(frozen=True, init=False)
+@dataclasses.dataclass(frozen=True)
 class FeatureSpec:
     """An input whose ids name rows of `table`. Several features may share a table.
 
@@ -45,15 +45,19 @@ class FeatureSpec:
 
     name: str
     table: str
-    pooling: Pooling
-    key: str
+    pooling: Pooling = "sum"
+    key: str | None = dataclasses.field(default=None, kw_only=True)
 
-    def __init__(self, name: str, table: str, pooling: Pooling = "sum", *, key: str | None = None) -> None:
-        vars(self).update(name=name, table=table, pooling=pooling, key=name if key is None else key)
-        for field in ("name", "table", "key"):
-            _check_name(field, getattr(self, field), 'FeatureSpec("clicks", table="item")')
-        if pooling not in (modes := get_args(Pooling.__value__)):
-            raise ValueError(f"`pooling` of {name!r} must be one of {modes}, but got {pooling!r}.")
+    def __post_init__(self) -> None:
+        for field, value in (("name", self.name), ("table", self.table), ("key", self.input_key)):
+            _check_name(field, value, 'FeatureSpec("clicks", table="item")')
+        if self.pooling not in (modes := get_args(Pooling.__value__)):
+            raise ValueError(f"`pooling` of {self.name!r} must be one of {modes}, but got {self.pooling!r}.")
+
+    @property
+    def input_key(self) -> str:
+        """The key that it reads: `key`, or else its name."""
+        return self.name if self.key is None else self.key
 
 
 class Block(NamedTuple):

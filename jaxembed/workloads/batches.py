@@ -89,14 +89,14 @@ def to_host(
     check_readable(ids, weights, batch_sizes)
     offsets = np.asarray(ids.offsets)
     packing.check_offsets(offsets, ids.capacity)
-    keys = [feature.key for feature in features]
+    keys = [feature.input_key for feature in features]
     if isinstance(ids, Jagged) and ids.key is not None and len(keys) > 1:
         ids, weights = (
             KeyedJagged([ids.key], ids.values, offsets, padded=True),
             getattr(weights, "values", weights),
         )
     if isinstance(ids, KeyedJagged):
-        if missing := sorted(feature.name for feature in features if feature.key not in ids.keys):
+        if missing := sorted(feature.name for feature in features if feature.input_key not in ids.keys):
             raise ValueError(
                 f"`ids` has no key for the features {abridge(missing)}; its keys are {abridge(ids.keys)}. "
                 "Add them, or name fewer in `features`."

@@ -25,10 +25,15 @@ def packed(values: jax.Array, offsets: Any, *sources: Jagged, lost: Any = False)
     return Jagged.tree_unflatten(None, (values, offsets))
 
 
-def selected(values: jax.Array, offsets: Any, *sources: Jagged) -> Jagged:
-    """`packed` for values taken from `sources`. Ids of one key are still that key's."""
-    keys, x = {source.key for source in sources}, packed(values, offsets, *sources)
-    return Jagged.tree_unflatten(keys.pop() if len(keys) == 1 else None, (x.values, x.offsets))
+def selected(values: jax.Array, offsets: Any, *sources: Jagged, same_rows: bool = False) -> Jagged:
+    """`packed` for values taken from `sources`. Ids of one key are still that key's.
+
+    With `same_rows` the result has a bag for each sample, so it must not pass for the bags of all features.
+    Ids of several keys then get a key that no feature reads, and a lookup asks which is meant.
+    """
+    keys, x = dict.fromkeys(source.key for source in sources), packed(values, offsets, *sources)
+    key = " + ".join(filter(None, keys)) if same_rows or len(keys) == 1 else ""
+    return Jagged.tree_unflatten(key or None, (x.values, x.offsets))
 
 
 def keyed(keys: tuple[str, ...], x: Jagged) -> KeyedJagged:
@@ -145,7 +150,7 @@ def take(values: jax.Array, positions: jax.Array, live: Any = True) -> jax.Array
     """`values[positions]`, with zeros where not `live` and for positions outside."""
     if values.size == 0:
         return jnp.zeros((*positions.shape, *values.shape[1:]), values.dtype)
-    chosen = values.at[jnp.where(live, positions, len(values))]
+    chosen = jnp.asarray(values).at[jnp.where(live, positions, len(values))]
     return chosen.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 

@@ -171,7 +171,7 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
     )
     size = packing.choose_capacity(enough, capacity, may_overflow=xp is jnp)
     values, offsets = _joined([part.values for part in parts], edges, axis, size)
-    return layout.selected(values, offsets, *parts)
+    return layout.selected(values, offsets, *parts, same_rows=axis == 1)
 
 
 @jax.jit(static_argnums=(2, 3))
@@ -208,5 +208,5 @@ def dense_jagged_cat_jagged_out(dense: Any, x: Jagged, capacity: Capacity = None
     checks.check_jagged("x", x)
     dense = checks.as_dense("dense", dense)
     checks.check_shape("dense", dense, checks.row_count(x), *x.values.shape[1:])
-    first = Jagged.tree_unflatten(x.key, (dense, np.arange(len(dense) + 1, dtype=np.int32)))
+    first = Jagged.tree_unflatten(None, (dense, np.arange(len(dense) + 1, dtype=np.int32)))
     return jagged_concatenate([first, x], 1, capacity)

@@ -82,7 +82,7 @@ def check_room(plan: "ShardingPlan", shard: Shard, samples: int) -> None:
     devices = plan.mesh.size
     loads: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.zeros(devices, int))
     for feature in plan._features:
-        if (ids := shard.get(feature.key)) is not None:
+        if (ids := shard.get(feature.input_key)) is not None:
             kind, owner, block = plan._homes[feature.table]
             if kind == "row" and devices > 1:
                 good = ids[(ids >= 0) & (ids < plan._heights[feature.table])]
