@@ -377,6 +377,17 @@ def test_a_packer_travels_to_a_process_without_devices(tmp_path):
     assert pickle.loads((tmp_path / "pack").read_bytes())["a"].to_lists() == [[row_of("x")], []]
 
 
+def test_a_worker_that_is_forked_while_a_thread_packs_can_pack():
+    script = """if True:
+        import multiprocessing, threading, jaxembed as je
+        pack, inside, done = je.Packer([je.TableSpec("a", 9, 1)]), threading.Event(), threading.Event()
+        slow = (inside.set() or done.wait() for _ in range(1))
+        threading.Thread(target=pack, args=({"a": slow},)).start(), inside.wait()
+        worker = multiprocessing.get_context("fork").Process(target=pack, args=({"a": [1]},), daemon=True)
+        worker.start(), worker.join(30), done.set(), print(worker.exitcode)"""
+    assert run_python("-c", script).stdout == "0\n"
+
+
 def test_batches_share_no_memory_with_their_input_or_each_other():
     pack, column = je.Packer(SPECS), np.arange(64, dtype=np.int32)
     first, x = pack({"a": column}), je.Jagged(column, [0, 64])

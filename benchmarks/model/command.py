@@ -1,7 +1,7 @@
 """Times training of a whole model, MLPerf's DLRM-DCNv2, against PyTorch with FBGEMM, from data on the host.
 
 "arrays" starts from an int64 NumPy array for each feature, and "parquet" from a file with ragged lists. Each
-loop's first logits are checked against NumPy. It needs the `data` extra, and 30 GB of GPU memory.
+loop's first logits are checked against NumPy. It needs the `data` extra, and 50 GB of GPU memory.
 """
 
 import argparse
@@ -16,9 +16,9 @@ from benchmarks.model.problem import CHECKED_STEPS, Job
 from jaxembed.bench.catalog import HEADLINE
 from jaxembed.bench.timing import Run
 
-CONTENDERS = {
-    "jaxembed": Contender("benchmarks.model.with_jax:run"),
-    "fbgemm": Contender("benchmarks.model.with_fbgemm:run"),
+CONTENDERS = {  # a process for each source, since a profiler slows all later launches in its process
+    "jaxembed": Contender("benchmarks.model.with_jax:run", 2),
+    "fbgemm": Contender("benchmarks.model.with_fbgemm:run", 2),
 }
 _DLRM = HEADLINE["dlrm"].resized(None, 8192)
 JOBS = {"arrays": Job(_DLRM), "parquet": Job(dataclasses.replace(_DLRM, ragged=True))}

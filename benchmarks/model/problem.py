@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ import pyarrow.parquet as pq
 import jaxembed as je
 from jaxembed.bench.tbe.problem import Problem
 from jaxembed.bench.tbe.with_jax import table_specs
-from jaxembed.bench.timing import Call, measure
+from jaxembed.bench.timing import CALLS, Call, Timings, measure
 
 DENSE_FEATURES, DENSE_LR, ACCUMULATOR = 13, 0.005, 0.1
 STEPS = 200  # in a timed round
@@ -133,6 +134,16 @@ class Job(Problem):
         for kernel, _ in layers["top"][:-1]:
             x = np.maximum(x @ kernel, 0)
         return (x @ layers["top"][-1][0])[:, 0]
+
+    def time_loops(self, loops: Mapping[str, Callable[[Read], tuple[Any, Call]]], profile: Any) -> Timings:
+        """Each loop gives its wall times, and a step on resident batches, which is profiled last."""
+        gc.collect()  # the tables of the job before
+        with self.reader() as read:
+            timed = {name: loop(read) for name, loop in loops.items()}
+        for timing, resident_step in timed.values():
+            on_device = profile(resident_step, CALLS)
+            timing |= {name: on_device[name] for name in ("device_ms", "kernels")}
+        return {name: timing for name, (timing, _) in timed.items()}
 
     def check_and_time(self, step: Call, wait: Callable[[Any], Any], to_numpy: Callable[[Any], Any]) -> Any:
         """`step` trains a fresh model on the next batch, and returns its logits."""

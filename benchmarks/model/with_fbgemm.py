@@ -3,7 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
-import gc
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +17,7 @@ from torch import nn
 import jaxembed as je
 from benchmarks.model.problem import ACCUMULATOR, DENSE_LR, Job, Layer, Read
 from benchmarks.with_fbgemm import filled_module, measure_torch
-from jaxembed.bench.timing import CALLS
+from jaxembed.bench.timing import Call
 
 type Batch = list[torch.Tensor]  # ids, offsets, dense features and labels
 type Step = Callable[[Batch], torch.Tensor]
@@ -116,12 +116,12 @@ def _captured_step(job: Job, example: Batch) -> Step:
 
 def run(job: Job) -> dict[str, Any]:
     loops = {"compiled": _compiled_step} | ({} if job.workload.ragged else {"one graph": _captured_step})
-    with job.reader() as read:
-        return {name: time_loop(job, read, make_step) for name, make_step in loops.items()}
+    return job.time_loops(
+        {name: functools.partial(time_loop, job, x) for name, x in loops.items()}, measure_torch
+    )
 
 
-def time_loop(job: Job, read: Read, make_step: Callable[[Job, Batch], Step]) -> dict[str, Any]:
-    gc.collect()  # the tables of the loop before
+def time_loop(job: Job, make_step: Callable[[Job, Batch], Step], read: Read) -> tuple[Any, Call]:
     copying, keys, pack = torch.cuda.Stream(), job.keys, je.Packer(job.specs, capacity=None)
     fixed = None if job.workload.ragged else torch.from_numpy(job.batches[0].offsets).cuda()
 
@@ -151,8 +151,7 @@ def time_loop(job: Job, read: Read, make_step: Callable[[Job, Batch], Step]) -> 
         timing = job.check_and_time(
             lambda _: step(next(batches)), lambda _: torch.cuda.synchronize(), lambda x: x.cpu().numpy()
         )
-    on_device = measure_torch(lambda number: step(resident[number % len(resident)]), CALLS)
-    return timing | {name: on_device[name] for name in ("device_ms", "kernels")}
+    return timing, lambda number: step(resident[number % len(resident)])
 
 
 def _ahead(prepare: Callable[[int], Batch], threads: int) -> Iterator[Batch]:

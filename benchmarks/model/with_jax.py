@@ -1,7 +1,7 @@
 """The model in Flax NNX, fed by `Packer` and `prefetch`."""
 
 import contextlib
-import gc
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ from flax import nnx
 import jaxembed as je
 from benchmarks.model.problem import ACCUMULATOR, DENSE_LR, Job, Layer, Read
 from jaxembed.bench.tbe.problem import EPS, LR
-from jaxembed.bench.timing import CALLS, measure_jax
+from jaxembed.bench.timing import Call, measure_jax
 
 type Step = Callable[..., jax.Array]
 
@@ -83,12 +83,12 @@ LOOPS = {"jax.jit": _jax_step, "NNX": _nnx_step}
 
 
 def run(job: Job) -> dict[str, Any]:
-    with job.reader() as read:
-        return {name: time_loop(job, read, make_step) for name, make_step in LOOPS.items()}
+    return job.time_loops(
+        {name: functools.partial(time_loop, job, x) for name, x in LOOPS.items()}, measure_jax
+    )
 
 
-def time_loop(job: Job, read: Read, make_step: Callable[[Model, nnx.Optimizer], Step]) -> dict[str, Any]:
-    gc.collect()  # the tables of the loop before
+def time_loop(job: Job, make_step: Callable[[Model, nnx.Optimizer], Step], read: Read) -> tuple[Any, Call]:
     model, pack = Model(job), je.Packer(job.specs)
     tx = je.optimizer(je.optim.rowwise_adagrad(LR, EPS), optax.adagrad(DENSE_LR, ACCUMULATOR))
     step = make_step(model, nnx.Optimizer(model, tx, wrt=nnx.Param))
@@ -100,5 +100,4 @@ def time_loop(job: Job, read: Read, make_step: Callable[[Model, nnx.Optimizer], 
     with contextlib.closing(je.prefetch(itertools.count(), prepare, threads=job.threads(8))) as batches:
         timing = job.check_and_time(lambda _: step(*next(batches)), jax.block_until_ready, np.asarray)
     resident = list(je.prefetch(range(len(job.columns)), prepare))
-    on_device = measure_jax(lambda number: step(*resident[number % len(resident)]), CALLS)
-    return timing | {name: on_device[name] for name in ("device_ms", "kernels")}
+    return timing, lambda number: step(*resident[number % len(resident)])

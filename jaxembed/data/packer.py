@@ -1,6 +1,8 @@
 """From the columns of a batch to the ids that a lookup takes, on the host."""
 
 import math
+import os
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,21 @@ from jaxembed.tables.cached import SlotsSpec
 from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge, checked_specs, names_of
 
 _MARGIN = 5  # standard deviations of a batch's number of ids that a new capacity leaves room for
+
+# Each NumPy call lets go of the GIL. For short columns, threads then spend longer queueing for it than
+# working: eight of them took three times as long as one. So they take turns at batches of such columns.
+_SHORT = 2**15  # entries in a column, on average
+_turn = threading.RLock()
+
+
+def _renew_turn() -> None:
+    """A forked loader worker may inherit the lock while it is held, but not the thread that holds it."""
+    global _turn
+    _turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_turn)
 
 
 class Packer:
@@ -91,7 +108,16 @@ class Packer:
         Returns:
           A `KeyedJagged` of int32 NumPy arrays. With `weights`, also one of float32, with the same rows.
         """
-        found = self._read(columns)
+        with _turn:
+            found = self._read(columns)
+            if sum(len(column.values) for column in found.values()) < _SHORT * len(found):
+                return self._pack(found)
+        return self._pack(found)
+
+    def __repr__(self) -> str:
+        return f"Packer(keys={abridge(self._tables)}, capacity={self._capacity!r})"
+
+    def _pack(self, found: Mapping[str, Column]) -> Any:
         samples = check_samples("columns", {name: column.samples for name, column in found.items()})
         checked = {key: self._rows(key, found[key]) for key in self._tables}
         ids = [column.compact() for column in checked.values()]
@@ -113,9 +139,6 @@ class Packer:
             for key, column in zip(checked, ids, strict=True)
         ]
         return result, packed(weights, np.float32)
-
-    def __repr__(self) -> str:
-        return f"Packer(keys={abridge(self._tables)}, capacity={self._capacity!r})"
 
     def _read(self, columns: Any) -> dict[str, Column]:
         counts = reading.column_names("columns", columns)
