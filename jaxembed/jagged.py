@@ -254,12 +254,19 @@ class KeyedJagged:
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys)
 
-    def to_dict(self) -> dict[str, Jagged]:
-        """Every key's rows, in order. Outside `jit`, each gets the smallest bucket that holds it."""
-        sizes = [self.capacity] * len(self.keys)
+    def to_dict(self, capacity: int | None = None) -> dict[str, Jagged]:
+        """Every key's rows, in order, each starting at position 0 of its own buffer.
+
+        Args:
+          capacity: of each key's buffer. By default it is the smallest bucket that holds the key. Under
+            `jit` that is not known and each gets the whole batch's, so pass a bound if there are many keys.
+        """
+        size = self.capacity if capacity is None else packing.whole_number("capacity", capacity, 0)
+        sizes = [packing.choose_capacity(0, size)] * len(self.keys)
         if not packing.is_traced(self.offsets) and (offsets := np.asarray(self.offsets))[-1] <= self.capacity:
-            counts = np.diff(offsets[np.arange(len(self.keys) + 1) * self.batch_size])
-            sizes = [min(packing.bucket(count), self.capacity) for count in counts.tolist()]
+            counts = np.diff(offsets[np.arange(len(self.keys) + 1) * self.batch_size]).tolist()
+            packing.choose_capacity(max(counts), size)
+            sizes = [min(packing.bucket(count), size) for count in counts] if capacity is None else sizes
         return collections.OrderedDict((key, self._rows(at, sizes[at])) for at, key in enumerate(self.keys))
 
     def _rows(self, at: int, capacity: int) -> Jagged:

@@ -91,6 +91,16 @@ def test_overflow_under_jit_is_detectable():
     assert x["b"].offsets[-1] > x.capacity
 
 
+def test_a_bound_on_each_keys_capacity():
+    x = je.KeyedJagged.from_dict({"a": [1, 2, 3], "b": ROWS})
+    parts = jax.jit(lambda x: x.to_dict(4))(x)
+    assert (parts["a"].to_lists(), parts["a"].capacity) == ([[1], [2], [3]], 4)
+    assert parts["b"].offsets[-1] > parts["b"].capacity
+    assert x.to_dict(5)["b"].to_lists() == ROWS
+    with pytest.raises(ValueError, match="capacity=5 or more"):
+        x.to_dict(4)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [

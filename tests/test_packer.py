@@ -408,7 +408,9 @@ def test_memory_is_linear_in_the_keys():
         ids = je.KeyedJagged.from_dict(batch)
         joining = jax.jit(je.KeyedJagged.from_dict).lower(parts).compile().memory_analysis()
         split = sum(x.values.nbytes for x in ids.to_dict().values())
-        return np.array([on_host, joining.temp_size_in_bytes, split])
+        splitting = jax.jit(lambda x: x.to_dict(1024)).lower(ids).compile().memory_analysis()
+        under_jit = splitting.temp_size_in_bytes + splitting.output_size_in_bytes
+        return np.array([on_host, joining.temp_size_in_bytes, split, under_jit])
 
     assert (peak(100) < 13 * peak(10)).all()
 
