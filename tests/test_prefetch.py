@@ -7,9 +7,10 @@ import time
 import jax
 import numpy as np
 import offload_cases
+import pyarrow as pa
 import pytest
 import sharding_cases
-from helpers import assert_close, assert_same_bits
+from helpers import assert_close, assert_same_bits, run_python
 
 import jaxembed as je
 
@@ -81,6 +82,23 @@ def test_a_source_that_is_blocked_does_not_keep_the_loop_from_ending(monkeypatch
     assert not workers()
 
 
+def test_a_program_may_end_in_the_middle_of_a_loop():
+    script = """if True:
+        import atexit, threading
+        atexit.register(lambda: print(threading.active_count()))
+        import itertools, time, numpy, jaxembed
+        batches = jaxembed.prefetch(itertools.count(), lambda _: time.sleep(0.3) or numpy.ones(9))
+        next(batches)"""
+    assert run_python("-c", script).stdout == "1\n"
+
+
+def test_columns_of_other_libraries_go_to_the_device_and_frames_stay():
+    table = pa.table({"x": [1.0], "name": ["a"]})
+    ((*numbers, name, whole),) = je.prefetch([(table["x"], table.to_pandas()["x"], table["name"], table)])
+    assert [(isinstance(x, jax.Array), x.tolist()) for x in numbers] == [(True, [1])] * 2
+    assert (name, whole) == (table["name"], table)
+
+
 def test_the_callers_device_and_precision_hold_on_the_threads():
     device = jax.devices("cpu")[3]
     with jax.default_device(device), jax.enable_x64():
@@ -95,6 +113,7 @@ def test_the_callers_device_and_precision_hold_on_the_threads():
         ([[np.int64(2**40)]], "`batch` is 1099511627776"),
         ([[np.array([1.7e9 + 1])]], "float32 cannot hold"),
         ([[np.ma.array([1], mask=[1])]], "masked"),
+        ([[pa.array([1, None])]], "null"),
         ([len, [1]], "`prepare` must be a function"),
         ([5], "`batches` must be an iterable"),
     ],

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -26,8 +27,8 @@ def prefetch(
 
     Args:
       batches: any iterable. It is read on the threads, one at a time, so each batch must own its memory.
-      prepare: turns a batch into a pytree, as with a `Packer`. Several calls run at once. Numeric NumPy
-        arrays in its result go to the default device, and values that 32 bits cannot hold are an error.
+      prepare: turns a batch into a pytree, as with a `Packer`. Several calls run at once. Arrays of
+        numbers in its result go to the default device, and values that 32 bits cannot hold are an error.
         Other leaves stay as they are, such as the arrays that `ShardingPlan.split` has placed.
       threads: how many batches are read and prepared ahead, side by side. Raise it if `prepare` is slow.
 
@@ -41,7 +42,10 @@ def prefetch(
         raise TypeError(f"`prepare` must be a function of one batch, but got {prepare!r:.80}.")
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise TypeError(f"`batches` must be an iterable of batches, but got {batches!r:.80}.")
-    return _in_order(_Workers(iter(batches), prepare or (lambda batch: batch)), threads)
+    workers = _Workers(iter(batches), prepare or (lambda batch: batch))
+    ordered = _in_order(workers, threads)
+    weakref.finalize(ordered, workers.close)  # also at exit, which would abort a thread inside JAX or Arrow
+    return ordered
 
 
 class _Workers:
@@ -126,11 +130,13 @@ def _to_device(batch: Any) -> Any:
     pairs, structure = jax.tree.flatten_with_path(batch)
     leaves, arrays = [leaf for _, leaf in pairs], {}
     for at, (path, leaf) in enumerate(pairs):
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUTMm":
-            if leaf.itemsize > 4 or isinstance(leaf, np.ma.MaskedArray):
+        if isinstance(leaf, jax.Array) or not hasattr(leaf, "__array__") or hasattr(leaf, "columns"):
+            continue
+        if (array := np.asarray(leaf)).dtype.kind not in "OSUTMm":
+            arrays[at] = array
+            if array is not leaf or array.itemsize > 4:  # it may have nulls, or need a cast
                 name = f"batch{jax.tree_util.keystr(path)}"
-                packing.check_fits(name, leaf := packing.as_numbers(name, leaf))
-            arrays[at] = leaf
+                packing.check_fits(name, packing.as_numbers(name, leaf))
     for at, array in jax.device_put(arrays).items():
         leaves[at] = array
     return jax.tree.unflatten(structure, leaves)
