@@ -118,7 +118,7 @@ class TableCache:
         )
         layout = self._layout
         self._numbers = {name: at for at, name in enumerate(x for pool in self._pools for x in pool.names)}
-        self._homes = trees.tables_by_key(layout)
+        self._tables_by_key = trees.tables_by_key(layout)
         self._geometry = directories.Geometry(
             tuple(layout.whole[name].rows for name in self._numbers),
             tuple(layout.positions[name][0].rows for name in self._numbers),
@@ -161,7 +161,7 @@ class TableCache:
           The new `tree`, and `batch` with slots for ids. The next `load` deletes those, which go stale.
         """
         places, arrays = self._arrays(tree)
-        found = trees.find_ids(batch, self._homes)
+        found = trees.find_ids(batch, self._tables_by_key)
         ahead, self._ahead = self._ahead, None
         fetch = ahead if ahead and found.has_sources(ahead.sources) else self._fetch(found)
         counts, chunks = fetch.staged.result()
@@ -187,7 +187,7 @@ class TableCache:
         # Planned before the step is started, the next batch does not have to queue behind it on the device.
         if self._upcoming and batch is self._upcoming[0]:
             with contextlib.suppress(TypeError, ValueError):  # its own `load` will say what is wrong with it
-                self._ahead = self._fetch(trees.find_ids(self._upcoming[1], self._homes))
+                self._ahead = self._fetch(trees.find_ids(self._upcoming[1], self._tables_by_key))
         return tree, found.with_slots(self._handed_out)
 
     def prefetch[B](self, batches: Iterable[B]) -> Iterator[B]:

@@ -25,7 +25,7 @@ MISSING, SLOTS, LEAVING, RETURNING = range(4)
 class Geometry:
     heights: tuple[int, ...]
     slots: tuple[int, ...]
-    names: tuple[str, ...]  # the keys of a batch are these, or None where no offloaded table reads one
+    names: tuple[str, ...]  # of the tables; in this module they stand in place of a batch's keys
 
     @functools.cached_property
     def first_rows(self) -> np.ndarray:

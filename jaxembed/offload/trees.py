@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,11 +26,12 @@ class Batch(NamedTuple):
     @property
     def ids(self) -> list[KeyedJagged]:
         """The ids for each buffer to be made, with its table's name, or None, in place of each key."""
-        return [
-            KeyedJagged.tree_unflatten(names, (self.nodes[at].values, self.nodes[at].offsets))
-            for at, buffers in self.chosen.items()
-            for names in (cast(Any, tuple(home and home.name for home in homes)) for homes in buffers)
-        ]
+        found = []
+        for x, buffers in zip(self.sources, self.chosen.values(), strict=True):
+            for homes in buffers:
+                names: Any = tuple(home and home.name for home in homes)
+                found.append(KeyedJagged.tree_unflatten(names, (x.values, x.offsets)))
+        return found
 
     def has_sources(self, sources: Sequence[KeyedJagged]) -> bool:
         """Whether it has these very objects, which cannot have changed."""

@@ -60,7 +60,6 @@ class Survey:
         self._sizes: list[np.ndarray] = []
         self._ranks: int | None = None
         self._weighted = False
-        self.keys = tuple(feature.name for feature in features)
 
     @property
     def batches(self) -> int:
@@ -75,7 +74,7 @@ class Survey:
                 "before. Give every batch the same number, with a size of 0 for an idle rank."
             )
         if sizes is None:
-            sizes = np.full((len(self.keys), 1), len(batch.lengths) // len(self.keys))
+            sizes = np.full((len(self.features), 1), len(batch.lengths) // len(self.features))
         edges = np.cumsum(sizes.sum(1))[:-1]
         ids = np.split(batch.ids, packing.offsets_of(batch.lengths)[edges])
         for feature, *parts in zip(self._seen, ids, np.split(batch.lengths, edges), strict=True):
@@ -104,8 +103,8 @@ class Survey:
     def statistics(self) -> dict[str, dict[str, float]]:
         """For each feature, its means over the batches."""
         return {
-            key: {name: total / self.batches for name, total in feature.totals.items()}
-            for key, feature in zip(self.keys, self._seen, strict=True)
+            spec.name: {name: total / self.batches for name, total in feature.totals.items()}
+            for spec, feature in zip(self.features, self._seen, strict=True)
         }
 
     def _laws(self) -> list[Zipf]:
