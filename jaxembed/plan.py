@@ -10,9 +10,11 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+PADDING_ID = -1  # adds nothing, trains nothing, and does not count in a mean
+
 
 class Divisor(enum.IntEnum):
-    """What a bag's sum is divided by."""
+    """What a bag's sum is divided by. Its length leaves out `PADDING_ID`."""
 
     ONE = 0
     LENGTH = 1
@@ -29,7 +31,7 @@ class Slot(NamedTuple):
     divisor: Divisor
 
 
-UNREAD = Slot(-1, 0, 0, 0, Divisor.ONE)  # a key of the input that no feature asks for; all its ids are bad
+UNREAD = Slot(-1, 0, 0, 0, Divisor.ONE)  # a key of the input that no feature asks for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,17 +74,14 @@ class Plan:
         return any(slot.divisor != Divisor.ONE for slot in self.slots)
 
     def slot_table(self) -> np.ndarray:
-        """`[slots, 4]` int32: each slot's first key, height, column in units, and divisor."""
-        rows = [
-            (self.first_keys[s.stack] + s.first_row, s.rows, s.column // self.unit, s.divisor)
-            for s in self.slots
-        ]
+        """`[slots, 3]` int32: each slot's first key, height, and column in units."""
+        rows = [(self.first_keys[s.stack] + s.first_row, s.rows, s.column // self.unit) for s in self.slots]
         return np.array(rows, np.int32)
 
     def feature_table(self, stack: int) -> np.ndarray:
-        """`[n, 5]` int32, for the slots that read `stack`: number, first row, height, column and divisor."""
+        """`[n, 4]` int32, for the slots that read `stack`: number, first row, height and column."""
         rows = [
-            (at, s.first_row, s.rows, s.column // self.unit, s.divisor)
+            (at, s.first_row, s.rows, s.column // self.unit)
             for at, s in enumerate(self.slots)
             if s.stack == stack
         ]

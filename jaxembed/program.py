@@ -53,7 +53,7 @@ REDUCTIONS: dict[str, Callable[..., jax.Array]] = {"reduce_sum": jnp.sum}
 
 _NARROW_FLOATS = ("bfloat16", "float16")
 _DTYPES = ("bool", "int32", "float32", *_NARROW_FLOATS)
-_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call")
+CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 _IDENTITIES = ("copy", "copy_p", "pvary", "stop_gradient")
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 
@@ -161,7 +161,7 @@ def is_elementwise(jaxpr: Any) -> bool:
     simple = {*ELEMENTWISE, *_IDENTITIES, *_RESHAPES, "convert_element_type", "integer_pow"}
     return all(
         all(map(is_elementwise, jaxprs_in_params(equation.params)))
-        if equation.primitive.name in _CALLS
+        if equation.primitive.name in CALLS
         else equation.primitive.name in simple
         for equation in jaxpr.eqns
         if any(PROBE_ROWS in x.aval.shape for x in equation.invars)
@@ -235,7 +235,7 @@ class _Translator:
             arrays = [x.val if isinstance(x, Literal) else x for x in operands]
             results = primitive.bind(*arrays, **primitive.get_bind_params(params))
             return results if primitive.multiple_results else [results]
-        if primitive.name in _CALLS:
+        if primitive.name in CALLS:
             return self.walk(params.get("jaxpr") or params["call_jaxpr"], operands)
         for result in equation.outvars:
             self.check(result.aval)

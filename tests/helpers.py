@@ -33,11 +33,10 @@ def random_arrays(rng, shapes=SHAPES, dtype=np.float32):
 
 
 def random_bags(rng, arrays, features=FEATURES, batch=3, longest=4):
-    """Bags that may be empty, with some ids just outside their table."""
+    """Bags that may be empty, with some ids of -1."""
     return {
         f.name: [
-            rng.integers(-1, len(arrays[f.table]) + 1, rng.integers(longest + 1)).tolist()
-            for _ in range(batch)
+            rng.integers(-1, len(arrays[f.table]), rng.integers(longest + 1)).tolist() for _ in range(batch)
         ]
         for f in features
     }

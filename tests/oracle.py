@@ -16,9 +16,9 @@ def _terms(arrays, features, bags, weights):
         rows, dim = arrays[feature.table].shape
         for sample, bag in enumerate(bags[feature.name]):
             a = np.ones(len(bag)) if weights is None else np.array(weights[feature.name][sample], np.float64)
-            divisor = {"sum": 1, "mean": len(bag), "weighted_mean": a.sum(), "sqrtn": np.sqrt(a @ a)}[
-                feature.pooling
-            ]
+            real = a[np.array(bag) != -1]
+            divisors = {"mean": len(real), "weighted_mean": real.sum(), "sqrtn": np.sqrt(real @ real)}
+            divisor = divisors.get(feature.pooling, 1)
             for row, weight in zip(bag, a, strict=True):
                 if 0 <= row < rows:
                     yield (

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +28,10 @@ def lookup(implementation):
     return functools.partial(je.lookup, implementation=implementation)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def output_and_gradients(implementation, tables, ids, weights, cotangent):
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def output_and_gradients(implementation, tables, ids, weights, cotangent, bad_ids=None):
     def loss(params):
-        output = je.lookup(params[0], ids, params[1], implementation=implementation)
+        output = je.lookup(params[0], ids, params[1], bad_ids=bad_ids, implementation=implementation)
         return (output * cotangent).sum(), output
 
     (_, output), (sparse, for_weights) = je.value_and_grad(loss, has_aux=True)((tables, weights))
@@ -142,30 +143,40 @@ def test_nothing_to_look_up(implementation, ids):
     assert (rows.shape, rows.dtype, rows.any()) == ((ids.capacity, 5), jnp.float16, False)
 
 
-@pytest.mark.parametrize("bad", [10, -1, 2**31 - 1, -(2**31)])
-def test_bad_ids_never_reach_a_neighbour(implementation, bad):
+@pytest.mark.parametrize("bad", [10, -2, 2**31 - 1, -(2**31)])
+def test_skipped_ids_never_reach_a_neighbour(implementation, bad):
     features = [je.FeatureSpec("a", "a", "mean"), je.FeatureSpec("b", "b")]
     tables = je.Tables.from_arrays({"a": np.full((10, 1), 4.0), "b": np.full((10, 1), np.nan)}, features)
     ids = je.KeyedJagged.from_dict({"a": [[bad, 3]], "b": [[bad]]})
-    results = output_and_gradients(implementation, tables, ids, jnp.ones(3), jnp.ones((1, 2)))
+    results = output_and_gradients(implementation, tables, ids, jnp.ones(3), jnp.ones((1, 2)), "skip")
     for_tables = {"a": np.eye(10)[:, 3:4] / 2, "b": np.zeros((10, 1))}
     assert_close(results, (np.array([[2, 0]]), for_tables, np.array([0, 2, 0])))
 
 
-def test_wide_ids_under_x64_are_bad_ids(lookup):
+@pytest.mark.parametrize("wide", [np.int64(2**32 + 3), np.int64(2**32 - 1), np.uint32(2**32 - 1)])
+def test_wide_ids_under_x64_are_bad_ids(lookup, wide):
     with jax.enable_x64():
-        assert lookup(column(1, 2, 3, 4), je.Jagged.from_lists([[2**32 + 3, 1]])).item() == 2
+        ids = je.Jagged.from_padded(np.array([[wide, 1]], wide.dtype))
+        assert lookup(column(1, 2, 3, 4), ids, bad_ids="skip").item() == 2
+        with pytest.raises(ValueError, match="1 outside"):
+            lookup(column(1, 2, 3, 4), ids)
 
 
 @given(offsets=st.lists(st.integers(-3, 9) | st.sampled_from([2**31 - 1, -(2**31)]), min_size=4, max_size=4))
 def test_any_offsets_are_safe_under_jit(implementation, offsets):
-    for offsets_now in ([0, 3, 2, 5], offsets):
-        ids = jax.jit(je.Jagged)(jnp.array([0, 1, 7, 1, 0]), jnp.array(offsets_now))
+    for given_now in ([0, 3, 2, 5], [0, 1, 4, 6], offsets):
+        values = np.array([0, 1, 2, 1, 0])
+        ids = jax.jit(je.Jagged)(values, jnp.array(given_now))
         output, gradient, _ = output_and_gradients(
-            implementation, column(1, 1, 9), ids, jnp.ones(5), jnp.ones((3, 1))
+            implementation, column(1, 10, 100), ids, jnp.ones(5), jnp.ones((3, 1))
         )
-        assert 0 <= output.min() <= output.max() <= 4
-        assert gradient["t"][2] == 0
+        in_order = given_now == sorted(given_now) and given_now[0] >= 0
+        expected = [
+            (10 ** values[start:end]).sum() if in_order and end <= 5 else np.nan
+            for start, end in itertools.pairwise(given_now)
+        ]
+        np.testing.assert_array_equal(output.ravel(), expected)
+        assert np.isnan(gradient["t"]).all() == np.isnan(expected).any()
 
 
 def test_keys_are_matched_by_name(implementation, lookup):
@@ -260,7 +271,7 @@ def test_bad_id_policies(implementation, function, wrap):
         jax.effects_barrier()
 
     run("error", {"a": [[2]], "b": [[4]]})
-    bad, message = {"a": [[2]], "b": [[5, 4, -1]]}, r"Bad ids: feature 'b' has 2 outside \[0, 5\)\."
+    bad, message = {"a": [[2]], "b": [[5, 4, -1, -2]]}, r"Bad ids: feature 'b' has 2 outside \[0, 5\)\."
     with pytest.warns(RuntimeWarning, match=message):
         run("warn", bad)
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):

@@ -11,12 +11,43 @@ from jaxembed.formats import Stack
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.quantize.stacks import decode
 from jaxembed.ops.segments import pieces, row_of_each, segment_sum
-from jaxembed.plan import Divisor, Entries, Placement, Plan
+from jaxembed.plan import PADDING_ID, Entries, Placement, Plan
+
+
+@op("screen", pallas=True)
+def screen(
+    ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, plan: Plan
+) -> tuple[jax.Array, jax.Array | None]:
+    """For each bag of the slots that are read, whether it has an id outside its table, and its padding ids.
+
+    The first result is int8. The second is a count, or None if the plan divides no bag.
+    """
+    bags = len(offsets) - 1
+    bag = row_of_each(offsets, len(ids))
+    slot = bag // (bags // len(plan.slots)) if placement is None else placement.slots.at[bag].get(mode="clip")
+    rows = jnp.array([each.rows for each in plan.slots], jnp.int32).at[slot].get(mode="clip")
+
+    def count(chosen: jax.Array) -> jax.Array:
+        return jnp.zeros(bags, jnp.int32).at[jnp.where(chosen & (rows > 0), bag, bags)].add(1, mode="drop")
+
+    has_bad_id = (count(is_outside(ids, rows)) > 0).astype(jnp.int8)
+    return has_bad_id, count(ids == PADDING_ID) if plan.divides else None
+
+
+def is_outside(ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """Which ids are neither padding nor one of `rows` rows."""
+    return (ids < PADDING_ID) | (ids >= rows)
 
 
 @op("locate", pallas=True)
 def locate(
-    ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, placement: Placement | None, *, plan: Plan
+    ids: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array | None,
+    divisors: jax.Array | None,
+    placement: Placement | None,
+    *,
+    plan: Plan,
 ) -> Entries:
     """Works out, for each position, the row it reads, where that goes, and with what factor."""
     bags = len(offsets) - 1
@@ -24,7 +55,7 @@ def locate(
     owner = row_of_each(offsets, len(ids))
     bag = jnp.minimum(owner, bags - 1)
     slot = bag // batch if placement is None else placement.slots[bag]
-    first_key, rows, column, divisor = jnp.asarray(plan.slot_table())[slot].T
+    first_key, rows, column = jnp.asarray(plan.slot_table())[slot].T
     if placement is None:
         output_row = bag % batch if plan.pooled else jnp.arange(len(ids), dtype=jnp.int32)
         places = output_row * (plan.width // plan.unit) + column
@@ -32,12 +63,8 @@ def locate(
         places = placement.places[bag]
     valid = (owner < bags) & (ids >= 0) & (ids < rows) & (places >= 0)
     factors = weights
-    if plan.divides:
-        length = jnp.diff(jnp.clip(offsets, 0, len(ids)))[bag].astype(jnp.float32)
-        by = jnp.select(
-            [divisor == Divisor.LENGTH, divisor == Divisor.ROOT_OF_LENGTH], [length, length**0.5], 1
-        )
-        factors = 1 / by if weights is None else weights / by
+    if divisors is not None:
+        factors = (1 if weights is None else weights) / divisors[bag]
     return Entries(
         jnp.where(valid, first_key + ids, plan.no_key),
         jnp.where(valid, places, 0),
@@ -51,15 +78,18 @@ def pool(
     ids: jax.Array,
     offsets: jax.Array,
     weights: jax.Array | None,
+    divisors: jax.Array | None,
     placement: Placement | None,
     *,
     plan: Plan,
     dtype: Any,
 ) -> jax.Array:
-    """Sums the rows of each bag in float32, giving the output that `Plan` describes."""
-    keys, _, factors = locate.xla(ids, offsets, weights, placement, plan=plan)
+    """Sums the rows of each bag in float32 and divides the sum, giving the output that `Plan` describes."""
+    keys, _, factors = locate.xla(ids, offsets, weights, None, placement, plan=plan)
     bag = row_of_each(offsets, len(ids))
     sums = {x: _sum_bags(stacks, x, keys, factors, bag, len(offsets) - 1, plan) for x in plan.stacks_read}
+    if divisors is not None:
+        sums = {stack: x / divisors[:, None] for stack, x in sums.items()}
     return (_side_by_side(sums, plan) if placement is None else _placed(sums, placement, plan)).astype(dtype)
 
 
@@ -111,7 +141,10 @@ def _side_by_side(sums_by_stack: dict[int, jax.Array], plan: Plan) -> jax.Array:
 
 @op("rows", pallas=True)
 def gather(stacks: Sequence[Stack], entries: Entries, *, plan: Plan, dtype: Any) -> jax.Array:
-    """The scaled row of each entry, as `[capacity, plan.width]`, with zeros after a narrower row."""
+    """The scaled row of each entry, as `[capacity, plan.width]`, with zeros after a narrower row.
+
+    An entry with no row gives zeros times its factor, so NaN if that is NaN.
+    """
     output = jnp.zeros((len(entries.keys), plan.width), jnp.float32)
     for stack in plan.stacks_read:
         rows, mine = _read_rows(stacks, stack, entries.keys, plan)

@@ -77,11 +77,15 @@ def _own_seed(seed: jax.Array | None, spread: Spread) -> jax.Array | None:
     return seed + lax.axis_index(spread.axes).astype(jnp.uint32) * jnp.uint32(0x9E3779B9)
 
 
-def densify(gradient: RowGradient, implementation: str | None) -> jax.Array:
+def densify(gradient: RowGradient, implementation: str | None, is_faulty: jax.Array) -> jax.Array:
     if (spread := gradient.spread) is None:
-        return update.densify(gradient, implementation)
-    specs = jax.P(spread.axes), spread.spec((0, spread.devices))
-    return on_devices(spread.mesh, update.densify, (gradient,), *specs, implementation=implementation)
+        return update.densify(gradient, implementation, is_faulty)
+    specs = (jax.P(spread.axes), jax.P()), spread.spec((0, spread.devices))
+    return on_devices(spread.mesh, _densify, (gradient, is_faulty), *specs, name=implementation)
+
+
+def _densify(gradient: RowGradient, is_faulty: jax.Array, *, name: str | None) -> jax.Array:
+    return update.densify(gradient, name, is_faulty)
 
 
 def squared_norm(gradient: RowGradient, implementation: str | None) -> jax.Array:

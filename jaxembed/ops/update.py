@@ -126,9 +126,10 @@ def add_rows(gradient: jax.Array, rows: jax.Array) -> list[jax.Array]:
     return [rows + gradient]
 
 
-def densify(gradient: RowGradient, implementation: str | None) -> jax.Array:
-    zeros = jnp.zeros(gradient.shape, jnp.float32)
-    return apply_rule(gradient, add_rows, [zeros], implementation=implementation)[0]
+def densify(gradient: RowGradient, implementation: str | None, is_faulty: Any = False) -> jax.Array:
+    """The gradient as an array, which is all NaN if it `is_faulty`."""
+    start = jnp.full(gradient.shape, jnp.where(is_faulty, jnp.nan, 0), jnp.float32)
+    return apply_rule(gradient, add_rows, [start], implementation=implementation)[0]
 
 
 def squared_norm(gradient: RowGradient, implementation: str | None) -> jax.Array:

@@ -14,14 +14,14 @@ import optax
 from jaxembed import implementations
 from jaxembed.arithmetic.rounding import scramble
 from jaxembed.ops.update import RowGradient
-from jaxembed.optim import lifting
+from jaxembed.optim import admission, lifting
 from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import FusedState, Group
 from jaxembed.packing import whole_number
 from jaxembed.tables import gradient
 from jaxembed.tables.guards import Advising
-from jaxembed.tables.search import find_quantized, find_stacks
+from jaxembed.tables.search import find_quantized, find_stacks, path_name
 from jaxembed.tables.specs import Layout
 from jaxembed.tables.storage import HoldsStack, Tables
 
@@ -71,12 +71,13 @@ def fused(
 
     Each row that occurs in the batch is updated once, with the sum of its gradients. Other rows and
     their state keep their bits. It must come last in a chain, and the step must donate the parameters
-    and the state, or XLA copies them.
+    and the state, or XLA copies them. A step with a faulty batch or a NaN loss is skipped.
 
     Args:
       tx: any transform that treats rows independently, such as those in `jaxembed.optim`,
         `optax.adam` or `optax.lion`. It sees one float32 `[rows, dim]` array at a time. One that mixes
-        rows is refused. For a rule per table, pass `jaxembed.optim.per_table(...)`.
+        rows, reads their number, masks by name or accumulates over steps is refused. For a rule per table,
+        pass `jaxembed.optim.per_table(...)`.
       stochastic_rounding: whether to round stochastically into 16-bit tables and state, so that
         updates too small for them still count on average.
       seed: for stochastic rounding.
@@ -89,6 +90,8 @@ def fused(
 
     def init(params: Any) -> FusedState:
         groups = _make_groups(params, assignment, rules)
+        with contextlib.suppress(TypeError):
+            _check_names(groups, rules, params, {})
 
         @jax.jit  # so that no slice or float32 copy of a table is made
         def init_groups(stacks: list[jax.Array]) -> tuple[Any, ...]:
@@ -100,10 +103,12 @@ def fused(
         return FusedState(step, rounding_seed, states, groups, len(stacks))
 
     def update(grads: Any, state: FusedState, params: Any = None, **extra: Any) -> tuple[Any, FusedState]:
-        gradients, stacks = _row_gradients(grads, params, implementation), jax.tree.leaves(params)
+        (gradients, enabled), stacks = _row_gradients(grads, params, implementation), jax.tree.leaves(params)
         _check_state(state, [layout for layout, _ in gradients], rules)
-        leaves = jax.tree.leaves(grads, is_leaf=gradient.is_sparse_grad)
-        enabled = jnp.array([gradient.is_enabled(leaf) for leaf in leaves], bool).all()
+        for rule, dim in dict.fromkeys((group.rule, group.span.dim) for group in state.groups):
+            admission.check_rule(rules[rule], dim, extra)
+        if extra:
+            _check_names(state.groups, rules, params, extra)
         sharers = collections.Counter(group.span.owner for group in state.groups)
         new_stacks, states = list(stacks), []
         for at, (group, old, ready) in enumerate(
@@ -121,7 +126,7 @@ def fused(
                 implementation,
                 extra,
             )
-            states.append(_unless_skipped(enabled, group, new, old))
+            states.append(_next_state(enabled, group, new, old))
         updates = jax.tree.unflatten(jax.tree.structure(params), list(map(UpdatedTable, stacks, new_stacks)))
         return updates, dataclasses.replace(state, step=state.step + enabled, inner=tuple(states))
 
@@ -148,8 +153,9 @@ def optimizer(
 ) -> optax.GradientTransformationExtraArgs:
     """One transform for a whole model: `fused(sparse)` for its tables and `dense` for the rest.
 
-    Short for `optax.partition({"sparse": fused(sparse), "dense": dense}, labels)`. `dense` can be left
-    out if there is no rest. The keywords go to `fused`.
+    It is `optax.partition({"sparse": fused(sparse), "dense": dense}, labels)`, except that a step that
+    `fused` skips leaves the rest and its state alone too. `dense` can be left out if there is no rest. The
+    keywords go to `fused`.
     """
     rules = as_per_table("sparse", sparse)
     tables = fused(rules, stochastic_rounding=stochastic_rounding, seed=seed, implementation=implementation)
@@ -162,9 +168,30 @@ def optimizer(
         # NNX strips the markers off a dense gradient, which would reach `dense` with no state to match.
         if state.inner_states["sparse"].inner_state.stacks and "sparse" not in jax.tree.leaves(labels(grads)):
             _refuse_dense_gradient()
-        return both.update(grads, state, params, **extra)
+        updates, new = both.update(grads, state, params, **extra)
+        # A skipped step's dense gradient is NaN, and would spoil every later step.
+        taken = new.inner_states["sparse"].inner_state.step != state.inner_states["sparse"].inner_state.step
+        return unless_skipped(taken, updates, new, state)
 
     return AlreadyFused(both.init, update)
+
+
+def unless_skipped(taken: jax.Array, updates: Any, new_state: Any, old_state: Any) -> tuple[Any, Any]:
+    """The updates and the new state, or unless the step is `taken`, no updates and the old state.
+
+    What concerns tables is passed on: a `cond` would copy them, so a skipped step touches no rows instead.
+    """
+
+    def is_sparse(x: Any) -> bool:
+        return isinstance(x, UpdatedTable | gradient.SparseGrad | FusedState)
+
+    def choose(new: Any, old: Any = 0) -> Any:
+        return new if is_sparse(new) else jnp.where(taken, new, old)
+
+    return (
+        jax.tree.map(choose, updates, is_leaf=is_sparse),
+        jax.tree.map(choose, new_state, old_state, is_leaf=is_sparse),
+    )
 
 
 def _refuse_dense_gradient() -> NoReturn:
@@ -211,7 +238,7 @@ def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[G
     @functools.cache
     def describe(rule: int, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
         with contextlib.suppress(TypeError):  # it needs extra arguments, and is checked once it has them
-            lifting.check_rows_are_independent(rules[rule], dim, {})
+            admission.check_rule(rules[rule], dim, {})
         return lifting.describe_state(rules[rule], dim)
 
     return tuple(
@@ -222,19 +249,33 @@ def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[G
     )
 
 
-def _row_gradients(grads: Any, params: Any, implementation: str | None) -> list[tuple[Layout, RowGradient]]:
-    """The layout and the gradient of each stack of `params`."""
+def _check_names(groups: tuple[Group, ...], rules: list[Any], params: Any, extra: dict[str, Any]) -> None:
+    """Tries each rule with the names that a mask might expect: those in `params`, and each table's."""
+    stacks = [path_name(path).split("/") for path, _ in jax.tree.leaves_with_path(params)]
+    paths: dict[tuple[int, int], list[tuple[str, ...]]] = collections.defaultdict(list)
+    for group in groups:
+        paths[group.rule, group.span.dim] += [
+            (*stacks[group.leaf], table.name) for table in group.span.tables
+        ]
+    for (rule, dim), own in paths.items():
+        admission.check_ignores_names(rules[rule], dim, own, extra)
+
+
+def _row_gradients(
+    grads: Any, params: Any, implementation: str | None
+) -> tuple[list[tuple[Layout, RowGradient]], jax.Array]:
+    """The layout and the gradient of each stack of `params`, and whether the step is to be taken."""
     if params is None:
         raise ValueError("jaxembed.fused needs the parameters: call tx.update(grads, state, params).")
     tree: Any
     leaves, tree = jax.tree.flatten(grads, is_leaf=gradient.is_sparse_grad)
     if not all(map(gradient.is_sparse_grad, leaves)):
         _refuse_dense_gradient()
-    found = []
+    (leaves, enabled), found = gradient.all_or_none(leaves), []
     for leaf, tables in zip(leaves, tree.flatten_up_to(params), strict=True):
         gradient.check_belongs(leaf, tables)
         found += [(gradient.layout_of(leaf), rows) for rows in gradient.row_gradients(leaf, implementation)]
-    return found
+    return found, enabled
 
 
 def _check_state(state: FusedState, layouts: list[Layout], rules: list[Any]) -> None:
@@ -257,7 +298,7 @@ def _prepare(state: FusedState) -> list[Any]:
     return [refreshed[group.rule][at] for at, group in enumerate(state.groups)]
 
 
-def _unless_skipped(enabled: jax.Array, group: Group, new: list[jax.Array], old: Any) -> Any:
+def _next_state(enabled: jax.Array, group: Group, new: list[jax.Array], old: Any) -> Any:
     """The new state. A skipped step has touched no row, but would still advance what the rows share."""
     leaves, tree = jax.tree.flatten(old)
     pairs = enumerate(zip(new, leaves, strict=True))

@@ -11,8 +11,7 @@ import optax
 from jax import lax
 
 from jaxembed.ops.spread_update import squared_norm
-from jaxembed.optim.fusion import UpdatedTable
-from jaxembed.optim.state import FusedState
+from jaxembed.optim.fusion import unless_skipped
 from jaxembed.tables import gradient
 from jaxembed.tables.gradient import is_sparse_grad
 from jaxembed.tables.specs import abridge, names_of
@@ -21,15 +20,14 @@ from jaxembed.tables.storage import HoldsStack, Tables
 
 def global_norm(grads: Any, *, implementation: str | None = None) -> jax.Array:
     """The L2 norm that the whole gradient would have if it were dense."""
-    squares = [jnp.zeros((), jnp.float32)]
-    for leaf in _leaves(grads):
-        if is_sparse_grad(leaf):
-            squares += [
-                squared_norm(rows, implementation) for rows in gradient.row_gradients(leaf, implementation)
-            ]
-        else:
-            squares.append(jnp.square(jnp.abs(leaf).astype(jnp.float32)).sum())
-    return jnp.sqrt(sum(squares))
+    # The sorts are merged with those of the update, which also takes the gradients through `all_or_none`.
+    sparse, enabled = gradient.all_or_none([x for x in _leaves(grads) if is_sparse_grad(x)])
+    rows = (x for leaf in sparse for x in gradient.row_gradients(leaf, implementation))
+    squares = [squared_norm(x, implementation) for x in rows]
+    squares += [
+        jnp.square(jnp.abs(x).astype(jnp.float32)).sum() for x in _leaves(grads) if not is_sparse_grad(x)
+    ]
+    return jnp.sqrt(sum(squares, jnp.where(enabled, jnp.float32(0), jnp.nan)))
 
 
 def clip_by_global_norm(
@@ -52,7 +50,8 @@ def apply_if_finite(
     """`optax.apply_if_finite` for sparse gradients, with the same state.
 
     A step whose gradient holds a NaN or an infinity changes no parameter and no inner state. After
-    `max_consecutive_errors` such steps in a row the next is applied anyway, so that the fault shows.
+    `max_consecutive_errors` such steps in a row the next is applied anyway, so that the fault shows,
+    unless its loss is NaN, which shows it already.
     """
     tx = optax.with_extra_args_support(inner)
 
@@ -64,19 +63,9 @@ def apply_if_finite(
         finite = jnp.array(checks, bool).all()
         errors = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
         apply = finite | (errors > max_consecutive_errors)
-        # A `cond` around the update would copy the tables, so a skipped step just touches no rows.
         grads = _map(lambda g: gradient.enable_if(g, apply) if is_sparse_grad(g) else g, grads)
         updates, inner_state = tx.update(grads, state.inner_state, params, **extra)
-        updates = _map(
-            lambda u: u if isinstance(u, UpdatedTable) or is_sparse_grad(u) else jnp.where(apply, u, 0),
-            updates,
-        )
-        inner_state = jax.tree.map(
-            lambda new, old: new if isinstance(new, FusedState) else jnp.where(apply, new, old),
-            inner_state,
-            state.inner_state,
-            is_leaf=lambda x: isinstance(x, FusedState),
-        )
+        updates, inner_state = unless_skipped(apply, updates, inner_state, state.inner_state)
         total = jnp.where(finite, state.total_notfinite, optax.safe_increment(state.total_notfinite))
         return updates, optax.ApplyIfFiniteState(errors, finite, total, inner_state)
 

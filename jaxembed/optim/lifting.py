@@ -9,7 +9,6 @@ import optax
 from jaxembed import program
 from jaxembed.ops.spread_update import apply_rule
 from jaxembed.ops.update import RowGradient
-from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import Group, leaf_names
 from jaxembed.spread import constrain
 from jaxembed.tables.sharding import shards
@@ -20,20 +19,6 @@ def describe_state(tx: optax.GradientTransformation, dim: int) -> tuple[tuple[st
     state = jax.eval_shape(tx.init, program.probe(dim))
     by_row = [at for at, x in enumerate(jax.tree.leaves(state)) if x.shape[:1] == (program.PROBE_ROWS,)]
     return leaf_names(state), tuple(by_row)
-
-
-def check_rows_are_independent(
-    tx: optax.GradientTransformationExtraArgs, dim: int, extra: dict[str, Any]
-) -> None:
-    rows = program.probe(dim)
-    state = jax.eval_shape(lambda w: refresh_largest_count(tx.init(w)), rows)
-    jaxpr = jax.make_jaxpr(lambda g, s, w: (tx.update(g, s, w, **extra), tx.init(w)))(rows, state, rows)
-    if mixing := next(program.mixing_primitives(jaxpr), None):
-        raise ValueError(
-            f"jaxembed.fused cannot run this transform, because it mixes rows (through `{mixing}`), as "
-            "Optax's LAMB, LARS, Adafactor and norm clipping do. Use one that treats rows alone, such as "
-            "jaxembed.optim.lamb; to clip, put jaxembed.optim.clip_by_global_norm before the optimizer."
-        )
 
 
 def is_elementwise(tx: optax.GradientTransformation, dim: int) -> bool:
@@ -71,8 +56,6 @@ def update_group(
     extra: dict[str, Any],
 ) -> tuple[jax.Array, list[jax.Array]]:
     """The new stack, and the leaves of the new state. State that is per row is updated sparsely."""
-    dim = group.span.dim
-    check_rows_are_independent(tx, dim, extra)
     leaves, tree = jax.tree.flatten(state)
 
     def step(g: jax.Array, w: jax.Array, *row_state: jax.Array) -> tuple[jax.Array, list[Any]]:

@@ -1,5 +1,6 @@
 """Additions to any rule: lazy weight decay, a limit on the norm of rows, and 16-bit state."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxembed import program
-from jaxembed.optim import rowwise
+from jaxembed.optim import admission, rowwise
 from jaxembed.optim.assignment import check_is_rule
 from jaxembed.optim.state import fused_states, leaf_names
 from jaxembed.packing import whole_number
@@ -131,7 +132,8 @@ def with_state_dtype(
 
     Args:
       tx: any rule.
-      dtype: bfloat16, or float16, in which the squares of small gradients vanish.
+      dtype: bfloat16 or float16. The squares of small gradients vanish in float16, so it is refused for
+        state that the update divides by, such as Adam's `nu`.
       fields: the names of the state to narrow, such as `["mu"]`. By default, all that is per element.
     """
     check_is_rule("tx", tx)
@@ -163,4 +165,7 @@ def with_state_dtype(
         leaves = [x.astype(old.dtype) for x, old in zip(*map(jax.tree.leaves, (new, state)), strict=True)]
         return changes, jax.tree.unflatten(jax.tree.structure(new), leaves)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    rule = optax.GradientTransformationExtraArgs(init, update)
+    with contextlib.suppress(TypeError):  # it needs extra arguments, and `fused` checks it once it has them
+        admission.check_float16_state(rule, 2, {})
+    return rule

@@ -11,14 +11,7 @@ from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.search import last_where
 from jaxembed.pallas.tile import Tile
-from jaxembed.plan import Divisor, Entries, Placement, Plan
-
-
-def divisor_of(kind: jax.Array, length: jax.Array) -> jax.Array:
-    """What a `Divisor` divides by."""
-    size = jnp.maximum(length, 1).astype(jnp.float32)
-    size = jnp.where(kind == Divisor.ROOT_OF_LENGTH.value, jnp.sqrt(size), size)
-    return jnp.where(kind == Divisor.ONE.value, 1.0, size)
+from jaxembed.plan import Entries, Placement, Plan
 
 
 def locate_entries(
@@ -27,6 +20,7 @@ def locate_entries(
     ids: Any,
     offsets: Any,
     weights: Any,
+    divisors: Any,
     slots: Any,
     placement: Any,
     keys: Any,
@@ -55,23 +49,35 @@ def locate_entries(
     tile.put(places, position, exists, jnp.where(valid, place, 0))
     if factors is not None:
         factor = jnp.where(valid, 1.0, 0.0) if weights is None else tile.take(weights, position, valid)
-        if plan.divides:
-            length = jnp.minimum(end, capacity) - jnp.maximum(start, 0)
-            factor /= divisor_of(tile.take(slots, slot, exists, column=3), length)
+        if divisors is not None:
+            factor /= tile.take(divisors, bag, valid, 1)
         tile.put(factors, position, exists, factor)
 
 
 def locate(
-    ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, placement: Placement | None, *, plan: Plan
+    ids: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array | None,
+    divisors: jax.Array | None,
+    placement: Placement | None,
+    *,
+    plan: Plan,
 ) -> Entries:
     slots, tile = jnp.asarray(plan.slot_table()), tuning.FOR_LOCATING
     writes = dict.fromkeys(("keys", "places"), jax.ShapeDtypeStruct(ids.shape, jnp.int32))
-    if weights is not None or plan.divides:
+    if weights is not None or divisors is not None:
         writes["factors"] = jax.ShapeDtypeStruct(ids.shape, jnp.float32)
     keys, places, *factors = launch(
         locate_entries,
         pl.cdiv(len(ids), tile.height),
-        reads={"ids": ids, "offsets": offsets, "weights": weights, "slots": slots, "placement": placement},
+        reads={
+            "ids": ids,
+            "offsets": offsets,
+            "weights": weights,
+            "divisors": divisors,
+            "slots": slots,
+            "placement": placement,
+        },
         writes=writes,
         plan=plan,
         tile=tile,

@@ -11,7 +11,6 @@ from jax.experimental import pallas as pl
 from jaxembed.formats import Stack
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
-from jaxembed.pallas.locate import divisor_of
 from jaxembed.pallas.rows import float_stack
 from jaxembed.plan import Placement, Plan
 
@@ -23,6 +22,7 @@ def pool_bags(
     ids: Any,
     offsets: Any,
     weights: Any,
+    divisors: Any,
     features: Any,
     placement: Any,
     output: Any,
@@ -36,13 +36,14 @@ def pool_bags(
     blocks, across = pl.cdiv(batch, tile.height), pl.cdiv(dim, tile.width)
     feature, block = lax.div(program, blocks * across), lax.rem(lax.div(program, across), blocks)
     first_column = lax.rem(program, across) * tile.width
-    slot, first_row, height, column, divisor = (features[feature, i] for i in range(5))
+    slot, first_row, height, column = (features[feature, i] for i in range(4))
 
     def pool_block(first_bag: jax.Array, size: Any, block: jax.Array) -> None:
         sample = block * tile.height + tile.rows()
         bag, exists = first_bag + sample, sample < size
         start = jnp.clip(tile.take(offsets, bag, exists), 0, capacity)
         length = jnp.clip(tile.take(offsets, bag + 1, exists), start, capacity) - start
+        divisor = None if divisors is None else tile.take(divisors, bag, exists, 1)
 
         def ids_from(done: Any) -> list[jax.Array]:
             return [tile.take(ids, start + (done + u), done + u < length, -1) for u in range(unroll)]
@@ -64,8 +65,8 @@ def pool_bags(
 
         turns = pl.cdiv(tile.warp_max(length), unroll)
         total, _ = lax.fori_loop(0, turns, add_rows, (tile.zeros(), ids_from(0)))
-        if divides:
-            total /= tile.spread(divisor_of(tile.per_row(divisor), length))
+        if divisor is not None:  # without `divides` it is 1 or NaN, and multiplying is quicker
+            total = total / tile.spread(divisor) if divides else total * tile.spread(divisor)
         place = sample * row_units + column if placement is None else tile.take(placement.places, bag, exists)
         tile.store(output, place, exists & (place >= 0), total, dim, first_column)
 
@@ -83,6 +84,7 @@ def pool(
     ids: jax.Array,
     offsets: jax.Array,
     weights: jax.Array | None,
+    divisors: jax.Array | None,
     placement: Placement | None,
     *,
     plan: Plan,
@@ -104,6 +106,7 @@ def pool(
                 "ids": ids,
                 "offsets": offsets,
                 "weights": weights,
+                "divisors": divisors,
                 "features": jnp.asarray(features),
                 "placement": placement,
             },

@@ -37,7 +37,7 @@ def gather_rows(
 ) -> None:
     position, row, mine, written = _rows_of_block(program, stack, entries.keys, first_key, clears, tile)
     dim, width = stack.shape[1], output.shape[1]
-    factor = None if entries.factors is None else tile.take(entries.factors, position, mine)
+    factor = None if entries.factors is None else tile.take(entries.factors, position, written)
 
     @pl.loop(0, pl.cdiv(width, tile.width))
     def _(across: jax.Array) -> None:

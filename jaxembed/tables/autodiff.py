@@ -1,6 +1,7 @@
 """`value_and_grad` with sparse gradients for tables. `tape` explains the mechanism."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import lax
 from jaxembed.ops.varying import vary_like, varying_axes
 from jaxembed.packing import is_traced
 from jaxembed.tables import gradient, tape
+from jaxembed.tables.parts import Part
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import HoldsStack, Tables
 
@@ -43,7 +45,8 @@ def value_and_grad(fun: Callable[..., Any], *, has_aux: bool = False) -> Callabl
     Differentiates with respect to the first argument, a pytree that may hold `Tables` anywhere. `fun`
     may read those through `lookup` and `lookup_sequence` only, any number of times, also under `jit`,
     `vmap`, `scan`, `cond`, `checkpoint` and `shard_map`. Other uses raise. Where that cannot be seen
-    while tracing, the loss is NaN and the tables are not updated.
+    while tracing, the loss is NaN, as it is if a lookup's batch is faulty. Whenever the loss is NaN,
+    `jaxembed.optimizer` leaves the parameters and its state as they were.
 
     Args:
       fun: returns a scalar loss, or with `has_aux`, a pair of the loss and anything else.
@@ -62,10 +65,18 @@ def value_and_grad(fun: Callable[..., Any], *, has_aux: bool = False) -> Callabl
         tokens = [vary_like(jnp.ones((), jnp.float32), *x.stacks) if _is_tables(x) else x for x in leaves]
         loss, aux, grads, logs = _differentiate(loss_of, tokens)
         loss, aux, grads, logs = _finish_reading((loss, aux, grads, logs))
-        for owner, tables in enumerate(leaves):
-            if _is_tables(tables):
-                grads[owner], whole = _sparse_grad(tables, tape.logs_of(owner, logs), grads[owner])
-                loss = _poison_unless(whole, loss)
+        found = {
+            owner: _parts(tape.logs_of(owner, logs), grads[owner])
+            for owner, leaf in enumerate(leaves)
+            if _is_tables(leaf)
+        }
+        if found:
+            is_sound = _on_all_shards(
+                functools.reduce(operator.and_, (x for _, x in found.values()), ~jnp.isnan(loss))
+            )
+            loss = jnp.where(is_sound, loss, jnp.nan)
+            for owner, (parts, _) in found.items():
+                grads[owner] = gradient.from_parts(parts, leaves[owner].layout, is_sound)
         return ((loss, aux) if has_aux else loss), jax.tree.unflatten(tree, grads)
 
     return run
@@ -157,10 +168,8 @@ def _finish_reading(results: Any) -> Any:
     return jax.tree.unflatten(tree, [arrays.get(at, x) for at, x in enumerate(leaves)])
 
 
-def _sparse_grad(
-    tables: Tables, logs: list[tape.Log], receipts: jax.Array
-) -> tuple[gradient.SparseGrad, jax.Array]:
-    """The gradient, and whether the logs account for all of it."""
+def _parts(logs: list[tape.Log], receipts: jax.Array) -> tuple[list[Part], jax.Array]:
+    """The parts of one gradient, and whether they account for all of it and come from sound batches."""
 
     def gather(log: tape.Log) -> tape.Log:
         # Tables that `shard_map` replicates get every shard's part, as dense parameters get a sum.
@@ -171,10 +180,11 @@ def _sparse_grad(
     whole = receipts == sum(log.receipt.sum() for log in logs)
     if not is_traced(whole) and not whole:
         raise TypeError(_LOST)
-    return gradient.from_parts([log.part for log in logs], tables.layout, whole), whole
+    sound = (~log.part.request.is_faulty for log in logs)
+    return [log.part for log in logs], functools.reduce(operator.and_, sound, whole)
 
 
-def _poison_unless(whole: jax.Array, loss: jax.Array) -> jax.Array:
-    if axes := tuple(sorted(varying_axes(whole) - varying_axes(loss))):
-        whole = lax.pmin(whole.astype(jnp.int32), axes)
-    return jnp.where(whole, loss, jnp.nan)
+def _on_all_shards(condition: jax.Array) -> jax.Array:
+    """Inside `shard_map`, all shards must take a step or skip it, or their replicas would drift apart."""
+    axes = tuple(sorted(varying_axes(condition)))
+    return lax.pmin(condition.astype(jnp.int32), axes) > 0 if axes else condition

@@ -31,10 +31,14 @@ def check(batch_sizes: Any, dims: tuple[int, ...], bags: int, capacity: Any) -> 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def place(
     sizes: jax.Array, dims: tuple[int, ...], unit: int, bags: int, capacity: int
-) -> tuple[Placement, jax.Array]:
-    """Where each bag goes, and the offsets of the output's blocks. Any sizes give places inside it."""
+) -> tuple[Placement, jax.Array, jax.Array]:
+    """Where each bag goes, the offsets of the output's blocks, and whether the sizes fit.
+
+    Any sizes give places inside the output. Sizes that do not fit give a last offset past its capacity.
+    """
     # Given constant sizes, XLA would compute all this while compiling, and slowly.
-    sizes = jnp.clip(lax.optimization_barrier(sizes), 0, bags)
+    given = lax.optimization_barrier(sizes)
+    sizes = jnp.clip(given, 0, bags)
     features, ranks = sizes.shape
     widths = jnp.array(dims, jnp.int32) // unit
     first_bags = _offsets(sizes.ravel(), bags)
@@ -45,7 +49,9 @@ def place(
     slot, rank = block // ranks, block % ranks
     places = first_places[rank * features + slot] + (bag - first_bags[block]) * widths[slot]
     fits = (bag < first_bags[-1]) & (places >= 0) & (places <= capacity // unit - widths[slot])
-    return Placement(first_bags[::ranks], slot, jnp.where(fits, places, -1)), first_places * unit
+    are_valid = (given == sizes).all() & (jnp.diff(first_bags) == sizes.ravel()).all()
+    blocks = (first_places * unit).at[-1].max(jnp.where(are_valid, 0, capacity + 1))
+    return Placement(first_bags[::ranks], slot, jnp.where(fits, places, -1)), blocks, blocks[-1] <= capacity
 
 
 def _offsets(lengths: jax.Array, most: int) -> jax.Array:

@@ -18,7 +18,7 @@ from jaxembed.ops import lookup as ops
 from jaxembed.ops import varying
 from jaxembed.ops.spread_update import densify
 from jaxembed.tables import tape
-from jaxembed.tables.parts import Part, sorted_gradients
+from jaxembed.tables.parts import Part, part_of, sorted_gradients
 from jaxembed.tables.request import Request
 
 
@@ -47,7 +47,7 @@ class _Wanted:
 def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: str | None) -> jax.Array:
     """The output of `request`, from stacks that are arrays, `PackedRows` or `Taped`."""
     if request.is_empty:
-        return jnp.zeros(request.output_shape, dtype)
+        return jnp.full(request.output_shape, jnp.where(request.is_faulty, jnp.nan, 0), dtype)
     request = varying.as_device_values(request)
     source, owner = _Source(tuple(stacks), None), None
     if taped := [stack for stack in stacks if isinstance(stack, tape.Taped)]:
@@ -66,9 +66,12 @@ def _read(how: _How, source: _Source, request: Request) -> jax.Array:
 
 def _output(stacks: Sequence[Any], request: Request, **settings: Any) -> jax.Array:
     if request.plan.pooled:
-        operands = request.ids, request.offsets, request.factors, request.placement
+        operands = request.ids, request.offsets, request.factors, request.divisors, request.placement
         return ops.pool(stacks, *operands, plan=request.plan, **settings)
-    return ops.gather(stacks, request.entries(settings["implementation"]), plan=request.plan, **settings)
+    entries = request.entries(settings["implementation"])
+    if (marks := request.divisors) is not None:  # each is 1 or NaN
+        entries = entries._replace(factors=marks if entries.factors is None else entries.factors * marks)
+    return ops.gather(stacks, entries, plan=request.plan, **settings)
 
 
 def _read_forward(how: _How, source: Any, request: Any) -> tuple[jax.Array, Any]:
@@ -95,7 +98,8 @@ def _weight_gradient(how: _How, source: _Source, request: Request, cotangent: ja
 
 def _dots(stacks: Sequence[Any], request: Request, cotangent: jax.Array, implementation: str | None) -> Any:
     entries = request.entries(implementation)
-    return ops.dots(stacks, entries, cotangent, plan=request.plan, implementation=implementation)
+    dots = ops.dots(stacks, entries, cotangent, plan=request.plan, implementation=implementation)
+    return jnp.where(request.is_faulty, jnp.nan, dots)
 
 
 def _weight_gradient_forward(how: _How, source: Any, request: Any, cotangent: Any) -> tuple[jax.Array, Any]:
@@ -122,7 +126,7 @@ def _wanted(how: _How, source: Any, operand: Any) -> _Wanted:
 
 
 def _source_gradient(how: _How, wanted: _Wanted, part: Part) -> tuple[_Source, Any]:
-    part = part._replace(request=dataclasses.replace(part.request, decay=None))
+    part = part_of(*part)
     receipt, logs = (None, None) if wanted.log_key is None else tape.make_log(wanted.log_key, part)
     dense: list[Any] = [None] * len(wanted.stacks)
     if any(wanted.stacks):
@@ -131,7 +135,8 @@ def _source_gradient(how: _How, wanted: _Wanted, part: Part) -> tuple[_Source, A
         )
         for stack in part.request.plan.stacks_read:
             if wanted.stacks[stack]:
-                dense[stack] = densify(gradients[stack], how.implementation).astype(how.stack_dtypes[stack])
+                total = densify(gradients[stack], how.implementation, part.request.is_faulty)
+                dense[stack] = total.astype(how.stack_dtypes[stack])
     return _Source(tuple(dense), receipt), logs
 
 

@@ -16,9 +16,11 @@ from jaxembed.spread import Spread
 from jaxembed.tables import parts as merging
 from jaxembed.tables.guards import Advising, Seal
 from jaxembed.tables.matching import Ids
-from jaxembed.tables.parts import Part
+from jaxembed.tables.parts import Part, part_of
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.request import make_request, make_variable_request
+from jaxembed.tables.reporting import report_faults
+from jaxembed.tables.request import make_variable_request
+from jaxembed.tables.screening import Checks, Policy
 from jaxembed.tables.sharding import routing
 from jaxembed.tables.specs import Layout
 from jaxembed.tables.storage import Tables
@@ -38,6 +40,9 @@ class SparseGrad(metaclass=Advising):
     `value_and_grad` puts one in the place of each `Tables`, and `fused` consumes it. It can be added
     to another, multiplied or divided by a scalar, and passed through `jit` and `scan`. Generic tree
     arithmetic raises, because it would give wrong results.
+
+    The gradient of a faulty batch, or of a loss that is NaN, updates nothing. Its norm and its dense
+    form are NaN.
     """
 
     _ADVICE: ClassVar[str] = _ADVICE
@@ -57,6 +62,8 @@ class SparseGrad(metaclass=Advising):
         *,
         features: Iterable[str] | None = None,
         batch_sizes: Any = None,
+        bad_ids: Policy = None,
+        implementation: str | None = None,
     ) -> "SparseGrad":
         """The gradient of `tables`, given that of a lookup's output.
 
@@ -68,6 +75,8 @@ class SparseGrad(metaclass=Advising):
           weights: as given to the lookup.
           features: as given to the lookup.
           batch_sizes: as given to `lookup_variable_batch`.
+          bad_ids: as given to the lookup.
+          implementation: as given to the lookup, which lets both share one check of the batch.
 
         >>> tables = Tables.from_arrays({"item": jnp.zeros((3, 1))})
         >>> ids = Jagged.from_lists([[0, 2], [2]])
@@ -81,25 +90,30 @@ class SparseGrad(metaclass=Advising):
             )
         pooled = not isinstance(cotangent, Jagged | KeyedJagged)
         values = jnp.asarray(cotangent if pooled else cotangent.values)
-        if batch_sizes is None and routing.is_sharded(tables):
-            home = routing.home_request(tables, ids, weights, features, pooled)
-            _check_cotangent(values, routing.output_shape(home))
-            return from_parts(routing.parts_of(tables.layout, home, values), tables.layout)
+        checks, layout = Checks(bad_ids, implementation), tables.layout
         if batch_sizes is None:
-            request = make_request(tables, ids, weights, features, pooled)
+            request = routing.home_request(tables, ids, weights, features, pooled, checks)
         elif values.ndim != 1:
             raise ValueError(f"With `batch_sizes`, `cotangent` must be flat, but has shape {values.shape}.")
         else:
-            request, _, _ = make_variable_request(tables, ids, batch_sizes, weights, features, len(values))
+            request, _, _ = make_variable_request(
+                tables, ids, batch_sizes, weights, features, len(values), checks
+            )
             values = jnp.pad(values, (0, -len(values) % request.plan.unit)).reshape(request.output_shape)
-        _check_cotangent(values, request.output_shape)
-        if values.dtype not in (jnp.bfloat16, jnp.float16):
-            values = values.astype(jnp.float32)
-        return from_parts([Part(values, request)], tables.layout)
+        _check_cotangent(values, routing.output_shape(request))
+        request = report_faults(request, bad_ids, layout)
+        if routing.is_sharded(tables):
+            parts = routing.parts_of(layout, request, values)
+        else:
+            is_narrow = values.dtype in (jnp.bfloat16, jnp.float16)
+            parts = [part_of(values if is_narrow else values.astype(jnp.float32), request)]
+        is_faulty = jnp.array([request.is_faulty, *(part.request.is_faulty for part in parts)]).any()
+        return from_parts(parts, layout, ~is_faulty)
 
     def to_dense(self, *, implementation: str | None = None) -> Any:
         """The same gradient as float32 `Tables`, or for an NNX `TableParam`, as an array."""
-        stacks = tuple(densify(rows, implementation) for rows in row_gradients(self, implementation))
+        gradients = row_gradients(self, implementation)
+        stacks = tuple(densify(rows, implementation, ~is_enabled(self)) for rows in gradients)
         return Tables(stacks, self._layout) if self._only is None else stacks[0]
 
     def __add__(self, other: Any) -> "SparseGrad":
@@ -153,7 +167,7 @@ def is_sparse_grad(x: Any) -> bool:
     return isinstance(x, SparseGrad)
 
 
-def from_parts(parts: Sequence[Part], layout: Layout, enabled: Any = True) -> SparseGrad:
+def from_parts(parts: Sequence[Part], layout: Layout, enabled: jax.Array) -> SparseGrad:
     sealed = tuple(_map_weights(_SEAL.close, part) for part in parts if not part.request.is_empty)
     return SparseGrad(sealed, _SEAL.close(jnp.asarray(enabled, jnp.int32)), layout)
 
@@ -171,6 +185,12 @@ def enable_if(gradient: SparseGrad, condition: jax.Array) -> SparseGrad:
     """A gradient that, unless `condition` holds, touches no row and advances no optimizer."""
     enabled = (is_enabled(gradient) & condition).astype(jnp.int32)
     return dataclasses.replace(gradient, _enabled=_SEAL.close(enabled))
+
+
+def all_or_none(gradients: Sequence[SparseGrad]) -> tuple[list[SparseGrad], jax.Array]:
+    """The gradients of one step, each disabled if any is; and whether they are enabled."""
+    enabled = jnp.array([is_enabled(x) for x in gradients], bool).all()
+    return [enable_if(x, enabled) for x in gradients], enabled
 
 
 def check_belongs(gradient: SparseGrad, params: Any) -> None:
@@ -192,15 +212,15 @@ def row_gradients(gradient: SparseGrad, implementation: str | None) -> list[RowG
 
 
 def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
-    """Whether all that reaches a row is finite."""
-    banks = _by_bank(gradient).items()
-    return jnp.stack([merging.is_finite(parts, spread, implementation) for spread, parts in banks]).all()
+    """Whether the gradient is enabled, and all that reaches a row is finite."""
+    banks = [merging.is_finite(parts, spread, implementation) for spread, parts in _by_bank(gradient).items()]
+    return jnp.stack(banks).all() & is_enabled(gradient)
 
 
 def keep_first_occurrences(
     gradient: SparseGrad, features: Container[str] | None, implementation: str | None
 ) -> SparseGrad:
-    """Turns into bad ids all but the first of each row's ids in `features`."""
+    """Turns into padding all but the first of each row's ids in `features`."""
     if None not in gradient._layout.banks:
         raise TypeError(
             "first_occurrence cannot order the ids of sharded tables; write their rows with Tables.assign."
@@ -224,7 +244,7 @@ def layout_of(gradient: SparseGrad) -> Layout:
 
 
 def _only_features(part: Part, features: Container[str] | None) -> Part:
-    """The part in which every id of other features is bad."""
+    """The part in which the ids of other features read no row."""
     request = part.request
     slots = tuple(
         slot

@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxembed import implementations
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.packing import Capacity, float_dtype
-from jaxembed.tables.bad_ids import Policy, report_bad_ids
 from jaxembed.tables.decay import PendingDecay, with_decay
 from jaxembed.tables.derivatives import read
 from jaxembed.tables.matching import Ids
 from jaxembed.tables.pruning import as_stored
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.request import Request, make_request, make_variable_request
+from jaxembed.tables.reporting import report_faults
+from jaxembed.tables.request import Request, make_variable_request
+from jaxembed.tables.screening import Checks, Policy
 from jaxembed.tables.sharding import routing
 from jaxembed.tables.sharding.layout import ShardedLayout
 from jaxembed.tables.storage import Tables
@@ -28,13 +28,17 @@ def lookup(
     *,
     features: Iterable[str] | None = None,
     output_dtype: Any = jnp.float32,
-    bad_ids: Policy = "skip",
+    bad_ids: Policy = None,
     decay: PendingDecay | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Pools the rows of each bag, for all features at once.
 
-    Sums are taken in float32, and an empty bag gives zeros. Differentiable in the tables and the weights.
+    Sums are taken in float32, and an empty bag gives zeros. The id -1 is padding, and does not count in a
+    mean. Differentiable in the tables and the weights.
+
+    An id outside its table is an error, as are ids that overflowed their capacity and weights with other row
+    lengths. Under `jit` the bag is NaN instead, and the step's update is skipped.
 
     Args:
       tables: the tables, with their features. Quantized ones are decoded as they are read.
@@ -45,9 +49,9 @@ def lookup(
       features: the names of the features to look up, in output order. By default all, or for
         `ids[key]`, those that read the key.
       output_dtype: float32, bfloat16 or float16.
-      bad_ids: an id that is negative or past its table adds nothing and trains nothing, but counts in
-        its bag's divisor. "skip" says nothing; "warn" and "error" name the feature and the count, at
-        the price of a call to the host.
+      bad_ids: "error" raises under `jit` too, naming the cause, at the price of a call to the host. With
+        "skip", an id outside its table adds nothing and trains nothing, but counts in its bag's divisor.
+        "warn" does the same, and calls the host to name the feature and the count.
       decay: from `jaxembed.optim.pending_decay`, for tables trained with lazy weight decay.
       implementation: "xla", "triton" or "pallas"; None picks the fastest that can run.
 
@@ -58,8 +62,14 @@ def lookup(
     >>> lookup(tables, Jagged.from_lists([[0, 1], [], [2]])).ravel()
     Array([6., 0., 9.], dtype=float32)
     """
-    request = _make_request(tables, ids, weights, features, pooled=True)
-    return _run(tables, request, output_dtype, bad_ids, decay, implementation)
+    checks = Checks(bad_ids, implementation)
+    return _run(
+        tables,
+        routing.home_request(tables, ids, weights, features, True, checks),
+        output_dtype,
+        decay,
+        checks,
+    )
 
 
 def lookup_sequence[T: (Jagged, KeyedJagged)](
@@ -69,7 +79,7 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
     *,
     features: Iterable[str] | None = None,
     output_dtype: Any = jnp.float32,
-    bad_ids: Policy = "skip",
+    bad_ids: Policy = None,
     decay: PendingDecay | None = None,
     implementation: str | None = None,
 ) -> T:
@@ -80,14 +90,20 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
 
     Returns:
       `ids` with values `[capacity, dim]`. Where dims differ, `dim` is the largest, and narrower rows
-      end in zeros. Padding, bad ids and keys left out of `features` give zeros.
+      end in zeros. Padding, the id -1, skipped ids and keys left out of `features` give zeros.
 
     >>> tables = Tables.from_arrays({"item": jnp.array([[1.0], [5.0], [9.0]])})
     >>> lookup_sequence(tables, Jagged.from_lists([[0, 1], [], [2]])).to_lists()
     [[[1.0], [5.0]], [], [[9.0]]]
     """
-    request = _make_request(tables, ids, weights, features, pooled=False)
-    rows = _run(tables, request, output_dtype, bad_ids, decay, implementation)
+    checks = Checks(bad_ids, implementation)
+    rows = _run(
+        tables,
+        routing.home_request(tables, ids, weights, features, False, checks),
+        output_dtype,
+        decay,
+        checks,
+    )
     if isinstance(ids, KeyedJagged):
         return KeyedJagged.tree_unflatten(ids.keys, (rows, ids.offsets))
     return Jagged.tree_unflatten(None, (rows, ids.offsets))
@@ -102,7 +118,7 @@ def lookup_variable_batch(
     capacity: Capacity = None,
     features: Iterable[str] | None = None,
     output_dtype: Any = jnp.float32,
-    bad_ids: Policy = "skip",
+    bad_ids: Policy = None,
     decay: PendingDecay | None = None,
     implementation: str | None = None,
 ) -> Jagged:
@@ -113,8 +129,8 @@ def lookup_variable_batch(
       ids: the bags, ordered by feature, rank, sample. Any after the last are padding.
       batch_sizes: `[features, ranks]` integers, or `[features]` for one rank. They may be traced, so
         that one compiled step serves any sizes.
-      capacity: the size of the output. Required when `batch_sizes` is traced; `offsets[-1] > capacity`
-        then means that bags were left out.
+      capacity: the size of the output. Required when `batch_sizes` is traced. If it is then too small, or the
+        sizes do not fit the bags, the values are NaN and `offsets[-1] > capacity`.
 
     Returns:
       A `Jagged` with a row for each rank and feature, in that order, holding its `[batch size, dim]`
@@ -124,35 +140,27 @@ def lookup_variable_batch(
     >>> lookup_variable_batch(tables, Jagged.from_lists([[0], [0], [1], [0, 1]]), [1, 3]).to_lists()
     [[1.0, 2.0], [5.0, 9.0, 14.0]]
     """
-    request, blocks, size = make_variable_request(tables, ids, batch_sizes, weights, features, capacity)
-    output = _run(tables, request, output_dtype, bad_ids, decay, implementation)
+    checks = Checks(bad_ids, implementation)
+    request, blocks, size = make_variable_request(
+        tables, ids, batch_sizes, weights, features, capacity, checks
+    )
+    output = _run(tables, request, output_dtype, decay, checks)
     return Jagged.tree_unflatten(None, (output.ravel()[:size], blocks))
 
 
-def _make_request(tables: Any, ids: Ids, weights: Any, features: Any, pooled: bool) -> Request:
-    make = routing.home_request if routing.is_sharded(tables) else make_request
-    return make(tables, ids, weights, features, pooled)
-
-
 def _run(
-    tables: Tables | QuantizedTables,
-    request: Request,
-    output_dtype: Any,
-    bad_ids: Policy,
-    decay: Any,
-    implementation: str | None,
+    tables: Tables | QuantizedTables, request: Request, output_dtype: Any, decay: Any, checks: Checks
 ) -> jax.Array:
-    implementations.check_name(implementation)
-    dtype = float_dtype("output_dtype", output_dtype)
+    dtype, implementation = float_dtype("output_dtype", output_dtype), checks.implementation
+    request = report_faults(request, checks.bad_ids, tables.layout)
     if isinstance(layout := tables.layout, ShardedLayout):
 
         def read_bank(sent: Request) -> jax.Array:
             stacks = [tables.stacks[at] for at in layout.banks[sent.spread]]
             return read(stacks, with_decay(sent, layout, decay, implementation), jnp.float32, implementation)
 
-        request = report_bad_ids(request, bad_ids, layout, layout.plan.mesh)
         return routing.round_trip(layout, request, read_bank, dtype, implementation)
-    request = with_decay(report_bad_ids(request, bad_ids, layout), layout, decay, implementation)
+    request = with_decay(request, layout, decay, implementation)
     if isinstance(tables, QuantizedTables):
         request = as_stored(request, tables)
     return read(tables.stacks, request, dtype, implementation)

@@ -84,8 +84,10 @@ def _by_default(layout: Layout, ids: Ids, pooled: bool) -> tuple[FeatureSpec, ..
     )
 
 
-def repeat_keys(copies: Sequence[Inputs], offsets: jax.Array, capacity: int) -> tuple[Inputs, jax.Array]:
-    """The inputs and offsets for a buffer that holds the ids once for each of `copies`.
+def repeat_keys(
+    copies: Sequence[Inputs], offsets: jax.Array, capacity: int
+) -> tuple[Inputs, tuple[int, ...], jax.Array]:
+    """The inputs, their keys' indices and the offsets, for a buffer with the ids once for each of `copies`.
 
     Whole buffers are laid end to end, which moves no id. What lies between the keys that are read in one
     and in the next, padding included, becomes the bags of a key that no feature reads.
@@ -93,13 +95,16 @@ def repeat_keys(copies: Sequence[Inputs], offsets: jax.Array, capacity: int) -> 
     packing.choose_capacity(len(copies) * capacity, None)
     batch = (len(offsets) - 1) // len(copies[0])
     inputs: list[FeatureSpec | None] = []
+    keys: list[int] = []
     pieces: list[jax.Array] = []
     for number, readers in enumerate(copies):
         read = [at for at, feature in enumerate(readers) if feature]
         if pieces:
             inputs.append(None)
+            keys.append(0)
             pieces.append(jnp.repeat(pieces[-1][-1:], max(batch - 1, 0)))
         inputs += readers[read[0] : read[-1] + 1]
+        keys += range(read[0], read[-1] + 1)
         own = offsets[read[0] * batch : (read[-1] + 1) * batch + 1]
         pieces.append(jnp.clip(own, 0, capacity) + number * capacity)
-    return tuple(inputs), jnp.concatenate(pieces)[: len(inputs) * batch + 1]
+    return tuple(inputs), tuple(keys), jnp.concatenate(pieces)[: len(inputs) * batch + 1]

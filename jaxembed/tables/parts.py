@@ -25,6 +25,12 @@ class Part(NamedTuple):
     request: Request
 
 
+def part_of(cotangent: jax.Array, request: Request) -> Part:
+    """Leaves out of the request what only the forward pass reads."""
+    divisors = request.divisors if request.plan.divides else None
+    return Part(cotangent, dataclasses.replace(request, decay=None, divisors=divisors))
+
+
 def sorted_gradients(
     parts: Sequence[Part], shapes: Shapes, spread: Spread | None, implementation: str | None
 ) -> list[RowGradient]:
@@ -70,7 +76,7 @@ def _sort(parts: Sequence[Part], shapes: Shapes, implementation: str | None) -> 
 
 
 def is_finite(parts: Sequence[Part], spread: Spread | None, implementation: str | None) -> jax.Array:
-    """Whether all that reaches a row of one bank is finite. Padding, empty bags and bad ids do not count."""
+    """Whether all that reaches a row of one bank is finite. Padding and skipped ids do not count."""
     if not parts:
         return jnp.array(True)
     if spread is None:

@@ -9,7 +9,7 @@ from jaxembed.tables.request import Request
 
 
 def as_stored(request: Request, tables: QuantizedTables) -> Request:
-    """A pruned id becomes -1, a bad id."""
+    """A pruned id becomes -1, and reads no row. The divisors, which are already known, still count it."""
     slots, starts = list(request.plan.slots), [-1] * len(request.inputs)
     pruned = first_rows(tables.pruned)
     for at, feature in enumerate(request.inputs):

@@ -1,4 +1,4 @@
-"""Checks the arguments of a lookup, and reduces them to a plan and three arrays."""
+"""Checks the arguments of a lookup, and reduces them to a plan and a few arrays."""
 
 import dataclasses
 import functools
@@ -16,13 +16,14 @@ from jaxembed.ops import lookup as ops
 from jaxembed.ops.jagged.layout import packed, without_padding
 from jaxembed.ops.segments import row_of_each, segment_sum, spread
 from jaxembed.packing import float_dtype, narrow_ids
-from jaxembed.plan import UNREAD, Divisor, Entries, Placement, Plan, Slot
+from jaxembed.plan import PADDING_ID, UNREAD, Divisor, Entries, Placement, Plan, Slot
 from jaxembed.spread import Spread
 from jaxembed.tables import batch_sizes as sizing
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.cached import SlotIds, refuse_offloaded, values_for
 from jaxembed.tables.matching import Ids, Inputs, match, only_reader, repeat_keys
 from jaxembed.tables.quantized import QuantizedTables
+from jaxembed.tables.screening import Checks, Fault, Given, screen
 from jaxembed.tables.specs import FeatureSpec, Layout
 from jaxembed.tables.storage import Tables
 
@@ -46,6 +47,9 @@ class Request:
     plan: Plan = dataclasses.field(metadata={"static": True})
     inputs: Inputs = dataclasses.field(metadata={"static": True})
     placement: Placement | None = None  # for variable batch sizes
+    # What each bag's sum is divided by, or in a sequence lookup, each id's row. A fault makes it NaN.
+    divisors: jax.Array | None = None
+    faults: jax.Array | None = None  # [1]: every `Fault` that was found
     decay: jax.Array | None = None  # scales each id's row as it is read, but not that row's gradient
     # With this, the arrays have an axis of devices before their last, and the plan is for one's own stacks.
     spread: Spread | None = dataclasses.field(default=None, metadata={"static": True})
@@ -74,6 +78,10 @@ class Request:
             return self.weights
         return self.decay if self.weights is None else self.weights * self.decay
 
+    @property
+    def is_faulty(self) -> jax.Array:
+        return jnp.array(False) if self.faults is None else (self.faults != 0).any()
+
     def feature_offsets(self) -> jax.Array:
         """Where each input's ids start, and where the last one's stop."""
         if self.placement is None:
@@ -81,7 +89,8 @@ class Request:
         return self.offsets[self.placement.edges]
 
     def entries(self, implementation: str | None) -> Entries:
-        operands = (self.ids, self.offsets, self.factors, self.placement)
+        divisors = self.divisors if self.plan.divides else None
+        operands = (self.ids, self.offsets, self.factors, divisors, self.placement)
         return ops.locate(*operands, plan=self.plan, implementation=implementation)
 
     def run(self, function: Callable[..., Any], stored: Sequence[Any], *own: Any, **static: Any) -> Any:
@@ -91,17 +100,10 @@ class Request:
         return self.spread.map(function, stored, self, *own, **static)
 
 
-def make_request(
-    tables: TableSet, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool
+def request_for(
+    layout: Layout, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool, checks: Checks
 ) -> Request:
     """The request for these arguments of `lookup` or `lookup_sequence`."""
-    check_tables(tables)
-    return request_for(tables.layout, ids, weights, features, pooled)
-
-
-def request_for(
-    layout: Layout, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool
-) -> Request:
     _check_ids(ids)
     copies, outputs = match(layout, ids, features, pooled)
     inputs = copies[0] if pooled else only_reader(copies, "lookup_sequence")
@@ -113,20 +115,27 @@ def request_for(
             "Pass every feature's bags in turn, or a KeyedJagged, or choose features with `features=`."
         )
     values, offsets = buffers[0], jnp.asarray(ids.offsets, jnp.int32)
+    given, keys = Given(offsets, _own_offsets(weights, ids), None), tuple(range(len(inputs)))
     weights = None if weights is None else flat_weights(weights, ids)
     if len(copies) > 1:
         if weights is not None:  # the padding will lie in a bag, where a NaN would reach the gradient
             weights = jnp.tile(without_padding(packed(weights, offsets)), len(copies))
-        values, (inputs, offsets) = jnp.concatenate(buffers), repeat_keys(copies, offsets, len(values))
+        values, (inputs, keys, offsets) = jnp.concatenate(buffers), repeat_keys(copies, offsets, len(values))
     plan = _plan(layout, inputs, outputs, pooled, weights is not None)
     offsets = offsets[::batch] if batch and not pooled else offsets
     request = Request(values, offsets, None, plan, inputs, samples=batch)
     check_addressable(request.output_shape[0] * plan.width, plan.unit)
-    return _with_weights(request, weights)
+    return _with_weights(_screened(request, given, keys, ids.capacity, checks), weights)
 
 
 def make_variable_request(
-    tables: TableSet, ids: Ids, batch_sizes: Any, weights: Any, features: Iterable[str] | None, capacity: Any
+    tables: TableSet,
+    ids: Ids,
+    batch_sizes: Any,
+    weights: Any,
+    features: Iterable[str] | None,
+    capacity: Any,
+    checks: Checks,
 ) -> tuple[Request, jax.Array, int]:
     """The request for `lookup_variable_batch`, the offsets of the output's blocks, and its capacity."""
     check_tables(tables)
@@ -149,13 +158,34 @@ def make_variable_request(
     plan = _plan(tables.layout, inputs, outputs, True, weights is not None)
     dims, bags = tuple(plan.shapes[slot.stack][1] for slot in plan.slots), len(ids.offsets) - 1
     sizes, capacity = sizing.check(batch_sizes, dims, bags, capacity)
-    placement, blocks = sizing.place(sizes, dims, plan.unit, bags, capacity)
+    placement, blocks, sizes_fit = sizing.place(sizes, dims, plan.unit, bags, capacity)
     slots = tuple(slot._replace(column=0) for slot in plan.slots)
     plan = dataclasses.replace(plan, slots=slots, width=plan.unit, flat_rows=-(-capacity // plan.unit))
     # The bags after the last are emptied, so that their ids and weights are ordinary padding.
-    offsets = jnp.asarray(ids.offsets, jnp.int32)[jnp.minimum(jnp.arange(bags + 1), placement.edges[-1])]
+    kept = jnp.minimum(jnp.arange(bags + 1), placement.edges[-1])
+    flat = None if weights is None else flat_weights(weights, ids)
+    offsets, weight_offsets = jax.tree.map(
+        lambda x: jnp.asarray(x, jnp.int32)[kept], (ids.offsets, _own_offsets(weights, ids))
+    )
     request = Request(narrow_ids(ids.values), offsets, None, plan, inputs, placement)
-    return _with_weights(request, None if weights is None else flat_weights(weights, ids)), blocks, capacity
+    given = Given(offsets, weight_offsets, Fault.BATCH_SIZES.where(~sizes_fit))
+    return _with_weights(_screened(request, given, (), ids.capacity, checks), flat), blocks, capacity
+
+
+def _screened(
+    request: Request, given: Given, keys: tuple[int, ...], capacity: int, checks: Checks
+) -> Request:
+    if not request.bags:
+        return request
+    operands = request.ids, request.offsets, request.placement, given
+    divisors, faults = screen(*operands, plan=request.plan, keys=keys, capacity=capacity, checks=checks)
+    return dataclasses.replace(request, divisors=divisors, faults=faults)
+
+
+def _own_offsets(weights: Any, ids: Ids) -> jax.Array | None:
+    """The offsets of weights that were packed apart from the ids."""
+    is_packed = isinstance(weights, Jagged | KeyedJagged) and weights.offsets is not ids.offsets
+    return weights.offsets if is_packed else None
 
 
 def _with_weights(request: Request, weights: jax.Array | None) -> Request:
@@ -277,7 +307,7 @@ def _normalize(weights: jax.Array, request: Request) -> jax.Array:
     by_norm = bags_with("sqrtn")
     divided = by_norm | bags_with("weighted_mean")
     bag = row_of_each(offsets, len(weights))
-    weights = jnp.where(bag < bags, weights, 0)
+    weights = jnp.where((bag < bags) & (request.ids != PADDING_ID), weights, 0)
     totals = segment_sum(jnp.where(spread(by_norm, bag, bags), weights * weights, weights), bag, bags)
     safe = jnp.where(divided & (totals != 0), totals, 1)
     scales = 1 / jnp.where(by_norm, jnp.sqrt(jnp.where(by_norm, safe, 1)), safe)

@@ -13,16 +13,9 @@ _BLOCK = 256
 
 
 @triton.jit
-def divide_by_length(x: tl.tensor, divisor: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """Applies a `plan.Divisor`."""
-    size = tl.maximum(length, 1).to(tl.float32)
-    return x / tl.where(divisor == 1, size, tl.where(divisor == 2, tl.sqrt(size), 1.0))
-
-
-@triton.jit
 def _describe(slots: tl.tensor, slot: tl.tensor, batch: int, BLOCK: tl.constexpr) -> tl.tuple:
     """The first bag, first key, height and column of `slot`, for each position."""
-    about = slots + slot * 4
+    about = slots + slot * 3
     each = tl.zeros((BLOCK,), tl.int32)
     return each + slot * batch, each + tl.load(about), each + tl.load(about + 1), each + tl.load(about + 2)
 
@@ -32,6 +25,7 @@ def locate_entries(
     ids: tl.tensor,
     offsets: tl.tensor,
     weights: tl.tensor,
+    divisors: tl.tensor,
     slots: tl.tensor,
     bag_slots: tl.tensor,
     bag_places: tl.tensor,
@@ -45,7 +39,6 @@ def locate_entries(
     factors: tl.tensor,
     ROW_UNITS: tl.constexpr,
     POOLED: tl.constexpr,
-    DIVIDES: tl.constexpr,
     BLOCK: tl.constexpr,
     PROBES: tl.constexpr,
 ) -> None:
@@ -78,20 +71,26 @@ def locate_entries(
         factor = valid.to(tl.float32)
         if weights is not None:
             factor = tl.load(weights + position, valid, 0.0)
-        if DIVIDES:
-            length = tl.minimum(end, capacity) - tl.maximum(start, 0)
-            factor = divide_by_length(factor, tl.load(slots + slot * 4 + 3), length)
+        if divisors is not None:
+            factor /= tl.load(divisors + bag, valid, 1.0)
         tl.store(factors + position, factor, exists)
 
 
 def locate(
-    ids: jax.Array, offsets: jax.Array, weights: jax.Array | None, placement: Placement | None, *, plan: Plan
+    ids: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array | None,
+    divisors: jax.Array | None,
+    placement: Placement | None,
+    *,
+    plan: Plan,
 ) -> Entries:
     capacity, bags = len(ids), len(offsets) - 1
     reads = {
         "ids": ids,
         "offsets": offsets,
         "weights": weights,
+        "divisors": divisors,
         "slots": jnp.asarray(plan.slot_table()),
         "bag_slots": placement and placement.slots,
         "bag_places": placement and placement.places,
@@ -102,7 +101,7 @@ def locate(
         "first_stride": top_stride(bags),
     }
     writes = dict.fromkeys(("keys", "places"), jax.ShapeDtypeStruct((capacity,), jnp.int32))
-    if weights is not None or plan.divides:
+    if weights is not None or divisors is not None:
         writes["factors"] = jax.ShapeDtypeStruct((capacity,), jnp.float32)
     else:
         reads["factors"] = None
@@ -114,7 +113,6 @@ def locate(
         warps=1,
         ROW_UNITS=plan.width // plan.unit,
         POOLED=plan.pooled,
-        DIVIDES=plan.divides,
         BLOCK=_BLOCK,
         PROBES=PROBES,
     )

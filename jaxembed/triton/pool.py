@@ -13,7 +13,6 @@ from jaxembed.plan import Placement, Plan
 from jaxembed.triton import tuning
 from jaxembed.triton.lanes import exists, lanes_from, within
 from jaxembed.triton.launch import launch
-from jaxembed.triton.locate import divide_by_length
 from jaxembed.triton.quantize.codes import decode_packed, load_packed, stack_operands
 from jaxembed.triton.quantize.tuning import for_pooling
 
@@ -33,6 +32,7 @@ def pool_bags(
     ids: tl.tensor,
     offsets: tl.tensor,
     weights: tl.tensor,
+    divisors: tl.tensor,
     features: tl.tensor,
     edges: tl.tensor,
     places: tl.tensor,
@@ -51,7 +51,7 @@ def pool_bags(
 ) -> None:
     # Programs go feature by feature, so that a table's hot rows stay in the cache while it is read.
     blocks = (batch + LANES * TURNS - 1) // (LANES * TURNS)
-    about = features + tl.program_id(0) // blocks * 5
+    about = features + tl.program_id(0) // blocks * 4
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     in_row = (column < DIM) | (DIM % COLUMNS == 0)
     if edges is None:
@@ -74,6 +74,8 @@ def pool_bags(
         sample = lanes_from((tl.program_id(0) % blocks * turns + turn) * LANES, LANES)
         start = tl.minimum(tl.maximum(tl.load(bags + sample, sample < size, 0), 0), capacity)
         length = tl.minimum(tl.maximum(tl.load(bags + sample + 1, sample < size, 0), start), capacity) - start
+        if divisors is not None:
+            divisor = tl.load(divisors + first + sample, sample < size, 1.0)
         longest = length
         if LANES > 1:
             longest = tl.max(length)
@@ -105,7 +107,9 @@ def pool_bags(
                     total += rows[u].to(tl.float32)
 
         if DIVIDES:
-            total = divide_by_length(total, tl.load(about + 4), length)
+            total /= divisor
+        elif divisors is not None:  # each is 1 or NaN, and multiplying is quicker
+            total *= divisor
         result = total.to(output.dtype.element_ty)
         if edges is None:
             tl.store(target + sample.to(tl.int64) * WIDTH, result, within(sample, size) & in_row)
@@ -119,6 +123,7 @@ def pool(
     ids: jax.Array,
     offsets: jax.Array,
     weights: jax.Array | None,
+    divisors: jax.Array | None,
     placement: Placement | None,
     *,
     plan: Plan,
@@ -147,6 +152,7 @@ def pool(
                 "ids": ids,
                 "offsets": offsets,
                 "weights": weights,
+                "divisors": divisors,
                 "features": jnp.asarray(features),
                 "edges": placement and placement.edges,
                 "places": placement and placement.places,

@@ -67,7 +67,7 @@ def gather_rows(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     value = _read(stack, scales, row, mine, tl.program_id(1), DIM, BITS, COLUMNS)
     if factors is not None:
-        value *= tl.load(factors + position, mine, 0.0)
+        value *= tl.load(factors + position, position < capacity, 0.0)
     written = (mine | CLEARS) & (position < capacity) & (column < WIDTH)
     tl.store(output + position.to(tl.int64) * WIDTH + column, value.to(output.dtype.element_ty), written)
 

@@ -30,6 +30,33 @@ def narrow(
 
 
 @triton.jit
+def bracket(
+    offsets: tl.tensor, first: tl.tensor, last: tl.tensor, rows: int, first_stride: int, PROBES: tl.constexpr
+) -> tl.tuple:
+    """The rows of the positions `first` and `last`, found by a wide search in a few rounds."""
+    low = first * 0
+    high = first * 0
+    stride = first * 0 + first_stride
+    while stride > 0:
+        low = narrow(offsets, first, low, stride, rows, PROBES)
+        high = narrow(offsets, last, high, stride, rows, PROBES)
+        stride = stride // PROBES
+    return low, high
+
+
+@triton.jit
+def rows_between(offsets: tl.tensor, position: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The row of each `position`, found by a binary search of the rows from `low` to `high`."""
+    row = low + position * 0
+    span = high - low + 1
+    while span > 1:
+        half = span // 2
+        row = tl.where(tl.load(offsets + row + half) <= position, row + half, row)
+        span -= half
+    return row
+
+
+@triton.jit
 def rows_of_block(
     offsets: tl.tensor,
     first: tl.tensor,
@@ -40,21 +67,8 @@ def rows_of_block(
     PROBES: tl.constexpr,
 ) -> tl.tuple:
     """The row of each `position`, of `BLOCK` from `first` on; then the least and the greatest of those."""
-    # A wide search brackets the whole block in a few rounds; a binary one then places each position.
-    low = first * 0
-    high = first * 0
-    stride = first * 0 + first_stride
-    while stride > 0:
-        low = narrow(offsets, first, low, stride, rows, PROBES)
-        high = narrow(offsets, first + BLOCK - 1, high, stride, rows, PROBES)
-        stride = stride // PROBES
-    row = low + tl.zeros((BLOCK,), tl.int32)
-    span = high - low + 1
-    while span > 1:
-        half = span // 2
-        row = tl.where(tl.load(offsets + row + half) <= position, row + half, row)
-        span -= half
-    return row, low, high
+    low, high = bracket(offsets, first, first + BLOCK - 1, rows, first_stride, PROBES)
+    return rows_between(offsets, position, low, high), low, high
 
 
 @triton.jit

@@ -106,7 +106,7 @@ def send(
         if is_split and route.spread.kind != "replicated":
             bags = _deliver(bags, route.spread, room, implementation)
         requests.append(_as_request(route, bags, room * len(bags.starts), implementation))
-    return requests, overflow, _scales(home, lengths if is_split else exchange.own_share(lengths, 1, axes))
+    return requests, overflow, _own_divisors(home, is_split, axes)
 
 
 def _pick(x: jax.Array, inputs: np.ndarray) -> jax.Array:
@@ -175,18 +175,17 @@ def _as_request(route: _Route, bags: _Bags, capacity: int, implementation: str |
     return Request(ids, offsets, weights, route.plan, (None,) * slots, spread=route.spread)
 
 
-def _scales(home: Request, lengths: jax.Array) -> jax.Array | None:
-    """`[samples, inputs]`: one over each bag's divisor."""
-    if not home.plan.divides:
-        return None
-    divisors = np.array([slot.divisor for slot in home.plan.slots])
-    counts = jnp.maximum(lengths.T, 1).astype(jnp.float32)
-    by = jnp.where(divisors == Divisor.ROOT_OF_LENGTH, jnp.sqrt(counts), counts)
-    return jnp.where(divisors == Divisor.ONE, 1, 1 / by)
+def _own_divisors(home: Request, is_split: bool, axes: tuple[Any, ...]) -> jax.Array:
+    """`[this device's samples, inputs]`."""
+    assert home.divisors is not None
+    divisors = home.divisors.reshape(len(home.inputs), -1).T
+    if is_split:
+        return divisors
+    return exchange.own_share(exchange.pad_for_devices(divisors, 0, lax.axis_size(axes), 1), 0, axes)
 
 
 def finish(
-    layout: ShardedLayout, plan: Plan, inputs: Inputs, results: list[jax.Array], scales: Any, is_split: bool
+    layout: ShardedLayout, plan: Plan, inputs: Inputs, results: list[jax.Array], divisors: Any, is_split: bool
 ) -> jax.Array:
     """The output for this device's samples, from what it pooled for each bank."""
     arrived, sources, owners, before = [], np.empty(plan.width, int), np.empty(plan.width, int), 0
@@ -204,7 +203,8 @@ def finish(
                 sources[there], owners[there] = columns, at
         before += arrived[-1].shape[1]
     output = _take_columns(jnp.concatenate(arrived, 1), sources)
-    return output if scales is None else output * scales[:, owners]
+    # Without a mean each divisor is 1 or NaN, and adding leaves the backward pass nothing to do.
+    return output / divisors[:, owners] if plan.divides else output + (divisors - 1)[:, owners]
 
 
 def _take_columns(x: jax.Array, columns: np.ndarray) -> jax.Array:

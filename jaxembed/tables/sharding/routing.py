@@ -4,6 +4,7 @@ The first and the last stage are `shard_map`s that JAX differentiates. Between t
 each bank, so a gradient is logged where its rows lie, and the update needs no exchange of its own.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxembed.spread import add_axis, constrain, drop_axis, on_devices
 from jaxembed.tables.matching import Ids, Inputs
 from jaxembed.tables.parts import Part
 from jaxembed.tables.request import Request, check_tables, flat_weights, request_for
+from jaxembed.tables.screening import Checks, Fault
 from jaxembed.tables.sharding import pooled as pooling
 from jaxembed.tables.sharding import sequence
 from jaxembed.tables.sharding.layout import ShardedLayout
@@ -29,13 +31,15 @@ def is_sharded(tables: Any) -> bool:
 
 
 def home_request(
-    tables: Any, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool
+    tables: Any, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool, checks: Checks
 ) -> Request:
     """The request as its sender has it. For a split batch, its arrays have a first axis of devices."""
     check_tables(tables)
-    layout, mesh = tables.layout, tables.layout.plan.mesh
-    if not isinstance(ids, Jagged | KeyedJagged) or (ids.values.ndim, ids.offsets.ndim) != (2, 2):
-        return request_for(layout, ids, weights, features, pooled)
+    layout = tables.layout
+    is_split = isinstance(ids, Jagged | KeyedJagged) and (ids.values.ndim, ids.offsets.ndim) == (2, 2)
+    if not (is_split and is_sharded(tables)):
+        return request_for(layout, ids, weights, features, pooled, checks)
+    mesh = layout.plan.mesh
     if (len(ids.values), len(ids.offsets)) != (mesh.size,) * 2:
         raise ValueError(
             f"`ids` has values of shape {ids.values.shape}, but the tables lie on {mesh.size} devices. "
@@ -47,13 +51,16 @@ def home_request(
             "`ids` is a Jagged that was split as if each bag were a sample, which suits one feature only. "
             "Split a KeyedJagged."
         )
-    arguments, each = (ids, None if weights is None else flat_weights(weights, ids)), jax.P(mesh.axis_names)
-    options: dict[str, Any] = {"layout": layout, "features": names, "pooled": pooled}
+    flat = None if weights is None else flat_weights(weights, ids)
+    # Packed weights bring their offsets along, for each device to compare with those of its ids.
+    arguments = ids, weights if isinstance(weights, Jagged | KeyedJagged) else flat
+    each = jax.P(mesh.axis_names)
+    options: dict[str, Any] = {"layout": layout, "features": names, "pooled": pooled, "checks": checks}
     return on_devices(mesh, _own_request, arguments, each, each, differentiable=True, **options)
 
 
-def _own_request(ids: Ids, weights: Any, layout: ShardedLayout, features: Any, pooled: bool) -> Request:
-    return add_axis(request_for(layout, *drop_axis((ids, weights)), features, pooled))
+def _own_request(ids: Ids, weights: Any, layout: ShardedLayout, **options: Any) -> Request:
+    return add_axis(request_for(layout, *drop_axis((ids, weights)), **options))
 
 
 def output_shape(home: Request) -> tuple[int, ...]:
@@ -71,7 +78,7 @@ def round_trip(
 ) -> jax.Array:
     """The lookup's output, where `read` answers the request of each device in float32."""
     if home.is_empty:
-        return jnp.zeros(output_shape(home), dtype)
+        return jnp.full(output_shape(home), jnp.where(home.is_faulty, jnp.nan, 0), dtype)
     requests, finish = _prepare(layout, home, dtype, implementation)
     return finish([read(request) for request in requests])
 
@@ -126,7 +133,12 @@ def _prepare(
 def _send(home: Request, layout: ShardedLayout, is_split: bool, implementation: str | None) -> Any:
     device = lax.axis_index(layout.plan.mesh.axis_names)
     home = drop_axis(home) if is_split else jax.tree.map(lambda x: vary_like(x, device), home)
-    return add_axis((pooling if home.plan.pooled else sequence).send(layout, home, is_split, implementation))
+    stage = pooling if home.plan.pooled else sequence
+    requests, overflow, kept = stage.send(layout, home, is_split, implementation)
+    assert home.faults is not None
+    # Each device keeps just its own faults. The gradient is skipped if any device has one.
+    faults = home.faults if overflow is None else Fault.NO_ROOM.where(overflow) | home.faults
+    return add_axis(([dataclasses.replace(x, faults=faults) for x in requests], overflow, kept))
 
 
 def _finish(

@@ -21,10 +21,11 @@ def send(
     axes, devices = layout.plan.mesh.axis_names, layout.plan.mesh.size
     where, weights = exchange.addresses(layout, home), home.weights
     weights = None if weights is None else jnp.where(where.stack >= 0, weights, 0)
+    by_id = weights, home.divisors
     if not is_split:
         where = jax.tree.map(lambda x: exchange.pad_for_devices(x, 0, devices, -1), where)
-        weights = jax.tree.map(
-            lambda x: exchange.own_share(exchange.pad_for_devices(x, 0, devices), 0, axes), weights
+        by_id = jax.tree.map(
+            lambda x: exchange.own_share(exchange.pad_for_devices(x, 0, devices), 0, axes), by_id
         )
 
     incoming, places, overflows = [], [], []
@@ -52,7 +53,7 @@ def send(
         _as_request(layout, stack, ids if overflow is None else jnp.where(overflow, -1, ids))
         for stack, ids in zip(home.plan.stacks_read, incoming, strict=True)
     ]
-    return requests, overflow, (places, weights)
+    return requests, overflow, (places, *by_id)
 
 
 def _pack(
@@ -82,7 +83,7 @@ def finish(
     layout: ShardedLayout, plan: Plan, inputs: Inputs, results: list[jax.Array], kept: Any, is_split: bool
 ) -> jax.Array:
     """The rows for this device's ids, from those that it read of each stack."""
-    (places, weights), parts = kept, []
+    (places, weights, divisors), parts = kept, []
     for stack, rows, place in zip(plan.stacks_read, results, places, strict=True):
         spread = layout.spreads[stack]
         if not spread.is_scattered:
@@ -92,4 +93,5 @@ def finish(
         rows = rows if place is None else take(rows, place)
         parts.append(jnp.pad(rows, ((0, 0), (0, plan.width - rows.shape[1]))))
     output = sum(parts[1:], parts[0])  # each id has zeros in all but one
-    return output if weights is None else output * weights[:, None]
+    output = output if weights is None else output * weights[:, None]
+    return output + (divisors - 1)[:, None]  # each divisor is 1 or NaN

@@ -1,0 +1,145 @@
+"""Refuses the transforms that would mean something else when run on just the rows that a batch touched."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxembed import program
+from jaxembed.optim import dataflow
+from jaxembed.optim.counters import refresh_largest_count
+from jaxembed.optim.state import leaf_names
+
+type Rule = optax.GradientTransformationExtraArgs
+
+_CANNOT = "jaxembed.fused cannot run this transform, because"
+_PER_TABLE = "give tables different rules with jaxembed.optim.per_table"
+
+
+def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
+    """Raises a TypeError if the rule needs arguments that `extra` lacks, and otherwise a ValueError."""
+    rows = program.probe(dim)
+    try:
+        whole = _trace_from_start(tx, rows, extra)
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            f"jaxembed.fused cannot run this transform on one [rows, dim] array: {error!r:.300}. If it has a "
+            f"mask or labels, {_PER_TABLE}. If it needs more arguments, pass them to `update`."
+        ) from error
+    if mixing := next(program.mixing_primitives(whole), None):
+        raise ValueError(
+            f"{_CANNOT} it mixes rows (through `{mixing}`), as Optax's LAMB, LARS, Adafactor and norm "
+            "clipping do. Use one that treats rows alone, such as jaxembed.optim.lamb; to clip, put "
+            "jaxembed.optim.clip_by_global_norm before the optimizer."
+        )
+    few = jax.ShapeDtypeStruct((3, dim), rows.dtype)
+    if _numbers_rows(whole) or dataflow.outline(whole) != dataflow.outline(_trace_from_start(tx, few, extra)):
+        raise ValueError(
+            f"{_CANNOT} it reads the number of rows or a row's position, and it is given only the rows "
+            f"that a batch touched. Write a table's size into the rule as a constant, and {_PER_TABLE}."
+        )
+    step = _trace_step(tx, dim, extra)
+    if dataflow.keeps_rows_by_a_cycle(step):
+        raise ValueError(
+            f"{_CANNOT} it keeps gradients for every nth step, as optax.MultiSteps and optax.apply_every do, "
+            "and would lose the rows that the nth batch does not touch. Accumulate before the optimizer, "
+            "with jaxembed.optim.accumulate or jaxembed.optim.mean_gradient."
+        )
+    if narrow := [x for x in step.consts if jnp.ndim(x) == 0 and program.is_narrow(jax.typeof(x).dtype)]:
+        raise ValueError(
+            f"{_CANNOT} it has a {jax.typeof(narrow[0]).dtype} hyperparameter, in which 0.999 or 1e-8 is "
+            "lost. optax.inject_hyperparams rounds them to the dtype of 16-bit tables: put it inside the "
+            "optimizer, or pass it hyperparam_dtype=jnp.float32."
+        )
+    check_float16_state(tx, dim, extra)
+
+
+def check_float16_state(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
+    """float16 rounds the square of a gradient below 2e-4 to 0, and a step that divides by it is too long."""
+    state = jax.eval_shape(tx.init, program.probe(dim))
+    is_float16 = [x.dtype == jnp.float16 for x in jax.tree.leaves(state)]
+    if not any(is_float16):
+        return
+    divides = dataflow.divides_by_magnitudes(_trace_step(tx, dim, extra))
+    if lost := [
+        name for name, *both in zip(leaf_names(state), is_float16, divides, strict=True) if all(both)
+    ]:
+        raise ValueError(
+            f"The rule keeps {lost} in float16, which rounds that state to 0 for small gradients, and then "
+            "divides by it. Use dtype=jnp.bfloat16, which takes as little memory, or leave that state out of "
+            "`fields`."
+        )
+
+
+def check_ignores_names(tx: Rule, dim: int, paths: Iterable[Sequence[str]], extra: dict[str, Any]) -> None:
+    """Refuses a rule that would act otherwise on rows at one of `paths`, as a mask by name does."""
+    if not _reads_names(tx, dim, extra):
+        return
+    rows = program.probe(dim)
+    unnamed = dataflow.outline(_trace_from_start(tx, rows, extra))
+    for path in paths:
+        named: Any = rows
+        for name in reversed(path):
+            named = {name: named}
+        if dataflow.outline(_trace_from_start(tx, named, extra)) != unnamed:
+            raise ValueError(
+                f"{_CANNOT} it chooses by the parameter's name, such as {'/'.join(path)!r}, and a rule sees "
+                f"rows without names. Leave out the mask or the labels, and {_PER_TABLE}."
+            )
+
+
+def _trace_from_start(tx: Rule, rows: Any, extra: dict[str, Any]) -> Any:
+    """The jaxpr of `init` and one `update`."""
+    state = jax.eval_shape(lambda w: refresh_largest_count(tx.init(w)), rows)
+    return jax.make_jaxpr(lambda g, s, w: (tx.update(g, s, w, **extra), tx.init(w)))(rows, state, rows)
+
+
+def _trace_step(tx: Rule, dim: int, extra: dict[str, Any]) -> Any:
+    """The jaxpr of `(gradient, weights, *state) -> (update, *state)`, with 16-bit state widened."""
+    rows = program.probe(dim)
+    state = jax.eval_shape(lambda w: refresh_largest_count(tx.init(w)), rows)
+    wide = jax.tree.map(lambda x: x.update(dtype=program.widened(x.dtype)), state)
+    return jax.make_jaxpr(lambda g, w, s: tx.update(g, s, w, **extra))(rows, rows, wide)
+
+
+def _numbers_rows(jaxpr: Any) -> bool:
+    return any(
+        each.primitive.name == "iota" and each.params["shape"][each.params["dimension"]] == program.PROBE_ROWS
+        for each in dataflow.equations(jaxpr)
+    )
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _Watched:
+    """A pytree of one leaf, which notes whether anyone asks for that leaf's name."""
+
+    def __init__(self, leaf: Any, asked: list[bool]) -> None:
+        self.leaf, self.asked = leaf, asked
+
+    def tree_flatten(self) -> tuple[Any, list[bool]]:
+        return (self.leaf,), self.asked
+
+    def tree_flatten_with_keys(self) -> tuple[Any, list[bool]]:
+        self.asked.append(True)
+        return ((jax.tree_util.DictKey("rows"), self.leaf),), self.asked
+
+    @classmethod
+    def tree_unflatten(cls, asked: list[bool], leaves: Sequence[Any]) -> "_Watched":
+        return cls(leaves[0], asked)
+
+
+def _reads_names(tx: Rule, dim: int, extra: dict[str, Any]) -> bool:
+    """One trace, which spares most rules a trace for each table."""
+    asked: list[bool] = []
+
+    def run(rows: jax.Array) -> None:
+        tree: Any = _Watched(rows, asked)
+        with jax.disable_jit():  # `jit` asks for its arguments' names
+            tx.update(tree, refresh_largest_count(tx.init(tree)), tree, **extra)
+
+    with contextlib.suppress(AttributeError, TypeError):  # a rule that is written for one array has no names
+        jax.eval_shape(run, program.probe(dim))
+    return bool(asked)

@@ -1,0 +1,130 @@
+"""Tells the user what is wrong with a batch."""
+
+import dataclasses
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxembed.ops.lookup import is_outside
+from jaxembed.ops.segments import row_of_each
+from jaxembed.packing import is_traced
+from jaxembed.spread import drop_axis, on_devices
+from jaxembed.tables.cached import offloaded
+from jaxembed.tables.request import Request
+from jaxembed.tables.screening import Fault, Policy
+from jaxembed.tables.sharding.layout import ShardedLayout
+from jaxembed.tables.specs import Layout
+
+_MESSAGES = {
+    Fault.OVERFLOW: (
+        "The offsets of `ids` run past its capacity, so ids were cut off. Give the call that made it a "
+        "larger `capacity`, or find the fault in that call's inputs by running it outside jit."
+    ),
+    Fault.DISORDER: (
+        "The offsets of `ids` are negative or decrease. If they are lengths, use Jagged.from_lengths."
+    ),
+    Fault.OTHER_LENGTHS: "`weights` has other row lengths than `ids`; pack both the same way.",
+    Fault.BATCH_SIZES: (
+        "`batch_sizes` does not fit. Sizes start at 0 and add up to at most the number of bags, and "
+        "`capacity` must hold the sum of batch size times dim."
+    ),
+    Fault.STALE_SLOTS: (
+        "`ids` and `tables` come from different calls of TableCache.load, so the slots hold other rows. "
+        "Look up a batch in the tables that were returned with it."
+    ),
+}
+
+
+def report_faults(request: Request, policy: Policy, layout: Layout) -> Request:
+    """Raises for a faulty batch that can be read here, and warns of bad ids if the policy asks for it.
+
+    Under `jit`, the policies "warn" and "error" do so when the returned request runs. On a mesh, every device
+    reports the whole batch, so that none is left waiting for one that raised.
+    """
+    if request.faults is None:
+        return request
+    if policy not in ("warn", "error") and (
+        is_traced(request.faults) or not np.asarray(request.faults).any()
+    ):
+        return request
+    heights = tuple(
+        0 if f is None else (offloaded(layout, f.table) or layout.positions[f.table][0]).rows
+        for f in request.inputs
+    )
+    bare = dataclasses.replace(request, weights=None, divisors=None)
+    if not isinstance(layout, ShardedLayout):
+        return dataclasses.replace(request, offsets=_check(bare, _count(bare), policy, heights))
+    mesh = layout.plan.mesh
+    spec = jax.P(mesh.axis_names) if request.ids.ndim > 1 else jax.P()
+    counts = on_devices(mesh, _count_shard, (bare,), spec, jax.P(), axes=mesh.axis_names)
+    if is_traced(counts):
+        offsets = on_devices(
+            mesh, _check, (bare, counts), (spec, jax.P()), spec, policy=policy, heights=heights
+        )
+    else:
+        offsets = _check(bare, counts, policy, heights)
+    return dataclasses.replace(request, offsets=offsets)
+
+
+def _check(request: Request, counts: jax.Array, policy: Policy, heights: tuple[int, ...]) -> jax.Array:
+    """The request's offsets, once the counts have been reported."""
+    names = [None if feature is None else feature.name for feature in request.inputs]
+    report = functools.partial(_report, policy, names, heights)
+    if not is_traced(counts):
+        report(counts, raises=True)
+    elif policy == "warn":
+        jax.debug.callback(functools.partial(report, raises=False), counts)
+    elif policy == "error":
+        # The error of a callback with effects would be raised again by every later `effects_barrier`.
+        zero = jax.pure_callback(
+            lambda counts: report(counts, raises=True) or np.int32(0),
+            np.int32(0),
+            counts,
+            vmap_method="sequential",
+        )
+        return request.offsets + zero
+    return request.offsets
+
+
+def _count_shard(request: Request, axes: tuple[Any, ...]) -> jax.Array:
+    return lax.psum(_count(drop_axis(request)), axes) if request.ids.ndim > 1 else _count(request)
+
+
+@jax.jit
+def _count(request: Request) -> jax.Array:
+    """Whether the batch has each fault of `_MESSAGES`, followed by the number of bad ids of each feature."""
+    assert request.faults is not None
+    ids = request.ids
+    edges = jnp.clip(request.feature_offsets(), 0, len(ids))
+    heights = jnp.array([slot.rows for slot in request.plan.slots]).at[row_of_each(edges, len(ids))]
+    bad = is_outside(ids, heights.get(mode="clip")).astype(jnp.int32)
+    found = jnp.minimum(jnp.array([*map(int, _MESSAGES)], jnp.int32) & request.faults, 1)
+    return jnp.concatenate([found, jnp.diff(jnp.cumulative_sum(bad, include_initial=True)[edges])])
+
+
+def _report(
+    policy: Policy, names: list[str | None], heights: tuple[int, ...], counts: jax.Array, *, raises: bool
+) -> None:
+    found, bad_ids = np.split(np.asarray(counts), [len(_MESSAGES)])
+    if found.any():
+        message = " ".join(text for text, count in zip(_MESSAGES.values(), found, strict=True) if count)
+    elif features := [
+        f"feature {name!r} has {count} outside [0, {height})"
+        for name, height, count in zip(names, heights, bad_ids, strict=True)
+        if name is not None and count > 0
+    ]:
+        raises &= policy != "warn"
+        message = (
+            f"Bad ids: {'; '.join(features)}. Enlarge the table, map ids into it with jaxembed.hash_ids, "
+            'pad with -1, or pass bad_ids="skip" to ignore them.'
+        )
+    else:
+        return
+    if raises:
+        raise ValueError(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=5)

@@ -1,0 +1,148 @@
+"""Checks a batch on the device, and works out what each bag's sum is divided by.
+
+A faulty bag gets the divisor NaN. So the later stages of a lookup need no checks of their own, and may mark
+an id that reads no row as they like.
+"""
+
+import dataclasses
+import enum
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxembed import implementations
+from jaxembed.ops import lookup as ops
+from jaxembed.plan import Divisor, Placement, Plan
+
+type Policy = Literal["skip", "warn", "error"] | None
+
+
+class Fault(enum.IntFlag):
+    """What can be wrong with a batch."""
+
+    BAD_ID = enum.auto()
+    OVERFLOW = enum.auto()
+    DISORDER = enum.auto()
+    OTHER_LENGTHS = enum.auto()
+    BATCH_SIZES = enum.auto()
+    STALE_SLOTS = enum.auto()
+    NO_ROOM = enum.auto()
+
+    def where(self, condition: Any) -> jax.Array:
+        return jnp.where(condition, np.int32(self), np.int32(0))
+
+
+@dataclasses.dataclass(frozen=True)
+class Checks:
+    """The keywords of a lookup that say how its batch is checked."""
+
+    bad_ids: Policy
+    implementation: str | None
+
+    def __post_init__(self) -> None:
+        implementations.check_name(self.implementation)
+        if self.bad_ids not in (None, "skip", "warn", "error"):
+            raise ValueError(f'`bad_ids` must be None, "skip", "warn" or "error", but got {self.bad_ids!r}.')
+
+    @property
+    def skips(self) -> bool:
+        return self.bad_ids in ("skip", "warn")
+
+
+class Given(NamedTuple):
+    """A batch's bags as the user laid them out."""
+
+    offsets: jax.Array
+    weight_offsets: jax.Array | None
+    faults: jax.Array | None  # that are known already, and concern the whole batch
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "keys", "capacity", "checks"))
+def screen(
+    ids: jax.Array,
+    offsets: jax.Array,
+    placement: Placement | None,
+    given: Given,
+    *,
+    plan: Plan,
+    keys: tuple[int, ...],
+    capacity: int,
+    checks: Checks,
+) -> tuple[jax.Array, jax.Array]:
+    """The `divisors` and `faults` of a request.
+
+    Args:
+      ids: of the request, as are `offsets`, `placement` and `plan`.
+      given: the batch that the request was made from.
+      keys: for each slot, the index of the key of `given` that it reads.
+      capacity: of `given`.
+      checks: as the user chose.
+    """
+    faults = _faults_of_offsets(given, capacity)
+    if placement is None:
+        bags_each = (len(offsets) - 1) // len(plan.slots) if plan.pooled else len(faults) // len(keys)
+        faults = faults.reshape(-1, bags_each)
+        faults = faults if keys == tuple(range(len(faults))) else faults[np.array(keys)]
+        faults = faults.ravel() if plan.pooled else _union(faults, 1)
+
+    def of_bags(facts: list[Any]) -> jax.Array:
+        """A fact about each slot, repeated for each of its bags."""
+        if placement is None:
+            return lax.broadcast_in_dim(
+                jnp.array(facts), (len(facts), len(faults) // len(facts)), [0]
+            ).ravel()
+        return jnp.array(facts)[placement.slots]
+
+    is_read = [slot.rows > 0 for slot in plan.slots]
+    faults = faults if all(is_read) else jnp.where(of_bags(is_read), faults, 0)
+    divisors: Any = jnp.float32(1)
+    if not plan.pooled:
+        of_ids = _faults_of_ids(ids, offsets, faults, plan, checks)
+        return jnp.where(of_ids != 0, jnp.nan, divisors), _union(faults)[None] | _union(of_ids)
+    if len(ids) and (plan.divides or not checks.skips):
+        has_bad_id, padding = ops.screen(
+            ids, offsets, placement, plan=plan, implementation=checks.implementation
+        )
+        faults |= 0 if checks.skips else Fault.BAD_ID.where(has_bad_id)
+        if padding is not None:
+            count = jnp.maximum(jnp.diff(offsets) - padding, 1).astype(jnp.float32)
+            kind = of_bags([int(slot.divisor) for slot in plan.slots])
+            divisors = jnp.where(kind == Divisor.ROOT_OF_LENGTH.value, jnp.sqrt(count), count)
+            divisors = jnp.where(kind == Divisor.ONE.value, 1, divisors)
+    return jnp.where(faults != 0, jnp.nan, divisors), _union(faults)[None]
+
+
+def _faults_of_offsets(given: Given, capacity: int) -> jax.Array:
+    """For each bag. Offsets out of order spoil every bag, since no id's bag is then certain."""
+    starts, ends = given.offsets[:-1], given.offsets[1:]
+    faults = Fault.OVERFLOW.where(ends > capacity) | Fault.DISORDER.where(
+        ((starts < 0) | (ends < starts)).any()
+    )
+    if given.weight_offsets is not None:
+        differs = given.weight_offsets != given.offsets
+        faults |= Fault.OTHER_LENGTHS.where(differs[:-1] | differs[1:])
+    return faults if given.faults is None else faults | given.faults
+
+
+def _faults_of_ids(
+    ids: jax.Array, edges: jax.Array, of_slots: jax.Array, plan: Plan, checks: Checks
+) -> jax.Array:
+    """For each position of a sequence lookup, in which each slot has the ids between two `edges`."""
+    position = lax.iota(jnp.int32, len(ids))
+    slot = (
+        jnp.searchsorted(edges[1:-1], position, side="right", method="scan_unrolled") if len(edges) > 2 else 0
+    )
+    rows = jnp.array([each.rows for each in plan.slots], jnp.int32)[slot]
+    faults = of_slots[slot] | (
+        0 if checks.skips else Fault.BAD_ID.where((rows > 0) & ops.is_outside(ids, rows))
+    )
+    inside = (position >= edges[0]) & (position < edges[-1])
+    return jnp.where(inside, faults, _union(of_slots) & Fault.DISORDER.value)
+
+
+def _union(faults: jax.Array, axis: int = 0) -> jax.Array:
+    return lax.reduce_or(faults, (axis,))
