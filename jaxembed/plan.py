@@ -96,6 +96,14 @@ class Placement(NamedTuple):
     places: jax.Array  # [bags], as in `Entries`; -1 for a bag that is padding or does not fit
 
 
+class Screening(NamedTuple):
+    """What a pass over a batch's ids and offsets finds."""
+
+    has_bad_id: jax.Array  # [bags]
+    padding: jax.Array | None  # [bags]: how many of its ids are `PADDING_ID`; None if the plan divides no bag
+    is_disordered: jax.Array  # whether the offsets are negative or decrease
+
+
 class Entries(NamedTuple):
     """One entry per position of an id buffer: `factor * row[key]` goes to the output at `place`."""
 

@@ -216,7 +216,7 @@ def test_a_step_with_a_faulty_batch_changes_nothing(implementation, kind):
 
 @pytest.mark.parametrize("headroom", [None, 1.0])
 def test_one_device_with_a_faulty_batch_stops_them_all(headroom):
-    options = {"headroom": headroom, "ids_per_bag": 2} if headroom else {}
+    options = {"headroom": headroom, "bag_size": 2} if headroom else {}
     plan = je.plan_sharding(SPECS, cpu_mesh(), FEATURES, placement="row", **options)
     tx, step = trainer("xla")
     carry = start(tx, je.Tables.from_arrays(ARRAYS, FEATURES, sharding=plan))

@@ -223,6 +223,24 @@ def test_lookups_read_rows_as_if_they_decayed_on_every_step(implementation):
     assert for_tables.to_dense().to_arrays()["t"].ravel().tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("placement", [None, "row", "column"])
+def test_pending_decay_can_be_applied_to_the_stored_rows(placement):
+    arrays = {"other": np.ones((2, 2)), "t": np.ones((3, 2))}
+    specs = [je.TableSpec(name, *x.shape) for name, x in arrays.items()]
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",))
+    tables = je.Tables.from_arrays(
+        arrays, sharding=placement and je.plan_sharding(specs, mesh, placement=placement)
+    )
+    tx = je.fused(optim.per_table({"t": optim.with_lazy_decay(optim.sgd(0.5), 0.5, 1.0)}, optim.sgd(0.5)))
+    run, step = (tables, tx.init(tables)), explicit_step(tx)
+    for touched in ([0, 1], [1], [], []):
+        run = step(*run, je.Jagged.from_lists([[0], touched], 3), jnp.zeros((1, 4)))
+    run = optim.apply_pending_decay(*run)
+    assert_close(run[0].to_arrays(), arrays | {"t": np.array([[1 / 16] * 2, [1 / 16] * 2, [1, 1]])})
+    run = step(*run, je.Jagged.from_lists([[0], [0]], 3), jnp.zeros((1, 4)))
+    assert_close(run[0].to_arrays()["t"][:, 0], np.array([1 / 32, 1 / 16, 1]))
+
+
 def test_each_table_follows_its_own_rule_and_holds_its_own_state(implementation):
     rng = np.random.default_rng(0)
     arrays = random_arrays(rng, dict.fromkeys("abcde", (5, 4)) | {"f": (4, 2), "g": (3, 3)})

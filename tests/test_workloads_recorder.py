@@ -187,7 +187,7 @@ def test_ids_of_any_integer_type(dtype, tmp_path):
     recorder.record(ids)
     bad = dtype != np.uint8
     assert reports[0]["features"]["a"] == {"bags": 3, "ids": 4, "distinct_rows": 3 - bad, "bad_ids": bad}
-    assert next(replay(recorder.folder)).ids.values.tolist() == [200, 3, 200, -1 if bad else 255]
+    assert next(replay(recorder.folder)).ids.values.tolist() == [200, 3, 200, -(2**31) if bad else 255]
 
 
 def test_batches_without_ids_or_without_samples():

@@ -11,27 +11,27 @@ from jaxembed.formats import Stack
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.quantize.stacks import decode
 from jaxembed.ops.segments import pieces, row_of_each, segment_sum
-from jaxembed.plan import PADDING_ID, Entries, Placement, Plan
+from jaxembed.plan import PADDING_ID, Entries, Placement, Plan, Screening
 
 
 @op("screen", pallas=True)
-def screen(
-    ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, plan: Plan
-) -> tuple[jax.Array, jax.Array | None]:
-    """For each bag of the slots that are read, whether it has an id outside its table, and its padding ids.
-
-    The first result is int8. The second is a count, or None if the plan divides no bag.
-    """
+def screen(ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, plan: Plan) -> Screening:
+    """Finds the ids that read no row. Of a slot that is not read, the results may say anything."""
     bags = len(offsets) - 1
     bag = row_of_each(offsets, len(ids))
     slot = bag // (bags // len(plan.slots)) if placement is None else placement.slots.at[bag].get(mode="clip")
     rows = jnp.array([each.rows for each in plan.slots], jnp.int32).at[slot].get(mode="clip")
 
     def count(chosen: jax.Array) -> jax.Array:
-        return jnp.zeros(bags, jnp.int32).at[jnp.where(chosen & (rows > 0), bag, bags)].add(1, mode="drop")
+        return jnp.zeros(bags, jnp.int32).at[jnp.where(chosen, bag, bags)].add(1, mode="drop")
 
-    has_bad_id = (count(is_outside(ids, rows)) > 0).astype(jnp.int8)
-    return has_bad_id, count(ids == PADDING_ID) if plan.divides else None
+    padding = count(ids == PADDING_ID) if plan.divides else None
+    return Screening(count(is_outside(ids, rows)) > 0, padding, is_disordered(offsets))
+
+
+def is_disordered(offsets: jax.Array) -> jax.Array:
+    """Whether offsets are negative or decrease."""
+    return ((offsets[:-1] < 0) | (offsets[1:] < offsets[:-1])).any()
 
 
 def is_outside(ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -46,10 +46,14 @@ def locate(
     weights: jax.Array | None,
     divisors: jax.Array | None,
     placement: Placement | None,
+    faults: jax.Array | None,
     *,
     plan: Plan,
 ) -> Entries:
-    """Works out, for each position, the row it reads, where that goes, and with what factor."""
+    """Works out, for each position, the row it reads, where that goes, and with what factor.
+
+    If `faults`, an int32 of shape `[1]`, is not 0, no position reads a row.
+    """
     bags = len(offsets) - 1
     batch = bags // len(plan.slots)
     owner = row_of_each(offsets, len(ids))
@@ -62,6 +66,7 @@ def locate(
     else:
         places = placement.places[bag]
     valid = (owner < bags) & (ids >= 0) & (ids < rows) & (places >= 0)
+    valid &= True if faults is None else faults == 0
     factors = weights
     if divisors is not None:
         factors = (1 if weights is None else weights) / divisors[bag]
@@ -85,7 +90,7 @@ def pool(
     dtype: Any,
 ) -> jax.Array:
     """Sums the rows of each bag in float32 and divides the sum, giving the output that `Plan` describes."""
-    keys, _, factors = locate.xla(ids, offsets, weights, None, placement, plan=plan)
+    keys, _, factors = locate.xla(ids, offsets, weights, None, placement, None, plan=plan)
     bag = row_of_each(offsets, len(ids))
     sums = {x: _sum_bags(stacks, x, keys, factors, bag, len(offsets) - 1, plan) for x in plan.stacks_read}
     if divisors is not None:

@@ -16,16 +16,18 @@ from jaxembed.optim.gradients import (
     global_norm,
     mean_gradient,
 )
+from jaxembed.optim.lazy_decay import apply_pending_decay, pending_decay, with_lazy_decay
 from jaxembed.optim.moments import adam, lamb, lars, partial_rowwise_adam, partial_rowwise_lamb
 from jaxembed.optim.reset import reset_rows
 from jaxembed.optim.state import state_by_table
-from jaxembed.optim.wrappers import pending_decay, with_lazy_decay, with_max_norm, with_state_dtype
+from jaxembed.optim.wrappers import with_max_norm, with_state_dtype
 
 __all__ = [
     "accumulate",
     "adagrad",
     "adam",
     "apply_if_finite",
+    "apply_pending_decay",
     "clip_by_global_norm",
     "counter_adagrad",
     "cowclip_adagrad",

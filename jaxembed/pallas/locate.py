@@ -23,6 +23,7 @@ def locate_entries(
     divisors: Any,
     slots: Any,
     placement: Any,
+    faults: Any,
     keys: Any,
     places: Any,
     factors: Any = None,
@@ -45,6 +46,8 @@ def locate_entries(
     else:
         place = tile.take(placement.places, bag, exists)
     valid = (start <= position) & (position < end) & (row >= 0) & (row < height) & (place >= 0)
+    if faults is not None:
+        valid &= tile.per_row(faults[0]) == 0
     tile.put(keys, position, exists, jnp.where(valid, first_key + row, plan.no_key))
     tile.put(places, position, exists, jnp.where(valid, place, 0))
     if factors is not None:
@@ -60,6 +63,7 @@ def locate(
     weights: jax.Array | None,
     divisors: jax.Array | None,
     placement: Placement | None,
+    faults: jax.Array | None,
     *,
     plan: Plan,
 ) -> Entries:
@@ -77,6 +81,7 @@ def locate(
             "divisors": divisors,
             "slots": slots,
             "placement": placement,
+            "faults": faults,
         },
         writes=writes,
         plan=plan,

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxembed.ops.lookup import is_disordered
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.search import last_where
 from jaxembed.pallas.tile import Tile
-from jaxembed.plan import PADDING_ID, Placement, Plan
+from jaxembed.plan import PADDING_ID, Placement, Plan, Screening
 
 
 def screen_ids(
@@ -34,9 +35,7 @@ def screen_ids(
         tile.put(has_bad_id, bag, is_bad & (start <= position) & (position < end), tile.per_row(1))
 
 
-def screen(
-    ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, plan: Plan
-) -> tuple[jax.Array, jax.Array | None]:
+def screen(ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, plan: Plan) -> Screening:
     bags, tile = len(offsets) - 1, tuning.FOR_LOCATING
     (has_bad_id,) = launch(
         screen_ids,
@@ -54,4 +53,4 @@ def screen(
     if plan.divides:
         before = jnp.cumulative_sum((ids == PADDING_ID).astype(jnp.int32), include_initial=True)
         padding = jnp.diff(before[jnp.clip(offsets, 0, len(ids))])
-    return has_bad_id.astype(jnp.int8), padding
+    return Screening(has_bad_id != 0, padding, is_disordered(offsets))

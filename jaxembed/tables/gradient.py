@@ -273,10 +273,10 @@ def _by_bank(gradient: SparseGrad) -> dict[Spread | None, list[Part]]:
 
 
 def _open_parts(gradient: SparseGrad) -> list[Part]:
-    """The parts with their weights unsealed, and with only empty bags if the gradient is disabled."""
+    """The parts with their weights unsealed, and marked as faulty if the gradient is disabled."""
     enabled = is_enabled(gradient)
     parts = [_map_weights(lambda x: _SEAL.open(x, jnp.float32), part) for part in gradient._parts]
+    faults = jax.tree.map(lambda x: jnp.where(enabled, x, 1), [part.request.faults for part in parts])
     return [
-        Part(cotangent, dataclasses.replace(request, offsets=jnp.where(enabled, request.offsets, 0)))
-        for cotangent, request in parts
+        Part(x, dataclasses.replace(request, faults=y)) for (x, request), y in zip(parts, faults, strict=True)
     ]

@@ -105,7 +105,10 @@ def _devices_first(parts: Sequence[Part]) -> list[Part]:
 
 
 def merge(parts: Sequence[Part], implementation: str | None) -> tuple[Entries, jax.Array]:
-    """The entries of all parts, with places that point into their cotangents laid end to end."""
+    """The entries of all parts, with places that point into their cotangents laid end to end.
+
+    Those of a faulty part read no row.
+    """
     unit = parts[0].request.plan.unit
     check_addressable(sum(part.cotangent.size for part in parts), unit)
     located, base = [], 0
@@ -114,9 +117,9 @@ def merge(parts: Sequence[Part], implementation: str | None) -> tuple[Entries, j
         copies = math.prod(leading)
         requests = jax.tree.map(lambda x, n=copies: x.reshape(n, x.shape[-1]), request)
         if copies == 1:
-            entries = jax.tree.map(lambda x: x[0], requests).entries(implementation)
+            entries = jax.tree.map(lambda x: x[0], requests).entries(implementation, unless_faulty=True)
         else:
-            entries = jax.vmap(lambda one: one.entries(implementation))(requests)
+            entries = jax.vmap(lambda one: one.entries(implementation, unless_faulty=True))(requests)
             starts = jnp.arange(copies, dtype=jnp.int32)[:, None] * (cotangent.size // copies // unit)
             entries = jax.tree.map(jnp.ravel, entries._replace(places=entries.places + starts))
         located.append(entries._replace(places=entries.places + base))

@@ -88,9 +88,16 @@ class Request:
             return self.offsets[:: self.bags // len(self.inputs)]
         return self.offsets[self.placement.edges]
 
-    def entries(self, implementation: str | None) -> Entries:
+    def entries(self, implementation: str | None, unless_faulty: bool = False) -> Entries:
         divisors = self.divisors if self.plan.divides else None
-        operands = (self.ids, self.offsets, self.factors, divisors, self.placement)
+        operands = (
+            self.ids,
+            self.offsets,
+            self.factors,
+            divisors,
+            self.placement,
+            self.faults if unless_faulty else None,
+        )
         return ops.locate(*operands, plan=self.plan, implementation=implementation)
 
     def run(self, function: Callable[..., Any], stored: Sequence[Any], *own: Any, **static: Any) -> Any:

@@ -82,7 +82,15 @@ def screen(
       capacity: of `given`.
       checks: as the user chose.
     """
-    faults = _faults_of_offsets(given, capacity)
+    found = None
+    if plan.pooled and len(ids) and (plan.divides or not checks.skips):
+        found = ops.screen(ids, offsets, placement, plan=plan, implementation=checks.implementation)
+    has_own_offsets = len(ids) == capacity  # unless features share a key
+    faults = _faults_of_bags(given, capacity)
+    # Offsets out of order spoil every bag, since no id's bag is then certain.
+    faults |= Fault.DISORDER.where(
+        found.is_disordered if found and has_own_offsets else ops.is_disordered(given.offsets)
+    )
     if placement is None:
         bags_each = (len(offsets) - 1) // len(plan.slots) if plan.pooled else len(faults) // len(keys)
         faults = faults.reshape(-1, bags_each)
@@ -97,31 +105,24 @@ def screen(
             ).ravel()
         return jnp.array(facts)[placement.slots]
 
+    if found and not checks.skips:
+        faults |= Fault.BAD_ID.where(found.has_bad_id)
     is_read = [slot.rows > 0 for slot in plan.slots]
     faults = faults if all(is_read) else jnp.where(of_bags(is_read), faults, 0)
     divisors: Any = jnp.float32(1)
     if not plan.pooled:
         of_ids = _faults_of_ids(ids, offsets, faults, plan, checks)
         return jnp.where(of_ids != 0, jnp.nan, divisors), _union(faults)[None] | _union(of_ids)
-    if len(ids) and (plan.divides or not checks.skips):
-        has_bad_id, padding = ops.screen(
-            ids, offsets, placement, plan=plan, implementation=checks.implementation
-        )
-        faults |= 0 if checks.skips else Fault.BAD_ID.where(has_bad_id)
-        if padding is not None:
-            count = jnp.maximum(jnp.diff(offsets) - padding, 1).astype(jnp.float32)
-            kind = of_bags([int(slot.divisor) for slot in plan.slots])
-            divisors = jnp.where(kind == Divisor.ROOT_OF_LENGTH.value, jnp.sqrt(count), count)
-            divisors = jnp.where(kind == Divisor.ONE.value, 1, divisors)
+    if found and found.padding is not None:
+        count = jnp.maximum(jnp.diff(offsets) - found.padding, 1).astype(jnp.float32)
+        kind = of_bags([int(slot.divisor) for slot in plan.slots])
+        divisors = jnp.where(kind == Divisor.ROOT_OF_LENGTH.value, jnp.sqrt(count), count)
+        divisors = jnp.where(kind == Divisor.ONE.value, 1, divisors)
     return jnp.where(faults != 0, jnp.nan, divisors), _union(faults)[None]
 
 
-def _faults_of_offsets(given: Given, capacity: int) -> jax.Array:
-    """For each bag. Offsets out of order spoil every bag, since no id's bag is then certain."""
-    starts, ends = given.offsets[:-1], given.offsets[1:]
-    faults = Fault.OVERFLOW.where(ends > capacity) | Fault.DISORDER.where(
-        ((starts < 0) | (ends < starts)).any()
-    )
+def _faults_of_bags(given: Given, capacity: int) -> jax.Array:
+    faults = Fault.OVERFLOW.where(given.offsets[1:] > capacity)
     if given.weight_offsets is not None:
         differs = given.weight_offsets != given.offsets
         faults |= Fault.OTHER_LENGTHS.where(differs[:-1] | differs[1:])

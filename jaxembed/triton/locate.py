@@ -29,6 +29,7 @@ def locate_entries(
     slots: tl.tensor,
     bag_slots: tl.tensor,
     bag_places: tl.tensor,
+    faults: tl.tensor,
     capacity: int,
     bags: int,
     batch: int,
@@ -64,6 +65,8 @@ def locate_entries(
             place = (bag - first_bag) * ROW_UNITS + column
         else:
             place = position * ROW_UNITS
+    if faults is not None:
+        height = tl.where(tl.load(faults) == 0, height, 0)
     valid = (start <= position) & (position < end) & (row >= 0) & (row < height) & (place >= 0)
     tl.store(keys + position, tl.where(valid, first_key + row, no_key), exists)
     tl.store(places + position, tl.where(valid, place, 0), exists)
@@ -82,6 +85,7 @@ def locate(
     weights: jax.Array | None,
     divisors: jax.Array | None,
     placement: Placement | None,
+    faults: jax.Array | None,
     *,
     plan: Plan,
 ) -> Entries:
@@ -94,6 +98,7 @@ def locate(
         "slots": jnp.asarray(plan.slot_table()),
         "bag_slots": placement and placement.slots,
         "bag_places": placement and placement.places,
+        "faults": faults,
         "capacity": capacity,
         "bags": bags,
         "batch": bags // len(plan.slots),

@@ -5,78 +5,91 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.plan import Placement, Plan
+from jaxembed.plan import Placement, Plan, Screening
 from jaxembed.triton.launch import launch
 from jaxembed.triton.search import PROBES, bracket, rows_between, top_stride
 
-_BLOCK = 512
-
-
-@triton.jit
-def _slot_of(bag: tl.tensor, bag_slots: tl.tensor, batch: int) -> tl.tensor:
-    if bag_slots is None:
-        slot = bag // batch
-    else:
-        slot = tl.load(bag_slots + bag)
-    return slot
+_BLOCK = 1024
+_PIECE = 256  # of a block that needs a closer look
 
 
 @triton.jit
 def screen_ids(
     ids: tl.tensor,
     offsets: tl.tensor,
+    starts: tl.tensor,
     heights: tl.tensor,
     bag_slots: tl.tensor,
     capacity: int,
     bags: int,
-    batch: int,
-    first_stride: int,
-    has_bad_id: tl.tensor,
+    slots: int,
+    spacing: int,
+    slot_stride: int,
+    bag_stride: int,
+    marks: tl.tensor,
     padding: tl.tensor,
     BLOCK: tl.constexpr,
+    PIECE: tl.constexpr,
     PROBES: tl.constexpr,
 ) -> None:
+    """Marks each bag that has a bad id, and after the last bag, whether the offsets are out of order.
+
+    Each slot's first offset is in `starts`, `spacing` apart. Threads that meet on one bag store the same byte
+    or add integers, so their order does not matter.
+    """
     first = tl.program_id(0) * BLOCK
-    position = first + tl.arange(0, BLOCK)
-    row = tl.load(ids + position, position < capacity, 0)
-    low, high = bracket(offsets, first, first + BLOCK - 1, bags, first_stride, PROBES)
-    slot = _slot_of(low, bag_slots, batch)
+    each = first + tl.arange(0, BLOCK)
+    block = tl.load(ids + each, each < capacity, 0)
+    slot, last_slot = bracket(starts, first, first + BLOCK - 1, slots, slot_stride, PROBES, spacing)
     least = -1 if padding is None else 0
-    unusual = (tl.min(row) < least) | (tl.max(row) >= tl.load(heights + slot))
-    if unusual | (slot != _slot_of(high, bag_slots, batch)):
-        bag = rows_between(offsets, position, low, high)
-        height = tl.load(heights + _slot_of(bag, bag_slots, batch))
-        inside = (tl.load(offsets + bag) <= position) & (position < tl.load(offsets + bag + 1))
-        is_read = inside & (position < capacity) & (height > 0)
-        # Threads that meet on one bag store the same byte or add integers, so their order does not matter.
-        tl.store(has_bad_id + bag, 1, is_read & ((row < -1) | (row >= height)))
-        if padding is not None:
-            tl.atomic_add(padding + bag, 1, is_read & (row == -1), sem="relaxed")
+    if (tl.min(block) < least) | (tl.max(block) >= tl.load(heights + slot)) | (slot != last_slot):
+        low, high = bracket(offsets, first, first + BLOCK - 1, bags, bag_stride, PROBES)
+        for piece in range(0, BLOCK, PIECE):
+            position = first + piece + tl.arange(0, PIECE)
+            row = tl.load(ids + position, position < capacity, 0)
+            bag = rows_between(offsets, position, low, high)
+            if bag_slots is None:
+                height = tl.load(heights + bag // spacing)
+            else:
+                height = tl.load(heights + tl.load(bag_slots + bag))
+            inside = (tl.load(offsets + bag) <= position) & (position < tl.load(offsets + bag + 1))
+            tl.store(marks + bag, 1, inside & ((row < -1) | (row >= height)))
+            if padding is not None:
+                tl.atomic_add(padding + bag, 1, inside & (row == -1), sem="relaxed")
+    if first < bags:
+        start = tl.load(offsets + each, each < bags, 0)
+        end = tl.load(offsets + each + 1, each < bags, 0)
+        if tl.max(((start < 0) | (end < start)).to(tl.int32)) > 0:
+            tl.store(marks + bags, 1)
 
 
-def screen(
-    ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, plan: Plan
-) -> tuple[jax.Array, jax.Array | None]:
-    bags = len(offsets) - 1
-    has_bad_id, padding = launch(
+def screen(ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, plan: Plan) -> Screening:
+    bags, slots = len(offsets) - 1, len(plan.slots)
+    # No id is too large for a slot that is not read, which keeps its blocks on the quick path.
+    heights = [slot.rows or 2**31 - 1 for slot in plan.slots]
+    marks, padding = launch(
         screen_ids,
-        triton.cdiv(len(ids), _BLOCK),
+        triton.cdiv(max(len(ids), bags), _BLOCK),
         reads={
             "ids": ids,
             "offsets": offsets,
-            "heights": jnp.array([slot.rows for slot in plan.slots], jnp.int32),
+            "starts": offsets if placement is None else offsets[placement.edges],
+            "heights": jnp.array(heights, jnp.int32),
             "bag_slots": placement and placement.slots,
             "capacity": len(ids),
             "bags": bags,
-            "batch": bags // len(plan.slots),
-            "first_stride": top_stride(bags),
+            "slots": slots,
+            "spacing": bags // slots if placement is None else 1,
+            "slot_stride": top_stride(slots),
+            "bag_stride": top_stride(bags),
         },
         writes={
-            "has_bad_id": jnp.zeros(bags, jnp.int8),
+            "marks": jnp.zeros(bags + 1, jnp.int8),
             "padding": jnp.zeros(bags, jnp.int32) if plan.divides else None,
         },
         warps=1,
         BLOCK=_BLOCK,
+        PIECE=_PIECE,
         PROBES=PROBES,
     )
-    return has_bad_id, padding
+    return Screening(marks[:-1] != 0, padding, marks[-1] != 0)

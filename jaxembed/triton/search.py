@@ -20,26 +20,41 @@ def top_stride(count: int, probes: int = PROBES) -> int:
 
 @triton.jit
 def narrow(
-    values: tl.tensor, target: tl.tensor, low: tl.tensor, stride: tl.tensor, count: int, PROBES: tl.constexpr
+    values: tl.tensor,
+    target: tl.tensor,
+    low: tl.tensor,
+    stride: tl.tensor,
+    count: int,
+    PROBES: tl.constexpr,
+    spacing: int = 1,
 ) -> tl.tensor:
-    """The last of the positions `low, low + stride, ...` whose value is at most `target`; else `low`."""
+    """The last of the positions `low, low + stride, ...` whose value is at most `target`; else `low`.
+
+    The values lie `spacing` apart.
+    """
     step = tl.arange(0, PROBES) * stride
     inside = step < count - low
-    passed = inside & (tl.load(values + low + step, inside, 0) <= target)
+    passed = inside & (tl.load(values + (low + step) * spacing, inside, 0) <= target)
     return low + tl.max(tl.where(passed, step, 0))
 
 
 @triton.jit
 def bracket(
-    offsets: tl.tensor, first: tl.tensor, last: tl.tensor, rows: int, first_stride: int, PROBES: tl.constexpr
+    offsets: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    rows: int,
+    first_stride: int,
+    PROBES: tl.constexpr,
+    spacing: int = 1,
 ) -> tl.tuple:
     """The rows of the positions `first` and `last`, found by a wide search in a few rounds."""
     low = first * 0
     high = first * 0
     stride = first * 0 + first_stride
     while stride > 0:
-        low = narrow(offsets, first, low, stride, rows, PROBES)
-        high = narrow(offsets, last, high, stride, rows, PROBES)
+        low = narrow(offsets, first, low, stride, rows, PROBES, spacing)
+        high = narrow(offsets, last, high, stride, rows, PROBES, spacing)
         stride = stride // PROBES
     return low, high
 

@@ -113,9 +113,9 @@ def to_host(
     lengths = np.concatenate([np.diff(offsets[start : stop + 1]) for start, stop in spans])
     weights = None if weights is None else kept(flat_weights(weights, ids))
     values = kept(ids.values)
-    narrow = values.astype(np.int32)  # one that does not fit is a bad id, as in a lookup
+    narrow = values.astype(np.int32)  # one that does not fit stays a bad id, as in a lookup
     names = tuple(feature.name for feature in features)
-    return HostBatch(names, np.where(narrow == values, narrow, -1), lengths, weights, batch_sizes)
+    return HostBatch(names, np.where(narrow == values, narrow, -(2**31)), lengths, weights, batch_sizes)
 
 
 def used_bags(bags: int, features: int, batch_sizes: Any) -> tuple[int, np.ndarray | None]:

@@ -138,8 +138,8 @@ class Problem:
         else:
             places = np.repeat(np.arange(work.batch) * dims.sum() + dims[:feature].sum(), lengths)
         weights = np.ones(len(positions)) if batch.weights is None else batch.weights[positions].astype(float)
-        weights, doubts = _divided(weights, lengths, pooling)
         ids = batch.ids[positions]
+        weights, doubts = _divided(weights, ids != -1, lengths, pooling)
         valid = (ids >= 0) & (ids < work.rows[table])
         return Entries(ids[valid], weights[valid], places[valid], doubts[valid])
 
@@ -170,12 +170,14 @@ def _growth(terms: int) -> float:
     return max(terms**0.5 / 100, 1)
 
 
-def _divided(weights: np.ndarray, lengths: np.ndarray, pooling: str) -> tuple[np.ndarray, np.ndarray]:
+def _divided(
+    weights: np.ndarray, counts: np.ndarray, lengths: np.ndarray, pooling: str
+) -> tuple[np.ndarray, np.ndarray]:
     """The weights over their bags' divisors, and how far float32 arithmetic may stray from each."""
     if pooling == "sum":
         return weights, _ROUNDING * abs(weights)
     bag = np.repeat(np.arange(len(lengths)), lengths)
-    terms = {"mean": np.ones_like(weights), "weighted_mean": weights, "sqrtn": weights**2}[pooling]
+    terms = {"mean": np.ones_like(weights), "weighted_mean": weights, "sqrtn": weights**2}[pooling] * counts
     totals, magnitudes = (np.bincount(bag, x)[bag] for x in (terms, abs(terms)))
     totals = np.where(totals == 0, np.inf, totals)
     weights = weights / (np.sqrt(totals) if pooling == "sqrtn" else totals)

@@ -40,9 +40,15 @@ def table_shapes(work: Workload, dtype: Any, plan: je.ShardingPlan | None = None
     return jax.eval_shape(lambda: je.Tables.create(specs, jax.random.key(0), features, dtype, sharding=plan))
 
 
+def _checks(problem: Problem, implementation: str | None) -> dict[str, Any]:
+    """Recorded batches may have ids outside their tables, which the report then mentions."""
+    has_bad_ids = any(map(problem.workload.bad_ids, problem.batches))
+    return {"bad_ids": "skip" if has_bad_ids else None, "implementation": implementation}
+
+
 def looking_up(problem: Problem, dtype: Any, implementation: str | None) -> Callable[..., jax.Array]:
     """The lookup that suits the workload, as a function of the tables and one of `padded_inputs`."""
-    work, options = problem.workload, {"output_dtype": dtype, "implementation": implementation}
+    work, options = problem.workload, {"output_dtype": dtype, **_checks(problem, implementation)}
 
     def lookup(tables: je.Tables, x: _Inputs) -> jax.Array:
         if work.ranks:
@@ -65,7 +71,7 @@ def prepare_jaxembed(
     specs, mesh = table_specs(work), jax.sharding.Mesh(jax.devices()[:1], ("data",))
     plan = je.plan_sharding(specs, mesh, placement=placement) if placement else None
     shapes = table_shapes(work, work.dtype, plan)
-    lookup = looking_up(problem, jnp.float32, implementation)
+    lookup, checks = looking_up(problem, jnp.float32, implementation), _checks(problem, implementation)
 
     def gradient(tables: je.Tables, x: _Inputs, cotangent: jax.Array) -> tuple[list[jax.Array], Any]:
         output, pullback = jax.vjp(lambda weights: lookup(tables, x._replace(weights=weights)), x.weights)
@@ -73,7 +79,7 @@ def prepare_jaxembed(
         # A real output gradient depends on the output. Unordered, XLA may update first and read a copy.
         results, cotangent = jax.lax.optimization_barrier((results, cotangent))
         given = cotangent if work.pooled else je.Jagged(cotangent, x.ids.offsets)
-        grads = je.SparseGrad.from_cotangent(tables, x.ids, given, x.weights, batch_sizes=x.sizes)
+        grads = je.SparseGrad.from_cotangent(tables, x.ids, given, x.weights, batch_sizes=x.sizes, **checks)
         return results, grads
 
     rule = je.optim.sgd(LR) if work.rule == "sgd" else getattr(je.optim, work.rule)(LR, eps=EPS)
