@@ -42,7 +42,7 @@ def tables_on(plan):
 
 
 def draw(seed, batch=BATCH):
-    """Bags with bad ids, their weights, and a gradient of the output."""
+    """Bags with some ids of -1, their weights, and a gradient of the output."""
     rng = np.random.default_rng(seed)
     bags = random_bags(rng, ARRAYS, FEATURES, batch)
     return bags, random_weights(rng, bags), rng.standard_normal((batch, WIDTH), "f")

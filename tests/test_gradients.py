@@ -109,9 +109,9 @@ def test_a_non_finite_step_changes_nothing(implementation, fault):
         value = {
             name: jnp.where(bad & (name == fault), jnp.inf, 1.0) for name in ("cotangent", "weight", "dense")
         }
-        # Only the first bag reaches a row: the second is empty, and the third has a bad id.
+        # Only the first bag reaches a row: the second is empty, and the third has only padding.
         ids, cotangent = (
-            je.Jagged([1, 7, 0], [0, 1, 1, 2], padded=True),
+            je.Jagged([1, -1, 0], [0, 1, 1, 2], padded=True),
             jnp.array([[value["cotangent"]], [np.nan], [np.nan]]),
         )
         gradient = je.SparseGrad.from_cotangent(

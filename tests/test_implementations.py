@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import pathlib
+import re
 import subprocess
 import sys
 import types
@@ -20,6 +21,7 @@ from jaxembed.ops import dispatch
 IDS = je.Jagged.from_lists([[0, 1]])
 TABLE_KERNELS = {
     "pool_bags",
+    "screen_ids",
     "locate_entries",
     "gather_rows",
     "dot_rows",
@@ -212,7 +214,9 @@ def test_kernels_compile_for_an_h100(tmp_path, part, kernels):
         pathlib.Path(importlib.util.find_spec("triton").origin).parent.glob("backends/nvidia/bin/ptxas*")
     )
     for source in sources:
-        assert "atom." not in source.read_text()
+        # Counting padding with integer atomics gives the same result in any order.
+        atomics = set(re.findall(r"\batom\.\S*\.(\w+\.\w+)\s", source.read_text()))
+        assert atomics <= ({"add.u32", "add.s32"} if source.stem == "screen_ids" else set())
         subprocess.run([ptxas, "-O0", "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"], check=True)
 
 

@@ -222,7 +222,7 @@ def test_sequence_values_and_gradients(implementation, weighted):
 
     def loss(params):
         rows = je.lookup_sequence(params[0], ids, params[1], implementation=implementation)
-        return (rows.values * cotangent).sum(), rows
+        return (rows.values * np.nan_to_num(cotangent, nan=1e9)).sum(), rows
 
     params = (tables, weights.values if weighted else None)
     (_, rows), grads = jax.jit(je.value_and_grad(loss, has_aux=True))(params)

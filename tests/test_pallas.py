@@ -31,7 +31,7 @@ pytestmark = [pytest.mark.pallas, with_pallas]
 
 
 def test_a_training_step(implementation):
-    """Two stacks, empty bags, bad ids, and a row whose run of ids crosses a group of chunks."""
+    """Two stacks, empty bags, skipped ids, and a row whose run of ids crosses a group of chunks."""
     rng = np.random.default_rng(0)
     arrays = random_arrays(rng, {"wide": (9, 300), "narrow": (40, 6)})
     features = [je.FeatureSpec("wide", "wide", "mean"), je.FeatureSpec("narrow", "narrow")]
@@ -45,7 +45,7 @@ def test_a_training_step(implementation):
     @jax.jit
     def step(tables, ids, weights):
         def loss(params):
-            output = je.lookup(params[0], ids, params[1], implementation=implementation)
+            output = je.lookup(params[0], ids, params[1], bad_ids="skip", implementation=implementation)
             return (output * cotangent).sum(), output
 
         (_, output), (sparse, for_weights) = je.value_and_grad(loss, has_aux=True)((tables, weights))
@@ -57,7 +57,7 @@ def test_a_training_step(implementation):
     assert_close(output, oracle.pooled(arrays, features, bags, weights))
     expected = [
         (
-            arrays[f.table][row] @ given / (len(bag) if f.pooling == "mean" else 1)
+            arrays[f.table][row] @ given / (len(bag) - bag.count(-1) if f.pooling == "mean" else 1)
             if 0 <= row < len(arrays[f.table])
             else 0
         )
@@ -96,7 +96,7 @@ def test_sequences_and_variable_batches(implementation):
     output = je.lookup_variable_batch(tables, ids, sizes, **options, implementation=implementation)
     assert_close(output.values, np.concatenate(oracle.variable_batch(arrays, features, bags, sizes)))
 
-    ids = je.KeyedJagged.from_dict({"a": [[6, 7]], "b": [[0]]}, 4)
+    ids = je.KeyedJagged.from_dict({"a": [[6, -1]], "b": [[0]]}, 4)
     rows = je.lookup_sequence(tables, ids, **options, implementation=implementation).values
     assert_close(rows, np.stack([arrays["a"][6], np.zeros(12), arrays["b"][0], np.zeros(12)]), 0)
 

@@ -74,7 +74,7 @@ def test_lookups_read_the_rounded_rows(implementation, formats, keep):
 )
 @pytest.mark.thinned(2)
 def test_any_dim(implementation, format, dim):
-    array, rows = np.random.default_rng(0).standard_normal((9, dim), "f"), [[8, 0, 3, 3, 9, 1], [], [-1, 7]]
+    array, rows = np.random.default_rng(0).standard_normal((9, dim), "f"), [[8, 0, 3, 3, -1, 1], [], [-1, 7]]
     tables, ids = je.Tables.from_arrays({"t": array}).quantize(format), je.Jagged.from_lists(rows)
     expected = np.vstack([served(array, format), np.zeros(dim)])
     output = je.lookup(tables, ids, output_dtype="float16", implementation=implementation)
@@ -87,7 +87,7 @@ def test_the_other_lookups_and_the_gradient_of_weights(implementation, tables):
 
     @jax.jit(static_argnums=1)
     def results(tables, implementation):
-        how, flat = {"implementation": implementation}, je.Jagged(IDS.values, IDS.offsets)
+        how, flat = {"implementation": implementation, "bad_ids": "skip"}, je.Jagged(IDS.values, IDS.offsets)
         return [
             je.lookup_sequence(tables, IDS, PACKED_WEIGHTS, **how).values,
             je.lookup_variable_batch(tables, flat, [[1, 2], [3, 1], [0, 2], [2, 1]], **how).values,

@@ -125,7 +125,10 @@ def test_a_mean_is_divided_once_by_the_whole_length():
     specs, features = [je.TableSpec("t", 4, 1)], [je.FeatureSpec("t", "t", "mean")]
     plan = je.plan_sharding(specs, cpu_mesh(2), features, placement="row")
     tables = je.Tables.from_arrays({"t": [[1], [2], [4], [8]]}, features, sharding=plan)
-    assert je.lookup(tables, je.Jagged.from_lists([[0, 1, 3, 9], []])).tolist() == [[2.75], [0]]
+    assert je.lookup(tables, je.Jagged.from_lists([[0, 1, -1, 3, 9], []]), bad_ids="skip").tolist() == [
+        [2.75],
+        [0],
+    ]
     assert je.lookup(tables, je.Jagged.from_lists([[], []])).tolist() == [[0], [0]]
 
 

@@ -104,8 +104,9 @@ def test_wrong_sizes_under_jit_stay_inside_the_buffers(implementation, fill):
     output, _, gradients = run(
         implementation, ids, np.array([[1, 0], [fill, 2], [fill, fill], [0, 1]]), None, np.ones(CAPACITY, "f")
     )
-    assert (output.offsets[-1] > CAPACITY) == (fill > 0)
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves((output, gradients)))
+    assert output.offsets[-1] > CAPACITY
+    assert np.isnan(output.values[0])
+    assert all(np.isnan(x).all() for x in jax.tree.leaves(gradients))
 
 
 def test_empty_inputs_and_bad_ids(implementation):

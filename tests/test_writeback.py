@@ -57,8 +57,8 @@ def test_the_first_occurrence_of_a_row_wins_across_bags_features_and_lookups(imp
         firsts = {f.name: [list(bag) for bag in bags[f.name]] for f in features}
         places = [(f, bag, at) for f in features for bag in firsts[f.name] for at in range(len(bag))]
         for f, bag, at in places:
-            if (f.table, bag[at]) in seen or f.name not in (writers or firsts):
-                bag[at] = -1
+            if bag[at] != -1 and ((f.table, bag[at]) in seen or f.name not in (writers or firsts)):
+                bag[at] = 99  # which the oracle skips, though it counts in a mean
             seen.add((f.table, bag[at]))
         expected = jax.tree.map(
             np.subtract, expected, oracle.dense_gradient(arrays, features, firsts, cotangent)
@@ -95,7 +95,10 @@ def test_assignment(ids):
 
 
 def trained(tx, value_and_grad=je.value_and_grad):
-    params, ids = {"tables": je.Tables.create(SPECS, KEY), "bias": 1.0}, je.Jagged.from_lists([range(4)] * 3)
+    params, ids = (
+        {"tables": je.Tables.create(SPECS, KEY), "bias": 1.0},
+        je.Jagged.from_lists([range(x.rows) for x in SPECS]),
+    )
     _, grads = value_and_grad(lambda p: je.lookup(p["tables"], ids).sum() * p["bias"])(params)
     return apply(tx, params, tx.init(params), grads)
 

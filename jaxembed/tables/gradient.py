@@ -47,7 +47,7 @@ class SparseGrad(metaclass=Advising):
 
     _ADVICE: ClassVar[str] = _ADVICE
 
-    _parts: tuple[Part, ...]  # with sealed weights, so that scaling every float leaf scales once
+    _parts: tuple[Part, ...]  # with sealed weights and divisors, so that scaling every float leaf scales once
     _enabled: jax.Array  # sealed; when 0, no row is touched
     _layout: Layout = dataclasses.field(metadata={"static": True})
     _only: int | None = dataclasses.field(default=None, metadata={"static": True})  # stands for one stack
@@ -168,7 +168,7 @@ def is_sparse_grad(x: Any) -> bool:
 
 
 def from_parts(parts: Sequence[Part], layout: Layout, enabled: jax.Array) -> SparseGrad:
-    sealed = tuple(_map_weights(_SEAL.close, part) for part in parts if not part.request.is_empty)
+    sealed = tuple(_map_factors(_SEAL.close, part) for part in parts if not part.request.is_empty)
     return SparseGrad(sealed, _SEAL.close(jnp.asarray(enabled, jnp.int32)), layout)
 
 
@@ -228,7 +228,7 @@ def keep_first_occurrences(
     parts = [_only_features(part, features) for part in gradient._parts]
     if not parts:
         return gradient
-    (keys, _, _), _ = merging.merge([_map_weights(lambda _: None, part) for part in parts], implementation)
+    (keys, _, _), _ = merging.merge([_map_factors(lambda _: None, part) for part in parts], implementation)
     keys, order = sort_with_order(keys)
     first = jnp.zeros(len(keys), bool).at[order].set(run_starts(keys), unique_indices=True)
     masks = jnp.split(first, np.cumsum([part.request.ids.size for part in parts[:-1]], dtype=int))
@@ -261,9 +261,9 @@ def _stacks(gradient: SparseGrad) -> Sequence[int]:
     return range(len(gradient._layout.shapes)) if gradient._only is None else [gradient._only]
 
 
-def _map_weights(function: Any, part: Part) -> Part:
-    weights = jax.tree.map(function, part.request.weights)
-    return part._replace(request=dataclasses.replace(part.request, weights=weights))
+def _map_factors(function: Any, part: Part) -> Part:
+    weights, divisors = jax.tree.map(function, (part.request.weights, part.request.divisors))
+    return part._replace(request=dataclasses.replace(part.request, weights=weights, divisors=divisors))
 
 
 def _by_bank(gradient: SparseGrad) -> dict[Spread | None, list[Part]]:
@@ -273,9 +273,9 @@ def _by_bank(gradient: SparseGrad) -> dict[Spread | None, list[Part]]:
 
 
 def _open_parts(gradient: SparseGrad) -> list[Part]:
-    """The parts with their weights unsealed, and marked as faulty if the gradient is disabled."""
+    """The parts with their factors unsealed, and marked as faulty if the gradient is disabled."""
     enabled = is_enabled(gradient)
-    parts = [_map_weights(lambda x: _SEAL.open(x, jnp.float32), part) for part in gradient._parts]
+    parts = [_map_factors(lambda x: _SEAL.open(x, jnp.float32), part) for part in gradient._parts]
     faults = jax.tree.map(lambda x: jnp.where(enabled, x, 1), [part.request.faults for part in parts])
     return [
         Part(x, dataclasses.replace(request, faults=y)) for (x, request), y in zip(parts, faults, strict=True)
