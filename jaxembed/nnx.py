@@ -112,7 +112,8 @@ def value_and_grad(
     """Like `nnx.value_and_grad`, but tables get sparse gradients.
 
     Differentiates with respect to the variables of the first argument that match the filter `wrt`.
-    Changes that `fun` makes to other state, such as batch statistics and random streams, are kept.
+    Changes that `fun` makes to other state, such as batch statistics and random streams, are kept. If the
+    loss is NaN, the step is skipped, and batch statistics stay as they were.
     """
 
     @functools.wraps(fun)
@@ -146,7 +147,7 @@ def value_and_grad(
         (loss, (aux, changed)), (dense_grads, sparse_grads) = autodiff.value_and_grad(loss_of, has_aux=True)(
             params
         )
-        nnx.update(nodes, changed)
+        nnx.update(nodes, _with_old_statistics(jnp.isnan(loss), changed, states[1]))
         by_stack = (
             [for_stack(grad, at) for at in range(len(held))]
             for grad, held in zip(sparse_grads, stacks.values(), strict=True)
@@ -188,6 +189,15 @@ def restore(directory: str | os.PathLike[str], target: Any, **options: Any) -> N
         held, variables(checkpoint.restore(directory, target, **options)), strict=True
     ):
         variable.set_value(restored.get_value())
+
+
+def _with_old_statistics(is_skipped: jax.Array, new: nnx.State, old: nnx.State) -> nnx.State:
+    """A running average would stay NaN for good."""
+    before, flat = dict(nnx.to_flat_state(old)), dict(nnx.to_flat_state(new))
+    for path, variable in flat.items():
+        if isinstance(variable, nnx.BatchStat) and path in before:
+            flat[path] = jax.tree.map(functools.partial(jnp.where, is_skipped), before[path], variable)
+    return nnx.from_flat_state(flat)
 
 
 def _has_state(x: Any) -> bool:

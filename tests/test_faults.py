@@ -258,19 +258,21 @@ def test_one_faulty_shard_of_a_users_shard_map_stops_the_step():
     assert_same_bits(step(carry, np.array([[0], [1], [2], [1]])), carry)
 
 
-def test_a_nan_from_elsewhere_in_the_loss_spares_the_model():
-    model = nnx.Sequential(
-        je.nnx.EmbeddingBags(SPECS, FEATURES, rngs=nnx.Rngs(0)), nnx.Linear(8, 1, rngs=nnx.Rngs(0))
-    )
+@pytest.mark.parametrize(("ids", "label"), [(GOOD, np.nan), (FAULTS["negative"][0], 1.0)])
+def test_a_nan_loss_spares_an_nnx_model_and_its_statistics(ids, label):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(je.nnx.EmbeddingBags(SPECS, FEATURES, rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
     optimizer = nnx.Optimizer(model, je.optimizer(je.optim.adam(0.1), optax.adam(0.1)), wrt=nnx.Param)
     before = jax.tree.map(jnp.copy, (nnx.state(model), optimizer.opt_state))
 
     @nnx.jit
-    def step(model, optimizer, label):
-        optimizer.update(model, je.nnx.value_and_grad(lambda model: (model(GOOD) * label).sum())(model)[1])
+    def step(model, optimizer, ids, label):
+        optimizer.update(model, je.nnx.value_and_grad(lambda model: (model(ids) * label).sum())(model)[1])
 
-    step(model, optimizer, jnp.nan)
+    step(model, optimizer, ids, label)
     assert_same_bits((nnx.state(model), optimizer.opt_state), before)
+    step(model, optimizer, GOOD, 1.0)
+    assert model.layers[1].mean[...].all()
 
 
 def test_no_gradient_of_a_faulty_batch_looks_right():
