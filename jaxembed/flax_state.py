@@ -3,8 +3,10 @@
 import dataclasses
 import itertools
 import json
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from flax import serialization
 
@@ -15,7 +17,11 @@ from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.sharding.layout import ShardedLayout
 from jaxembed.tables.storage import Tables
 
-_FORMAT = 1
+_FORMATS = {"about": 1, "sharding": 1, "layout": 2}  # of the entries that describe the arrays
+_AS_THEY_WERE = (
+    "flax.serialization goes by position, so give it the tables and features as they were. After that, "
+    "jaxembed.checkpoint can move them by name"
+)
 _FIELDS = {
     Tables: ("stacks",),
     QuantizedTables: ("stacks", "remapping"),
@@ -31,31 +37,46 @@ def register() -> None:
 
 def _to_state_dict(node: Any) -> dict[str, Any]:
     _refuse_cache(node)
-    state = {field: serialization.to_state_dict(getattr(node, field)) for field in _FIELDS[type(node)]}
+    fields = _FIELDS[type(node)]
+    state: dict[str, Any] = {field: serialization.to_state_dict(getattr(node, field)) for field in fields}
     if isinstance(node, QuantizedTables):  # whose codes would pass for those of another format
-        return state | {"about": _encode(_describe(node))}
+        state["about"] = _encode("about", _describe(node))
     if placed := _describe_sharding(node):  # whose rows would pass for those of another plan
-        return state | {"sharding": _encode(placed)}
+        state["sharding"] = _encode("sharding", placed)
+    if not isinstance(node, PackedRows):  # whose rows would pass for those of other tables
+        state["layout"] = _encode("layout", _describe_layout(node))
     return state
 
 
 def _from_state_dict(target: Any, state: dict[str, Any]) -> Any:
     _refuse_cache(target)
-    if (_decode(state["sharding"]) if "sharding" in state else []) != _describe_sharding(target):
+    fields = _FIELDS[type(target)]
+    if not isinstance(state, Mapping) or state.keys() - {*_FORMATS, "remapping"} != {*fields} - {"remapping"}:
+        raise ValueError(
+            f"The target has a {type(target).__name__} at {serialization.current_path()!r}, but something "
+            "else was saved there, or the bytes are damaged."
+        )
+    if (_decode(state, "sharding") if "sharding" in state else []) != _describe_sharding(target):
         raise ValueError(
             "The tables were saved under another sharding plan than the target's, or only one is sharded. "
             "Restore them as they were; jaxembed.checkpoint can then move them to any plan."
         )
-    if ("about" in state) != isinstance(target, QuantizedTables):
+    if ("about" in state and "remapping" in state) != isinstance(target, QuantizedTables):
         raise ValueError(
             f"The tables were saved {'' if 'about' in state else 'un'}quantized, but the target is a "
             f"{type(target).__name__}; restore into the kind that was saved."
         )
     if isinstance(target, QuantizedTables):
-        _check(target, _decode(state["about"]))
-    fields = _FIELDS[type(target)]
+        _check(_decode(state, "about"), _describe(target), "quantize it as that was")
+    if "layout" in state:  # which version 0.1.0 did not write
+        _check(_decode(state, "layout"), _describe_layout(target), _AS_THEY_WERE)
     values = {field: serialization.from_state_dict(getattr(target, field), state[field]) for field in fields}
-    return dataclasses.replace(target, **values)
+    restored = dataclasses.replace(target, **values)
+    if "layout" not in state and not isinstance(target, PackedRows):
+        saved, ours = ([np.shape(x) for x in jax.tree.leaves(tree)] for tree in (restored, target))
+        if len(saved) == len(ours):  # a target may have placeholders for arrays
+            _check(saved, [new or old for old, new in zip(saved, ours, strict=True)], _AS_THEY_WERE)
+    return restored
 
 
 def _refuse_cache(node: Any) -> None:
@@ -85,21 +106,39 @@ def _describe_sharding(node: Any) -> list[list[Any]]:
     ]
 
 
-def _encode(tables: list[Any]) -> np.ndarray:
+def _describe_layout(node: Any) -> list[dict[str, Any]]:
+    """The tables in each array, in order; and the features, whose order is that of the pooled columns."""
+    is_state = isinstance(node, FusedState)
+    arrays = [group.span.tables for group in node.groups] if is_state else node.layout.members
+    tables = [
+        {"table": x.name, "rows": x.rows, "dim": x.dim, "array": at}
+        for at, xs in enumerate(arrays)
+        for x in xs
+    ]
+    features = [] if is_state else node.layout.features
+    return tables + [{"key": x.input_key, "table": x.table, "pooling": x.pooling} for x in features]
+
+
+def _encode(entry: str, tables: list[Any]) -> np.ndarray:
     """As bytes, so that every leaf is an array."""
-    return np.frombuffer(json.dumps({"format": _FORMAT, "tables": tables}).encode(), np.uint8)
+    return np.frombuffer(json.dumps({"format": _FORMATS[entry], "tables": tables}).encode(), np.uint8)
 
 
-def _decode(data: Any) -> list[Any]:
-    about = json.loads(np.asarray(data).tobytes())
-    if about["format"] != _FORMAT:
+def _decode(state: dict[str, Any], entry: str) -> list[Any]:
+    try:
+        about = json.loads(np.asarray(state[entry]).tobytes())
+        if (version := about["format"]) == _FORMATS[entry]:
+            return list(about["tables"])
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(
-            f"The tables have format {about['format']!r}, and this jaxembed reads {_FORMAT}; upgrade it."
-        )
-    return list(about["tables"])
+            f"The tables' entry {entry!r} is damaged ({error!r:.200}); save them again."
+        ) from error
+    raise ValueError(
+        f"The tables have format {version!r}, and this jaxembed reads {_FORMATS[entry]}; upgrade it."
+    )
 
 
-def _check(target: QuantizedTables, tables: list[Any]) -> None:
-    for saved, ours in itertools.zip_longest(tables, _describe(target), fillvalue="no table"):
-        if saved != ours:
-            raise ValueError(f"The target has {ours} where {saved} was saved; quantize it as that was.")
+def _check(saved: list[Any], ours: list[Any], cure: str) -> None:
+    for old, new in itertools.zip_longest(saved, ours, fillvalue="nothing"):
+        if old != new:
+            raise ValueError(f"The target has {new} where {old} was saved; {cure}.")

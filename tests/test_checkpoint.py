@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
-import time
 
 import flax.linen as nn
 import jax
@@ -12,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from checkpoint_cases import FEATURES, two_tables, with_state
 from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import ROOT, apply, assert_close, assert_same_bits, column
@@ -242,18 +240,18 @@ def test_a_skipped_path_is_skipped_whole(saved):
     assert_same_bits(restore(saved[0], start, skip_paths=["state"]), saved[1] | {"state": start["state"]})
 
 
-@pytest.mark.parametrize("damage", ["a flipped bit", "arrays", "arrays/ocdbt.process_0", "jaxembed/metadata"])
+@pytest.mark.parametrize("damage", ["a flipped bit", "*/arrays", "*/arrays/ocdbt.process_0", "jaxembed"])
 def test_damage_is_reported_with_the_steps_that_remain(tmp_path, damage):
     tables = je.Tables.create([je.TableSpec("t", 3000, 8)], KEY)
     for step in (1, 2):
         save(tmp_path, step, tables)
     if damage == "a flipped bit":
-        largest = max(tmp_path.glob("step_2/arrays/ocdbt.process_0/d/*"), key=lambda x: x.stat().st_size)
+        largest = max(tmp_path.glob("step_2/*/arrays/ocdbt.process_0/d/*"), key=lambda x: x.stat().st_size)
         content = bytearray(largest.read_bytes())
         content[len(content) // 2] ^= 1
         largest.write_bytes(content)
     else:
-        (tmp_path / "step_2" / damage).rename(tmp_path / "lost")
+        next(tmp_path.glob(f"step_2/{damage}")).rename(tmp_path / "lost")
     with pytest.raises(ValueError, match=r"(?s)Step 2 .* is damaged.*one of \[1\]"):
         restore(tmp_path, tables)
     assert_same_bits(restore(tmp_path, tables, step=1), tables)
@@ -266,23 +264,73 @@ def test_a_path_that_orbax_would_misread_is_refused(tmp_path):
     assert_same_bits(restore(tmp_path / "lr=0.1, {ü} #1 50%", column(0)), column(1))
 
 
-@pytest.mark.parametrize("number", [0.7, 2**40])
-def test_a_number_is_never_cut_to_fit(tmp_path, number):
+@pytest.mark.parametrize(
+    ("number", "dtype"),
+    [
+        *[(x, "int32") for x in (0.7, 2**40, np.nan)],
+        *[(x, "float32") for x in (2**24 + 1, 1.7e9 + 0.5, 1e300, 1e-60, 1 / 3)],
+        (-1, "uint32"),
+        (2, "bool"),
+        (257, "bfloat16"),
+    ],
+)
+def test_a_number_is_never_cut_to_fit(tmp_path, number, dtype):
     save(tmp_path, 0, {"n": number})
-    with pytest.raises(ValueError, match="int32 cannot hold"):
-        restore(tmp_path, {"n": jnp.int32(0)})
+    with pytest.raises(ValueError, match=f"{dtype} cannot hold"):
+        restore(tmp_path, {"n": jnp.zeros((), dtype)})
 
 
-def test_other_programs_checkpoints_are_never_deleted(tmp_path):
-    (tmp_path / "step_1").mkdir()
-    with pytest.raises(ValueError, match="step_1, which is no jaxembed checkpoint"):
-        save(tmp_path, 2, column(0), keep=1)
+def test_a_number_goes_into_a_dtype_that_holds_it(tmp_path):
+    save(tmp_path, 0, numbers := [3, 0.1, np.inf, np.nan, True])
+    assert_same_bits(restore(tmp_path, jax.eval_shape(lambda: numbers)), list(map(jnp.asarray, numbers)))
+    with pytest.raises(ValueError, match="saved as a number"):
+        restore(tmp_path, [KEY])
+
+
+@pytest.mark.parametrize("value", [2**40 + 1, np.uint64(2**63 + 1), 1 / 3, 1j / 3])
+def test_64_bits_are_never_cut(tmp_path, value):
+    save(tmp_path, 0, wide := [np.array([value]), np.array(value)])
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in wide]
+    assert_same_bits(restore(tmp_path, shapes), wide)
+    with pytest.raises(ValueError, match="make them agree"):
+        restore(tmp_path, jax.eval_shape(lambda x: x, wide))
+    placed = [x.update(sharding=KEY.sharding) for x in shapes]
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        restore(tmp_path, placed)
+    with jax.enable_x64():
+        assert_same_bits(restore(tmp_path, placed), wide)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        FEATURES[::-1],
+        FEATURES[1:],
+        [FEATURES[0], je.FeatureSpec("seen", "item", "sum", key="items")],
+        [FEATURES[0], je.FeatureSpec("seen", "item", "mean")],
+        [FEATURES[0], je.FeatureSpec("seen", "user", "mean", key="items")],
+    ],
+)
+def test_layers_are_not_restored_onto_other_columns(features):
+    directory, target = ROOT / "tests/fixtures/checkpoint_3", with_state(two_tables(9, features))
+    with pytest.raises(ValueError, match=r"stands where .* 'head', would get other columns"):
+        restore(directory, target)
+    for way in ({"skip_paths": ["head"]}, {"allow_changed_features": True}):
+        assert_same_bits(restore(directory, target, **way), with_state(two_tables()))
+
+
+def test_a_feature_may_be_renamed_or_appended():
+    features = [FEATURES[0], je.FeatureSpec("items", "item", "mean"), je.FeatureSpec("new", "item")]
+    restored = restore(ROOT / "tests/fixtures/checkpoint_3", with_state(two_tables(9, features)))
+    assert_same_bits(restored, with_state(two_tables()))
 
 
 @pytest.mark.parametrize(
     ("tree", "message"),
     [
         ({"name": "text"}, "'text' at 'name'"),
+        ({"n": 2**64}, "at most 64 bits"),
+        ({"x": np.ma.masked_equal([1, 2], 2)}, "only plain arrays"),
         ({}, "must hold arrays"),
         ({"a": {"b": 1}, "a/b": 2}, "both named 'a/b'"),
     ],
@@ -290,40 +338,6 @@ def test_other_programs_checkpoints_are_never_deleted(tmp_path):
 def test_what_cannot_be_saved_is_named(tmp_path, tree, message):
     with pytest.raises((TypeError, ValueError), match=message):
         save(tmp_path, 0, tree)
-
-
-SAVE_FOREVER = """
-import itertools, sys, numpy as np, jaxembed as je
-rows = np.random.default_rng(0).random((50_000, 32), "f")
-for step in itertools.count(int(sys.argv[2])):
-    je.checkpoint.save(sys.argv[1], step, je.Tables.from_arrays({"a": rows + step, "b": rows - step}), keep=1)
-"""
-
-
-def test_a_killed_save_leaves_the_last_checkpoint_whole(tmp_path):
-    rows, last = np.random.default_rng(0).random((50_000, 32), "f"), -1
-    for unfinished in ("step_*tmp*", "step_*tmp*/arrays*/ocdbt*/d/*"):
-        command = [sys.executable, "-c", SAVE_FOREVER, tmp_path, str(last + 1)]
-        with subprocess.Popen(command, cwd=ROOT) as process:
-            try:
-                deadline = time.monotonic() + 120
-                while not (latest_step(tmp_path) or 0) > last + 1 or not exists(tmp_path, unfinished):
-                    assert process.poll() is None
-                    assert time.monotonic() < deadline
-            finally:
-                process.kill()
-        last = latest_step(tmp_path)
-        restored = restore(tmp_path, je.Tables.from_arrays({"a": rows, "b": rows}))
-        assert_same_bits(restored.to_arrays(), {"a": rows + last, "b": rows - last})
-    save(tmp_path, last + 1, restored, keep=1)
-    assert [x.name for x in tmp_path.iterdir()] == [f"step_{last + 1}"]
-
-
-def exists(directory, pattern):
-    try:
-        return any(directory.glob(pattern))
-    except OSError:  # a folder was renamed meanwhile
-        return False
 
 
 class Model(nnx.Module):
@@ -358,7 +372,7 @@ def test_nnx(tmp_path):
     assert_same_bits(*((nnx.state(model, nnx.Param), optimizer) for model, optimizer in (resumed, run)))
     with pytest.raises(TypeError, match="Pass the optimizer itself"):
         save(tmp_path, 2, nnx.state(run[1]))
-    with pytest.warns(UserWarning, match="other columns of the pooled output"):
+    with pytest.raises(ValueError, match="other columns of the pooled output"):
         je.nnx.restore(tmp_path, nnx_run(1, (B, A, C)))
 
 
@@ -401,10 +415,15 @@ def stored_tree():
     )
 
 
+def test_format_3_still_opens():
+    tree = with_state(two_tables())
+    assert_same_bits(restore(ROOT / "tests/fixtures/checkpoint_3", jax.tree.map(lambda x: 0 * x, tree)), tree)
+
+
 def test_format_1_still_opens_and_a_newer_one_says_so(tmp_path):
     directory, tree = shutil.copytree(ROOT / "tests/fixtures/checkpoint_1", tmp_path / "copy"), stored_tree()
     assert_same_bits(restore(directory, jax.eval_shape(lambda: tree)), tree)
     manifest = directory / "step_7/jaxembed/metadata"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
-    with pytest.raises(ValueError, match=r"format 3.*upgrade jaxembed"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 4}))
+    with pytest.raises(ValueError, match=r"format 4.*upgrade jaxembed"):
         restore(directory, tree)

@@ -7,9 +7,10 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from checkpoint_cases import FEATURES, two_tables, with_state
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
-from helpers import assert_close, assert_same_bits, random_arrays
+from helpers import ROOT, assert_close, assert_same_bits, random_arrays
 
 import jaxembed as je
 
@@ -180,6 +181,34 @@ def test_a_train_state_survives_flax_and_orbax(tmp_path):
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         assert_same_bits(checkpointer.restore(tmp_path / "state", blank), state)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_bytes_still_load(version):
+    assert je.linen  # whose import registers the tables
+    data, tree = (ROOT / f"tests/fixtures/tables_{version}.msgpack").read_bytes(), with_state(two_tables())
+    assert_same_bits(serialization.from_bytes(jax.eval_shape(lambda: tree), data), tree)
+    assert (serialization.to_bytes(tree) == data) == (version == 2)
+    other = je.Tables.from_arrays({"user": np.ones((7, 2)), "item": np.ones((6, 2))})
+    with pytest.raises(ValueError, match="goes by position"):
+        serialization.from_bytes(with_state(other), data)
+
+
+@pytest.mark.parametrize(
+    "part", [lambda x: x, lambda x: x.quantize("int8"), je.fused(RULE).init, optax.adam(0.1).init]
+)
+def test_bytes_do_not_go_into_reordered_tables(part):
+    assert je.linen
+    with pytest.raises(ValueError, match=r"has .*'item'.* where .*'user'.* was saved"):
+        serialization.from_bytes(
+            part(two_tables(order=("item", "user"))), serialization.to_bytes(part(two_tables()))
+        )
+
+
+def test_bytes_do_not_go_into_reordered_features():
+    assert je.linen
+    with pytest.raises(ValueError, match="tables and features as they were"):
+        serialization.from_bytes(two_tables(features=FEATURES[::-1]), serialization.to_bytes(two_tables()))
 
 
 @pytest.mark.parametrize("wrap", [nnx.data, nnx.Param])

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from checkpoint_cases import two_tables
 from helpers import ROOT, assert_same_bits, column
 
 import jaxembed as je
@@ -38,7 +39,7 @@ def assert_holds(tables, *names):
 
 @pytest.mark.parametrize("key", ["{name}", "embedding_bags.{name}.weight"])
 def test_round_trip(tmp_path, key, monkeypatch):
-    monkeypatch.setattr("jaxembed.checkpoint.exchange._BLOCK", 4)
+    monkeypatch.setattr("jaxembed.checkpoint.streaming.WINDOW", 16)
     path = tmp_path / "tables.safetensors"
     save_safetensors(path, je.Tables.from_arrays(ARRAYS, FEATURES), tensor_name=key)
     assert_same_bits(
@@ -60,19 +61,43 @@ def test_format_1_still_opens():
     assert tables.features == tuple(FEATURES)
 
 
+def test_format_4_still_opens():
+    quantized = two_tables().quantize({"user": "int8", "item": "float16"}, keep={"user": np.arange(6) != 2})
+    for name, expected in (("tables_4", two_tables()), ("tables_4_quantized", quantized)):
+        tables = load_safetensors(ROOT / f"tests/fixtures/{name}.safetensors")
+        assert (tables.specs, tables.features) == (expected.specs, expected.features)
+        assert_same_bits(tables, expected)
+
+
+def test_the_library_may_rewrite_a_file_but_not_change_it_unnoticed(tmp_path):
+    save_safetensors(path := tmp_path / "x", je.Tables.from_arrays(ARRAYS))
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    assert_holds(load_safetensors(write(path, ARRAYS, metadata)), *ARRAYS)
+    with pytest.raises(ValueError, match=r"checksum of 'user' is wrong.*leave out jaxembed's metadata"):
+        load_safetensors(write(path, ARRAYS | {"user": -ARRAYS["user"]}, metadata))
+
+
 def test_a_torchrec_state_dict(tmp_path):
     path = write(tmp_path / "model.safetensors", TORCHREC, {"format": "pt"})
-    assert_holds(load_safetensors(path), "item", "user")
-    assert_holds(load_safetensors(path, tensor_name=PREFIX + "{name}.weight"), "item", "user")
-    assert_holds(load_safetensors(path, [USER, ITEM], FEATURES), "user", "item")
     shards = [write(tmp_path / str(at), {name: x}) for at, (name, x) in enumerate(TORCHREC.items())]
-    assert_holds(load_safetensors(shards), "item", "user")
+    for files in (path, shards):
+        assert_holds(load_safetensors(files, [USER, ITEM]), "user", "item")
+        for options in ({}, {"tensor_name": PREFIX + "{name}.weight"}):
+            tables = load_safetensors(files, features=FEATURES[::-1], **options)
+            assert_holds(tables, "item", "user")
+            assert tables.features == tuple(FEATURES[::-1])
+            with pytest.raises(ValueError, match=r"does not record the order.*TableSpec\('user', 3, 2\)"):
+                load_safetensors(files, **options)
 
 
 def test_plain_tensors_in_float64(tmp_path):
     assert_holds(
         load_safetensors(write(tmp_path / "x", {"user.weight": ARRAYS["user"].astype(float)})), "user"
     )
+    for value in (1e300, 2.0**40 + 1):
+        with pytest.raises(ValueError, match="float32 cannot hold"):
+            load_safetensors(write(tmp_path / "x", {"user": np.array([[value]])}))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +128,7 @@ def test_other_files_are_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="not a whole safetensors file"):
             load_safetensors(path)
-    for metadata, message in (('{"format": 4}', "upgrade jaxembed"), ("[", "damaged")):
+    for metadata, message in (('{"format": 5}', "upgrade jaxembed"), ("[", "damaged")):
         with pytest.raises(ValueError, match=message):
             load_safetensors(write(path, ARRAYS, {"jaxembed": metadata}))
     with pytest.raises(FileNotFoundError, match="not a file"):
@@ -111,12 +136,11 @@ def test_other_files_are_refused(tmp_path):
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
-    def fill_the_disk(tensors, path, metadata):
-        path.write_bytes(b"half")
+    def fill_the_disk(_):
         raise OSError("no space")
 
     save_safetensors(tmp_path / "x", column(1))
-    monkeypatch.setattr(safetensors.numpy, "save_file", fill_the_disk)
+    monkeypatch.setattr("os.fsync", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
         save_safetensors(tmp_path / "x", column(2))
     assert_same_bits(load_safetensors(tmp_path / "x"), column(1))

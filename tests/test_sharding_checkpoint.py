@@ -41,7 +41,7 @@ def original(tmp_path_factory):
 
 
 def test_a_checkpoint_moves_between_any_plans(original, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxembed.checkpoint.shards.CHUNK", 1000)
+    monkeypatch.setattr("jaxembed.checkpoint.streaming.WINDOW", 1000)
     folder, expected = original
     plans = [
         plan_for(),
@@ -63,10 +63,13 @@ def saved(tmp_path):
     return tmp_path
 
 
-def test_skipped_tables_keep_their_rows(saved):
-    zeros = je.Tables.from_arrays(jax.tree.map(np.zeros_like, ARRAYS), FEATURES, sharding=plan_for("row"))
-    restored = checkpoint.restore(saved, zeros, skip_tables=["c"])
-    assert_same_bits(restored.to_arrays(), ARRAYS | {"c": np.zeros_like(ARRAYS["c"])})
+@pytest.mark.parametrize("placement", ["row", "column"])
+def test_skipped_tables_keep_their_rows(saved, placement, monkeypatch):
+    monkeypatch.setattr("jaxembed.checkpoint.streaming.WINDOW", 200)
+    others = je.Tables.from_arrays({x: -y for x, y in ARRAYS.items()}, FEATURES, sharding=plan_for(placement))
+    for target in (others, jax.device_get(others)):
+        restored = checkpoint.restore(saved, target, skip_tables=["c"])
+        assert_same_bits(restored.to_arrays(), ARRAYS | {"c": -ARRAYS["c"]})
 
 
 def flip_a_bit(data):
@@ -83,7 +86,7 @@ def flip_a_bit(data):
     ],
 )
 def test_damage_is_noticed(saved, name, damage):
-    file = saved / "step_1/shards" / name
+    (file,) = saved.glob(f"step_1/*/shards/{name}")
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(ValueError, match="damaged or incomplete"):
         checkpoint.restore(saved, tables_on(plan_for("row")))
@@ -124,7 +127,8 @@ def test_a_checkpoint_of_format_2_opens(tmp_path):
 def test_flax_serialization_holds_to_one_plan():
     data = (FIXTURES / "sharded_1.msgpack").read_bytes()
     assert je.linen  # whose import registers the tables
-    assert serialization.to_bytes(small(STORED)) == data
+    state = serialization.to_state_dict(small(STORED))
+    assert serialization.to_bytes({name: state[name] for name in ("stacks", "sharding")}) == data
     restored = serialization.from_bytes(jax.eval_shape(lambda x: x, small(STORED)), data)
     assert_same_bits(restored.to_arrays(), small(None).to_arrays())
     for other in ("row", None):
@@ -132,7 +136,8 @@ def test_flax_serialization_holds_to_one_plan():
             serialization.from_bytes(small(other), data)
 
 
-def test_safetensors_hold_whole_tables(tmp_path):
+def test_safetensors_hold_whole_tables(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxembed.checkpoint.streaming.WINDOW", 200)
     checkpoint.save_safetensors(tmp_path / "tables", tables_on(plan_for()))
     assert_same_bits(checkpoint.load_safetensors(tmp_path / "tables").to_arrays(), ARRAYS)
 
@@ -143,13 +148,57 @@ def example(folder, steps, *options, devices=2):
     return json.loads(lines.splitlines()[-1]) if "last_losses" in lines else None
 
 
-def test_two_processes_train_and_save_and_one_resumes(tmp_path):
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        options = "--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", 2, "--rank"
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+TWO_PROCESSES = """
+import os, sys, jax, numpy as np, pytest
+from jaxembed import checkpoint
+
+folder, rank = sys.argv[1], int(sys.argv[3])
+jax.distributed.initialize(sys.argv[2], 2, rank)
+checkpoint.streaming.WINDOW, sharding = 64, jax.NamedSharding(jax.make_mesh((2,), "x"), jax.P("x"))
+values = {"small": np.arange(4, dtype="f"), "large": np.arange(400, dtype="f").reshape(100, 4)}
+tree = {name: jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for name, x in values.items()}
+tree["copied"] = np.arange(100)
+checkpoint.save(folder, 1, tree, background=True)
+assert jax.jit(lambda x: x.sum())(tree["small"]) == 6  # a collective, meanwhile
+checkpoint.save(folder, 2, tree, keep=1)
+with pytest.raises(ValueError, match="already has step 2"):
+    checkpoint.save(folder, 2, tree)
+for own in (rank, np.arange(100) * rank):
+    with pytest.raises(ValueError, match="differs between processes 0 and 1 in the array 'own'"):
+        checkpoint.save(folder, 3, tree | {"own": own})
+if rank:
+    checkpoint.shards._sync = lambda _: os.fsync(999)
+checkpoint.save(folder, 3, tree, keep=1, background=True)
+with pytest.raises(OSError, match="Bad file descriptor"):
+    checkpoint.wait()
+restored = checkpoint.restore(folder, tree)
+assert (restored["copied"] == tree["copied"]).all()
+for name, x in values.items():
+    assert all((shard.data == x[shard.index]).all() for shard in restored[name].addressable_shards)
+"""
+
+
+def test_two_processes_save_in_the_background_and_fail_together(tmp_path):
+    address, quick = (
+        free_address(),
+        {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "GLOO_SOCKET_IFNAME": "lo"},
+    )
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda rank: run_python("-c", TWO_PROCESSES, tmp_path, address, rank, **quick), (0, 1)))
+    assert [x.name for x in tmp_path.iterdir()] == ["step_2"]
+
+
+def test_two_processes_train_and_save_and_one_resumes(tmp_path):
+    options = "--coordinator", free_address(), "--processes", 2, "--rank"
     with ThreadPoolExecutor(2) as pool:
         first, _ = pool.map(lambda rank: example(tmp_path / "two", 3, *options, rank), (0, 1))
-        sizes = [(tmp_path / f"two/step_3/shards/{rank}.bin").stat().st_size for rank in (0, 1)]
+        sizes = [next(tmp_path.glob(f"two/step_3/*/shards/{rank}.bin")).stat().st_size for rank in (0, 1)]
         resumed = pool.submit(example, tmp_path / "two", 6, "--placement", "table", devices=4)
         alone = example(tmp_path / "one", 6, devices=1)
     assert sizes == [6000 * 17 * 4] * 2  # half of the rows each, with their state

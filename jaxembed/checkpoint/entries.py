@@ -2,6 +2,7 @@
 
 import collections
 import urllib.parse
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jaxembed.optim.state import Group, fused_states, groups_in
 from jaxembed.tables.cached import offloaded
 from jaxembed.tables.search import find_all, find_quantized, find_stacks, path_name
+from jaxembed.tables.sharding import shards
 from jaxembed.tables.specs import Layout, Span, TableSpec
 
 
@@ -82,11 +84,10 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
     seeds = {leaf + 1 for _, leaf, _ in fused_states(tree)}
     for leaf, (path, value) in enumerate(jax.tree.leaves_with_path(tree)):
         name = path_name(path)
-        if not (
-            is_number(value) or isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
-        ) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSUTMm"):
+        if not _can_be_stored(value):
             raise TypeError(
-                f"`{argument}` holds {value!r:.60} at {name!r}; keep only arrays and numbers in it."
+                f"`{argument}` holds {value!r:.60} at {name!r}; keep only plain arrays, and numbers of "
+                "at most 64 bits, in it."
             )
         if "rounding_seed" in name.split("/") and leaf not in seeds:
             raise TypeError(
@@ -101,6 +102,13 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
     return entries
 
 
+def _can_be_stored(value: Any) -> bool:
+    if is_number(value) or isinstance(value, np.ndarray | np.generic):
+        dtype = np.asarray(value).dtype
+        return dtype.kind not in "OSUTMm" and not dtype.fields and not isinstance(value, np.ma.MaskedArray)
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+
+
 def _whereabouts(span: Span) -> dict[str, Any]:
     if offloaded(span.layout, span.tables[0].name):
         return {"cached": span.layout}
@@ -111,6 +119,20 @@ def _slices(span: Span) -> list[tuple[TableSpec, slice]]:
     if _whereabouts(span):
         return [(x, slice(0, (offloaded(span.layout, x.name) or x).rows)) for x in span.tables]
     return [(table, slice(at, at + rows)) for table, _, rows, at in span.blocks]
+
+
+def pieces(parts: Sequence[Entry], window: slice) -> Iterator[tuple[str | None, slice, slice]]:
+    """What lies in some rows of a leaf with these entries: a table's name, its rows, and where they are."""
+    if parts[0].sharded is not None:
+        for table, rows, there in shards.pieces(parts[0].sharded, window.start, window.stop):
+            yield table.name, rows, there
+        return
+    for part in parts:
+        own = part.rows or slice(0, window.stop)
+        low, high = max(own.start, window.start), min(own.stop, window.stop)
+        if low < high:
+            rows, there = (slice(low - x.start, high - x.start) for x in (own, window))
+            yield part.table, rows, there
 
 
 def features_of(tree: Any) -> dict[str, list[list[Any]]]:
@@ -136,11 +158,14 @@ def is_key(leaf: Any) -> bool:
     return not is_number(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def shape_of(entry: Entry, leaf: Any) -> tuple[int, ...]:
+    shape = () if is_number(leaf) else tuple(leaf.shape)
+    return shape if entry.rows is None else (entry.rows.stop - entry.rows.start, *shape[1:])
+
+
 def describe(entry: Entry, leaf: Any) -> dict[str, Any]:
     """What the manifest says of an entry. A Python number has no dtype."""
-    shape = [] if is_number(leaf) else list(leaf.shape)
-    if entry.rows is not None:
-        shape[0] = entry.rows.stop - entry.rows.start
+    shape = list(shape_of(entry, leaf))
     about = {"shape": shape, "dtype": None if is_number(leaf) else str(leaf.dtype)}
     if entry.quantized:
         about = {"shape": [shape[0], entry.quantized[1]], "dtype": entry.quantized[0]}

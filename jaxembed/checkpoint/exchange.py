@@ -1,35 +1,32 @@
 """Tables as safetensors files, with one tensor per table."""
 
 import contextlib
+import functools
 import json
 import os
 import pathlib
 import re
-import tempfile
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from jaxembed.checkpoint import quantized
-from jaxembed.packing import check_not_donated
+from jaxembed.checkpoint import quantized, shards, streaming, tensor_files
+from jaxembed.checkpoint.tensor_files import Source, Tensor
+from jaxembed.packing import check_not_donated, first_misfit
 from jaxembed.tables.cached import COPY_THEM, refuse_offloaded
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.sharding.layout import ShardedLayout
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge
+from jaxembed.tables.sharding.shards import to_host
+from jaxembed.tables.specs import Block, FeatureSpec, Layout, TableSpec, abridge
 from jaxembed.tables.storage import Tables
 
 type Path = str | os.PathLike[str]
 
-FORMAT, QUANTIZED_FORMAT, KEYED_FORMAT = _FORMATS = 1, 2, 3  # a file gets the lowest that can hold it
-_METADATA = "jaxembed"
+_FORMATS = 1, 2, 3, 4  # the last is written
 _TORCHREC = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
-_BLOCK = 2**24  # numbers read at a time
 
 
 def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_name: str = "{name}") -> None:
@@ -40,7 +37,7 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
 
     Args:
       path: the file.
-      tables: their order and features are stored too, as metadata that other programs ignore.
+      tables: their order, features and checksums are stored too, as metadata that other programs ignore.
       tensor_name: that of a table's tensor. TorchRec's is like "embedding_bags.{name}.weight".
     """
     if not isinstance(tables, Tables | QuantizedTables):
@@ -56,31 +53,29 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
         )
     if not path.parent.is_dir() or path.is_dir():
         raise FileNotFoundError(f"`path` is {path}, but must name a file in a folder that exists.")
-    has_keys = any(feature.key is not None for feature in tables.features)
-    fields = ["name", "table", "pooling", *["key"] * has_keys]
+    fields = "name", "table", "pooling", "key"
     features = [{field: getattr(feature, field) for field in fields} for feature in tables.features]
-    about = {"format": FORMAT, "tables": list(keys.items()), "features": features}
+    about = {"format": _FORMATS[-1], "tables": list(keys.items()), "features": features}
     if isinstance(tables, QuantizedTables):
-        tensors, details = quantized.to_tensors(tables, keys)
-        about |= {"format": QUANTIZED_FORMAT, "quantized": details}
-    elif isinstance(tables.layout, ShardedLayout):
-        tensors = {keys[name]: np.asarray(array) for name, array in tables.to_arrays().items()}
+        tensors, about["quantized"] = quantized.to_tensors(tables, keys)
     else:
-        stacks = [np.ascontiguousarray(stack) for stack in jax.device_get(tables.stacks)]
-        tensors = {
-            keys[name]: stacks[stack][first : first + table.rows]
-            for name, (table, stack, first) in tables.layout.positions.items()
-        }
-    about |= {"format": KEYED_FORMAT} if has_keys else {}
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
-        draft = pathlib.Path(folder, "draft")
-        draft.touch()
-        mode = (path if path.exists() else draft).stat().st_mode  # safetensors makes its files private
-        safetensors.numpy.save_file(tensors, draft, {_METADATA: json.dumps(about)})
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(path)
+        tensors = {keys[name]: source for name, source in _sources(tables)}
+    tensor_files.write(path, tensors, json.dumps(about))
+
+
+def _sources(tables: Tables) -> Iterator[tuple[str, Source]]:
+    def windows(stack: Any, blocks: list[Block]) -> Iterator[np.ndarray]:
+        for block in sorted(blocks, key=lambda x: x.first):
+            rows = streaming.windows(stack, block.at, block.at + block.rows)
+            yield from map(functools.partial(streaming.fetch, stack), rows)
+
+    for at, stack in enumerate(tables.stacks):
+        stack, span = to_host(stack) if shards.is_global(stack) else stack, tables.layout.span(at)
+        blocks: dict[str, list[Block]] = {table.name: [] for table in span.tables}
+        for block in span.blocks:
+            blocks[block.table.name].append(block)
+        for table in span.tables:
+            yield table.name, Source((table.rows, table.dim), stack.dtype, windows(stack, blocks[table.name]))
 
 
 def load_safetensors(
@@ -96,7 +91,8 @@ def load_safetensors(
       path: a file, or a list of the files of one sharded state dict.
       specs: the tables to read, in order; a missing one or a wrong shape is an error. By default: what
         `save_safetensors` wrote; else every `embedding_bags.<name>.weight` and `embeddings.<name>.weight`;
-        else every tensor. Other programs' files record no order, so those tables are sorted by name.
+        else every tensor. Other programs' files record no order, so for several tables of theirs, pass
+        `specs` or `features`.
       features: as in `Tables.create`. By default, those that `save_safetensors` stored for these tables.
       tensor_name: that of a table's tensor, like "sparse.{name}.weight". By default it is `<name>`, or ends
         in `<name>.weight`.
@@ -106,48 +102,67 @@ def load_safetensors(
     """
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     with contextlib.ExitStack() as files:
-        opened = [files.enter_context(_open(pathlib.Path(x).expanduser())) for x in paths]
-        homes: dict[str, Any] = {}
-        for file in opened:
-            if twice := [name for name in file.keys() if name in homes]:  # noqa: SIM118 (no dict)
+        tensors: dict[str, Tensor] = {}
+        texts = []
+        for file in (files.enter_context(_open(pathlib.Path(x).expanduser())) for x in paths):
+            found, text = tensor_files.read(file)
+            if twice := [name for name in found if name in tensors]:
                 raise ValueError(f"Two of the files hold {twice[0]!r}; pass the files of one state dict.")
-            homes |= dict.fromkeys(file.keys(), file)
-        stored_keys, stored_features, details = _stored(opened)
+            tensors |= found
+            texts += [] if text is None else [(file, text, found)]
+        stored_keys, stored_features, details = _stored(texts)
         shapes: dict[str, list[int]] = {}
         if specs is None:
-            keys = stored_keys if stored_keys and tensor_name is None else _discover(homes, tensor_name)
+            keys = stored_keys if stored_keys and tensor_name is None else _discover(tensors, tensor_name)
             keys = {name: keys[name] for name in stored_keys if name in keys} | keys
+            if features is None and len(keys) > 1 and not keys.keys() <= stored_keys.keys():
+                _refuse_to_guess({name: tensors[tensor] for name, tensor in keys.items()})
         else:
             specs = Layout.build(specs, None).tables
             shapes = {table.name: [table.rows, table.dim] for table in specs}
             keys = (
                 _keys(tensor_name, specs)
                 if tensor_name
-                else {x: stored_keys.get(x) or _find(x, homes) for x in shapes}
+                else {x: stored_keys.get(x) or _find(x, tensors) for x in shapes}
             )
         if features is None:
             kept = [feature for feature in stored_features if feature.table in keys]
             features = kept + [FeatureSpec(name, name) for name in keys if name not in stored_keys] or None
         if chosen := {name: details[tensor] for name, tensor in keys.items() if tensor in details}:
-            return quantized.from_tensors(chosen, keys, homes, shapes, features)
+            return quantized.from_tensors(chosen, keys, tensors, shapes, features)
         for name, tensor in keys.items():
-            _check_tensor(name, tensor, homes, shapes.get(name))
-        return _read({name: homes[tensor].get_slice(tensor) for name, tensor in keys.items()}, features)
+            _check_tensor(name, tensor, tensors, shapes.get(name))
+        return _read({name: tensors[tensor] for name, tensor in keys.items()}, features)
 
 
-def _read(tensors: Mapping[str, Any], features: Iterable[FeatureSpec] | None) -> Tables:
-    """Fills one stack at a time, in blocks, so that the host holds little beyond that stack."""
-    dtypes = {name: _DTYPES[tensor.get_dtype()] for name, tensor in tensors.items()}
-    specs = [TableSpec(name, *tensor.get_shape()) for name, tensor in tensors.items()]
+def _refuse_to_guess(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        _check_tensor(name, tensor.name, {tensor.name: tensor}, None)
+    specs = [f"TableSpec({name!r}, {x.shape[0]}, {x.shape[1]})" for name, x in tensors.items()]
+    raise ValueError(
+        "The file does not record the order of its tables, which decides the columns of the pooled output. "
+        "Pass `specs`, or `features`, in the order of the model that was saved. The tables are "
+        f"{', '.join(specs[:12])}{f' and {len(specs) - 12} more' if len(specs) > 12 else ''}."
+    )
+
+
+def _read(tensors: Mapping[str, Tensor], features: Iterable[FeatureSpec] | None) -> Tables:
+    dtypes = {name: _DTYPES[tensor.dtype] for name, tensor in tensors.items()}
+    specs = [TableSpec(name, tensor.shape[0], tensor.shape[1]) for name, tensor in tensors.items()]
     layout, stacks = Layout.build(specs, features, list(dtypes.values())), []
     for tables, shape in zip(layout.members, layout.shapes, strict=True):
-        stack, block = np.empty(shape, dtypes[tables[0].name]), max(_BLOCK // shape[1], 1)
-        for table in tables:
-            rows = stack[layout.positions[table.name][2] :][: table.rows]
-            for first in range(0, table.rows, block):
-                rows[first : first + block] = tensors[table.name][first : min(first + block, table.rows)]
-        stacks.append(jax.device_put(stack, may_alias=False))
+        like = jax.ShapeDtypeStruct(shape, dtypes[tables[0].name])
+        stacks.append(tensor_files.stacked([tensors[x.name] for x in tables], like, _fitting))
     return Tables(tuple(stacks), layout)
+
+
+def _fitting(tensor: Tensor, values: np.ndarray) -> np.ndarray:
+    if tensor.dtype == "F64" and (at := first_misfit(values, np.dtype(np.float32))) is not None:
+        raise ValueError(
+            f"The tensor {tensor.name!r} holds the float64 {values[at]}, which float32 cannot hold. Scale "
+            "the table, or save it as float32 if rounding does no harm."
+        )
+    return values
 
 
 def _check_template(tensor_name: Any) -> None:
@@ -162,39 +177,40 @@ def _keys(tensor_name: str, specs: Iterable[TableSpec]) -> dict[str, str]:
     return {table.name: tensor_name.replace("{name}", table.name) for table in specs}
 
 
-def _open(path: pathlib.Path) -> Any:
+def _open(path: pathlib.Path) -> BinaryIO:
     if not path.is_file():
         raise FileNotFoundError(
             f"`path` is {path}, which is not a file; pass a safetensors file, or a list of them."
         )
-    try:
-        return safetensors.safe_open(path, "numpy")
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} is not a whole safetensors file ({error}). A file from torch.save is a pickle, which is "
-            "never read here; convert it in PyTorch with safetensors.torch.save_file."
-        ) from error
+    return path.open("rb")
 
 
-def _stored(files: list[Any]) -> tuple[dict[str, str], list[FeatureSpec], dict[str, quantized.Details]]:
+def _stored(
+    texts: list[tuple[BinaryIO, str, dict[str, Tensor]]],
+) -> tuple[dict[str, str], list[FeatureSpec], dict[str, quantized.Details]]:
     """What `save_safetensors` recorded: each table's tensor, the features, and quantized tensors' details."""
     keys: dict[str, str] = {}
     details: dict[str, quantized.Details] = {}
     features = []
-    for text in filter(None, ((file.metadata() or {}).get(_METADATA) for file in files)):
+    for file, text, tensors in texts:
         try:
             about = json.loads(text)
             if (version := about["format"]) in _FORMATS:
-                keys |= {str(name): str(key) for name, key in about["tables"]}
+                if version >= 4 and any(tensor.crc32 is None for tensor in tensors.values()):
+                    raise ValueError("its checksums are missing")
+                own = {str(name): tensors[key].name for name, key in about["tables"]}
+                if (
+                    not own
+                    or not about["features"]
+                    or any("pooling" not in x or x["table"] not in own for x in about["features"])
+                ):
+                    raise ValueError("its features or tables are incomplete")
+                keys |= own
                 features += [FeatureSpec(**feature) for feature in about["features"]]
-            if version == QUANTIZED_FORMAT or (version == KEYED_FORMAT and "quantized" in about):
-                details |= {
-                    str(key): quantized.Details(**about["quantized"][key]) for _, key in about["tables"]
-                }
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"The file's jaxembed metadata is damaged ({error!r}); save it again."
-            ) from error
+                if version == 2 or "quantized" in about:
+                    details |= {key: quantized.Details(**about["quantized"][key]) for key in own.values()}
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise tensor_files.damage(file, f"in its metadata: {error!r}") from error
         if version not in _FORMATS:
             raise ValueError(
                 f"The file has format {version!r}, and this jaxembed reads {_FORMATS}; upgrade jaxembed."
@@ -228,20 +244,18 @@ def _find(name: str, tensors: Mapping[str, Any]) -> str:
     return name if name in tensors or not found else found[0]
 
 
-def _check_tensor(name: str, tensor: str, homes: Mapping[str, Any], shape: list[int] | None) -> None:
-    if tensor not in homes:
+def _check_tensor(name: str, tensor: str, tensors: Mapping[str, Any], shape: list[int] | None) -> None:
+    if tensor not in tensors:
         raise ValueError(
-            f"Table {name!r} is not in the file, whose tensors are {abridge(homes)}. "
+            f"Table {name!r} is not in the file, whose tensors are {abridge(tensors)}. "
             "Leave it out of `specs`, or give the form of the tensors' names in `tensor_name`."
         )
-    header = homes[tensor].get_slice(tensor)
-    if header.get_dtype() not in _DTYPES or len(header.get_shape()) != 2:
+    header = tensors[tensor]
+    if header.dtype not in _DTYPES or len(header.shape) != 2:
         raise ValueError(
-            f"Table {name!r} is {header.get_dtype()}{header.get_shape()} in the file, but must be "
+            f"Table {name!r} is {header.dtype}{header.shape} in the file, but must be "
             "[rows, dim] floats. Choose the tables with `specs` or `tensor_name`; for FBGEMM's "
             "quantized rows, use QuantizedTables.from_fbgemm."
         )
-    if shape is not None and header.get_shape() != shape:
-        raise ValueError(
-            f"Table {name!r} has shape {header.get_shape()} in the file, but {shape} in `specs`."
-        )
+    if shape is not None and header.shape != shape:
+        raise ValueError(f"Table {name!r} has shape {header.shape} in the file, but {shape} in `specs`.")

@@ -2,17 +2,17 @@
 
 import collections
 import dataclasses
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.checkpoint.entries import Entry, describe, features_of, is_key, is_number, keys_of
+from jaxembed.checkpoint import manifests, streaming
+from jaxembed.checkpoint.entries import Entry, describe, features_of, is_key, is_number, keys_of, pieces
 from jaxembed.tables.sharding import shards
-from jaxembed.tables.specs import FeatureSpec, Span, abridge
+from jaxembed.tables.specs import abridge
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,22 +56,24 @@ def check(manifest: Mapping[str, Any], target: Any, entries: list[Entry], skippe
         more = [f"and {len(found) - 8} more"] if len(found) > 8 else []
         raise ValueError("\n- ".join(["The checkpoint does not fit `target`:", *found[:8], *more]))
 
-    if any(x.table is None and x not in skipped and np.ndim(leaves[x.leaf]) for x in entries):
-        ours: dict[str, Any] = {"features": features_of(target), "keys": keys_of(target)}
-        for owner in ours["features"]:
-            pairs = zip(_features(manifest, owner), _features(ours, owner), strict=False)
-            if changed := [(old, new) for old, new in pairs if old != new]:
-                warnings.warn(
-                    f"The feature {changed[0][1]} stands where {changed[0][0]} "
-                    "was saved, so restored layers get other columns of the pooled output. "
-                    "Pass `features` as they were.",
-                    stacklevel=3,
+
+def check_features(manifest: Mapping[str, Any], target: Any, restored: list[Entry]) -> None:
+    """Refuses to restore layers whose input, the pooled output, would have other columns than it had."""
+    leaves = jax.tree.leaves(target)
+    arrays = [x for x in restored if x.table is None and np.ndim(leaves[x.leaf])]
+    layers = [x for x in arrays if not is_key(leaves[x.leaf]) and leaves[x.leaf].dtype != np.uint32]
+    ours: dict[str, Any] = {"features": features_of(target), "keys": keys_of(target)}
+    for owner in ours["features"] if layers else ():
+        for old, new in zip(
+            manifests.features(manifest, owner), manifests.features(ours, owner), strict=False
+        ):
+            if dataclasses.replace(old, name=new.name) != new:
+                raise ValueError(
+                    f"The feature {new} stands where {old} was saved, so a restored layer, such as "
+                    f"{layers[0].path!r}, would get other columns of the pooled output. Give the tables "
+                    "their `features` as they were, with new ones last. If no restored layer depends on "
+                    "those columns, pass allow_changed_features=True."
                 )
-
-
-def _features(manifest: Mapping[str, Any], owner: str) -> list[FeatureSpec]:
-    keys = manifest.get("keys", {}).get(owner, {})
-    return [FeatureSpec(*x, key=keys.get(x[0], x[0])) for x in manifest["features"].get(owner, ())]
 
 
 def _fault(
@@ -90,9 +92,10 @@ def _fault(
                 cure = f"nest `target` as the saved tree was, or {cure}"
             return f"{entry} is not in the checkpoint, whose tables are {others}; {cure}"
         return f"{entry} is not in the checkpoint; {cure}"
-    if theirs["shape"] != ours["shape"] or (
-        theirs["dtype"] and ours["dtype"] and theirs["dtype"] != ours["dtype"]
-    ):
+    dtypes = {theirs["dtype"], ours["dtype"]}
+    if None in dtypes and not any(str(x).startswith("key") for x in dtypes):
+        dtypes = {None}  # a Python number goes with any dtype that holds it
+    if theirs["shape"] != ours["shape"] or len(dtypes) > 1:
         saved, now = (f"{x['dtype'] or 'a number'}{x['shape']}" for x in (theirs, ours))
         if str(theirs["dtype"]).startswith("pruned"):
             now += f" (any `keep` with {theirs['shape'][0]} rows gives the saved height)"
@@ -103,7 +106,7 @@ def _fault(
 def assemble(target: Any, entries: list[Entry], arrays: dict[str, Any]) -> Any:
     """`target` with the entries that `arrays` has replaced. Empties `arrays`, to free memory as it goes.
 
-    An entry with rows need only take an index of slices.
+    A large entry need only take an index of slices.
     """
     leaves, tree = jax.tree.flatten(target)
     by_leaf, by_rule = collections.defaultdict(list), {}
@@ -116,40 +119,49 @@ def assemble(target: Any, entries: list[Entry], arrays: dict[str, Any]) -> Any:
         found = {part.key: arrays.pop(part.key) for part in parts if part.key in arrays}
         if first.cached is not None:  # the rows go to the store, and the slots are all free
             leaves[leaf] = jnp.zeros(old.shape, old.dtype) if isinstance(old, jax.ShapeDtypeStruct) else old
-        elif first.sharded is not None and found:
-            leaves[leaf] = _dealt_out(first.sharded, parts, found, old)
-        elif first.rows is not None and found:
-            leaves[leaf] = _like(old, _joined(parts, found, old))
+        elif found and first.rows is not None:
+            leaves[leaf] = _joined(parts, found, old)
         elif found:
-            value = _agreed([x for x in parts if x.key in found], found)
-            _check_holds(first, old, value)
-            leaves[leaf] = _like(old, value)
+            leaves[leaf] = _like(first, old, _agreed([x for x in parts if x.key in found], found))
         elif (
             first.group is not None
             and (kind := (first.path, first.group.rule, first.field, old.shape)) in by_rule
         ):
-            leaves[leaf] = _like(old, by_rule[kind])  # new tables join their rule at its current step
+            leaves[leaf] = _like(first, old, by_rule[kind])  # new tables join their rule at its step
         else:
             leaves[leaf] = _kept(first, old)
     return jax.tree.unflatten(tree, leaves)
 
 
-def _dealt_out(span: Span, parts: list[Entry], found: dict[str, Any], old: Any) -> jax.Array:
-    by_table = {part.table: found[part.key] for part in parts if part.key in found}
+def _joined(parts: list[Entry], found: dict[str, Any], old: Any) -> Any:
+    """The rows of several tables in one array. Those that `found` lacks keep the values of `old`."""
+    span, keys = parts[0].sharded, {part.table: part.key for part in parts}
     kept = next((_kept(part, old) for part in parts if part.key not in found), None)
-    return shards.assemble(
-        span, old, lambda x, at: by_table[x.name][at] if x.name in by_table else None, kept
-    )
+    sharding = None if span is None else shards.spread_of(span).sharding(old.shape)
+    own = {}
+    if sharding is not None and isinstance(kept, jax.Array):
+        held = jax.device_put(kept, sharding).addressable_shards
+        own = {streaming.explicit(x.index, old.shape): x.data for x in held}
 
+    def former(rows: slice, *others: slice) -> np.ndarray:
+        for (there, *columns), shard in own.items():
+            if there.start <= rows.start < there.stop and columns == list(others):
+                return streaming.fetch(shard, streaming.shifted(rows, -there.start))
+        return streaming.fetch(kept, rows)[:, *others]
 
-def _joined(parts: list[Entry], found: dict[str, Any], old: Any) -> np.ndarray:
-    """The rows of all tables in one array. Empties `found`."""
-    if len(parts) == 1:
-        return found.pop(parts[0].key)[()]
-    joined = np.empty(old.shape, old.dtype)
-    for part in parts:
-        joined[part.rows] = found.pop(part.key)[()] if part.key in found else _kept(part, old)[part.rows]
-    return joined
+    def read(index: streaming.Index) -> np.ndarray:
+        shape = [x.stop - x.start for x in index]
+        values = np.zeros(shape, old.dtype) if kept is None else np.array(former(*index))
+        for table, rows, there in pieces(parts, index[0]):
+            if keys[table] in found:
+                values[there] = found[keys[table]][rows, *index[1:]]
+        return values
+
+    if sharding is not None:
+        return streaming.build(old, sharding, read)
+    if isinstance(kept, jax.Array):
+        kept = kept if kept.is_fully_addressable else shards.to_host(kept)
+    return _built(parts[0], old, read)
 
 
 def _agreed(parts: list[Entry], found: dict[str, np.ndarray]) -> np.ndarray:
@@ -163,11 +175,15 @@ def _agreed(parts: list[Entry], found: dict[str, np.ndarray]) -> np.ndarray:
     return value
 
 
-def _check_holds(entry: Entry, old: Any, value: np.ndarray) -> None:
-    """A saved Python number fits any dtype that holds it."""
-    is_exact = not (is_number(old) or is_key(old) or jnp.issubdtype(old.dtype, jnp.inexact))
-    if is_exact and (value.astype(old.dtype) != value).any():
-        raise ValueError(f"{entry} was saved as {value}, which {old.dtype} cannot hold; change `target`.")
+def _check_holds(entry: Entry, dtype: Any, value: np.ndarray) -> None:
+    """A saved Python number fits a dtype that gives it back, or that prints it alike, as float32 does 0.1."""
+    with np.errstate(all="ignore"):
+        cast = value.astype(dtype)[()]
+    readings = [cast.item(), *([float(str(cast))] if jnp.issubdtype(dtype, jnp.floating) else [])]
+    if value.item() not in readings and not (value != value and cast != cast):
+        raise ValueError(
+            f"{entry} was saved as {value}, which {dtype} cannot hold; put a Python number there in `target`."
+        )
 
 
 def _kept(entry: Entry, leaf: Any) -> Any:
@@ -176,20 +192,36 @@ def _kept(entry: Entry, leaf: Any) -> Any:
     return leaf
 
 
-def _like(old: Any, value: np.ndarray) -> Any:
+def _like(entry: Entry, old: Any, value: Any) -> Any:
     """`value` as the same kind of leaf, in the same place."""
     if is_number(old):
         return value.item()
-    if isinstance(old, np.ndarray | np.generic):
-        return np.asarray(value, old.dtype)
-    sharding = old.sharding if getattr(old, "committed", True) else None
-    placed = isinstance(sharding, jax.sharding.Sharding) and not isinstance(
-        getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
-    )
     if is_key(old):
-        key = jax.random.wrap_key_data(jnp.array(value), dtype=old.dtype)
-        return jax.device_put(key, sharding) if placed else key
-    if placed and sharding and not sharding.is_fully_addressable:
-        return jax.make_array_from_callback(value.shape, sharding, value.astype(old.dtype).__getitem__)
-    # With `may_alias`, a CPU array could share NumPy's buffer, and then could not be donated.
-    return jax.device_put(value.astype(old.dtype, copy=False), sharding if placed else None, may_alias=False)
+        key, sharding = jax.random.wrap_key_data(jnp.array(value), dtype=old.dtype), _sharding(old)
+        return key if sharding is None else jax.device_put(key, sharding)
+    if not old.shape and value.dtype != old.dtype:
+        _check_holds(entry, old.dtype, value)
+    return _built(entry, old, lambda index: np.asarray(value[index], old.dtype))
+
+
+def _built(entry: Entry, old: Any, read: Callable[[streaming.Index], np.ndarray]) -> Any:
+    """An array like `old`, whose values come from `read`. One that JAX would cut to 32 bits is NumPy's."""
+    if not isinstance(old, np.ndarray | np.generic):
+        if jax.dtypes.canonicalize_dtype(old.dtype) == old.dtype:
+            return streaming.build(old, _sharding(old), read)
+        if _sharding(old) is not None:
+            raise ValueError(
+                f"{entry} is {old.dtype}, which JAX would cut to 32 bits on a device. Turn on "
+                "jax_enable_x64, or put a NumPy array there in `target`."
+            )
+    values, whole = np.empty(old.shape, old.dtype), streaming.explicit((), old.shape)
+    for index in [(x, *whole[1:]) for x in streaming.windows(old, 0, len(values))] if whole else [()]:
+        values[index] = read(index)
+    return values
+
+
+def _sharding(old: Any) -> jax.sharding.Sharding | None:
+    """Where `old` has been put, if anywhere."""
+    sharding = old.sharding if getattr(old, "committed", True) else None
+    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    return sharding if isinstance(sharding, jax.sharding.Sharding) and not is_abstract else None

@@ -1,12 +1,17 @@
 """The tensors and metadata of quantized tables in a safetensors file, whose format fixes these names."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxembed.tables.quantized import QuantizedTables
+from jaxembed.checkpoint import streaming, tensor_files
+from jaxembed.checkpoint.tensor_files import Source, Tensor
+from jaxembed.ops.quantize import stacks as stacking
+from jaxembed.tables.quantized import QuantizedTables, first_rows
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge
 
 _REMAPPING = ".index_remapping"
@@ -23,33 +28,43 @@ class Details:
 
     def __post_init__(self) -> None:
         TableSpec("table", self.rows, self.dim)  # checks them
+        if self.format not in stacking.LARGEST or not isinstance(self.pruned, bool):
+            raise ValueError(f"a table has {self}")
 
 
-def to_tensors(tables: QuantizedTables, keys: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def to_tensors(tables: QuantizedTables, keys: Mapping[str, str]) -> tuple[dict[str, Source], dict[str, Any]]:
     """The tensors, and the details of those that hold rows."""
-    tensors = {keys[name]: rows for name, rows in tables.to_fbgemm().items()}
-    remappings, formats = tables.remappings, tables.formats
-    for name, remapping in remappings.items():
-        if keys[name] + _REMAPPING in tensors:
+    tensors, formats, starts = {}, tables.formats, first_rows(tables.pruned)
+    for name, (table, stack, first) in tables.stored.positions.items():
+        rows = jax.ShapeDtypeStruct((table.rows, stacking.row_bytes(formats[name], table.dim)), np.uint8)
+        tensors[keys[name]] = Source(rows.shape, rows.dtype, _rows(tables.stacks[stack], first, rows))
+    for table in tables.pruned:
+        if (key := keys[table.name] + _REMAPPING) in tensors:
             raise ValueError(
-                f"The remapping of table {name!r} would have the name of another table's tensor; "
+                f"The remapping of table {table.name!r} would have the name of another table's tensor; "
                 'pass a `tensor_name` like "{name}.weight".'
             )
-        tensors[keys[name] + _REMAPPING] = np.ascontiguousarray(remapping)
-    details = {
-        keys[x.name]: Details(formats[x.name], x.rows, x.dim, x.name in remappings) for x in tables.specs
-    }
+        windows = streaming.windows(tables.remapping, starts[table.name], starts[table.name] + table.rows)
+        fetch = functools.partial(streaming.fetch, tables.remapping)
+        tensors[key] = Source((table.rows,), np.dtype(np.int32), map(fetch, windows))
+    details = {keys[x.name]: Details(formats[x.name], x.rows, x.dim, x.name in starts) for x in tables.specs}
     return tensors, {key: dataclasses.asdict(x) for key, x in details.items()}
+
+
+def _rows(stack: Any, first: int, like: Any) -> Iterator[np.ndarray]:
+    for rows in streaming.windows(like, first, first + like.shape[0]):
+        part = jax.tree.map(functools.partial(streaming.fetch, rows=rows), stack)
+        yield stacking.to_bytes(part, like.shape[1])
 
 
 def from_tensors(
     details: Mapping[str, Details],
     keys: Mapping[str, str],
-    homes: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
     shapes: Mapping[str, list[int]],
     features: Iterable[FeatureSpec] | None,
 ) -> QuantizedTables:
-    """Reads the tables in `keys`, each from the file that `homes` has for its tensor."""
+    """Reads the tables in `keys`."""
     if others := [name for name in keys if name not in details]:
         raise ValueError(
             f"The tables {abridge(others)} are not among the quantized ones, {abridge(details)}. "
@@ -59,19 +74,59 @@ def from_tensors(
         if shapes.get(name, shape := [about.rows, about.dim]) != shape:
             raise ValueError(f"Table {name!r} has shape {shape} in the file, but {shapes[name]} in `specs`.")
 
-    def tensor(key: str) -> np.ndarray:
-        return homes[key].get_tensor(key)
-
     layout = Layout.build([TableSpec(name, x.rows, x.dim) for name, x in details.items()], features)
-    try:
-        return QuantizedTables.from_fbgemm(
-            layout.tables,
-            {name: tensor(keys[name]) for name in details},
-            {name: about.format for name, about in details.items()},
-            layout.features,
-            remappings={name: tensor(keys[name] + _REMAPPING) for name, x in details.items() if x.pruned},
+    rows, heights, remappings = {}, {}, []
+    for name, x in details.items():
+        rows[name] = _checked(
+            tensors, keys[name], "U8", None if x.pruned else x.rows, stacking.row_bytes(x.format, x.dim)
         )
-    except (KeyError, TypeError, ValueError) as error:
+        if x.pruned:
+            remappings.append(_checked(tensors, keys[name] + _REMAPPING, "I32", x.rows))
+            heights[remappings[-1].name] = rows[name].shape[0]
+    specs = [TableSpec(name, rows[name].shape[0], x.dim) for name, x in details.items()]
+    stored = Layout.build(specs, layout.features, [x.format for x in details.values()])
+    stacks = [_stack([rows[x.name] for x in xs], details[xs[0].name]) for xs in stored.members]
+
+    def in_range(tensor: Tensor, values: np.ndarray) -> np.ndarray:
+        if values.min() < -1 or values.max() >= heights[tensor.name]:
+            raise tensor_files.damage(tensor.file, f"{tensor.name!r} names rows that are not stored")
+        return values
+
+    pruned = tuple(table for table in layout.tables if details[table.name].pruned)
+    like = jax.ShapeDtypeStruct((sum(table.rows for table in pruned),), np.int32)
+    remapping = tensor_files.stacked(remappings, like, in_range) if pruned else None
+    return QuantizedTables(tuple(stacks), remapping, layout, stored, pruned)
+
+
+def _checked(tensors: Mapping[str, Tensor], key: str, dtype: str, height: int | None, *width: int) -> Tensor:
+    """With a `height` of None, any will do."""
+    found = tensors.get(key)
+    if (
+        found is None
+        or not found.shape
+        or (found.dtype, found.shape) != (dtype, [height or found.shape[0] or 1, *width])
+    ):
         raise ValueError(
-            f"The file's tensors do not fit its metadata ({error!s:.200}); save it again."
-        ) from error
+            f"The file's tensor {key!r} is missing, or does not fit its metadata; save it again."
+        )
+    return found
+
+
+def _stack(tensors: list[Tensor], about: Details) -> Any:
+    """The codes and the scales are each filled in a pass of their own."""
+
+    def split(rows: np.ndarray) -> tuple[list[np.ndarray], Any]:
+        return jax.tree.flatten(stacking.from_bytes(rows, about.format, about.dim))
+
+    def part(at: int, _: Tensor, rows: np.ndarray) -> np.ndarray:
+        return split(rows)[0][at]
+
+    (samples, structure), height = (
+        split(np.zeros((1, tensors[0].shape[1]), np.uint8)),
+        sum(x.shape[0] for x in tensors),
+    )
+    likes = [jax.ShapeDtypeStruct((height, *x.shape[1:]), x.dtype) for x in samples]
+    arrays = [
+        tensor_files.stacked(tensors, like, functools.partial(part, at)) for at, like in enumerate(likes)
+    ]
+    return jax.tree.unflatten(structure, arrays)

@@ -1,5 +1,6 @@
-"""Sharded arrays on disk. Each process writes what its own devices hold, and reads only what they will.
+"""Large arrays on disk. Each process writes what its own devices hold, and reads only what they will.
 
+Orbax would copy a device's whole part of an array to the host, so these go in chunks, in files of our own.
 Process `p` writes chunks of raw little-endian rows, one after another, to `p.bin`. `p.json` lists for each
 the key of its entry, its first and last-plus-one index on each axis of that entry, its offset and its CRC-32.
 """
@@ -7,80 +8,79 @@ the key of its entry, its first and last-plus-one index on each axis of that ent
 import collections
 import contextlib
 import dataclasses
-import functools
 import io
 import json
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxembed.checkpoint.entries import Entry
-from jaxembed.tables.sharding import shards
-
-CHUNK = 2**26  # bytes
+from jaxembed.checkpoint import streaming
+from jaxembed.checkpoint.entries import Entry, pieces, shape_of
 
 type Chunk = tuple[str, list[tuple[int, int]], np.ndarray]
+type Explaining = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def own_chunks(entries: Sequence[Entry], leaves: Sequence[Any]) -> Iterator[Chunk]:
-    """What this process has to write of sharded entries. It is fetched as it is asked for."""
+    """What this process has to write of these entries. It is fetched as it is asked for."""
     by_leaf = collections.defaultdict(list)
     for entry in entries:
         by_leaf[entry.leaf].append(entry)
     for leaf, parts in by_leaf.items():
-        array, span, keys = leaves[leaf], parts[0].sharded, {part.table: part.key for part in parts}
-        assert span is not None
-        if isinstance(array, jax.Array):
-            held = [(x.index, x.data) for x in array.addressable_shards if x.replica_id == 0]
-        else:
-            held = [((slice(None),) * array.ndim, array)] if jax.process_index() == 0 else []
-        for index, data in held:
-            (start, stop), *others = _bounds(index, array.shape)
-            step = max(CHUNK * len(data) // max(data.nbytes, 1), 1)
-            for first in range(start, stop, step):
-                window = np.asarray(data[first - start : first - start + step])
-                for table, rows, there in shards.pieces(span, first, first + len(window)):
-                    yield keys[table.name], [(rows.start, rows.stop), *others], window[there]
+        array, keys = leaves[leaf], {part.table: part.key for part in parts}
+        for (own, *others), data in _own_shards(array):
+            for window in streaming.windows(array, own.start, own.stop):
+                values = streaming.fetch(data, streaming.shifted(window, -own.start))
+                for table, rows, there in pieces(parts, window):
+                    yield keys[table], [(x.start, x.stop) for x in (rows, *others)], values[there]
 
 
-class Handler(ocp.CheckpointHandler):
-    """Writes within Orbax's step, which becomes visible only once every process has finished."""
-
-    def save(self, directory: epath.Path, args: "Save") -> None:
-        index, offset = [], 0
-        with (directory / f"{jax.process_index()}.bin").open("wb") as file:
-            for key, bounds, values in args.chunks():
-                data = as_bytes(values)
-                index.append({"key": key, "bounds": bounds, "offset": offset, "crc32": zlib.crc32(data)})
-                file.write(data.tobytes())
-                offset += len(data)
-            _sync(file)
-        with (directory / f"{jax.process_index()}.json").open("w") as text:
-            json.dump(index, text)
-            _sync(text)
-
-    def restore(self, directory: epath.Path, args: Any = None) -> Any:
-        raise NotImplementedError("Sharded tables are read by jaxembed.checkpoint.restore.")
+def own_bytes(entries: Sequence[Entry], leaves: Sequence[Any]) -> int:
+    """The most that `own_chunks` gives."""
+    return sum(data.nbytes for leaf in {x.leaf for x in entries} for _, data in _own_shards(leaves[leaf]))
 
 
-@ocp.args.register_with_handler(Handler, for_save=True)
-@dataclasses.dataclass
-class Save(ocp.args.CheckpointArgs):
-    chunks: Callable[[], Iterator[Chunk]]
+def is_global(leaf: Any) -> bool:
+    """Whether several processes hold it together. Of any other leaf, each has a copy."""
+    return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
 
 
-@ocp.args.register_with_handler(Handler, for_restore=True)
-@dataclasses.dataclass
-class _Restore(ocp.args.CheckpointArgs):
-    """Orbax wants one for every handler."""
+def _own_shards(array: Any) -> list[tuple[streaming.Index, Any]]:
+    if not is_global(array) and jax.process_index():
+        return []
+    if not isinstance(array, jax.Array):
+        return [(streaming.explicit((), array.shape), array)]
+    held = (x for x in array.addressable_shards if x.replica_id == 0)
+    return [(streaming.explicit(x.index, array.shape), x.data) for x in held]
+
+
+def write(folder: epath.Path, chunks: Iterable[Chunk]) -> int:
+    """Writes this process's two files, and returns the checksum of its list."""
+    index, offset = [], 0
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / f"{jax.process_index()}.bin").open("wb") as file:
+        for key, bounds, values in chunks:
+            data = streaming.as_bytes(values)
+            index.append({"key": key, "bounds": bounds, "offset": offset, "crc32": zlib.crc32(data)})
+            file.write(data if isinstance(file, io.BufferedWriter) else data.tobytes())
+            offset += len(data)
+        _sync(file)
+    with (folder / f"{jax.process_index()}.json").open("wb") as file:
+        file.write(text := json.dumps(index).encode())
+        _sync(file)
+    return zlib.crc32(text)
+
+
+class _Place(NamedTuple):
+    file: epath.Path
+    offset: int
+    crc32: int
 
 
 @dataclasses.dataclass
@@ -90,65 +90,81 @@ class Stored:
     entry: Entry
     shape: tuple[int, ...]
     dtype: Any
-    chunks: list[tuple[epath.Path, dict[str, Any]]]
-    explaining: Callable[[], contextlib.AbstractContextManager[None]]
+    places: list[_Place]
+    extents: np.ndarray  # [chunks, axes, 2]
+    recent: dict[_Place, bytes]  # the last chunks read of any entry, as windows end in the middle of chunks
+    explaining: Explaining
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        wanted = np.array(_bounds(index, self.shape))
-        values, filled = np.empty(wanted[:, 1] - wanted[:, 0], self.dtype), 0
-        with self.explaining():
-            lows, highs = np.maximum(self._extents, wanted)[..., 0], np.minimum(self._extents, wanted)[..., 1]
-            for at in np.flatnonzero((lows < highs).all(1)):
-                low, high, bounds = lows[at], highs[at], self._extents[at]
-                here, there = (tuple(map(slice, low - x[:, 0], high - x[:, 0])) for x in (wanted, bounds))
-                values[here] = self._read(at)[there]
-                filled += math.prod((high - low).tolist())
-            if filled != values.size:
-                raise ValueError(f"part of {self.entry} is missing")
+        wanted = np.array([(x.start, x.stop) for x in streaming.explicit(index, self.shape)])
+        values = np.empty(wanted[:, 1] - wanted[:, 0], self.dtype)
+        lows, highs = np.maximum(self.extents, wanted)[..., 0], np.minimum(self.extents, wanted)[..., 1]
+        for at in np.flatnonzero((lows < highs).all(1)):
+            low, high, bounds = lows[at], highs[at], self.extents[at]
+            here, there = (tuple(map(slice, low - x[:, 0], high - x[:, 0])) for x in (wanted, bounds))
+            values[here] = self._read(at)[there]
         return values
 
     def check(self) -> None:
-        """Reads every chunk, and keeps none."""
-        with self.explaining():
-            if sum(self._read(at).size for at in range(len(self.chunks))) != math.prod(self.shape):
-                raise ValueError(f"part of {self.entry} is missing")
-
-    @functools.cached_property
-    def _extents(self) -> np.ndarray:
-        return np.array([x["bounds"] for _, x in self.chunks], int).reshape(-1, len(self.shape), 2)
+        """Reads every chunk."""
+        for at in range(len(self.places)):
+            self._read(at)
 
     def _read(self, at: Any) -> np.ndarray:
-        (path, chunk), shape = self.chunks[at], np.diff(self._extents[at])[:, 0].tolist()
-        with path.open("rb") as file:
-            file.seek(chunk["offset"])
-            data = file.read(min(math.prod(shape), math.prod(self.shape)) * self.dtype.itemsize)
-        if zlib.crc32(data) != chunk["crc32"]:
-            raise ValueError(f"the checksum of {self.entry} is wrong")
-        return np.frombuffer(data, self.dtype).reshape(shape)
+        place, shape = self.places[at], np.diff(self.extents[at])[:, 0].tolist()
+        with self.explaining():
+            if (data := self.recent.get(place)) is None:
+                while sum(map(len, self.recent.values())) > 2 * streaming.WINDOW or len(self.recent) > 64:
+                    del self.recent[next(iter(self.recent))]
+                with place.file.open("rb") as file:
+                    file.seek(place.offset)
+                    data = file.read(math.prod(shape) * self.dtype.itemsize)
+                if zlib.crc32(data) != place.crc32:
+                    raise ValueError(f"the checksum of {self.entry} is wrong")
+                self.recent[place] = data
+            return np.frombuffer(data, self.dtype).reshape(shape)
 
 
-def find(folder: epath.Path, manifest: dict[str, Any], entries: Sequence[Entry], explaining: Any) -> Any:
-    """A `Stored` for the key of each entry."""
+def find(
+    folder: epath.Path,
+    manifest: dict[str, Any],
+    entries: Sequence[Entry],
+    leaves: Sequence[Any],
+    explaining: Explaining,
+) -> dict[str, Stored]:
+    """A `Stored` for the key of each entry, which has been found to fit its leaf."""
     chunks = collections.defaultdict(list)
     for process in range(manifest["processes"] if entries else 0):
-        for chunk in json.loads((folder / f"{process}.json").read_text()):
-            chunks[chunk["key"]].append((folder / f"{process}.bin", chunk))
-    about = manifest["arrays"]
-    return {
-        x.key: Stored(
-            x, tuple(about[x.key]["shape"]), jnp.dtype(about[x.key]["dtype"]), chunks[x.key], explaining
-        )
-        for x in entries
-    }
+        text, file = (folder / f"{process}.json").read_bytes(), folder / f"{process}.bin"
+        if "lists" in manifest and zlib.crc32(text) != manifest["lists"][process]:
+            raise ValueError(f"the checksum of {process}.json is wrong")
+        for x in json.loads(text):
+            chunks[x["key"]].append((_Place(file, x["offset"], x["crc32"]), x["bounds"]))
+    found, recent = {}, dict[_Place, bytes]()
+    for entry in entries:
+        leaf, places = leaves[entry.leaf], [place for place, _ in chunks[entry.key]]
+        shape, extents = shape_of(entry, leaf), np.array([bounds for _, bounds in chunks[entry.key]])
+        if not math.prod(shape):
+            places, extents = [], np.zeros((0, len(shape), 2), int)
+        elif not _covers(extents, shape):
+            raise ValueError(f"part of {entry} is missing")
+        found[entry.key] = Stored(entry, shape, np.dtype(leaf.dtype), places, extents, recent, explaining)
+    return found
 
 
-def as_bytes(array: np.ndarray) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
-def _bounds(index: Sequence[slice], shape: Sequence[int]) -> list[tuple[int, int]]:
-    whole = [slice(None)] * (len(shape) - len(index))
-    return [part.indices(size)[:2] for part, size in zip([*index, *whole], shape, strict=True)]
+def _covers(extents: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """Whether the chunks fill an array, with no gap and no overlap."""
+    if extents.dtype.kind != "i" or extents.shape[1:] != (len(shape), 2) or (np.diff(extents) < 0).any():
+        return False
+    # Counted with signs, the corners of chunks that meet cancel out, and those of the whole array are left.
+    corners = collections.Counter[tuple[int, ...]]()
+    cut = [axis for axis, size in enumerate(shape) if (extents[:, axis] != (0, size)).any()]
+    for sign, box in [(-1, [(0, size) for size in shape]), *((1, x) for x in extents.tolist())]:
+        for ends in np.ndindex((2,) * len(cut)):
+            corners[tuple(box[axis][end] for axis, end in zip(cut, ends, strict=True))] += sign * (-1) ** sum(
+                ends
+            )
+    return not any(corners.values())
 
 
 def _sync(file: Any) -> None:

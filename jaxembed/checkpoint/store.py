@@ -1,4 +1,4 @@
-"""Checkpoints on Orbax. Each step's folder holds a JSON manifest, a flat dict of arrays, and any shards."""
+"""Saving and restoring. A step's folder holds a JSON manifest, small arrays, and large ones in chunks."""
 
 import contextlib
 import functools
@@ -11,31 +11,33 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxembed.checkpoint import matching, offloaded, shards
-from jaxembed.checkpoint.entries import Entry, describe, entries_of, features_of, is_key, keys_of
+from jaxembed.checkpoint import background as threads
+from jaxembed.checkpoint import folders, manifests, matching, offloaded, processes, shards, small, streaming
+from jaxembed.checkpoint.entries import Entry, entries_of, shape_of
+from jaxembed.checkpoint.folders import Directory
 from jaxembed.offload.cache import TableCache
 from jaxembed.packing import check_not_donated, whole_number
-from jaxembed.tables.sharding.shards import to_host
 from jaxembed.tables.specs import names_of
 
-type Directory = str | os.PathLike[str]
 type Caches = TableCache | Sequence[TableCache] | None
-
-FORMAT, SHARDED_FORMAT = 1, 2
-_MANIFEST = "jaxembed"
 
 
 def save(
-    directory: Directory, step: int, tree: Any, *, keep: int | None = None, cache: Caches = None
+    directory: Directory,
+    step: int,
+    tree: Any,
+    *,
+    keep: int | None = None,
+    cache: Caches = None,
+    background: bool = False,
 ) -> None:
     """Saves a pytree, with tables and their optimizer state stored by table name.
 
-    It returns once the checkpoint is whole. If it is interrupted, earlier checkpoints stay as they were.
-    The host needs memory for about three copies of the tree; the device needs none. Sharded and offloaded
-    tables pass through in chunks instead. With several processes, all call this, and each writes its part.
+    It returns once the checkpoint is whole and on the disk. If it is interrupted, earlier checkpoints stay as
+    they were. Large arrays pass through the host in chunks, so little memory is needed. With several
+    processes, all call this, and each writes its part.
 
     Args:
       directory: holds a folder for each step, and is created if need be.
@@ -44,58 +46,109 @@ def save(
         or an NNX `(model, optimizer)`.
       keep: how many checkpoints to keep, deleting the oldest after this one is whole. By default, all.
       cache: the `TableCache` of any offloaded tables, or a list. It is flushed, and they are saved whole.
+      background: whether to return once the host has a copy of `tree`, which training may then donate, and
+        to write on a thread. It is a `MemoryError` if the host has no room for that copy. See `wait`.
     """
     step, keep = whole_number("step", step, 0), None if keep is None else whole_number("keep", keep, 1)
     entries, leaves = entries_of("tree", tree), jax.tree.leaves(tree)
     if not entries or any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         raise ValueError(f"`tree` must hold arrays with values, but got {tree!r:.120}.")
     check_not_donated("tree", leaves)
-    path, claims = _path(directory), offloaded.claim("tree", entries, cache)
+    path, claims = folders.path_of(directory), offloaded.claim("tree", entries, cache)
     if claims and jax.process_count() > 1:
         raise ValueError("`cache` belongs to one process, but there are several; shard the tables instead.")
     # Orbax would take these for a pattern or a separator, and write a checkpoint that does not open.
     if odd := sorted(set(str(path)) & set("[]*?\\") - {os.sep}):
         raise ValueError(f"`directory` is {path}, but Orbax cannot save under a path with {odd}; rename it.")
-    steps = _steps(path)
-    if foreign := [at for at in steps if not _is_ours(path, at)]:
-        raise ValueError(
-            f"{path} holds step_{foreign[0]}, which is no jaxembed checkpoint; move it, or save elsewhere."
-        )
-    if steps and step <= steps[-1]:
-        raise ValueError(
-            f"`step` is {step}, but {path} already has step {steps[-1]}; save a later step, or elsewhere."
-        )
-
+    threads.wait()
     for each in claims:
         each.flush(tree)
-    sharded, whole = [x for x in entries if x.sharded], [x for x in entries if not (x.sharded or x.cached)]
-    on_host = {
-        at: to_host(jax.random.key_data(leaves[at]) if is_key(leaves[at]) else leaves[at])
-        for at in dict.fromkeys(x.leaf for x in whole)
-    }
-    arrays = {x.key: on_host[x.leaf] if x.rows is None else on_host[x.leaf][x.rows] for x in whole}
-    notes = {key: {"crc32": _checksum(x)} for key, x in arrays.items()}
-    manifest = {
-        "format": FORMAT,
-        "arrays": {x.key: describe(x, leaves[x.leaf]) | notes.get(x.key, {"sharded": True}) for x in entries},
-        "features": features_of(tree),
-        "keys": keys_of(tree),
-    } | ({"format": SHARDED_FORMAT, "processes": jax.process_count()} if sharded or claims else {})
-    items: dict[str, Any] = {_MANIFEST: ocp.args.JsonSave(manifest)}
-    if filled := {key: array for key, array in arrays.items() if array.size}:  # Orbax refuses empty ones
-        items["arrays"] = ocp.args.PyTreeSave(
-            filled,
-            dict.fromkeys(filled, ocp.SaveArgs(chunk_byte_size=shards.CHUNK)),  # compressed in parallel
-        )
-    if sharded or claims:
-        items["shards"] = shards.Save(
-            lambda: itertools.chain(shards.own_chunks(sharded, leaves), offloaded.chunks(claims))
-        )
-    options = ocp.CheckpointManagerOptions(
-        step_prefix="step", max_to_keep=keep, cleanup_tmp_directories=True, enable_async_checkpointing=False
+
+    arrays = small.choose(entries, leaves)
+    checksums = {key: small.checksum(array) for key, array in arrays.items()}
+    manifest = manifests.of(tree, entries, checksums)
+    large = [x for x in entries if x.key not in arrays and not x.cached]
+    _check_copies_agree(entries, leaves, checksums)
+    chunks: Iterable[shards.Chunk] = itertools.chain(
+        shards.own_chunks(large, leaves), offloaded.chunks(claims)
     )
-    with ocp.CheckpointManager(path, options=options) as manager:
-        manager.save(step, args=ocp.args.Composite(**items), force=True)
+    with contextlib.ExitStack() as draft:
+        data = epath.Path(
+            processes.on_first(lambda: os.fspath(draft.enter_context(folders.drafting(path, step))))
+        )
+        if background:
+            stores = (
+                math.prod(shape_of(x, leaves[x.leaf])) * leaves[x.leaf].itemsize for x in entries if x.cached
+            )
+            chunks = _copied(chunks, shards.own_bytes(large, leaves) + sum(stores))
+        finish = functools.partial(_finish, draft.pop_all(), path, step, keep, data, manifest, arrays, chunks)
+    if background:
+        threads.start(f"step {step} in {path}", finish)
+    else:
+        finish()
+
+
+def _check_copies_agree(entries: list[Entry], leaves: list[Any], checksums: dict[str, int]) -> None:
+    """Only process 0 saves the leaves that each process has a copy of."""
+
+    def checksum(entry: Entry) -> int:
+        if entry.key in checksums:
+            return checksums[entry.key]
+        leaf, total = leaves[entry.leaf], 0
+        for rows in streaming.windows(leaf, 0, len(leaf)):
+            total = zlib.crc32(streaming.as_bytes(streaming.fetch(leaf, rows)), total)
+        return total
+
+    if jax.process_count() > 1:
+        # A leaf that is not among the small ones is read whole, so one of its entries is enough.
+        local = (x for x in entries if not shards.is_global(leaves[x.leaf]))
+        own = {x.key if x.key in checksums else x.leaf: x for x in local}.values()
+        first, *others = processes.together(lambda: {str(x): checksum(x) for x in own})
+        for at, theirs in enumerate(others, 1):
+            if odd := sorted(name for name, _ in first.items() ^ theirs.items()):
+                raise ValueError(
+                    f"`tree` differs between processes 0 and {at} in {odd[0]}, but a checkpoint holds one "
+                    "copy. Gather it with jax.experimental.multihost_utils.process_allgather, or leave it "
+                    "out."
+                )
+
+
+def _copied(chunks: Iterable[shards.Chunk], size: int) -> list[shards.Chunk]:
+    copies: list[shards.Chunk] = []
+    processes.together(lambda: threads.check_room(size))
+    processes.together(
+        lambda: copies.extend((key, bounds, np.array(values)) for key, bounds, values in chunks)
+    )
+    return copies
+
+
+def _finish(
+    draft: contextlib.ExitStack,
+    path: epath.Path,
+    step: int,
+    keep: int | None,
+    data: epath.Path,
+    manifest: dict[str, Any],
+    arrays: dict[str, np.ndarray],
+    chunks: Iterable[shards.Chunk],
+) -> None:
+    def write() -> int:
+        if jax.process_index() == 0:
+            small.write(data / "arrays", arrays)
+        return shards.write(data / "shards", chunks)
+
+    def commit(lists: list[int]) -> None:
+        for process in range(len(lists)):
+            if not (data / "shards" / f"{process}.json").exists():
+                raise OSError(
+                    f"What process {process} wrote for step {step} is not in {path}. Save to a folder that "
+                    "all processes share, and that no other job saves to."
+                )
+        folders.commit(path, step, data, manifests.encode(manifest | {"data": data.name, "lists": lists}))
+
+    with draft:
+        processes.on_first(functools.partial(commit, processes.together(write)))
+    processes.on_first(lambda: folders.prune(path, step, keep))
 
 
 def restore(
@@ -106,6 +159,7 @@ def restore(
     skip_tables: Iterable[str] = (),
     skip_state: Iterable[str] = (),
     skip_paths: Iterable[str] = (),
+    allow_changed_features: bool = False,
     cache: Caches = None,
 ) -> Any:
     """Returns `target` with the saved values. Tables are matched by name, in whatever order they now are.
@@ -122,6 +176,8 @@ def restore(
       skip_state: tables whose rule has changed. Their optimizer state stays that of `target`.
       skip_paths: parts of the tree that keep the values of `target`. "head" skips "params/head/kernel" and
         its optimizer state, as is needed when a new table widens a layer's input.
+      allow_changed_features: whether to restore layers although features have moved, or have another table,
+        key or pooling. Skip the layers that read the pooled output, or they get other columns than they had.
       cache: as in `save`. Its store takes the rows, and it starts empty.
     """
     skipped = matching.Skipped(
@@ -129,13 +185,14 @@ def restore(
         names_of("skip_state", skip_state),
         names_of("skip_paths", skip_paths),
     )
-    path, entries = _path(directory), entries_of("target", target)
+    path, entries = folders.path_of(directory), entries_of("target", target)
     if not entries:
         raise ValueError(
             f"`target` must be a tree like the saved one, but got {target!r:.120}, which holds no arrays. "
             "Build one as at the start of training, or its shapes with jax.eval_shape."
         )
-    claims, steps = offloaded.claim("target", entries, cache), _our_steps(path)
+    threads.wait()
+    claims, steps = offloaded.claim("target", entries, cache), folders.finished_steps(path)
     if not steps:
         raise FileNotFoundError(
             f"{path} has no jaxembed checkpoint; pass the directory that `save` was given."
@@ -144,22 +201,24 @@ def restore(
     if step not in steps:
         raise FileNotFoundError(f"`step` is {step}, but the latest steps in {path} are {steps[-12:]}.")
 
-    folder = path / f"step_{step}"
-    with _explaining_damage(path, step, steps), ocp.Checkpointer(ocp.JsonCheckpointHandler()) as reader:
-        manifest = dict(reader.restore(folder / _MANIFEST))
-    if manifest.get("format") not in (FORMAT, SHARDED_FORMAT):
+    folder, explaining = path / f"step_{step}", functools.partial(_explaining_damage, path, step, steps)
+    with explaining():
+        manifest = manifests.decode((folder / folders.MANIFEST).read_bytes())
+    if manifest["format"] not in manifests.FORMATS:
         raise ValueError(
-            f"Step {step} in {path} has format {manifest.get('format')!r}, and this jaxembed reads {FORMAT} "
-            f"and {SHARDED_FORMAT}; upgrade jaxembed."
+            f"Step {step} in {path} has format {manifest['format']}, and this jaxembed reads "
+            f"{manifests.FORMATS}; upgrade jaxembed."
         )
     matching.check(manifest, target, entries, skipped)
-    explaining = functools.partial(_explaining_damage, path, step, steps)
+    stored, wanted = manifest["arrays"], [x for x in entries if x not in skipped]
+    if not allow_changed_features:
+        matching.check_features(manifest, target, wanted)
     with explaining():
-        stored, wanted = manifest["arrays"], [x for x in entries if x not in skipped]
-        arrays = _read(folder / "arrays", stored, [x for x in wanted if "sharded" not in stored[x.key]])
-        arrays |= shards.find(
-            folder / "shards", manifest, [x for x in wanted if x.key not in arrays], explaining
+        data, large = folder / manifest.get("data", ""), [x for x in wanted if "sharded" in stored[x.key]]
+        arrays: dict[str, Any] = shards.find(
+            data / "shards", manifest, large, jax.tree.leaves(target), explaining
         )
+        arrays |= small.read(data / "arrays", stored, [x for x in wanted if x.key not in arrays])
     rows = {x.key: arrays.pop(x.key) for x in entries if x.cached and x.key in arrays}
     restored = matching.assemble(target, entries, arrays)
     offloaded.restore(claims, target, rows)  # last, as it alone changes what the caller has
@@ -168,24 +227,8 @@ def restore(
 
 def latest_step(directory: Directory) -> int | None:
     """The last step whose save finished, or None if there is none."""
-    return max(_our_steps(_path(directory)), default=None)
-
-
-def _read(folder: epath.Path, stored: dict[str, Any], entries: list[Entry]) -> dict[str, np.ndarray]:
-    shapes = {entry.key: stored[entry.key]["shape"] for entry in entries}
-    arrays = {key: np.zeros(shape) for key, shape in shapes.items() if not math.prod(shape)}
-    if wanted := {key: ocp.RestoreArgs(np.ndarray) for key in shapes if key not in arrays}:
-        with ocp.PyTreeCheckpointer() as reader:
-            how = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
-            arrays |= reader.restore(folder, how)
-    for entry in entries:
-        if _checksum(arrays[entry.key]) != stored[entry.key]["crc32"]:
-            raise ValueError(f"the checksum of {entry} is wrong")
-    return arrays
-
-
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(shards.as_bytes(array))
+    threads.wait()
+    return max(folders.finished_steps(folders.path_of(directory)), default=None)
 
 
 @contextlib.contextmanager
@@ -198,29 +241,6 @@ def _explaining_damage(path: epath.Path, step: int, steps: list[int]) -> Iterato
         others = [at for at in steps if at != step][-12:]
         cure = f", or pass `step`, one of {others}" if others else ""
         raise ValueError(
-            f"Step {step} in {path} is damaged or incomplete ({error!s:.200}). Copy it again{cure}."
+            f"Step {step} in {path} is damaged or incomplete ({type(error).__name__}: {error!s:.200}). "
+            f"Copy it again{cure}."
         ) from error
-
-
-def _path(directory: Directory) -> epath.Path:
-    if not isinstance(directory, str | os.PathLike):
-        raise TypeError(f"`directory` must be the path of a folder, but got {directory!r:.80}.")
-    text = os.fspath(directory)
-    path = epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
-    if path.exists() and not path.is_dir():
-        raise NotADirectoryError(f"`directory` is the file {path}; for safetensors, use load_safetensors.")
-    return path
-
-
-def _steps(path: epath.Path) -> list[int]:
-    if not path.exists():
-        return []
-    return sorted(found.step for found in ocp.step.standard_name_format(step_prefix="step").find_all(path))
-
-
-def _our_steps(path: epath.Path) -> list[int]:
-    return [step for step in _steps(path) if _is_ours(path, step)]
-
-
-def _is_ours(path: epath.Path, step: int) -> bool:
-    return (path / f"step_{step}" / _MANIFEST).exists()

@@ -3,10 +3,10 @@
 import contextlib
 import os
 import pathlib
-import shutil
-import uuid
 from collections.abc import Iterator
 from typing import Any, BinaryIO
+
+from jaxembed import drafts
 
 type Path = str | os.PathLike[str]
 
@@ -19,24 +19,13 @@ def local_path(argument: str, path: Any) -> pathlib.Path:
     return pathlib.Path(path).expanduser()
 
 
-@contextlib.contextmanager
-def writing(path: pathlib.Path) -> Iterator[BinaryIO]:
+def writing(path: pathlib.Path) -> contextlib.AbstractContextManager[BinaryIO]:
     """A hidden draft, which takes the place of `path` once it is complete."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; add a file's name.")
     path = path.resolve()  # writes through a link
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".saving-{uuid.uuid4().hex}")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    return drafts.writing(path)
 
 
 @contextlib.contextmanager

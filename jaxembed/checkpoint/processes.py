@@ -1,0 +1,46 @@
+"""Keeps the processes of a multi-host job in step while they save."""
+
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+_PATIENCE = 24 * 3600 * 1000  # milliseconds; JAX ends the job long before, if a process has died
+_KINDS = {x.__name__: x for x in (ValueError, TypeError, MemoryError, OSError)}
+_rounds = itertools.count()
+
+
+def together(work: Callable[[], Any]) -> list[Any]:
+    """Runs `work` on every process, and returns all their results, which must fit in JSON.
+
+    If it fails on one, all raise, so none is left waiting. It runs no collective on the devices, and so is
+    safe on a thread beside training.
+    """
+    if jax.process_count() == 1:
+        return [work()]
+    client, key = ocp.multihost.get_jax_distributed_client(), f"jaxembed/save/{next(_rounds)}"
+    failure = None
+    try:
+        message = {"result": work()}
+    except Exception as error:
+        kind = next((name for name, x in _KINDS.items() if isinstance(error, x)), None)
+        failure, message = error, {"kind": kind, "error": str(error)}
+    client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(message))
+    messages = [
+        json.loads(client.blocking_key_value_get(f"{key}/{at}", _PATIENCE))
+        for at in range(jax.process_count())
+    ]
+    if failure is not None:
+        raise failure
+    for at, x in enumerate(messages):
+        if "error" in x:
+            raise _KINDS.get(x["kind"], RuntimeError)(f"Process {at} could not save: {x['error']}")
+    return [x["result"] for x in messages]
+
+
+def on_first(work: Callable[[], Any]) -> Any:
+    """`together`, for work that only process 0 does."""
+    return together(lambda: work() if jax.process_index() == 0 else None)[0]

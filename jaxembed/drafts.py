@@ -1,0 +1,147 @@
+"""Writes files and folders so that they appear whole or not at all, and clears away what killed writers left.
+
+A writer works under a name that no other program would choose, and holds a lock on the file of that name. The
+system lets go of the lock when the writer dies, and that is how the next writer knows what it may remove.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import pathlib
+import re
+import secrets
+import shutil
+import time
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO
+
+_NAME = re.compile(r"jaxembed-([0-9a-f]{16})([0-9a-f]{8})")
+_ABANDONED = 24 * 3600  # seconds, after which a draft counts as dead where the file system has no locks
+_NAMES_PER_WRITE = 1000  # a folder with more is swept less often, or filling it would take quadratic time
+
+_held: set[int] = set()  # the descriptors of this process's locks
+_unswept: dict[pathlib.Path, int] = {}  # for a crowded folder, the writes until its next sweep
+
+
+def new_name() -> str:
+    """A random name that ends in its own checksum, so that a user's file cannot have its form by chance."""
+    token = secrets.token_hex(8)
+    return f"jaxembed-{token}{zlib.crc32(token.encode()):08x}"
+
+
+def is_ours(name: str) -> bool:
+    """Whether `name` came from `new_name`."""
+    match = _NAME.fullmatch(name)
+    return match is not None and zlib.crc32(match[1].encode()) == int(match[2], 16)
+
+
+@contextlib.contextmanager
+def writing(path: pathlib.Path) -> Iterator[BinaryIO]:
+    """A hidden file, which takes the place of `path` once it is complete."""
+    with _claim(path.parent) as (draft, descriptor):
+        if path.exists():  # a private file's draft is private too
+            draft.chmod(path.stat().st_mode | 0o600)
+        with open(descriptor, "wb", closefd=False) as file:
+            yield file
+        os.fsync(descriptor)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+        sync(path.parent)
+
+
+@contextlib.contextmanager
+def folder_in(parent: pathlib.Path) -> Iterator[pathlib.Path]:
+    """A name for a hidden folder. Whatever has that name is removed at the end, or after a kill."""
+    with _claim(parent) as (lock, _):
+        yield lock.with_name(f"{lock.name}.draft")
+
+
+def sync(path: str | os.PathLike[str]) -> None:
+    """Waits until a file's bytes, or a folder's list of names, would survive a power cut."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # a folder may allow writing but not listing
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _claim(parent: pathlib.Path) -> Iterator[tuple[pathlib.Path, int]]:
+    """A new locked file, and its descriptor."""
+    _sweep(parent)
+    while True:
+        path = parent / f".{new_name()}"
+        with _opened(path, os.O_CREAT | os.O_EXCL) as descriptor:
+            try:
+                # Until it is locked, another writer's sweep can take it for dead.
+                if _lock(descriptor) is not False and path.exists():
+                    yield path, descriptor
+                    return
+            finally:
+                _remove(path)
+
+
+def _sweep(parent: pathlib.Path) -> None:
+    if left := _unswept.pop(parent, 0):
+        _unswept[parent] = left - 1
+        return
+    names = os.listdir(parent) if os.access(parent, os.R_OK) else []
+    if len(names) >= _NAMES_PER_WRITE:
+        _unswept[parent] = len(names) // _NAMES_PER_WRITE
+    stems = {re.sub(r"\.(draft|trash)$", "", name) for name in names if name.startswith(".jaxembed-")}
+    for path in (parent / stem for stem in stems if is_ours(stem[1:])):
+        # It may be another user's, or another sweep may be at it.
+        with contextlib.suppress(OSError), _opened(path, os.O_CREAT | os.O_NOFOLLOW) as descriptor:
+            locked = _lock(descriptor)
+            if locked or (locked is None and time.time() - os.fstat(descriptor).st_mtime > _ABANDONED):
+                _remove(path)
+
+
+def _remove(lock: pathlib.Path) -> None:
+    draft, trash = (lock.with_name(f"{lock.name}.{suffix}") for suffix in ("draft", "trash"))
+    shutil.rmtree(trash, ignore_errors=True)
+    # Where locks do not reach other hosts its writer may be alive, and must not publish half a folder.
+    with contextlib.suppress(OSError):
+        draft.rename(trash)
+    shutil.rmtree(trash, ignore_errors=True)
+    lock.unlink(missing_ok=True)
+
+
+def _lock(descriptor: int) -> bool | None:
+    """Whether the lock was free, or None if the file system has no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
+
+
+@contextlib.contextmanager
+def _opened(path: pathlib.Path, flags: int) -> Iterator[int]:
+    _held.add(descriptor := os.open(path, os.O_RDWR | flags, 0o666))
+    try:
+        yield descriptor
+    finally:
+        _held.discard(descriptor)
+        os.close(descriptor)
+
+
+def _let_go_in_child() -> None:
+    """A forked worker would otherwise keep its parent's drafts alive after the parent is killed."""
+    while _held:
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), _held.pop(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
