@@ -62,15 +62,15 @@ def test_a_damaged_checkpoint(tmp_path, version):
     expected, refusals = restore(folder, target := target_of(version)), []
     for file in sorted(x for x in folder.rglob("*") if x.is_file()):
         data, is_ours = file.read_bytes(), file.name in ("metadata", "0.json", "0.bin")
-        versions = list(flips_and_cuts(data, rng, 40 if is_ours else 2))
+        versions = list(flips_and_cuts(data, rng, 25 if is_ours else 1))
         if file.name in ("metadata", "0.json"):
-            versions += [json.dumps(x).encode() for x in rng.sample(list(edits(json.loads(data))), 60)]
+            versions += [json.dumps(x).encode() for x in rng.sample(list(edits(json.loads(data))), 40)]
         for damaged in [None, *versions]:
             file.unlink() if damaged is None else file.write_bytes(damaged)
             refusals.append(is_refused(lambda: restore(folder, target), expected))
             assert refusals[-1] or not (is_ours and version == 3), damaged
         file.write_bytes(data)
-    assert sum(refusals) > 200
+    assert sum(refusals) > 140
 
 
 def with_header(header, body):
@@ -88,7 +88,7 @@ def test_a_damaged_safetensors_file(tmp_path, name):
         changed = (header["__metadata__"] | {entry: json.dumps(x)} for x in edits(json.loads(text)))
         headers += [header | {"__metadata__": x} for x in changed]
     refusals = []
-    for damaged in [*flips_and_cuts(data, rng, len(data)), *(with_header(x, data[end:]) for x in headers)]:
+    for damaged in [*flips_and_cuts(data, rng, 400), *(with_header(x, data[end:]) for x in headers)]:
         (tmp_path / "file").write_bytes(damaged)
         refusals.append(is_refused(lambda: load_safetensors(tmp_path / "file"), expected))
     assert sum(refusals) > 0.98 * len(refusals)

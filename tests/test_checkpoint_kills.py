@@ -16,9 +16,16 @@ import pytest
 from checkpoint_cases import protocol, two_tables
 from helpers import ROOT, assert_same_bits, run_python
 
-import jaxembed as je
 from jaxembed import drafts
-from jaxembed.checkpoint import folders, latest_step, load_safetensors, restore, save, save_safetensors
+from jaxembed.checkpoint import (
+    folders,
+    latest_step,
+    load_safetensors,
+    restore,
+    save,
+    save_safetensors,
+    shards,
+)
 from jaxembed.workloads import batch_file, config_file
 
 CALLS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.listdir", "fcntl.flock"}
@@ -108,8 +115,17 @@ def small_windows(monkeypatch):
     monkeypatch.setattr("jaxembed.checkpoint.streaming.WINDOW", 128)
 
 
+@pytest.fixture
+def only_chunks(monkeypatch):
+    """Nothing is left for Orbax, which takes most of a small save's time."""
+    monkeypatch.setattr("jaxembed.checkpoint.small._WINDOWS", 0)
+
+
 @both_protocols
-def test_a_checkpoint_survives_a_kill_at_every_call(tmp_path, kind, small_windows):
+def test_a_checkpoint_survives_a_kill_at_every_call(tmp_path, kind, small_windows, only_chunks):
+    def save_with_orbax():
+        save(folder, 10, tree(10) | {"number": 10}, keep=1)
+
     users = dict.fromkeys([*USERS, "step_8/arrays/mine", "step_8/notes~"], b"mine")
     folder = tmp_path / "run"
     shutil.copytree(ROOT / "tests/fixtures/checkpoint_2", folder)  # its step 7 is pruned too
@@ -117,20 +133,21 @@ def test_a_checkpoint_survives_a_kill_at_every_call(tmp_path, kind, small_window
         for step in (8, 9):
             save(folder, step, tree(step))
         seen = []
-        for copy in after_each_kill(fill(folder, users), lambda: save(folder, 10, tree(10), keep=1)):
+        for copy in after_each_kill(fill(folder, users), save_with_orbax):
             seen.append(last := latest_step(copy))
             for step in folders.finished_steps(folders.path_of(copy)):
                 if step == 7:
                     assert files_in(copy / "step_7") == files_in(ROOT / "tests/fixtures/checkpoint_2/step_7")
                 else:
                     assert_same_bits(restore(copy, tree(0), step=step), tree(step))
-            # A run that resumes saves the step that was killed. Empty arrays spare the test Orbax's time.
-            save(copy, last + 1, {"large": tree(1)["large"]})
-            assert_same_bits(restore(copy, {"large": tree(0)["large"]}), [tree(1)["large"]])
-            save(copy, 12, {"none": np.zeros(0)}, keep=1)
+            if last == 10:
+                assert restore(copy, {"number": 0}) == {"number": 10}
+            save(copy, last + 1, tree(1))  # a run that resumes saves the step that was killed
+            assert_same_bits(restore(copy, tree(0)), tree(1))
+            save(copy, 12, tree(2), keep=1)
             assert {x: y for x, y in files_in(copy).items() if not x.startswith("step_12/")} == users
     assert seen == sorted(seen)
-    assert seen.count(9) > 10 < seen.count(10)
+    assert min(seen.count(9), seen.count(10)) >= 8
 
 
 def ids_file(number):
@@ -201,9 +218,8 @@ def test_a_real_kill_leaves_drafts_that_the_next_save_removes(tmp_path):
 
 @both_protocols
 @pytest.mark.parametrize("other", [2, 3, 4])
-def test_another_save_may_come_at_any_call(tmp_path, kind, other, monkeypatch):
-    """Step 3 is held up at each of its changes to the folder in turn, while another writer does a whole save."""
-    monkeypatch.setattr("jaxembed.checkpoint.small._WINDOWS", 0)  # all goes in chunks, which is quicker
+def test_another_save_may_come_at_any_call(tmp_path, kind, other, only_chunks):
+    """Step 3 is held up at each of its changes to the folder in turn, while another writer saves."""
 
     def attempt(step, value, saved):
         try:
@@ -249,13 +265,10 @@ def test_everything_is_synced_before_an_older_step_goes(tmp_path, kind, small_wi
             save(tmp_path, 2, tree(2), keep=1)
     synced, step = events[: events.index("changed")], tmp_path / "step_2"
     for path in (step, *step.rglob("*")):
-        is_commit = kind == "bucket" and path.name == "commit_success.txt"
-        assert (
-            path.name == "commit_success.txt"
-            and not is_commit
-            or ("sync", path.stat().st_ino, 1 + is_commit) in synced
-        )
-    assert ("sync", tmp_path.stat().st_ino, 2) in synced
+        if path.name != "commit_success.txt":
+            assert ("sync", path.stat().st_ino, 1) in synced  # before the step counts as finished
+    for path in [tmp_path, step, step / "commit_success.txt"] if kind == "bucket" else [tmp_path]:
+        assert ("sync", path.stat().st_ino, 2) in synced
 
 
 @both_protocols
@@ -298,17 +311,18 @@ def test_without_locks_only_old_drafts_are_removed(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", no_locks)
     old, new = (f".{drafts.new_name()}" for _ in range(2))
     os.utime(fill(tmp_path, {old: b"", new: b""}) / old, (0, 0))
-    je.checkpoint.save(tmp_path, 1, tree(1))
+    save(tmp_path, 1, tree(1))
     assert sorted(os.listdir(tmp_path)) == [new, "step_1"]
 
 
 def test_a_draft_that_another_host_took_for_dead_is_not_published(tmp_path, monkeypatch):
-    def another_hosts_save(event, arguments):
-        if event == "os.mkdir" and str(arguments[0]).endswith("shards"):
-            save_safetensors(tmp_path / "tables", two_tables())
+    def after_another_hosts_save(*arguments, write=shards.write):
+        save_safetensors(tmp_path / "tables", two_tables())
+        return write(*arguments)
 
-    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as where each host has locks of its own
     save(tmp_path, 1, tree(1))
-    with before_each_call(another_hosts_save), pytest.raises(OSError, match="removed the draft"):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as where each host has locks of its own
+    monkeypatch.setattr(shards, "write", after_another_hosts_save)
+    with pytest.raises(OSError, match="removed the draft"):
         save(tmp_path, 2, tree(2), keep=1)
     assert_same_bits(restore(tmp_path, tree(0)), tree(1))

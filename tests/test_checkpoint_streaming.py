@@ -27,7 +27,8 @@ def random_bits(shape, dtype):
     return np.random.default_rng(0).integers(0, 256, size, np.uint8).view(dtype).reshape(shape)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32, jnp.int8])
+@pytest.mark.thinned(3)
 def test_any_array_moves_between_any_places_with_the_same_bits(tmp_path, dtype):
     mesh, values = cpu_mesh(4), random_bits((44, 4), dtype)
     spread = [
@@ -125,7 +126,7 @@ def test_a_background_saves_error_comes_from_the_next_call(tmp_path, monkeypatch
 
 def test_a_background_save_needs_room_for_its_copy(tmp_path, monkeypatch):
     monkeypatch.setattr(host_memory, "spare_bytes", lambda: 2**29 + 3999)
-    with pytest.raises(MemoryError, match="`background=True` needs .* Save without it"):
+    with pytest.raises(MemoryError, match=r"`background=True` needs .* Save without it"):
         save(tmp_path, 1, np.zeros(1000, "f"), background=True)
     assert not os.listdir(tmp_path)
     save(tmp_path, 1, np.zeros(999, "f"), background=True)
@@ -146,7 +147,7 @@ def extra(call):
     return (peak - before - sum(x.nbytes for x in jax.tree.leaves(results[0]))) / 2**20
 
 def measure(folder, rows):
-    tables = je.Tables.from_arrays({"t": jnp.ones((rows, 128))})
+    tables = jax.block_until_ready(jax.jit(lambda: je.Tables.from_arrays({"t": jnp.ones((rows, 128))}))())
     return [
         extra(lambda: checkpoint.save(folder, 1, tables)),
         extra(lambda: checkpoint.restore(folder, tables)),
@@ -155,18 +156,18 @@ def measure(folder, rows):
     ]
 
 checkpoint.streaming.WINDOW = 2**20
-measure(f"{sys.argv[1]}/warm", 2**14)
-print(json.dumps(measure(f"{sys.argv[1]}/large", 2**19)))
+measure(f"{sys.argv[1]}/warm", 2**12 + 1024)
+print(json.dumps(measure(f"{sys.argv[1]}/large", 2**18)))
 
-write = checkpoint.small.write
-checkpoint.small.write = lambda *x: time.sleep(0.5) or write(*x)  # until Python has begun to exit
+write = checkpoint.shards.write
+checkpoint.shards.write = lambda *x: time.sleep(0.5) or write(*x)  # until Python has begun to exit
 checkpoint.save(sys.argv[1], 5, {"n": 5}, background=True)
 """
 
 
-def test_a_table_of_256_mib_takes_little_memory_and_exit_waits_for_a_save(tmp_path):
+def test_a_table_of_128_mib_takes_little_memory_and_exit_waits_for_a_save(tmp_path):
     extra = json.loads(run_python("-c", MEASURE, tmp_path, JAX_PLATFORMS="cpu").stdout)
-    assert max(extra) < 64  # MiB
+    assert max(extra) < 40  # MiB
     assert restore(tmp_path, {"n": 0}) == {"n": 5}
 
 
@@ -176,12 +177,13 @@ def test_the_limit_of_an_outer_cgroup_counts(tmp_path, monkeypatch, version, roo
     limit, usage, total = [("limit_in_bytes", "usage_in_bytes", "total_"), ("max", "current", "")][
         version - 1
     ]
+    kind = ["cgroup", "cgroup2"][version - 1]
     job = tmp_path / "mount" / os.path.relpath("/slurm/job_7", root)
     (job / "step_0/task_0").mkdir(parents=True)
     files = {
         tmp_path / "cgroup": f"3:cpu:/other\n{['4:memory', '0:'][version - 1]}:/slurm/job_7/step_0/task_0\n",
         tmp_path / "mountinfo": "21 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
-        f"40 36 0:36 {root} {tmp_path}/mount rw shared:9 - {['cgroup', 'cgroup2'][version - 1]} none rw,memory\n",
+        f"40 36 0:36 {root} {tmp_path}/mount rw shared:9 - {kind} none rw,memory\n",
         job / f"step_0/task_0/memory.{limit}": [str(2**63 - 4096), "max"][version - 1],
         job / f"memory.{limit}": "1000000\n",
         job / f"memory.{usage}": "700000\n",

@@ -160,7 +160,7 @@ def test_restoring_into_another_key_is_reported(tmp_path):
 
     je.checkpoint.save(tmp_path, 0, tree("a"))
     assert je.checkpoint.restore(tmp_path, tree("a"))[0].features[0].key == "a"
-    with pytest.raises(ValueError, match="key='f'.*stands where.*key='a'"):
+    with pytest.raises(ValueError, match=r"key='f'.*stands where.*key='a'"):
         je.checkpoint.restore(tmp_path, tree(None))
 
 

@@ -11,7 +11,7 @@ import humanize
 
 from jaxembed import host_memory
 
-_MARGIN = 2**29  # bytes, for the chunks in flight and for Orbax
+_MARGIN = 2**29  # bytes, for the chunks in flight and for training
 
 
 @dataclasses.dataclass
@@ -60,7 +60,7 @@ def start(name: str, work: Callable[[], None]) -> None:
         finally:
             save.done.set()
 
-    threading.Thread(target=run, name="jaxembed-save").start()
+    threading.Thread(target=run, name="jaxembed-save", daemon=False).start()
     _saves.append(save)
 
 
@@ -69,6 +69,6 @@ def _finish() -> None:
         save.done.wait()
 
 
-# Orbax needs thread pools, and Python closes those before it joins threads or runs `atexit`'s functions.
+# A bucket's client needs thread pools, and Python closes those before it joins threads or runs `atexit`.
 threading._register_atexit(_finish)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_saves.clear)

@@ -17,17 +17,18 @@ from jaxembed.tables.sharding.shards import to_host
 _WINDOWS = 4  # Orbax gets arrays of this many windows in all, and makes about two more copies
 
 
-def choose(entries: Sequence[Entry], leaves: Sequence[Any]) -> dict[str, np.ndarray]:
-    """Their copies on the host, by key. With several processes, all must call this."""
+def choose(entries: Sequence[Entry], leaves: Sequence[Any], fewest: bool) -> dict[str, np.ndarray]:
+    """Their values on the host, by key. With several processes, all must call this.
+
+    With `fewest`, they are only those that cannot go in chunks.
+    """
     whole = [x for x in entries if not (x.sharded or x.cached)]
     shared = {x.leaf for x in whole if x.group and x.rows is None}  # stored once for each table
     sizes = {x.leaf: 0 if x.leaf in shared else _size(leaves[x.leaf]) for x in whole}
-    room, on_host = _WINDOWS * streaming.WINDOW, {}
+    room, on_host = 0 if fewest else _WINDOWS * streaming.WINDOW, {}
     for at in sorted(sizes, key=sizes.__getitem__):
         if (room := room - sizes[at]) >= 0:
-            on_host[at] = np.array(
-                to_host(jax.random.key_data(leaves[at]) if is_key(leaves[at]) else leaves[at])
-            )
+            on_host[at] = to_host(jax.random.key_data(leaves[at]) if is_key(leaves[at]) else leaves[at])
     return {x.key: on_host[x.leaf][x.rows or ...] for x in whole if x.leaf in on_host}
 
 

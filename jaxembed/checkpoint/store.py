@@ -64,7 +64,8 @@ def save(
     for each in claims:
         each.flush(tree)
 
-    arrays = small.choose(entries, leaves)
+    # Orbax starts threads, which Python may forbid while it exits, so its part is never left for later.
+    arrays = small.choose(entries, leaves, fewest=background)
     checksums = {key: small.checksum(array) for key, array in arrays.items()}
     manifest = manifests.of(tree, entries, checksums)
     large = [x for x in entries if x.key not in arrays and not x.cached]
@@ -81,7 +82,8 @@ def save(
                 math.prod(shape_of(x, leaves[x.leaf])) * leaves[x.leaf].itemsize for x in entries if x.cached
             )
             chunks = _copied(chunks, shards.own_bytes(large, leaves) + sum(stores))
-        finish = functools.partial(_finish, draft.pop_all(), path, step, keep, data, manifest, arrays, chunks)
+        processes.on_first(lambda: small.write(data / "arrays", arrays))
+        finish = functools.partial(_finish, draft.pop_all(), path, step, keep, data, manifest, chunks)
     if background:
         threads.start(f"step {step} in {path}", finish)
     else:
@@ -129,14 +131,8 @@ def _finish(
     keep: int | None,
     data: epath.Path,
     manifest: dict[str, Any],
-    arrays: dict[str, np.ndarray],
     chunks: Iterable[shards.Chunk],
 ) -> None:
-    def write() -> int:
-        if jax.process_index() == 0:
-            small.write(data / "arrays", arrays)
-        return shards.write(data / "shards", chunks)
-
     def commit(lists: list[int]) -> None:
         for process in range(len(lists)):
             if not (data / "shards" / f"{process}.json").exists():
@@ -147,7 +143,8 @@ def _finish(
         folders.commit(path, step, data, manifests.encode(manifest | {"data": data.name, "lists": lists}))
 
     with draft:
-        processes.on_first(functools.partial(commit, processes.together(write)))
+        lists = processes.together(lambda: shards.write(data / "shards", chunks))
+        processes.on_first(lambda: commit(lists))
     processes.on_first(lambda: folders.prune(path, step, keep))
 
 
