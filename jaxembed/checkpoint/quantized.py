@@ -37,7 +37,7 @@ def to_tensors(tables: QuantizedTables, keys: Mapping[str, str]) -> tuple[dict[s
     tensors, formats, starts = {}, tables.formats, first_rows(tables.pruned)
     for name, (table, stack, first) in tables.stored.positions.items():
         rows = jax.ShapeDtypeStruct((table.rows, stacking.row_bytes(formats[name], table.dim)), np.uint8)
-        tensors[keys[name]] = Source(rows.shape, rows.dtype, _rows(tables.stacks[stack], first, rows))
+        tensors[keys[name]] = Source(rows.shape, rows.dtype, _rows(table, tables.stacks[stack], first, rows))
     for table in tables.pruned:
         if (key := keys[table.name] + _REMAPPING) in tensors:
             raise ValueError(
@@ -51,10 +51,11 @@ def to_tensors(tables: QuantizedTables, keys: Mapping[str, str]) -> tuple[dict[s
     return tensors, {key: dataclasses.asdict(x) for key, x in details.items()}
 
 
-def _rows(stack: Any, first: int, like: Any) -> Iterator[np.ndarray]:
-    for rows in streaming.windows(like, first, first + like.shape[0]):
+def _rows(table: TableSpec, stack: Any, first: int, like: Any) -> Iterator[np.ndarray]:
+    for rows in streaming.windows(like, first, first + table.rows):
         part = jax.tree.map(functools.partial(streaming.fetch, rows=rows), stack)
-        yield stacking.to_bytes(part, like.shape[1])
+        layout = Layout.build([TableSpec(table.name, rows.stop - rows.start, table.dim)], None)
+        yield QuantizedTables((part,), None, layout, layout, ()).to_fbgemm()[table.name]
 
 
 def from_tensors(
