@@ -1,14 +1,15 @@
 """Saves that are killed, that meet other saves, and that share a folder with the user's files."""
 
+import builtins
 import contextlib
 import errno
 import fcntl
+import io
 import multiprocessing
 import os
 import pathlib
 import shutil
 import signal
-import sys
 import threading
 
 import numpy as np
@@ -28,7 +29,24 @@ from jaxembed.checkpoint import (
 )
 from jaxembed.workloads import batch_file, config_file
 
-CALLS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.listdir", "fcntl.flock"}
+CALLS = {
+    os: [
+        "open",
+        "mkdir",
+        "rename",
+        "replace",
+        "remove",
+        "unlink",
+        "rmdir",
+        "chmod",
+        "utime",
+        "listdir",
+        "fsync",
+    ],
+    builtins: ["open"],
+    io: ["open"],
+    fcntl: ["flock"],
+}
 USERS = [
     "tensorboard/events",
     "notes.txt",
@@ -40,31 +58,29 @@ USERS = [
     f".jaxembed-{'0' * 24}.draft/weights",
 ]
 both_protocols = pytest.mark.parametrize("kind", ["local", "bucket"])
-listeners, listening = [], threading.RLock()
-
-
-def hear(event, arguments):
-    if listeners and event in CALLS:
-        with listening:
-            if listeners:
-                listener = listeners.pop()  # so that it does not hear itself
-                try:
-                    listener(event, arguments)
-                finally:
-                    listeners.append(listener)
-
-
-sys.addaudithook(hear)
 
 
 @contextlib.contextmanager
 def before_each_call(listener):
-    listeners.append(listener)
-    try:
+    """Calls `listener(name, arguments)` before each file-system call that is not its own."""
+    busy = threading.Lock()
+
+    def heard(name, function):
+        def call(*arguments, **options):
+            if busy.acquire(blocking=False):
+                try:
+                    listener(name, arguments)
+                finally:
+                    busy.release()
+            return function(*arguments, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module, names in CALLS.items():
+            for name in names:
+                patch.setattr(module, name, heard(name, getattr(module, name)))
         yield
-    finally:
-        with listening:
-            listeners.clear()
 
 
 def contents(folder):
@@ -229,7 +245,8 @@ def test_another_save_may_come_at_any_call(tmp_path, kind, other, only_chunks):
             assert kind == "bucket" or "already has step" in str(error)
 
     def interrupt(event, arguments):
-        if event != "os.listdir" and (event != "open" or arguments[2] & os.O_CREAT):
+        only_reads = event == "open" and arguments[1] in ("rb", os.O_RDONLY)
+        if event not in ("listdir", "fsync") and not only_reads:
             calls.append(event)
             if len(calls) == moment:
                 attempt(other, 40, saved)
