@@ -12,7 +12,7 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 
 from jaxembed import packing
-from jaxembed.data import buffers, reading
+from jaxembed.data import buffers, faults, reading
 from jaxembed.data.column import Column, check_samples, pack
 from jaxembed.display import batches, markup
 from jaxembed.packing import Capacity
@@ -24,7 +24,7 @@ class Jagged:
     """A batch of rows of different lengths. Row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
     Values outside every row are padding. They may hold anything, and never reach a result. Arrays
-    that can be read are checked here; traced ones are taken on trust, and cannot cause a stray access.
+    that can be read are checked here. Each op checks traced offsets, and gives NaN if they are wrong.
 
     Args:
       values: those of all rows, one after another.
@@ -54,7 +54,9 @@ class Jagged:
             raise ValueError("`offsets` is empty, but has one entry more than there are rows; pass [0].")
         packing.choose_capacity(len(values), None)
         start, stop = 0, len(values)
-        if not packing.is_traced(offsets):
+        if packing.is_traced(offsets):
+            offsets = packing.narrow_ids(offsets)
+        else:
             known = np.asarray(offsets)
             packing.check_offsets(known, len(values))
             if isinstance(offsets, np.ndarray) and not padded:
@@ -74,7 +76,9 @@ class Jagged:
         values, lengths = packing.as_array("values", values), packing.as_array("lengths", lengths)
         packing.check_index_vector("lengths", lengths)
         if packing.is_traced(lengths):
-            offsets: Any = jnp.cumulative_sum(lengths.astype(jnp.int32), include_initial=True)
+            offsets: Any = jnp.cumulative_sum(
+                packing.narrow_ids(lengths), dtype=jnp.int32, include_initial=True
+            )
         else:
             packing.check_lengths(np.asarray(lengths))
             offsets = packing.offsets_of(np.asarray(lengths))
@@ -136,9 +140,16 @@ class Jagged:
         if isinstance(padded, np.ndarray):
             packing.check_fits("padded", padded)
         size = packing.choose_capacity(keep.size, capacity, may_overflow=True)
+        if not packing.is_traced(keep):
+            packing.choose_capacity(int(keep.sum()), size)
         (kept,) = jnp.nonzero(keep.ravel(), size=size, fill_value=keep.size)
-        flat = jnp.reshape(padded, (keep.size, *padded.shape[2:]))
-        return cls.from_lengths(buffers.take(flat, kept), keep.sum(1))
+        flat, width = jnp.reshape(padded, (keep.size, *padded.shape[2:])), padded.shape[1]
+        fault = packing.is_traced(lengths) and faults.found(
+            (lengths < 0) | (lengths > min(width, jnp.iinfo(lengths.dtype).max)),
+            f"`lengths` has an entry outside 0 to the width, {width}.",
+        )
+        offsets = jnp.cumulative_sum(keep.sum(1), include_initial=True)
+        return cls.tree_unflatten(None, buffers.move(flat, kept, offsets, fault))
 
     @classmethod
     def _packed(cls, column: Column, capacity: Capacity) -> Self:
@@ -151,13 +162,13 @@ class Jagged:
 
     @property
     def capacity(self) -> int:
-        """The size of `values`. Under `jit`, `offsets[-1] > capacity` means that values were cut off."""
+        """The size of `values`. Under `jit`, `offsets[-1] > capacity` reports an overflow or a mistake."""
         return self.values.shape[0]
 
     def to_lists(self) -> list[list[Any]]:
         """The rows as Python lists, without padding."""
         values, offsets = np.asarray(self.values), np.asarray(self.offsets)
-        packing.check_offsets(offsets, len(values))
+        packing.check_made_soundly("x", offsets, len(values))
         return [values[start:stop].tolist() for start, stop in itertools.pairwise(offsets)]
 
     def __repr__(self) -> str:
@@ -239,7 +250,7 @@ class KeyedJagged:
 
     @property
     def capacity(self) -> int:
-        """The size of `values`. Under `jit`, `offsets[-1] > capacity` means that values were cut off."""
+        """The size of `values`. Under `jit`, `offsets[-1] > capacity` reports an overflow or a mistake."""
         return self.values.shape[0]
 
     @property
@@ -263,7 +274,8 @@ class KeyedJagged:
         """
         size = self.capacity if capacity is None else packing.whole_number("capacity", capacity, 0)
         sizes = [packing.choose_capacity(0, size)] * len(self.keys)
-        if not packing.is_traced(self.offsets) and (offsets := np.asarray(self.offsets))[-1] <= self.capacity:
+        if not packing.is_traced(self.offsets):
+            packing.check_made_soundly("x", offsets := np.asarray(self.offsets), self.capacity)
             counts = np.diff(offsets[np.arange(len(self.keys) + 1) * self.batch_size]).tolist()
             packing.choose_capacity(max(counts), size)
             sizes = [min(packing.bucket(count), size) for count in counts] if capacity is None else sizes
@@ -272,9 +284,10 @@ class KeyedJagged:
     def _rows(self, at: int, capacity: int) -> Jagged:
         first, batch = at * self.batch_size, self.batch_size
         key = self.keys[at] if jnp.issubdtype(self.values.dtype, jnp.integer) else None
-        if isinstance(self.values, np.ndarray) and isinstance(self.offsets, np.ndarray):
-            offsets = self.offsets[first : first + batch + 1]
-            if offsets[-1] <= self.capacity:
+        if not packing.is_traced(self.offsets):
+            offsets = np.asarray(self.offsets)[first : first + batch + 1]
+            packing.check_made_soundly(f"x[{self.keys[at]!r}]", offsets, self.capacity)
+            if isinstance(self.values, np.ndarray) and isinstance(self.offsets, np.ndarray):
                 values = packing.join([self.values[offsets[0] : offsets[-1]]], capacity, self.values.dtype)
                 return Jagged.tree_unflatten(key, (values, offsets - offsets[0]))
         return Jagged.tree_unflatten(

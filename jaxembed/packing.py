@@ -229,6 +229,20 @@ def check_offsets(offsets: np.ndarray, capacity: int, name: str = "offsets") -> 
         )
 
 
+def check_made_soundly(name: str, offsets: np.ndarray, capacity: int) -> None:
+    """Checks the offsets of a container, which may have come out of `jit` with a fault."""
+    if offsets[0] < 0 or (offsets[1:] < offsets[:-1]).any():
+        raise ValueError(
+            f"`{name}` has offsets that are negative or decrease, {offsets[:8].tolist()} first. If it was "
+            "made under jit, an input was mistaken; run that code under jax.disable_jit() to see which."
+        )
+    if offsets[-1] > capacity:
+        raise ValueError(
+            f"`{name}` overflowed when it was made: its offsets end at {offsets[-1]}, past its capacity of "
+            f"{capacity}. Make it with a larger `capacity`; jax.disable_jit() shows which op needs one."
+        )
+
+
 def check_covered(offsets: np.ndarray, capacity: int) -> None:
     """Checks that every value lies in a row, since offsets of another convention would lose some."""
     if offsets[0] != 0 or offsets[-1] != capacity:
@@ -288,10 +302,12 @@ def check_fits(name: str, values: np.ndarray, start: int = 0, stop: int | None =
 
 
 def narrow_ids(ids: Any) -> jax.Array:
-    """Integer ids as int32. One that does not fit becomes negative, so a bad id."""
+    """Integers as int32. One that does not fit becomes the most negative, which is no id and no offset."""
     ids = jnp.asarray(ids)
     narrow = ids.astype(jnp.int32)
-    return jnp.where(narrow == ids, narrow, -1) if ids.dtype.itemsize > 4 else narrow
+    if np.can_cast(ids.dtype, np.int32):
+        return narrow
+    return jnp.where(narrow == ids if ids.dtype.kind == "i" else ids < np.uint32(2**31), narrow, -(2**31))
 
 
 def offsets_of(lengths: Any) -> np.ndarray:

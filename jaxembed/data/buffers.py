@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.packing import Capacity
 
 if TYPE_CHECKING:
@@ -28,13 +30,16 @@ def copy_rows(
     """The values and offsets of `rows` rows from `first` on, moved to the start of a buffer."""
     offsets = jax.lax.dynamic_slice_in_dim(offsets, first, rows + 1)
     sources = jnp.arange(capacity) + offsets[0]
-    copied = take(values, jnp.where(sources < offsets[-1], sources, len(values)))
-    return copied, _reporting_overflow(offsets - offsets[0], offsets[-1] > len(values), capacity)
+    positions = jnp.where(sources < offsets[-1], sources, len(values))
+    fault = faults.in_offsets("x", offsets, len(values))
+    return move(values, positions, offsets - offsets[0], fault)
 
 
-def _reporting_overflow(offsets: jax.Array, lost: jax.Array, capacity: int) -> jax.Array:
-    """Values that an earlier overflow lost stay reported, by a last offset past the capacity."""
-    return offsets.at[-1].max(jnp.where(lost, capacity + 1, 0).astype(offsets.dtype)).astype(jnp.int32)
+def move(values: Any, positions: jax.Array, offsets: jax.Array, fault: Fault) -> tuple[jax.Array, jax.Array]:
+    """`take` and the int32 offsets of its rows, which show a fault of the inputs, or an overflow."""
+    lost = fault | faults.in_result(offsets, len(positions), values.dtype)
+    moved = faults.through(lost, lambda values: take(values, positions), values)
+    return moved, faults.spoil_offsets(offsets.astype(jnp.int32), len(positions), fault)
 
 
 def concatenate(parts: Sequence["Jagged"], capacity: Capacity) -> tuple[jax.Array, jax.Array]:
@@ -49,6 +54,11 @@ def concatenate(parts: Sequence["Jagged"], capacity: Capacity) -> tuple[jax.Arra
     position = jnp.arange(size)
     source = position + jnp.cumsum(jnp.zeros(size, jnp.int32).at[starts].add(steps, mode="drop"))
     source = jnp.where(position < offsets[-1], source, sum(capacities))
-    lost = jnp.stack([part.offsets[-1] > part.capacity for part in parts]).any()
-    values = take(jnp.concatenate([part.values for part in parts]), source)
-    return values, _reporting_overflow(offsets, lost, size)
+    fault: Fault = False
+    for at, part in enumerate(parts):
+        if not packing.is_traced(part.offsets):
+            packing.check_made_soundly(f"input {at}", np.asarray(part.offsets), part.capacity)
+        fault |= faults.in_offsets(f"input {at}", part.offsets, part.capacity)
+    if not packing.is_traced(offsets):
+        packing.choose_capacity(int(offsets[-1]), size)
+    return move(jnp.concatenate([part.values for part in parts]), source, offsets, fault)

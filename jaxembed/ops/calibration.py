@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import take_repeatedly
@@ -69,18 +71,23 @@ def histogram_binning_calibration(
         raise ValueError(
             f"`positive_weight` must be above 0, but got {positive_weight!r}; 1 changes nothing."
         )
+    wrong = faults.found(~(jnp.asarray(positive_weight) > 0), "`positive_weight` must be above 0.")
 
     predicted = jax.nn.sigmoid(logits.astype(dtype) + jnp.log(jnp.asarray(positive_weight, dtype)))
-    bins = _bin_of(predicted, examples.shape[-1], lower_bound, upper_bound, bin_boundaries)
+    bins, fault = _bin_of(predicted, examples.shape[-1], lower_bound, upper_bound, bin_boundaries)
+    fault |= wrong
     if segments is not None:
-        bins += _row_of(segments, len(examples), logits).reshape(bins.shape) * examples.shape[1]
+        rows, wrong = _row_of(segments, len(examples), logits)
+        bins, fault = bins + rows.reshape(bins.shape) * examples.shape[1], fault | wrong
+    predicted, examples, positives = (faults.guard(x, fault) for x in (predicted, examples, positives))
     counts = take_repeatedly(jnp.stack([examples.ravel(), positives.ravel()], 1), bins.ravel(), True, "xla")
     seen, hits = counts.T.reshape(2, *bins.shape)
     in_use = (seen > 0) & (seen > jnp.asarray(bin_ctr_in_use_after, dtype))
     blended = (
         bin_ctr_weight_value * hits / jnp.where(in_use, seen, 1) + (1 - bin_ctr_weight_value) * predicted
     )
-    return Calibrated(jnp.where(in_use, blended, predicted).astype(logits.dtype), bins)
+    probabilities = jnp.where(in_use, blended, predicted).astype(logits.dtype)
+    return Calibrated(faults.spoil(probabilities, fault), faults.spoil(bins, fault | jnp.isnan(predicted)))
 
 
 def _as_reals(name: str, data: Any, dtype: Any) -> Any:
@@ -89,31 +96,36 @@ def _as_reals(name: str, data: Any, dtype: Any) -> Any:
     return layout.namespace(array).asarray(array, dtype)
 
 
-def _bin_of(predicted: jax.Array, count: int, lower: Any, upper: Any, boundaries: Any) -> jax.Array:
+def _bin_of(
+    predicted: jax.Array, count: int, lower: Any, upper: Any, boundaries: Any
+) -> tuple[jax.Array, Fault]:
     if boundaries is None:
         if not packing.is_traced(lower, upper) and not float(lower) < float(upper):
             raise ValueError(f"`lower_bound` is {lower}, but must be below `upper_bound`, which is {upper}.")
         bins = jnp.ceil((predicted - lower) * (count / (upper - lower))) - 1
-        return jnp.clip(bins.astype(jnp.int32), 0, count - 1)
+        fault = faults.found(~jnp.less(lower, upper), "`lower_bound` must be below `upper_bound`.")
+        return jnp.clip(bins.astype(jnp.int32), 0, count - 1), fault
     edges = _as_reals("bin_boundaries", boundaries, predicted.dtype)
     checks.check_shape("bin_boundaries", edges, count - 1)
-    if not packing.is_traced(edges) and not (rises := edges[1:] >= edges[:-1]).all():
+    rises = edges[1:] >= edges[:-1]
+    if not packing.is_traced(rises) and not rises.all():
         raise ValueError(f"`bin_boundaries` does not rise after position {rises.argmin()}; sort it.")
-    return jnp.searchsorted(edges, predicted, method="scan_unrolled")
+    fault = faults.found(~rises, "`bin_boundaries` does not rise; sort it.")
+    return jnp.searchsorted(edges, predicted, method="scan_unrolled"), fault
 
 
-def _row_of(segments: Any, rows: int, logits: jax.Array) -> jax.Array:
+def _row_of(segments: Any, rows: int, logits: jax.Array) -> tuple[jax.Array, Fault]:
     """The row of the counts for each logit."""
     if isinstance(segments, Jagged):
-        checks.check_jagged("segments", segments)
+        fault = checks.check_jagged("segments", segments)
         values, single = segments.values, layout.lengths_of(segments) == 1
         packing.check_index_vector("segments.values", values)
         segment = layout.take(packing.narrow_ids(values), segments.offsets[:-1])
     else:
         packing.check_index_vector("segments", values := checks.as_dense("segments", segments))
-        segment, single = packing.narrow_ids(values), True
+        segment, single, fault = packing.narrow_ids(values), True, False
     if logits.shape not in (segment.shape, (len(segment), 1)):
         raise ValueError(
             f"`logits` has shape {logits.shape}, but `segments` has {len(segment)} rows; pass one for each."
         )
-    return jnp.where(single & (segment >= 0) & (segment < rows - 1), segment + 1, 0)
+    return jnp.where(single & (segment >= 0) & (segment < rows - 1), segment + 1, 0), fault

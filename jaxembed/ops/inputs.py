@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxembed import packing
-from jaxembed.data import buffers
+from jaxembed.data import buffers, faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged
 from jaxembed.ops.segments import row_of_each
 from jaxembed.packing import Capacity
@@ -64,14 +65,15 @@ def bounds_check_indices(
             f"`offsets` has {bags + 1} entries for the {features} features of `rows_per_table`. "
             "Pass at least one feature, and features * batch + 1 offsets, or else `batch_sizes`."
         )
-    edges, count = feature_edges(features, bags, batch_sizes), len(indices)
+    (edges, fault), count = feature_edges(features, bags, batch_sizes), len(indices)
     closed = offsets if padded else offsets.at[-1].set(count)
     repaired = lax.cummax(jnp.clip(closed, 0, count))
     moved = repaired != closed
     bad_bags = moved[1:].sum() + (moved[0] & ~moved[1:2].any()) + (closed[-1] != offsets[-1])
     feature = row_of_each(repaired[edges], count)
     bad = (feature < features) & ((indices < -1) | (indices >= heights.at[feature].get(mode="clip")))
-    return Repaired(jnp.where(bad, replacement, indices), repaired, bad.sum(), bad_bags)
+    indices = faults.spoil(jnp.where(bad, replacement, indices), fault)
+    return Repaired(indices, faults.spoil_offsets(repaired, count, fault), bad.sum(), bad_bags)
 
 
 def tbe_input_combine(
@@ -93,7 +95,7 @@ def tbe_input_combine(
       include_last_offsets: whether offsets have a closing entry: one flag for all, or one per feature.
       batch_size: pads each feature with empty bags up to this many, as FBGEMM's `padding_fused_` ops do.
       capacity: the size of the joined ids. By default, the sum of the inputs' sizes. Under `jit`, a last
-        offset past it means that ids were cut off.
+        offset past it reports an overflow or a mistake.
       padded: as in `Jagged`, allows offsets that are given on the host to leave ids in no bag.
 
     Returns:
@@ -167,8 +169,8 @@ def _combine(
         rows = [Jagged.tree_unflatten(None, (x, part.offsets)) for x, part in zip(values, parts, strict=True)]
         return buffers.concatenate(rows, capacity)
 
-    dtype = jnp.int64 if any(part.values.dtype.itemsize == 8 for part in parts) else jnp.int32
-    ids, offsets = join([part.values.astype(dtype) for part in parts])
+    wide = any(part.values.dtype.itemsize == 8 for part in parts)
+    ids, offsets = join([p.values.astype(jnp.int64) if wide else packing.narrow_ids(p.values) for p in parts])
     if all(x is None for x in factors):
         return ids, offsets, None
     filled = [
@@ -228,9 +230,14 @@ def checked_batch_sizes(batch_sizes: Any, features: int, bags: int) -> Any:
     return sizes
 
 
-def feature_edges(features: int, bags: int, batch_sizes: Any) -> jax.Array:
+def feature_edges(features: int, bags: int, batch_sizes: Any) -> tuple[jax.Array, Fault]:
     """The first bag of each feature, and the one after the last's."""
     if batch_sizes is None:
-        return jnp.arange(features + 1) * (bags // features)
-    sizes = checked_batch_sizes(batch_sizes, features, bags)
-    return jnp.clip(jnp.cumulative_sum(jnp.asarray(sizes).sum(1), include_initial=True), 0, bags)
+        return jnp.arange(features + 1) * (bags // features), False
+    sizes = packing.narrow_ids(checked_batch_sizes(batch_sizes, features, bags))
+    edges = jnp.cumulative_sum(sizes.sum(1), include_initial=True)
+    fault = faults.found(
+        (sizes < 0) | (sizes > bags) | (edges[-1] > bags),
+        f"`batch_sizes` must start at 0, and add up to at most the {bags} bags.",
+    )
+    return jnp.clip(edges, 0, bags), fault

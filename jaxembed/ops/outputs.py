@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.data import faults
 from jaxembed.jagged import Jagged
+from jaxembed.ops.jagged import checks
 from jaxembed.ops.varying import vary_like
 
 
@@ -22,6 +24,9 @@ def clip_gradient[T](x: T, max_gradient: Any = 1.0) -> T:
     """
     if jnp.ndim(max_gradient) != 0 or not (packing.is_traced(max_gradient) or np.asarray(max_gradient) > 0):
         raise ValueError(f"`max_gradient` must be one positive number, but got {max_gradient!r}.")
+
+    if packing.is_traced(max_gradient):
+        max_gradient = jnp.where(max_gradient > 0, max_gradient, jnp.nan)
 
     def clip(leaf: Any) -> Any:
         if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
@@ -50,7 +55,7 @@ def write_blocks(output: jax.Array, blocks: Jagged, starts: Any) -> jax.Array:
       output: one-dimensional, of the dtype of `blocks`.
       blocks: rows of numbers.
       starts: a position in `output` for each row, flat or as `[ranks, features]`. Rows that overlap or do
-        not fit are an error; under `jit`, they are cut short.
+        not fit are an error; under `jit`, they make the result NaN.
 
     >>> write_blocks(jnp.zeros(6), Jagged.from_lists([[1.0, 2.0], [3.0]]), [4, 1])
     Array([0., 3., 0., 0., 1., 2.], dtype=float32)
@@ -59,6 +64,7 @@ def write_blocks(output: jax.Array, blocks: Jagged, starts: Any) -> jax.Array:
         raise TypeError(
             f"`blocks` must be a Jagged, but got {type(blocks).__name__}; see lookup_variable_batch."
         )
+    fault = checks.check_jagged("blocks", blocks)
     output, count = jnp.asarray(output), len(blocks.offsets) - 1
     if output.ndim != 1 or blocks.values.ndim != 1 or output.dtype != blocks.values.dtype:
         raise ValueError(
@@ -78,17 +84,25 @@ def write_blocks(output: jax.Array, blocks: Jagged, starts: Any) -> jax.Array:
         _check_fit(
             starts, np.diff(np.asarray(blocks.offsets)) if known else np.zeros(count, int), len(output)
         )
+    lengths, starts = blocks.lengths, packing.narrow_ids(starts)
+    outside = (starts < 0) | (starts > len(output) - lengths)
+    fault |= faults.found(outside, f"`starts` puts a row outside the {len(output)} numbers of `output`.")
     if 0 in (count, blocks.capacity, len(output)):
-        return output
+        return faults.spoil(output, fault)
 
-    lengths = blocks.lengths
-    starts = jnp.where(lengths > 0, jnp.asarray(starts, jnp.int32), len(output))
+    starts = jnp.where(lengths > 0, starts, len(output))
     order, position = jnp.argsort(starts), jnp.arange(len(output))
     block = order[jnp.searchsorted(starts[order][1:], position, side="right", method="scan_unrolled")]
     along = position - starts[block]
     inside = (along >= 0) & (along < lengths[block])
     source = jnp.where(inside, blocks.offsets[block] + along, blocks.capacity)
-    return jnp.where(inside, blocks.values.at[source].get(mode="fill", fill_value=0), output)
+    overlaps = (starts + lengths)[order[:-1]] > starts[order[1:]]
+    fault |= faults.found(overlaps, "`starts` puts one row inside another; space them apart.")
+
+    def write(values: jax.Array, output: jax.Array) -> jax.Array:
+        return jnp.where(inside, jnp.asarray(values).at[source].get(mode="fill", fill_value=0), output)
+
+    return faults.through(fault, write, blocks.values, output)
 
 
 def _check_fit(starts: np.ndarray, lengths: np.ndarray, size: int) -> None:

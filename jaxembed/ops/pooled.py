@@ -28,7 +28,7 @@ def permute_pooled_embs(pooled: Any, dims: Sequence[int], permute: Sequence[int]
     [[3, 1, 2, 3]]
     """
     dims = packing.as_sizes("dims", dims)
-    order = checks.as_rows("permute", packing.as_sizes("permute", permute), len(dims), "blocks").tolist()
+    order = checks.as_rows("permute", packing.as_sizes("permute", permute), len(dims), "blocks")[0].tolist()
     pooled = as_columns("pooled", pooled, sum(dims))
     if not order:
         return pooled[..., :0]

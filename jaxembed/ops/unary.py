@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import implementations, packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops import lookup, update, varying
+from jaxembed.ops.jagged import checks
 from jaxembed.ops.segments import row_of_each
 from jaxembed.plan import Divisor, Plan, Slot
 
@@ -19,7 +22,8 @@ def batched_unary_embeddings(
 ) -> jax.Array:
     """For each task, sample and table, sums the one number that each id of the bag has.
 
-    The gradient of `weight` is dense, as in FBGEMM, and has the same bits on every run. Bad ids add nothing.
+    The gradient of `weight` is dense, as in FBGEMM, and has the same bits on every run. Id -1 is padding.
+    An id outside its table is an error; under `jit`, the result and the gradient are NaN.
 
     Args:
       weight: `[tasks, rows]` or `[tasks, rows, 1]`, the tables one after another.
@@ -48,20 +52,36 @@ def batched_unary_embeddings(
         )
     packing.check_index_vector("ids.values", ids.values)
     (tasks, rows), bags = weight.shape[:2], len(ids.offsets) - 1
-    edges = _checked_edges(table_offsets, rows, bags)
+    edges, fault = _checked_edges(table_offsets, rows, bags)
+    fault |= checks.check_jagged("ids", Jagged.tree_unflatten(None, (ids.values, ids.offsets)))
     tables = len(edges) - 1
     if tables > 1 and (key := getattr(ids, "key", None)) is not None:
         raise ValueError(
             f"`ids` has the bags of the one key {key!r}, but there are {tables} tables; pass every table's."
         )
     batch = bags // tables
-    if 0 in (tasks, rows, batch, ids.capacity):
-        return jnp.zeros((tasks, batch, tables), weight.dtype)
+    if 0 in (tasks, batch, ids.capacity):
+        return faults.spoil(jnp.zeros((tasks, batch, tables), weight.dtype), fault)
 
-    # The tasks become the columns of one table, which one feature reads.
     local, table = packing.narrow_ids(ids.values), row_of_each(ids.offsets[::batch], ids.capacity)
     first, stop = (edges.at[table + side].get(mode="clip") for side in (0, 1))
-    joint = jnp.where((local >= 0) & (local < stop - first), first + local, -1)
+    inside = (local >= 0) & (local < stop - first)
+    bad, cure = (
+        ~inside & (local != -1) & (table < tables),
+        "Pass row numbers within each table, or -1 for padding",
+    )
+    if not packing.is_traced(bad) and bad.any():
+        at = bad.argmax()
+        raise ValueError(
+            f"`ids.values[{at}]` is {ids.values[at]}, but table {table[at]} has {stop[at] - first[at]} rows. "
+            f"{cure}."
+        )
+    fault |= faults.found(bad, f"`ids` has an id outside its table. {cure}.")
+    if rows == 0:
+        return faults.spoil(jnp.zeros((tasks, batch, tables), weight.dtype), fault)
+
+    # The tasks become the columns of one table, which one feature reads.
+    joint, weight = jnp.where(inside, first + local, -1), faults.guard(weight, fault)
     plan = Plan((Slot(0, 0, rows, 0, Divisor.ONE),), ((rows, tasks),), tasks, pooled=True)
     operands = (
         weight.reshape(tasks, rows).T.astype(jnp.float32),
@@ -69,10 +89,10 @@ def batched_unary_embeddings(
         varying.as_device_values(ids.offsets),
     )
     sums = _pool(plan, implementation, *varying.vary_alike(operands))
-    return sums.reshape(tables, batch, tasks).T.astype(weight.dtype)
+    return faults.spoil(sums.reshape(tables, batch, tasks).T.astype(weight.dtype), fault)
 
 
-def _checked_edges(table_offsets: Any, rows: int, bags: int) -> jax.Array:
+def _checked_edges(table_offsets: Any, rows: int, bags: int) -> tuple[jax.Array, Fault]:
     edges = packing.as_indices("table_offsets", table_offsets)
     traced = packing.is_traced(edges)
     edges = edges if traced else np.asarray(edges)
@@ -85,7 +105,9 @@ def _checked_edges(table_offsets: Any, rows: int, bags: int) -> jax.Array:
         )
     if bags % (len(edges) - 1):
         raise ValueError(f"`ids` has {bags} bags for {len(edges) - 1} tables; pass equally many for each.")
-    return jnp.asarray(edges, jnp.int32)
+    edges = packing.narrow_ids(edges)
+    short = faults.found(edges[-1] != rows, f"`table_offsets` must end at {rows}, the rows of `weight`.")
+    return edges, faults.in_offsets("table_offsets", edges) | short
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

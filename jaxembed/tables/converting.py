@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,11 @@ from jaxembed import implementations, packing
 from jaxembed.formats import Stack
 from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.ops.quantize.checks import format_name
+from jaxembed.tables import ranges
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.specs import Layout, TableSpec, abridge
 
 _BLOCK = 2**24  # numbers quantized at a time
-_NO_ROW = 2**31 - 1
 
 
 class Fields(NamedTuple):
@@ -43,43 +43,56 @@ def from_tables(tables: TableSet, formats: Any, keep: Any, implementation: str |
     stacks = []
     for members, shape in zip(stored.members, stored.shapes, strict=True):
         format = formats[members[0].name]
-        stack = _zeros(shape, format)
+        stack, sizes = _zeros(shape, format)
         for source in dict.fromkeys(layout.positions[table.name][1] for table in members):
             kept = {t.name: kept_rows(t.name) for t in members if layout.positions[t.name][1] == source}
             rows = np.concatenate([layout.positions[name][2] + x for name, x in kept.items()])
             places = np.concatenate(
                 [stored.positions[name][2] + np.arange(len(x), dtype=np.int32) for name, x in kept.items()]
             )
-            stack, misfit = _copy(stack, tables.stacks[source], rows, places, format, implementation)
-            if not packing.is_traced(misfit) and misfit != _NO_ROW:
-                name = [name for name in kept if layout.positions[name][2] <= misfit][-1]
-                where = f"Row {misfit - layout.positions[name][2]} of table {name!r}"
-                refuse(where, tables.stacks[source][int(misfit)], format)
+            stack, sizes = _copy(stack, sizes, tables.stacks[source], rows, places, format, implementation)
+        lost = []
+        for table in members:
+            (_, source, start), first = layout.positions[table.name], stored.positions[table.name][2]
+
+            def describe(at: int, name: str = table.name, source: int = source, start: int = start) -> Any:
+                row = int(kept_rows(name)[at])
+                return f"Row {row} of table {name!r}", tables.stacks[source][start + row]
+
+            lost.append(ranges.check(table.name, sizes[first : first + table.rows], format, describe))
+        if packing.is_traced(sizes):
+            stack = stacking.spoil(stack, jnp.concatenate(lost))
         stacks.append(stack)
     remappings = {name: np.where(x, np.cumsum(x, dtype=np.int32) - 1, -1) for name, x in masks.items()}
     return _fields(stacks, remappings, layout, stored)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _zeros(shape: tuple[int, int], format: str) -> Stack:
+def _zeros(shape: tuple[int, int], format: str) -> tuple[Stack, jax.Array]:
     types = jax.eval_shape(lambda: stacking.encode(jnp.zeros(shape), format, None))
-    return jax.tree.map(jnp.zeros_like, types)
+    return jax.tree.map(jnp.zeros_like, types), jnp.zeros(shape[0], jnp.int8)
 
 
 def _copy(
-    stack: Stack, source: Any, rows: np.ndarray, places: np.ndarray, format: str, implementation: str | None
-) -> tuple[Stack, Any]:
-    """Encodes `source[rows]` into `stack[places]`. Also returns the first of `rows` that does not fit."""
-    size, misfit = max(min(_BLOCK // source.shape[1], len(rows)), 1), np.int32(_NO_ROW)
+    stack: Stack,
+    sizes: jax.Array,
+    source: Any,
+    rows: np.ndarray,
+    places: np.ndarray,
+    format: str,
+    implementation: str | None,
+) -> tuple[Stack, jax.Array]:
+    """Encodes `source[rows]` into `stack[places]`, and notes their `ranges.sizes` in `sizes[places]`."""
+    size = max(min(_BLOCK // source.shape[1], len(rows)), 1)
     for first in range(0, len(rows), size):
         first = min(first, len(rows) - size)  # the last block overlaps the one before
         block = slice(first, first + size)
         # Of tables on the host, only a block at a time goes to the device.
         values = source[rows[block]] if isinstance(source, np.ndarray) else _take(source, rows[block])
-        stack, misfit = _put(stack, misfit, values, rows[block], places[block], format, implementation)
-        if not packing.is_traced(misfit):
-            misfit.block_until_ready()  # or the blocks of many calls would be alive at once
-    return stack, misfit
+        stack, sizes = _put(stack, sizes, values, places[block], format, implementation)
+        if not packing.is_traced(sizes):
+            sizes.block_until_ready()  # or the blocks of many calls would be alive at once
+    return stack, sizes
 
 
 @jax.jit
@@ -87,34 +100,17 @@ def _take(source: jax.Array, rows: jax.Array) -> jax.Array:
     return source[rows]
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6), donate_argnums=0)
+@functools.partial(jax.jit, static_argnums=(4, 5), donate_argnums=(0, 1))
 def _put(
     stack: Stack,
-    misfit: jax.Array,
+    sizes: jax.Array,
     values: jax.Array,
-    rows: jax.Array,
     places: jax.Array,
     format: str,
     implementation: str | None,
 ) -> tuple[Stack, jax.Array]:
-    encoded = stacking.encode(values, format, implementation)
-    stack = jax.tree.map(lambda old, new: old.at[places].set(new, unique_indices=True), stack, encoded)
-    return stack, jnp.minimum(misfit, jnp.where(misfits(values, format), rows, _NO_ROW).min())
-
-
-def misfits(values: jax.Array, format: str) -> jax.Array:
-    """Which rows hold a value that `format` cannot."""
-    return ~(abs(values.astype(jnp.float32)) <= stacking.LARGEST[format]).all(1)
-
-
-def refuse(where: str, row: Any, format: str) -> NoReturn:
-    values = np.asarray(row, np.float32)
-    worst = values[np.abs(values).argmax()]
-    cure = 'choose "bfloat16" for this table' if np.isfinite(worst) else "check the training that made it"
-    raise ValueError(
-        f"{where} holds {worst:g}, but {format} holds finite values up to {stacking.LARGEST[format]:g}. "
-        f"Mend or prune the row, or {cure}."
-    )
+    new = stacking.encode(values, format, implementation), ranges.sizes(values, format)
+    return jax.tree.map(lambda old, new: old.at[places].set(new, unique_indices=True), (stack, sizes), new)
 
 
 def from_fbgemm(layout: Layout, rows: Any, formats: Any, remappings: Any, alignment: int) -> Fields:

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.arithmetic.limits import NAN_WORD
 from jaxembed.display.tables import Entry
 from jaxembed.formats import PackedRows, format_of
 from jaxembed.ops.quantize import stacks as stacking
-from jaxembed.tables import converting
+from jaxembed.tables import converting, ranges
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.rows import put_rows
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
@@ -66,7 +67,14 @@ class QuantizedTables(TableSet):
         for stack, tables in zip(self.stacks, self.stored.members, strict=True):
             width = stacking.row_bytes(format_of(stack), tables[0].dim, alignment)
             edges = list(itertools.accumulate(table.rows for table in tables))
-            parts = np.split(stacking.to_bytes(jax.device_get(stack), width), edges[:-1])
+            stack = jax.device_get(stack)
+            if format_of(stack) == "fp8" and (lost := stack.codes[:, 0] == NAN_WORD).any():
+                table = tables[np.searchsorted(edges, lost.argmax(), side="right")]
+                raise ValueError(
+                    f"Table {table.name!r} has rows of NaN, which FBGEMM's fp8 would read as numbers. They "
+                    "were refused under jit; quantize or assign them outside it to see why."
+                )
+            parts = np.split(stacking.to_bytes(stack, width), edges[:-1])
             rows |= {table.name: part for table, part in zip(tables, parts, strict=True)}
         return self.layout.in_order(rows)
 
@@ -83,18 +91,18 @@ class QuantizedTables(TableSet):
     def assign(self, table: str, ids: Any, rows: Any) -> Self:
         """`Tables.assign`, which quantizes `rows`. Pruned ids stay pruned.
 
-        Values that the table's format cannot hold are an error. Under `jit`, large ones are cut off.
+        As in `Tables.quantize`, a value that the format cannot hold is an error, and so are rows that would
+        leave most of the table too small for it. Under `jit`, such rows decode as NaN.
         """
         ids, values = self._new_rows(table, ids, rows)
-        _, stack, first_row = self.stored.positions[table]
+        spec, stack, first_row = self.stored.positions[table]
         format = self.formats[table]
         if (start := first_rows(self.pruned).get(table)) is not None:
             ids = jnp.where(ids >= 0, jnp.asarray(self.remapping)[start + ids], -1)
-        misfits = converting.misfits(values, format) & (ids >= 0)
-        if not packing.is_traced(misfits) and misfits.any():
-            converting.refuse(f"`rows[{misfits.argmax()}]`", values[misfits.argmax()], format)
-        stacks = list(self.stacks)
-        encoded = stacking.encode(values, format, None)
+        stacks, sizes = list(self.stacks), jnp.where(ids >= 0, ranges.sizes(values, format), ranges.ZERO)
+        others = ranges.estimate(stacks[stack], first_row, spec.rows, ids)
+        lost = ranges.check(table, sizes, format, lambda at: (f"`rows[{at}]`", values[at]), others)
+        encoded = stacking.spoil(stacking.encode(values, format, None), lost)
         stacks[stack] = jax.tree.map(
             lambda old, new: put_rows(old, first_row, ids, new), stacks[stack], encoded
         )

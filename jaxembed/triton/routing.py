@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jaxembed.data import faults
 from jaxembed.shares import PARTITION_CHUNK, bucket_buffer
 from jaxembed.triton.launch import launch
 from jaxembed.triton.search import PROBES, rows_of_block, top_stride
@@ -18,6 +19,7 @@ def _route(
     total_num_blocks: tl.tensor,
     keep_ids: tl.tensor,
     COUNT: tl.constexpr,
+    MARKER: tl.constexpr,
 ) -> tl.tuple:
     size = tl.load(block_sizes + feature)
     ids = given.to(size.dtype)
@@ -29,6 +31,10 @@ def _route(
     inside = block < tl.where(size > 0, blocks, 0)
     bucket = tl.where(inside, block, ids % blocks) // per_bucket
     new = tl.where(inside, ids - bucket * per_bucket * size, ids // blocks).to(given.dtype)
+    if MARKER is not None:
+        new = tl.where(inside | (size == 0), new, tl.full((), MARKER, given.dtype))
+        if MARKER < 0:
+            new = tl.where(given < 0, tl.where(given == -1, given, tl.full((), MARKER, given.dtype)), new)
     return bucket.to(tl.int32), tl.where(tl.load(keep_ids + feature) != 0, given, new)
 
 
@@ -45,6 +51,7 @@ def route_ids(
     buckets: tl.tensor,
     renamed: tl.tensor,
     COUNT: tl.constexpr,
+    MARKER: tl.constexpr,
     BLOCK: tl.constexpr,
     PROBES: tl.constexpr,
 ) -> None:
@@ -53,13 +60,15 @@ def route_ids(
     feature, low, high = rows_of_block(starts, first, position, features, first_stride, BLOCK, PROBES)
     # Nearly always one feature has the whole block, so that it needs one divisor and no mask.
     if (low == high) & (first + BLOCK <= stop):
-        bucket, new = _route(tl.load(ids + position), low, block_sizes, total_num_blocks, keep_ids, COUNT)
+        bucket, new = _route(
+            tl.load(ids + position), low, block_sizes, total_num_blocks, keep_ids, COUNT, MARKER
+        )
         tl.store(buckets + position, bucket.to(buckets.dtype.element_ty))
         tl.store(renamed + position, new)
     else:
         live = position < stop
         given = tl.load(ids + position, live, 0)
-        bucket, new = _route(given, feature, block_sizes, total_num_blocks, keep_ids, COUNT)
+        bucket, new = _route(given, feature, block_sizes, total_num_blocks, keep_ids, COUNT, MARKER)
         tl.store(buckets + position, tl.where(live, bucket, COUNT).to(buckets.dtype.element_ty))
         tl.store(renamed + position, tl.where(live, new, 0), position < capacity)
 
@@ -72,6 +81,7 @@ def route_evenly(
     keep_ids: jax.Array,
     *,
     count: int,
+    wrap: bool,
 ) -> tuple[jax.Array, jax.Array]:
     keys, renamed = launch(
         route_ids,
@@ -92,6 +102,7 @@ def route_evenly(
         },
         warps=1,
         COUNT=count,
+        MARKER=None if wrap else int(faults.marker(ids.dtype)),
         BLOCK=PARTITION_CHUNK,
         PROBES=PROBES,
     )

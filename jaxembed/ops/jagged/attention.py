@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import implementations, packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.flash import attend
@@ -26,6 +28,7 @@ def jagged_attention(
     causal: bool = False,
     scale: float | None = None,
     activation: Literal["softmax", "silu"] = "softmax",
+    truncate: bool = False,
     precision: Any = None,
     implementation: str | None = None,
 ) -> Jagged:
@@ -38,11 +41,12 @@ def jagged_attention(
       k: likewise. It may have other lengths than `q`, and fewer heads, each shared by adjacent heads of `q`.
       v: packed like `k`, with any dim.
       max_length: only so many queries and keys of a row count, and later queries give zeros. None is no
-        limit.
+        limit. With "silu" it is a bound, which no row may pass unless `truncate` is set.
       causal: whether a query sees only the keys up to its own position. Where lengths differ, the last
         query is aligned with the last key.
       scale: by default `dim ** -0.5`.
       activation: "silu" is HSTU's pointwise form, with weights `silu(scale * q @ k.T) / max_length`.
+      truncate: with "silu", allows rows that are longer than `max_length`.
       precision: as for `jax.numpy.dot`. On a GPU, float32 is multiplied as TF32 unless it is "highest".
       implementation: "xla" or "triton"; None picks the fastest that can run.
 
@@ -57,11 +61,11 @@ def jagged_attention(
         raise ValueError(f'`activation` must be "softmax" or "silu", but got {activation!r}.')
     causal = as_flag("causal", causal)
     silu, limit = activation == "silu", checks.as_limit(max_length)
-    _check(q, k, v, _HEADS, _ONE_HEAD)
+    fault = _check(q, k, v, _HEADS, _ONE_HEAD)
     scale = q.values.shape[-1] ** -0.5 if scale is None else _as_scale(scale)
     gain, precision = _over(max_length) if silu else 1.0, checks.as_precision(precision)
     how = Attention(limit, limit, scale, gain, "causal" if causal else "none", silu, precision)
-    return _run(q, k, v, how, implementation)
+    return _run(q, k, v, how, fault, truncate if silu else True, implementation)
 
 
 def jagged_flash_attention_basic(
@@ -71,20 +75,23 @@ def jagged_flash_attention_basic(
     max_length: int,
     *,
     use_mask: bool = False,
+    truncate: bool = False,
     precision: Any = None,
     implementation: str | None = None,
 ) -> Jagged:
     """FBGEMM's `(softmax(q @ k.T) / max_length) @ v`, on values `[capacity, dim]`.
 
     The scores are not scaled. `use_mask` is not a causal mask: it zeroes the weights of *earlier* keys, after
-    the softmax. The other arguments are those of `jagged_attention`, which new models should use.
+    the softmax. No row may be longer than `max_length`, unless `truncate` is set. The other arguments are
+    those of `jagged_attention`, which new models should use.
 
     >>> q, v = Jagged.from_lists([[[0.0], [0.0]]]), Jagged.from_lists([[[4.0], [8.0]]])
     >>> jagged_flash_attention_basic(q, q, v, max_length=2, use_mask=True).to_lists()
     [[[3.0], [2.0]]]
     """
-    _check(q, k, v, _ONE_HEAD)
-    return _run(q, k, v, _as_in_fbgemm(max_length, as_flag("use_mask", use_mask), precision), implementation)
+    fault = _check(q, k, v, _ONE_HEAD)
+    how = _as_in_fbgemm(max_length, as_flag("use_mask", use_mask), precision)
+    return _run(q, k, v, how, fault, truncate, implementation)
 
 
 def multi_head_jagged_flash_attention(
@@ -93,6 +100,7 @@ def multi_head_jagged_flash_attention(
     v: Jagged,
     max_length: int,
     *,
+    truncate: bool = False,
     precision: Any = None,
     implementation: str | None = None,
 ) -> Jagged:
@@ -100,8 +108,8 @@ def multi_head_jagged_flash_attention(
 
     FBGEMM's arrays have the heads first, so swap their first two axes.
     """
-    _check(q, k, v, _HEADS)
-    return _run(q, k, v, _as_in_fbgemm(max_length, False, precision), implementation)
+    fault = _check(q, k, v, _HEADS)
+    return _run(q, k, v, _as_in_fbgemm(max_length, False, precision), fault, truncate, implementation)
 
 
 def jagged_dense_flash_attention(
@@ -124,7 +132,7 @@ def jagged_dense_flash_attention(
       k: `[rows, dim, targets]`.
       v: packed like `q`, with any dim.
       bias: `[rows, max_length, targets]`, or None.
-      max_length: only so many values of a row count. By default, as many as the bias covers.
+      max_length: only so many values of a row count. By default all do, and the bias must cover them.
 
     Returns:
       `[rows, targets, dim of v]`, with zeros for an empty row.
@@ -134,9 +142,9 @@ def jagged_dense_flash_attention(
     [[[6.0]]]
     """
     implementations.check_name(implementation)
-    checks.check_jagged("q", q, _ONE_HEAD)
+    fault = checks.check_jagged("q", q, _ONE_HEAD)
     checks.check_jagged("v", v, _ONE_HEAD)
-    checks.check_packed_alike("q", q, "v", v)
+    fault |= checks.check_packed_alike("q", q, "v", v)
     keys, k, values = checks.as_floats(q=q.values, k=checks.as_dense("k", k), v=v.values)
     checks.check_shape("k", k, checks.row_count(q), keys.shape[1], "targets")
     _check_dim(keys)
@@ -147,19 +155,22 @@ def jagged_dense_flash_attention(
         bias = bias[:, :limit]
         checks.check_shape("bias", bias, rows, "max_length" if max_length is None else limit, targets)
         limit = bias.shape[1]
+        if max_length is None:
+            cure = f"Widen it, or pass max_length={limit} to leave out later values"
+            fault |= checks.check_fits("q", q.offsets, limit, "the width of `bias`", cure)
     # In the usual terms, the columns of `k` are the queries and `q` holds the keys.
     how = Attention(targets, limit, 1.0, 1.0, "none", False, checks.as_precision(precision))
     queries = k.swapaxes(1, 2).reshape(packing.choose_capacity(rows * targets, None), 1, dim)
-    offsets = np.arange(rows + 1, dtype=np.int32) * targets
-    output = attend(how, implementation, queries, keys[:, None], values[:, None], bias, offsets, q.offsets)
+    offsets = [faults.void(x, fault) for x in (np.arange(rows + 1, dtype=np.int32) * targets, q.offsets)]
+    output = attend(how, implementation, queries, keys[:, None], values[:, None], bias, *offsets)
     return output.reshape(rows, targets, values.shape[1])
 
 
-def _check(q: Jagged, k: Jagged, v: Jagged, *layouts: str) -> None:
-    for name, x in {"q": q, "k": k, "v": v}.items():
-        checks.check_jagged(name, x, *layouts)
+def _check(q: Jagged, k: Jagged, v: Jagged, *layouts: str) -> Fault:
+    fault = checks.check_jagged("q", q, *layouts) | checks.check_jagged("k", k, *layouts)
+    checks.check_jagged("v", v, *layouts)
     checks.check_row_counts(q=checks.row_count(q), k=checks.row_count(k))
-    checks.check_packed_alike("k", k, "v", v)
+    fault |= checks.check_packed_alike("k", k, "v", v)
     _check_dim(q.values)
     checks.check_shape("k.values", k.values, "capacity", *["heads"] * (q.values.ndim - 2), q.values.shape[-1])
     checks.check_shape("v.values", v.values, *k.values.shape[:-1], "dim")
@@ -168,6 +179,7 @@ def _check(q: Jagged, k: Jagged, v: Jagged, *layouts: str) -> None:
             f"`q` has {q.values.shape[1]} heads, which cannot share the {k.values.shape[1]} of `k` equally; "
             "give `k` and `v` a number of heads that divides it."
         )
+    return fault
 
 
 def _check_dim(q: jax.Array) -> None:
@@ -198,13 +210,18 @@ def _as_in_fbgemm(max_length: int, use_mask: bool, precision: Any) -> Attention:
     )
 
 
-def _run(q: Jagged, k: Jagged, v: Jagged, how: Attention, implementation: str | None) -> Jagged:
+def _run(
+    q: Jagged, k: Jagged, v: Jagged, how: Attention, fault: Fault, truncate: bool, implementation: str | None
+) -> Jagged:
     implementations.check_name(implementation)
+    if not as_flag("truncate", truncate):
+        cure = "Raise it, or pass truncate=True to leave out later values"
+        for name, x in {"q": q, "k": k}.items():
+            fault |= checks.check_fits(name, x.offsets, how.key_limit, "`max_length`", cure)
     arrays = checks.as_floats(q=q.values, k=k.values, v=v.values)
     queries, keys, values = (x if x.ndim == 3 else x[:, None] for x in arrays)
     if (sharers := queries.shape[1] // keys.shape[1]) != 1:
         keys, values = jnp.repeat(keys, sharers, 1), jnp.repeat(values, sharers, 1)
-    output = attend(how, implementation, queries, keys, values, None, q.offsets, k.offsets)
-    return layout.packed(
-        output if q.values.ndim == 3 else output[:, 0], q.offsets, *[k] * (k.offsets is not q.offsets)
-    )
+    offsets = [faults.void(x.offsets, fault) for x in (q, k)]
+    output = attend(how, implementation, queries, keys, values, None, *offsets)
+    return layout.packed(output if q.values.ndim == 3 else output[:, 0], q.offsets, fault)

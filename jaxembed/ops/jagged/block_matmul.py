@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxembed import packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
@@ -37,18 +39,19 @@ def jagged_jagged_bmm_jagged_out(
     >>> jagged_jagged_bmm_jagged_out(x, x, max_length=2).to_lists()
     [[1.0, 2.0, 2.0, 4.0], [9.0]]
     """
-    checks.check_jagged("x", x, "[capacity, k]")
-    checks.check_jagged("y", y, "[capacity, k]")
+    fault = checks.check_jagged("x", x, "[capacity, k]")
+    fault |= checks.check_jagged("y", y, "[capacity, k]")
     checks.check_row_counts(x=checks.row_count(x), y=checks.row_count(y))
     left, right = checks.as_floats(x=x.values, y=y.values)
     checks.check_shape("y.values", right, "capacity", left.shape[1])
     how = Product.of(max_length, precision, implementation)
     areas = layout.areas(layout.lengths_of(x), layout.lengths_of(y))
     offsets, size = layout.lay_out(areas, capacity, None, implementation)
+    lost = fault | faults.in_result(offsets, size, left.dtype)
     if layout.is_empty(offsets, left.size, right.size, size, how.limit):
-        return layout.packed(jnp.zeros(size, left.dtype), offsets, x, y)
-    blocks = _to_blocks(how, size, *layout.operands(left, right, x.offsets, y.offsets, offsets))
-    return layout.packed(blocks, offsets, x, y)
+        return layout.packed(faults.spoil(jnp.zeros(size, left.dtype), lost), offsets, fault)
+    edges = [faults.void(each, lost) for each in (x.offsets, y.offsets, offsets)]
+    return layout.packed(_to_blocks(how, size, *layout.operands(left, right, *edges)), offsets, fault)
 
 
 def array_jagged_bmm_jagged_out(
@@ -68,7 +71,7 @@ def array_jagged_bmm_jagged_out(
       y: floats `[capacity, m]`.
       max_length: only the top-left `max_length` by `max_length` of a block counts. Later rows give zeros.
       capacity: of the result. The default is that of `y`, which suits square blocks. Outside `jit` it grows
-        as needed; under `jit`, `offsets[-1] > capacity` reports an overflow or a block of the wrong size.
+        as needed; under `jit`, `offsets[-1] > capacity` reports an overflow.
       offsets: of the result. By default each row's length is its block's size over its length in `y`,
         or 0 where that is 0.
 
@@ -76,30 +79,28 @@ def array_jagged_bmm_jagged_out(
     >>> array_jagged_bmm_jagged_out(blocks, y, max_length=2).to_lists()
     [[[21.0], [43.0]]]
     """
-    checks.check_jagged("blocks", blocks, "[capacity]")
-    checks.check_jagged("y", y, "[capacity, m]")
+    fault = checks.check_jagged("blocks", blocks, "[capacity]")
+    fault |= checks.check_jagged("y", y, "[capacity, m]")
     checks.check_row_counts(blocks=checks.row_count(blocks), y=checks.row_count(y))
     left, right = checks.as_floats(blocks=blocks.values, y=y.values)
-    how, (offsets, lost) = (
-        Product.of(max_length, precision, implementation),
-        _result_offsets(blocks, y, offsets),
-    )
+    how = Product.of(max_length, precision, implementation)
+    offsets, fault = _result_offsets(blocks, y, offsets, fault)
     traced = packing.is_traced(offsets)
     needed = y.capacity if traced else int(offsets[-1])
     size = packing.choose_capacity(
         needed, max(y.capacity, needed) if capacity is None else capacity, may_overflow=traced
     )
+    lost = fault | faults.in_result(offsets, size, right.dtype)
     if layout.is_empty(offsets, left.size, right.size, size, how.limit):
-        values = jnp.zeros((size, right.shape[1]), right.dtype)
+        values = faults.spoil(jnp.zeros((size, right.shape[1]), right.dtype), lost)
     else:
-        values = _blocks_times(
-            how, False, size, *layout.operands(left, right, offsets, y.offsets, blocks.offsets)
-        )
-    return layout.packed(values, offsets, blocks, y, lost=lost)
+        edges = [faults.void(each, lost) for each in (offsets, y.offsets, blocks.offsets)]
+        values = _blocks_times(how, False, size, *layout.operands(left, right, *edges))
+    return layout.packed(values, offsets, fault)
 
 
-def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any) -> tuple[Any, Any]:
-    """Also returns whether a block has the wrong size, which is an error unless that is traced."""
+def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any, fault: Fault) -> tuple[Any, Fault]:
+    """Also adds to `fault` whether a block has the wrong size."""
     widths = layout.lengths_of(y)
     xp = layout.namespace(blocks.offsets, widths)
     sizes = xp.diff(xp.asarray(blocks.offsets))
@@ -107,17 +108,21 @@ def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any) -> tuple[Any, Any]:
         heights = xp.where(widths > 0, sizes // xp.maximum(widths, 1), 0)
         offsets = xp.cumsum(xp.concatenate([xp.asarray(y.offsets)[:1], heights]), dtype="int32")
     else:
-        offsets = checks.as_offsets("offsets", offsets)
+        offsets, wrong = checks.as_offsets("offsets", offsets)
+        fault |= wrong
         checks.check_row_counts(y=len(widths), offsets=len(offsets) - 1)
         heights = offsets[1:] - offsets[:-1]
-    wrong = heights * widths != sizes
+    wrong, cure = (
+        layout.areas(heights, widths) != sizes,
+        "Give each block one column for each value in its row of `y`.",
+    )
     if not packing.is_traced(wrong) and wrong.any():
         at = wrong.argmax()
         raise ValueError(
             f"Row {at} of `blocks` has {sizes[at]} values, but should be a {heights[at]} by {widths[at]} "
-            "matrix. Give each block one column for each value in its row of `y`."
+            f"matrix. {cure}"
         )
-    return offsets, wrong.any()
+    return offsets, fault | faults.found(wrong, f"A row of `blocks` has the wrong size. {cure}")
 
 
 def _elements(blocks: Rows, down: Tiles, across: Tiles, side: jax.Array) -> jax.Array:
@@ -151,7 +156,7 @@ def to_blocks(
 
         return fold(step, output)
 
-    return sweep(Rows(offsets, len(x), limit), theirs, 1, body, jnp.zeros(capacity, x.dtype))
+    return sweep(Rows(offsets, len(x), limit), theirs, 1, body, faults.blank((capacity,), x.dtype, offsets))
 
 
 @op("jagged.blocks")
@@ -185,7 +190,7 @@ def blocks_times(
             output, fold(step, jnp.zeros((*tiles.live.shape, y.shape[1]), layout.wide(y.dtype)))
         )
 
-    return sweep(mine, theirs, 1, body, jnp.zeros((capacity, y.shape[1]), y.dtype))
+    return sweep(mine, theirs, 1, body, faults.blank((capacity, y.shape[1]), y.dtype, offsets))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

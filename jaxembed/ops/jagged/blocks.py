@@ -1,8 +1,4 @@
-"""Element-wise ops on flat blocks, which FBGEMM calls "jagged2": each row is a square matrix, flattened.
-
-A block that is not square is an error. Under `jit` it and the later ones count as padding, and a jagged
-result reports an overflow.
-"""
+"""Element-wise ops on flat blocks, which FBGEMM calls "jagged2": each row is a square matrix, flattened."""
 
 import functools
 from typing import Any
@@ -13,6 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxembed import implementations, packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
@@ -33,8 +31,9 @@ def jagged2_to_padded_dense(
     [[[1, 2], [3, 4]], [[5, 0], [0, 0]]]
     """
     implementations.check_name(implementation)
-    squares, fill = squares_of(blocks), as_fill(padding_value, blocks.values.dtype)
+    (squares, fault), fill = squares_of(blocks), as_fill(padding_value, blocks.values.dtype)
     length = packing.whole_number("max_length", max_length, 0)
+    fill = faults.spoil(faults.guard(fill, fault), fault)
     if layout.is_empty(blocks.offsets, blocks.capacity, length):
         return jnp.full((checks.row_count(blocks), length, length), fill)
     return _pad(length, blocks.capacity, implementation, *layout.operands(blocks.values, fill, squares))
@@ -45,26 +44,23 @@ def jagged_dense_elementwise_mul_jagged_out(
 ) -> Jagged:
     """Multiplies each square block by the top-left corner of one `matrix`, such as a mask.
 
-    Elements outside the matrix, or outside the top-left `max_length` by `max_length`, give zeros. The
-    matrix has a gradient too, which FBGEMM's lacks.
+    Elements outside the top-left `max_length` by `max_length` give zeros, and the matrix must cover all the
+    others. It has a gradient too, which FBGEMM's lacks.
 
     >>> blocks = Jagged.from_lists([[1, 2, 3, 4], [5]])
     >>> jagged_dense_elementwise_mul_jagged_out(blocks, [[1, 0], [1, 1]]).to_lists()
     [[1, 0, 3, 4], [5]]
     """
     implementations.check_name(implementation)
-    squares, limit, matrix = (
-        squares_of(blocks),
-        checks.as_limit(max_length),
-        checks.as_dense("matrix", matrix),
-    )
+    limit, matrix = checks.as_limit(max_length), checks.as_dense("matrix", matrix)
     checks.check_shape("matrix", matrix, "height", "width")
+    squares, fault = squares_of(blocks, min(matrix.shape) if min(matrix.shape) < limit else None)
     dtype = jnp.result_type(blocks.values, matrix)
     dense, factors = matrix[None, :limit, :limit].astype(dtype), blocks.values.astype(dtype)
     if layout.is_empty(blocks.offsets, factors.size, dense.size):
-        return layout.packed(jnp.zeros_like(factors), blocks.offsets)
+        return layout.packed(faults.spoil(jnp.zeros_like(factors), fault), blocks.offsets, fault)
     values = _corners(blocks.capacity, implementation, *layout.operands(dense, factors, squares))
-    return packed_like(values, blocks, squares)
+    return layout.packed(values, blocks.offsets, fault)
 
 
 def jagged_self_substraction_jagged_out(
@@ -84,45 +80,39 @@ def jagged_self_substraction_jagged_out(
     [[-9, -99, 0, -90], []]
     """
     implementations.check_name(implementation)
-    checks.check_jagged("x", x, "[capacity]")
+    fault = checks.check_jagged("x", x, "[capacity]")
     limit, lengths = checks.as_limit(max_length), layout.lengths_of(x)
     sides = lengths - (lengths > 0)
     offsets, size = layout.lay_out(layout.areas(sides, sides), capacity, None, implementation)
-    if layout.is_empty(offsets, x.capacity, size):
-        return layout.packed(jnp.zeros(size, x.values.dtype), offsets, x)
-    arrays = layout.operands(x.values, x.offsets, _squares(offsets, size))
-    return layout.packed(_differences(size, limit, implementation, *arrays), offsets, x)
-
-
-def squares_of(blocks: Jagged) -> Squares:
-    checks.check_jagged("blocks", blocks, "[capacity]")
-    if not packing.is_traced(blocks.offsets):
-        sizes = layout.lengths_of(blocks)
-        if (wrong := np.sqrt(sizes) % 1 != 0).any():
-            raise ValueError(
-                f"Row {wrong.argmax()} of `blocks` has {sizes[wrong.argmax()]} values, which is not a "
-                "square; pass flat L by L blocks."
-            )
-    return _squares(blocks.offsets, blocks.capacity)
-
-
-@jax.jit(static_argnums=1)
-def _squares(offsets: jax.Array, capacity: int) -> Squares:
-    """From the first block that is cut short or is not square, all become padding."""
-    sizes = jnp.diff(offsets)
-    sides = jnp.round(jnp.sqrt(jnp.maximum(sizes, 0).astype(jnp.float32))).astype(jnp.int32)
-    index, is_bad = jnp.arange(len(sizes)), (offsets[1:] > capacity) | (sides * sides != sizes)
-    sides = jnp.where(index < jnp.min(index, where=is_bad, initial=len(sizes)), sides, 0)
-    lines, areas = jnp.cumulative_sum(
-        jnp.stack([sides, sides * sides]), axis=1, dtype=jnp.int32, include_initial=True
+    # Blocks are filled whole, so after an overflow even integers are lost.
+    lost = fault | faults.found(
+        offsets[-1] > size, f"The result has more values than its `capacity` of {size}."
     )
-    return Squares(lines, offsets[0] + areas)
+    if layout.is_empty(offsets, x.capacity, size):
+        return layout.packed(faults.spoil(jnp.zeros(size, x.values.dtype), lost), offsets, fault)
+    arrays = layout.operands(x.values, x.offsets, _squares(offsets, jnp.asarray(sides, jnp.int32), lost))
+    return layout.packed(_differences(size, limit, implementation, *arrays), offsets, fault)
 
 
-def packed_like(values: jax.Array, blocks: Jagged, squares: Squares) -> Jagged:
-    """Reports an overflow if blocks became padding."""
-    lost = packing.is_traced(blocks.offsets) and squares.offsets[-1] != blocks.offsets[-1]
-    return layout.packed(values, blocks.offsets, lost=lost)
+def squares_of(blocks: Jagged, matrix_side: int | None = None) -> tuple[Squares, Fault]:
+    """Checks that the blocks are square, and no larger than a matrix that has to cover them."""
+    fault, sizes = checks.check_jagged("blocks", blocks, "[capacity]"), layout.lengths_of(blocks)
+    xp, cure = layout.namespace(sizes), "pass flat L by L blocks"
+    sides = xp.round(xp.sqrt(sizes.astype("float32"))).astype("int32")
+    wrong = sides * sides != sizes
+    if xp is np and wrong.any():
+        at = wrong.argmax()
+        raise ValueError(f"Row {at} of `blocks` has {sizes[at]} values, which is not a square; {cure}.")
+    fault |= faults.found(wrong, f"A row of `blocks` is not a square; {cure}.")
+    if matrix_side is not None:
+        cure = f"Enlarge it, or pass max_length={matrix_side} to give zeros outside it"
+        fault |= checks.check_fits("blocks", blocks.offsets, matrix_side**2, "the square in `matrix`", cure)
+    return _squares(blocks.offsets, sides, fault), fault
+
+
+def _squares(offsets: jax.Array, sides: Any, fault: Fault) -> Squares:
+    lines = jnp.cumulative_sum(jnp.asarray(sides), dtype=jnp.int32, include_initial=True)
+    return Squares(faults.void(lines, fault), faults.void(offsets, fault))
 
 
 def locate_elements(squares: Squares, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
@@ -147,14 +137,16 @@ def corners(
 
     The XLA version can be differentiated, and `adding` is the implementation that then adds up gradients.
     """
-    count, height, width = dense.shape
+    (count, height, width), fault = dense.shape, faults.is_void(squares.offsets)
+    dense = faults.guard(dense, fault)
     block, down, across, inside = locate_elements(squares, capacity)
     live = inside & (down < height) & (across < width)
     if count == 1:
         values = take_repeatedly(dense.ravel(), down * width + across, live, adding)
     else:
         values = layout.where(live, dense.at[block, down, across].get(mode="fill", fill_value=0))
-    return values if factors is None else values * layout.where(live, factors)
+    values = values if factors is None else values * layout.where(live, factors)
+    return faults.spoil(values, fault)
 
 
 @op("jagged.squares")
@@ -168,9 +160,10 @@ def differences(
     adding: str | None = None,
 ) -> jax.Array:
     block, down, across, inside = locate_elements(squares, capacity)
-    live = inside & (down < limit) & (across < limit)
+    live, fault = inside & (down < limit) & (across < limit), faults.is_void(squares.offsets)
+    x = faults.guard(x, fault)
     first, second = (take_repeatedly(x, offsets[block] + at, live, adding) for at in (down, across + 1))
-    return first - second
+    return faults.spoil(first - second, fault)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

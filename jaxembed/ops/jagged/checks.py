@@ -1,4 +1,4 @@
-"""Argument checks that the jagged ops share."""
+"""Argument checks that the jagged ops share. What is traced cannot raise, so its check returns a fault."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,13 @@ import numpy as np
 from jax import lax
 
 from jaxembed import packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops.varying import check_not_split
 
 
-def check_jagged(name: str, x: Any, *layouts: str) -> None:
+def check_jagged(name: str, x: Any, *layouts: str) -> Fault:
     """Checks that `x` is a `Jagged`, with as many axes as one of `layouts`, such as "[capacity, dim]"."""
     if isinstance(x, KeyedJagged):
         raise TypeError(
@@ -29,13 +31,25 @@ def check_jagged(name: str, x: Any, *layouts: str) -> None:
             f"`{name}.offsets` has shape {x.offsets.shape}; map over a stack of Jagged with jax.vmap."
         )
     check_not_split(f"{name}.values", x.values)
-    if not packing.is_traced(x.offsets) and (end := np.asarray(x.offsets)[-1]) > x.capacity:
-        raise ValueError(
-            f"`{name}` overflowed when it was made: its offsets end at {end}, past its capacity of "
-            f"{x.capacity}. Make it with a larger `capacity`."
-        )
+    if not packing.is_traced(x.offsets):
+        packing.check_made_soundly(name, np.asarray(x.offsets), x.capacity)
     if layouts and x.values.ndim not in [layout.count(",") + 1 for layout in layouts]:
         raise ValueError(f"`{name}.values` has shape {x.values.shape}; reshape it to {' or '.join(layouts)}.")
+    return faults.in_offsets(name, x.offsets, x.capacity)
+
+
+def check_fits(name: str, offsets: Any, most: int, bound: str, cure: str) -> Fault:
+    """Checks that no row is longer than `most`, which is the size that `bound` names."""
+    if packing.is_traced(offsets):
+        longer = jnp.diff(offsets, prepend=offsets[:1]) > min(most, packing.MAX_VALUES)
+        return faults.found(longer, f"A row of `{name}` is longer than {bound}, which is {most}. {cure}.")
+    lengths = np.diff(np.asarray(offsets, np.int64))
+    if lengths.max(initial=0) > most:
+        raise ValueError(
+            f"Row {lengths.argmax()} of `{name}` has a length of {lengths.max()}, but {bound} is {most}. "
+            f"{cure}."
+        )
+    return False
 
 
 def check_list(name: str, items: Any, of: str) -> None:
@@ -59,21 +73,26 @@ def _check_counts(what: str, counts: dict[str, int]) -> None:
             raise ValueError(f"`{name}` has {count} {what}, but `{first}` has {expected}; pass equally many.")
 
 
-def check_packed_alike(name: str, x: Jagged, other_name: str, other: Jagged) -> None:
-    """Traced offsets cannot be compared, and those of `x` then serve for both."""
+def check_packed_alike(name: str, x: Jagged, other_name: str, other: Jagged) -> Fault:
     check_row_counts(**{name: row_count(x), other_name: row_count(other)})
     cure = f"pack both alike, as in Jagged({other_name}_values, {name}.offsets)"
     if x.capacity != other.capacity:
         raise ValueError(
             f"`{other_name}` has capacity {other.capacity}, but `{name}` has {x.capacity}; {cure}."
         )
-    if x.offsets is not other.offsets and not packing.is_traced(x.offsets, other.offsets):
-        ours, theirs = np.asarray(x.offsets), np.asarray(other.offsets)
-        if (ours != theirs).any():
-            at = (ours != theirs).argmax()
-            raise ValueError(
-                f"`{other_name}.offsets[{at}]` is {theirs[at]}, but that of `{name}` is {ours[at]}; {cure}."
-            )
+    if x.offsets is other.offsets:
+        return False
+    if packing.is_traced(x.offsets, other.offsets):
+        return faults.found(
+            x.offsets != other.offsets, f"`{other_name}` has other offsets than `{name}`; {cure}."
+        )
+    ours, theirs = np.asarray(x.offsets), np.asarray(other.offsets)
+    if (ours != theirs).any():
+        at = (ours != theirs).argmax()
+        raise ValueError(
+            f"`{other_name}.offsets[{at}]` is {theirs[at]}, but that of `{name}` is {ours[at]}; {cure}."
+        )
+    return False
 
 
 def check_shape(name: str, array: Any, *expected: int | str) -> None:
@@ -151,21 +170,25 @@ def as_limit(max_length: int | None, name: str = "max_length") -> int:
     return min(packing.whole_number(name, max_length, 0), packing.MAX_VALUES)
 
 
-def as_lengths(name: str, data: Any) -> Any:
-    """Checked NumPy lengths; or traced ones, of which a negative one counts as 0."""
+def as_lengths(name: str, data: Any) -> tuple[Any, Fault]:
+    """Checked NumPy lengths; or traced ones, with 0 for a negative one."""
     lengths = packing.as_indices(name, data)
     if packing.is_traced(lengths):
-        return jnp.maximum(packing.narrow_ids(lengths), 0)
+        lengths = packing.narrow_ids(lengths)
+        problem = f"`{name}` has a negative entry; each length must count the values of its row."
+        return jnp.maximum(lengths, 0), faults.found(lengths < 0, problem)
     packing.check_lengths(np.asarray(lengths), name=name)
-    return np.asarray(lengths, np.int64)
+    return np.asarray(lengths, np.int64), False
 
 
-def as_rows(name: str, data: Any, count: int, what: str = "rows") -> Any:
+def as_rows(name: str, data: Any, count: int, what: str = "rows") -> tuple[Any, Fault]:
     """Checked NumPy numbers below `count`; or traced ones, with -1 for those out of range."""
     indices = packing.as_indices(name, data)
     if packing.is_traced(indices):
         indices = packing.narrow_ids(indices)
-        return jnp.where((indices >= 0) & (indices < count), indices, -1)
+        outside = (indices < 0) | (indices >= count)
+        problem = f"`{name}` has an entry outside the {count} {what}; pass numbers from 0 up, below that."
+        return jnp.where(outside, -1, indices), faults.found(outside, problem)
     indices = np.asarray(indices)
     if (outside := (indices < 0) | (indices >= count)).any():
         at = outside.argmax()
@@ -173,10 +196,10 @@ def as_rows(name: str, data: Any, count: int, what: str = "rows") -> Any:
             f"`{name}[{at}]` is {indices[at]}, but there are {count} {what}; "
             "pass numbers from 0 up, below that."
         )
-    return indices.astype(np.int32)
+    return indices.astype(np.int32), False
 
 
-def as_offsets(name: str, data: Any) -> Any:
+def as_offsets(name: str, data: Any) -> tuple[Any, Fault]:
     """Checked NumPy offsets, or traced ones."""
     if isinstance(data, Jagged | KeyedJagged):
         raise TypeError(f"`{name}` must be an array, but got a {type(data).__name__}; pass its .offsets.")
@@ -188,9 +211,10 @@ def as_offsets(name: str, data: Any) -> Any:
     if len(offsets) == 0:
         raise ValueError(f"`{name}` is empty, but has one entry more than there are rows; pass [0].")
     if packing.is_traced(offsets):
-        return offsets.astype(jnp.int32)
+        offsets = packing.narrow_ids(offsets)
+        return offsets, faults.in_offsets(name, offsets)
     packing.check_offsets(np.asarray(offsets), packing.MAX_VALUES, name)
-    return np.asarray(offsets, np.int32)
+    return np.asarray(offsets, np.int32), False
 
 
 def as_precision(precision: Any) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import implementations, packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged, KeyedJagged, rows_of_key
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
@@ -55,8 +58,8 @@ def jagged_to_padded_dense(
             (key, jagged_to_padded_dense(rows_of_key(x, key), length, padding_value, **options))
             for key, length in by_key.items()
         )
-    checks.check_jagged("x", x)
-    levels = _levels(outer_offsets, x.offsets)
+    fault = checks.check_jagged("x", x)
+    levels, fault = _levels(outer_offsets, x.offsets, fault)
     lengths: Any = max_length if isinstance(max_length, list | tuple) else [max_length]
     if len(lengths) != len(levels):
         raise ValueError(
@@ -65,7 +68,8 @@ def jagged_to_padded_dense(
         )
     values, fill = x.values, as_fill(padding_value, x.values.dtype)
     for offsets, length in zip(levels[::-1], lengths[::-1], strict=True):
-        values = pad(values, offsets, packing.whole_number("max_length", length, 0), fill, implementation)
+        length = packing.whole_number("max_length", length, 0)
+        values = pad(values, faults.void(offsets, fault), length, fill, implementation)
     return values
 
 
@@ -75,70 +79,111 @@ def dense_to_jagged(
     capacity: Capacity = None,
     *,
     outer_offsets: Sequence[Any] = (),
+    truncate: bool = False,
     implementation: str | None = None,
 ) -> Jagged:
-    """Takes the start of each row of a padded array. A row longer than the array is wide ends in zeros.
+    """Takes the start of each row of a padded array.
 
     Args:
       dense: `[rows, width, ...]`, with an axis more for each of `outer_offsets`.
       offsets: of the result.
-      capacity: of the result. Required when `offsets` is traced; `offsets[-1] > capacity` then means that
-        values were left out.
+      capacity: of the result. Required when `offsets` is traced; `offsets[-1] > capacity` then reports an
+        overflow.
       outer_offsets: as in `jagged_to_padded_dense`.
+      truncate: allows rows that are longer than the array is wide, which then end in zeros.
       implementation: "xla" or "triton"; None picks the fastest that can run.
 
-    >>> dense_to_jagged([[1, 2], [3, 4]], [0, 1, 4]).to_lists()
-    [[1], [3, 4, 0]]
+    >>> dense_to_jagged([[1, 2], [3, 4]], [0, 1, 3]).to_lists()
+    [[1], [3, 4]]
     """
-    offsets = checks.as_offsets("offsets", offsets)
+    offsets, fault = checks.as_offsets("offsets", offsets)
     traced = packing.is_traced(offsets)
     size = layout.required(capacity) if traced else packing.choose_capacity(int(offsets[-1]), capacity)
-    levels, dense = _levels(outer_offsets, offsets), checks.as_dense("dense", dense)
-    _check_padded(dense, levels, dense.shape[len(levels) + 1 :])
-    return layout.packed(_unpad_levels(dense, levels, size, implementation), offsets)
+    (levels, fault), dense = _levels(outer_offsets, offsets, fault), checks.as_dense("dense", dense)
+    fault |= _check_padded("offsets", dense, levels, dense.shape[len(levels) + 1 :], truncate)
+    lost = fault | faults.in_result(offsets, size, dense.dtype)
+    values = _unpad_levels(dense, [faults.void(x, lost) for x in levels], size, implementation)
+    return layout.packed(values, offsets, fault)
 
 
 def jagged_dense_elementwise_add(
-    x: Jagged, dense: Any, *, outer_offsets: Sequence[Any] = (), implementation: str | None = None
+    x: Jagged,
+    dense: Any,
+    *,
+    outer_offsets: Sequence[Any] = (),
+    truncate: bool = False,
+    implementation: str | None = None,
 ) -> jax.Array:
     """Adds each row of `x` to the start of a row of `dense`, `[rows, width, ...]`. The result is dense.
 
-    >>> jagged_dense_elementwise_add(Jagged.from_lists([[1], [2, 3, 4]]), [[10, 20], [30, 40]]).tolist()
+    `truncate` allows rows that are longer than `width`, and cuts them.
+
+    >>> jagged_dense_elementwise_add(Jagged.from_lists([[1], [2, 3]]), [[10, 20], [30, 40]]).tolist()
     [[11, 20], [32, 43]]
     """
-    dense, levels = _paired(x, dense, outer_offsets)
-    lengths = dense.shape[1 : len(levels) + 1]
-    return dense + jagged_to_padded_dense(
-        x, lengths, outer_offsets=outer_offsets, implementation=implementation or _FUSED
-    )
+    (dense,), levels, fault = _paired(x, [dense], outer_offsets, truncate)
+
+    def add(values: jax.Array, dense: jax.Array) -> jax.Array:
+        for offsets, length in zip(levels[::-1], dense.shape[len(levels) : 0 : -1], strict=True):
+            values = pad(values, offsets, length, np.zeros((), values.dtype), implementation or _FUSED)
+        return dense + values
+
+    return faults.through(fault, add, x.values, dense)
 
 
 def jagged_dense_elementwise_add_jagged_output(
-    x: Jagged, *dense: Any, outer_offsets: Sequence[Any] = (), implementation: str | None = None
+    x: Jagged,
+    *dense: Any,
+    outer_offsets: Sequence[Any] = (),
+    truncate: bool = False,
+    implementation: str | None = None,
 ) -> Jagged:
-    """Adds one or more `[rows, width, ...]` arrays to `x`. Past its width, an array counts as zero.
+    """Adds one or more `[rows, width, ...]` arrays to `x`.
+
+    `truncate` allows rows that are longer than `width`, past which an array counts as zero.
 
     >>> x = Jagged.from_lists([[1], [2, 3, 4]])
-    >>> jagged_dense_elementwise_add_jagged_output(x, [[10, 20], [30, 40]]).to_lists()
+    >>> jagged_dense_elementwise_add_jagged_output(x, [[10, 20], [30, 40]], truncate=True).to_lists()
     [[11], [32, 43, 4]]
     """
     if not dense:
         raise TypeError("`dense` is missing; pass one or more [rows, width, ...] arrays after `x`.")
-    pairs = [_paired(x, array, outer_offsets) for array in dense]
-    terms = [_unpad_levels(*pair, x.capacity, implementation or _FUSED) for pair in pairs]
-    return layout.packed(sum(terms, layout.without_padding(x)), x.offsets)
+    return _combine(operator.add, x, dense, outer_offsets, truncate, implementation)
 
 
 def jagged_dense_elementwise_mul(
-    x: Jagged, dense: Any, *, outer_offsets: Sequence[Any] = (), implementation: str | None = None
+    x: Jagged,
+    dense: Any,
+    *,
+    outer_offsets: Sequence[Any] = (),
+    truncate: bool = False,
+    implementation: str | None = None,
 ) -> Jagged:
-    """Multiplies `x` by `dense`, `[rows, width, ...]`. Past its width, `dense` counts as zero.
+    """Multiplies `x` by `dense`, `[rows, width, ...]`.
 
-    >>> jagged_dense_elementwise_mul(Jagged.from_lists([[1], [2, 3, 4]]), [[10, 20], [30, 40]]).to_lists()
-    [[10], [60, 120, 0]]
+    `truncate` allows rows that are longer than `width`, past which `dense` counts as zero.
+
+    >>> jagged_dense_elementwise_mul(Jagged.from_lists([[1], [2, 3]]), [[10, 20], [30, 40]]).to_lists()
+    [[10], [60, 120]]
     """
-    factors = _unpad_levels(*_paired(x, dense, outer_offsets), x.capacity, implementation or _FUSED)
-    return layout.packed(layout.without_padding(x) * factors, x.offsets)
+    return _combine(operator.mul, x, [dense], outer_offsets, truncate, implementation)
+
+
+def _combine(
+    operation: Any,
+    x: Jagged,
+    dense: Sequence[Any],
+    outer_offsets: Any,
+    truncate: bool,
+    implementation: str | None,
+) -> Jagged:
+    arrays, levels, fault = _paired(x, dense, outer_offsets, truncate)
+
+    def combine(values: jax.Array, *arrays: jax.Array) -> jax.Array:
+        terms = (_unpad_levels(array, levels, x.capacity, implementation or _FUSED) for array in arrays)
+        return functools.reduce(operation, terms, layout.without_padding(layout.packed(values, x.offsets)))
+
+    return layout.packed(faults.through(fault, combine, x.values, *arrays), x.offsets, fault)
 
 
 def as_fill(padding_value: Any, dtype: Any) -> Any:
@@ -147,7 +192,11 @@ def as_fill(padding_value: Any, dtype: Any) -> Any:
     if value.ndim:
         raise ValueError(f"`padding_value` has shape {value.shape}; pass one number.")
     if packing.is_traced(value):
-        return value.astype(dtype)
+        fill = value.astype(dtype)
+        if jnp.issubdtype(dtype, jnp.inexact):
+            return fill
+        changed = (fill.astype(value.dtype) != value) | ((fill < 0) != (value < 0))
+        return faults.spoil(fill, faults.found(changed, f"`padding_value` does not fit in {dtype}."))
     with np.errstate(all="ignore"):
         fill = np.asarray(value).astype(dtype)
     if not (
@@ -162,36 +211,58 @@ def as_fill(padding_value: Any, dtype: Any) -> Any:
     return fill
 
 
-def _levels(outer_offsets: Sequence[Any], offsets: Any) -> list[Any]:
-    """The offsets of every level, outermost first."""
+def _levels(outer_offsets: Sequence[Any], offsets: Any, fault: Fault) -> tuple[list[Any], Fault]:
+    """The offsets of every level, outermost first, and `fault` with any of theirs."""
     if not isinstance(outer_offsets, list | tuple) or not all(map(_is_vector, outer_offsets)):
         raise TypeError(
             f"`outer_offsets` must be a list of arrays, but got {outer_offsets!r:.80}; write [offsets]."
         )
-    levels = [checks.as_offsets(f"outer_offsets[{at}]", x) for at, x in enumerate(outer_offsets)] + [offsets]
+    levels = [checks.as_offsets(f"outer_offsets[{at}]", x)[0] for at, x in enumerate(outer_offsets)] + [
+        offsets
+    ]
     for at, outer in enumerate(levels[:-1]):
+        fault |= faults.in_offsets(f"outer_offsets[{at}]", outer, len(levels[at + 1]) - 1)
         if not packing.is_traced(outer) and outer[-1] >= len(levels[at + 1]):
             raise ValueError(
                 f"`outer_offsets[{at}]` ends at {outer[-1]}, but the next level has "
                 f"{len(levels[at + 1]) - 1} rows. Each level counts the rows of the next; list them "
                 "outermost first."
             )
-    return levels
+    return levels, fault
 
 
 def _is_vector(x: Any) -> bool:
     return isinstance(x, list | tuple) or np.ndim(x) > 0
 
 
-def _check_padded(dense: jax.Array, levels: list[Any], trailing: tuple[int, ...]) -> None:
+def check_width(name: str, offsets: Any, dense_name: str, width: int, truncate: bool) -> Fault:
+    """Checks that a padded array has room for every row, unless the caller chose to `truncate` them."""
+    if packing.as_flag("truncate", truncate):
+        return False
+    cure = "Widen it, or pass truncate=True if what lies past the width should count as zero"
+    return checks.check_fits(name, offsets, width, f"the width of `{dense_name}`", cure)
+
+
+def _check_padded(
+    name: str, dense: jax.Array, levels: list[Any], trailing: tuple[int, ...], truncate: bool
+) -> Fault:
     checks.check_shape("dense", dense, len(levels[0]) - 1, *["width"] * len(levels), *trailing)
+    names = [*(f"outer_offsets[{at}]" for at in range(len(levels) - 1)), name]
+    fault: Fault = False
+    for level, offsets, width in zip(names, levels, dense.shape[1:], strict=False):
+        fault |= check_width(level, offsets, "dense", width, truncate)
+    return fault
 
 
-def _paired(x: Jagged, dense: Any, outer_offsets: Sequence[Any]) -> tuple[jax.Array, list[Any]]:
-    checks.check_jagged("x", x)
-    dense, levels = checks.as_dense("dense", dense), _levels(outer_offsets, x.offsets)
-    _check_padded(dense, levels, x.values.shape[1:])
-    return dense, levels
+def _paired(
+    x: Jagged, dense: Sequence[Any], outer_offsets: Sequence[Any], truncate: bool
+) -> tuple[list[jax.Array], list[Any], Fault]:
+    fault = checks.check_jagged("x", x)
+    arrays = [checks.as_dense("dense", array) for array in dense]
+    levels, fault = _levels(outer_offsets, x.offsets, fault)
+    for array in arrays:
+        fault |= _check_padded("x", array, levels, x.values.shape[1:], truncate)
+    return arrays, levels, fault
 
 
 def _unpad_levels(
@@ -207,7 +278,7 @@ def pad(values: jax.Array, offsets: Any, length: int, fill: Any, implementation:
     implementations.check_name(implementation)
     shape = (len(offsets) - 1, length, *values.shape[1:])
     if layout.is_empty(offsets, values.size, length):
-        return jnp.full(shape, fill)
+        return faults.spoil(jnp.full(shape, fill), faults.is_void(offsets))
     if values.dtype == bool:
         return pad(values.astype(jnp.uint8), offsets, length, fill.astype(np.uint8), implementation) != 0
     arrays = layout.operands(layout.as_matrix(values), offsets, fill)
@@ -219,7 +290,7 @@ def unpad(dense: jax.Array, offsets: Any, capacity: int, implementation: str | N
     implementations.check_name(implementation)
     shape = (capacity, *dense.shape[2:])
     if layout.is_empty(offsets, dense.size, capacity):
-        return jnp.zeros(shape, dense.dtype)
+        return faults.blank(shape, dense.dtype, offsets)
     if dense.dtype == bool:
         return unpad(dense.astype(jnp.uint8), offsets, capacity, implementation) != 0
     arrays = layout.operands(dense.reshape(*dense.shape[:2], math.prod(shape[1:])), offsets)
@@ -230,7 +301,7 @@ def unpad(dense: jax.Array, offsets: Any, capacity: int, implementation: str | N
 def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length: int) -> jax.Array:
     start, count = Rows(offsets, len(values), length).bounds(jnp.arange(len(offsets) - 1))
     along = jnp.arange(length)
-    live = along < count[:, None]
+    live, fill = along < count[:, None], faults.spoil(fill, faults.is_void(offsets))
     return layout.where(live, layout.take(values, start[:, None] + along, live), fill)
 
 
@@ -238,7 +309,8 @@ def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length:
 def from_padded(dense: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.Array:
     row, along, inside = layout.locate(offsets, capacity)
     along = jnp.where(inside, along, dense.shape[1])
-    return dense.at[row, along].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    values = dense.at[row, along].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return faults.spoil(values, faults.is_void(offsets))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -257,7 +329,9 @@ def _pad_backward(
     length: int, capacity: int, implementation: str | None, offsets: jax.Array, given: jax.Array
 ) -> Any:
     count = Rows(offsets, capacity, length).bounds(jnp.arange(len(given)))[1]
-    for_fill = layout.where(jnp.arange(length) >= count[:, None], given).sum()
+    for_fill = faults.spoil(
+        layout.where(jnp.arange(length) >= count[:, None], given).sum(), faults.is_void(offsets)
+    )
     return _unpad(length, capacity, implementation, given, offsets), None, for_fill
 
 

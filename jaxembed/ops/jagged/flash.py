@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxembed.data import faults
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import layout
 from jaxembed.ops.jagged.matmul import multiply
@@ -97,7 +98,11 @@ def attention(
         return jax.tree.map(lambda whole, part: query.write(whole, part.swapaxes(1, 2)), results, parts)
 
     each = jnp.zeros((len(q), heads), wide)
-    results = jnp.zeros((len(q), heads, v.shape[2]), q.dtype), each, None if bias is None else each
+    results = (
+        faults.blank((len(q), heads, v.shape[2]), q.dtype, q_offsets),
+        each,
+        None if bias is None else each,
+    )
     return sweep(score.queries, score.keys, heads, body, results)
 
 
@@ -161,10 +166,11 @@ def attention_gradient(
         for_k, for_v = fold(step, (zeros(key, k), zeros(key, v)))
         return key.write(results[0], for_k * (how.scale * how.gain)), key.write(results[1], for_v * how.gain)
 
-    for_q, for_bias = sweep(
-        score.queries, score.keys, heads, for_queries, jax.tree.map(jnp.zeros_like, (q, bias))
+    for_q, for_k, for_v, for_bias = jax.tree.map(
+        lambda x: faults.blank(x.shape, x.dtype, q_offsets), (q, k, v, bias)
     )
-    for_k, for_v = sweep(score.keys, score.queries, heads, for_keys, (jnp.zeros_like(k), jnp.zeros_like(v)))
+    for_q, for_bias = sweep(score.queries, score.keys, heads, for_queries, (for_q, for_bias))
+    for_k, for_v = sweep(score.keys, score.queries, heads, for_keys, (for_k, for_v))
     return for_q, for_k, for_v, for_bias
 
 
@@ -173,7 +179,7 @@ def attend(
 ) -> jax.Array:
     """The differentiable `attention`, with its operands. All of q, k and v are `[capacity, heads, dim]`."""
     if layout.is_empty(rest[-1], q.size, v.size, how.query_limit, how.key_limit):
-        return jnp.zeros((*q.shape[:2], v.shape[2]), q.dtype)
+        return faults.blank((*q.shape[:2], v.shape[2]), q.dtype, rest[-1])
     return _attend(how, implementation, *layout.operands(q, k, v, *rest))
 
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import implementations, packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged
 from jaxembed.ops import update
 from jaxembed.ops.dispatch import op
@@ -23,17 +25,26 @@ class Selection(NamedTuple):
     offsets: jax.Array  # of the result, from 0
     capacity: int
 
-    def copy(self, values: jax.Array, implementation: str | None) -> jax.Array:
+    def copy(self, values: jax.Array, implementation: str | None, fault: Fault = False) -> jax.Array:
         """The values of the result. Only single numbers have a kernel; XLA is good at wider values."""
         implementations.check_name(implementation)
         shape = (self.capacity, *values.shape[1:])
         if layout.is_empty(self.offsets, values.size, self.capacity):
-            return jnp.zeros(shape, values.dtype)
+            return faults.spoil(jnp.zeros(shape, values.dtype), fault)
         if values.size > len(values) or not (values.dtype.kind in "iu" or values.dtype in packing.FLOATS):
             positions, live = sources(*self)
-            return take_repeatedly(values, positions, live, implementation)
-        arrays = layout.operands(values.ravel(), self.starts, self.offsets)
+            return faults.through(
+                fault, lambda x: take_repeatedly(x, positions, live, implementation), values
+            )
+        arrays = layout.operands(
+            faults.guard(values, fault).ravel(), self.starts, faults.void(self.offsets, fault)
+        )
         return _copy(len(values), self.capacity, implementation, *arrays).reshape(shape)
+
+    def result(self, values: jax.Array, implementation: str | None, fault: Fault) -> jax.Array:
+        """`copy` for the result of a public op, which may overflow."""
+        lost = faults.in_result(self.offsets, self.capacity, values.dtype)
+        return self.copy(values, implementation, fault | lost)
 
 
 def choose_rows(
@@ -63,7 +74,7 @@ def sources(starts: jax.Array, offsets: jax.Array, capacity: int) -> tuple[jax.A
 
 @op("jagged.gather")
 def copy_rows(values: jax.Array, starts: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.Array:
-    return layout.take(values, *sources(starts, offsets, capacity))
+    return faults.spoil(layout.take(values, *sources(starts, offsets, capacity)), faults.is_void(offsets))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxembed import packing
+from jaxembed.data import faults
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.segments import run_starts, segment_sum, sort_with_order
@@ -21,9 +22,10 @@ def repeat_arange(lengths: Any, capacity: Capacity = None) -> Jagged:
     >>> repeat_arange([3, 0, 2]).to_lists()
     [[0, 1, 2], [], [0, 1]]
     """
-    offsets, size = layout.lay_out(checks.as_lengths("lengths", lengths), capacity)
+    lengths, fault = checks.as_lengths("lengths", lengths)
+    offsets, size = layout.lay_out(lengths, capacity)
     _, along, inside = layout.locate(offsets, size)
-    return layout.packed(layout.where(inside, along), offsets)
+    return layout.packed(faults.spoil(layout.where(inside, along), fault), offsets, fault)
 
 
 def get_source_mask(num_sources: Any, num_targets: Any, capacity: Capacity = None) -> Jagged:
@@ -32,15 +34,13 @@ def get_source_mask(num_sources: Any, num_targets: Any, capacity: Capacity = Non
     >>> get_source_mask([2, 0], [1, 1]).to_lists()
     [[True, True, False], [False]]
     """
-    sources, targets = (
-        checks.as_lengths("num_sources", num_sources),
-        checks.as_lengths("num_targets", num_targets),
-    )
+    sources, fault = checks.as_lengths("num_sources", num_sources)
+    targets, other = checks.as_lengths("num_targets", num_targets)
     checks.check_row_counts(num_sources=len(sources), num_targets=len(targets))
     lengths = sources + targets  # negative if traced ones wrap
     offsets, size = layout.lay_out(layout.namespace(lengths).where(lengths < 0, 2**31 - 1, lengths), capacity)
     row, along, inside = layout.locate(offsets, size)
-    return layout.packed(inside & (along < layout.take(jnp.asarray(sources), row)), offsets)
+    return layout.packed(inside & (along < layout.take(jnp.asarray(sources), row)), offsets, fault | other)
 
 
 class UniqueIndices(NamedTuple):
@@ -67,15 +67,21 @@ def jagged_unique_indices(
     >>> unique.to_lists(), inverse.tolist()
     ([[3, 4, 5], [3]], [2, 0, 2, 3, 3, 1])
     """
+    whole = layout.packed(ids.values, ids.offsets) if isinstance(ids, KeyedJagged) else ids
+    fault = checks.check_jagged("ids", whole)
     if isinstance(ids, KeyedJagged):
         ids = layout.packed(ids.values, ids.offsets[np.arange(len(ids.keys) + 1) * ids.batch_size])
-    checks.check_jagged("ids", ids)
     packing.check_index_vector("ids.values", ids.values)
     numbers = _numbered(groups, checks.row_count(ids))
     count = int(numbers.max(initial=-1)) + 1
     distinct, lengths, inverse = _deduplicate(ids.values, ids.offsets, numbers, count)
     offsets, size = layout.lay_out(lengths, capacity, ids.capacity)
-    return UniqueIndices(layout.packed(layout.take(distinct, jnp.arange(size)), offsets, ids), inverse)
+    # Indexing clamps, so after an overflow `inverse` would find other ids, were any left.
+    lost = fault | faults.found(
+        offsets[-1] > size, f"`ids` has more distinct ids than the `capacity` of {size}."
+    )
+    unique = layout.packed(faults.spoil(layout.take(distinct, jnp.arange(size)), lost), offsets, fault)
+    return UniqueIndices(unique, faults.spoil(inverse, lost))
 
 
 def _numbered(groups: Any, count: int) -> np.ndarray:
@@ -122,7 +128,7 @@ def jagged_acc_weights_and_counts(
     Args:
       weights: one for each id, packed like the ids.
       inverse: from `jagged_unique_indices`.
-      num_unique_indices: the capacity of its `unique`. Positions from there on are left out.
+      num_unique_indices: the capacity of its `unique`.
 
     Returns:
       `[num_unique_indices, 2]` in float32.
@@ -132,14 +138,19 @@ def jagged_acc_weights_and_counts(
     """
     if isinstance(weights, KeyedJagged):
         weights = layout.packed(weights.values, weights.offsets)
-    checks.check_jagged("weights", weights, "[capacity]")
+    fault = checks.check_jagged("weights", weights, "[capacity]")
     inverse, count = (
         packing.as_indices("inverse", inverse),
         packing.whole_number("num_unique_indices", num_unique_indices, 0),
     )
     checks.check_shape("inverse", inverse, weights.capacity)
     inverse = packing.narrow_ids(checks.as_dense("inverse", inverse))
-    live = layout.without_padding(layout.packed(inverse >= 0, weights.offsets))
-    keys, order = sort_with_order(jnp.where(live, inverse, count))
-    values = weights.values[order].astype(jnp.float32)
-    return segment_sum(*layout.operands(jnp.stack([values, jnp.ones_like(values)], axis=1), keys), count)
+    live = layout.without_padding(layout.packed(jnp.ones(len(inverse), bool), weights.offsets))
+    fault |= faults.found(
+        live & ((inverse < 0) | (inverse >= count)),
+        f"`inverse` points outside `num_unique_indices`, which is {count}; pass the capacity of `unique`.",
+    )
+    keys, order = sort_with_order(jnp.where(live & (inverse >= 0), inverse, count))
+    values = faults.guard(weights.values, fault)[order].astype(jnp.float32)
+    totals = segment_sum(*layout.operands(jnp.stack([values, jnp.ones_like(values)], axis=1), keys), count)
+    return faults.spoil(totals, fault)

@@ -8,30 +8,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops import varying
 from jaxembed.ops.dispatch import op
 from jaxembed.packing import MAX_VALUES, Capacity
 
 
-def packed(values: jax.Array, offsets: Any, *sources: Jagged, lost: Any = False) -> Jagged:
-    """A `Jagged` that is not checked. It reports an overflow if one of `sources` does, or if `lost`."""
-    for source in sources:
-        if packing.is_traced(source.offsets):
-            lost |= source.offsets[-1] > source.capacity
-    offsets = jnp.asarray(offsets)
-    if packing.is_traced(lost):
-        offsets = offsets.at[-1].max(jnp.where(lost, jnp.int32(len(values) + 1), 0))
-    return Jagged.tree_unflatten(None, (values, offsets))
+def packed(values: jax.Array, offsets: Any, fault: Fault = False) -> Jagged:
+    """A `Jagged` that is not checked. Pass any `fault` that its offsets do not show already."""
+    return Jagged.tree_unflatten(
+        None, (values, faults.spoil_offsets(jnp.asarray(offsets), len(values), fault))
+    )
 
 
-def selected(values: jax.Array, offsets: Any, *sources: Jagged, same_rows: bool = False) -> Jagged:
+def selected(
+    values: jax.Array, offsets: Any, fault: Fault, *sources: Jagged, same_rows: bool = False
+) -> Jagged:
     """`packed` for values taken from `sources`. Ids of one key are still that key's.
 
     With `same_rows` the result has a bag for each sample, so it must not pass for the bags of all features.
     Ids of several keys then get a key that no feature reads, and a lookup asks which is meant.
     """
-    keys, x = dict.fromkeys(source.key for source in sources), packed(values, offsets, *sources)
+    keys, x = dict.fromkeys(source.key for source in sources), packed(values, offsets, fault)
     key = " + ".join(filter(None, keys)) if same_rows or len(keys) == 1 else ""
     return Jagged.tree_unflatten(key or None, (x.values, x.offsets))
 
@@ -152,6 +152,12 @@ def take(values: jax.Array, positions: jax.Array, live: Any = True) -> jax.Array
         return jnp.zeros((*positions.shape, *values.shape[1:]), values.dtype)
     chosen = jnp.asarray(values).at[jnp.where(live, positions, len(values))]
     return chosen.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def gathered(values: jax.Array, positions: jax.Array, live: Any, offsets: Any, fault: Fault) -> jax.Array:
+    """`take` for a result with these offsets, which may overflow."""
+    fault |= faults.in_result(offsets, len(positions), values.dtype)
+    return faults.through(fault, lambda values: take(values, positions, live), values)
 
 
 def where(mask: jax.Array, values: jax.Array, other: Any = 0) -> jax.Array:

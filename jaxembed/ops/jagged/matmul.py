@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxembed import implementations
+from jaxembed.data import faults
 from jaxembed.jagged import Jagged
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
@@ -39,13 +40,13 @@ def jagged_dense_bmm(
     >>> jagged_dense_bmm(Jagged.from_lists([[[1.0], [2.0]], [[3.0]]]), [[[10.0]], [[100.0]]]).to_lists()
     [[[10.0], [20.0]], [[300.0]]]
     """
-    checks.check_jagged("x", x, "[capacity, k]")
+    fault = checks.check_jagged("x", x, "[capacity, k]")
     values, dense = checks.as_floats(x=x.values, dense=checks.as_dense("dense", dense))
     checks.check_shape("dense", dense, checks.row_count(x), values.shape[1], "m")
-    how = Product.of(max_length, precision, implementation)
+    how, offsets = Product.of(max_length, precision, implementation), faults.void(x.offsets, fault)
     if layout.is_empty(x.offsets, values.size, dense.size, how.limit):
-        return layout.packed(jnp.zeros((x.capacity, dense.shape[2]), values.dtype), x.offsets)
-    return layout.packed(_times_dense(how, False, *layout.operands(values, dense, x.offsets)), x.offsets)
+        return layout.packed(faults.blank((x.capacity, dense.shape[2]), values.dtype, offsets), x.offsets)
+    return layout.packed(_times_dense(how, False, *layout.operands(values, dense, offsets)), x.offsets)
 
 
 def jagged_jagged_bmm(
@@ -70,14 +71,14 @@ def jagged_jagged_bmm(
     >>> jagged_jagged_bmm(x, x).tolist()
     [[[5.0]], [[0.0]]]
     """
-    checks.check_jagged("x", x, "[capacity, k]")
+    fault = checks.check_jagged("x", x, "[capacity, k]")
     checks.check_jagged("y", y, "[capacity, m]")
-    checks.check_packed_alike("x", x, "y", y)
+    fault |= checks.check_packed_alike("x", x, "y", y)
     left, right = checks.as_floats(x=x.values, y=y.values)
-    how = Product.of(max_length, precision, implementation)
+    how, offsets = Product.of(max_length, precision, implementation), faults.void(x.offsets, fault)
     if layout.is_empty(x.offsets, left.size, right.size, how.limit):
-        return jnp.zeros((checks.row_count(x), left.shape[1], right.shape[1]), left.dtype)
-    return _outer_sums(how, *layout.operands(left, right, x.offsets))
+        return faults.blank((checks.row_count(x), left.shape[1], right.shape[1]), left.dtype, offsets)
+    return _outer_sums(how, *layout.operands(left, right, offsets))
 
 
 class Product(NamedTuple):
@@ -107,16 +108,15 @@ def times_dense(
     tiles = Rows(offsets, len(x), limit).all_tiles()
     subscripts = "tik,tmk->tim" if transposed else "tik,tkm->tim"
     products = multiply(subscripts, tiles.read(x), layout.take(dense, tiles.row), precision)
-    return tiles.write(jnp.zeros((len(x), products.shape[2]), x.dtype), products)
+    return tiles.write(faults.blank((len(x), products.shape[2]), x.dtype, offsets), products)
 
 
 @op("jagged.matmul", pallas=True)
 def outer_sums(x: jax.Array, y: jax.Array, offsets: jax.Array, *, limit: int, precision: Any) -> jax.Array:
     rows = Rows(offsets, len(x), limit)
     tiles = rows.all_tiles()
-    return rows.sum_tiles(tiles, multiply("tik,tim->tkm", tiles.read(x), tiles.read(y), precision)).astype(
-        x.dtype
-    )
+    sums = rows.sum_tiles(tiles, multiply("tik,tim->tkm", tiles.read(x), tiles.read(y), precision))
+    return faults.spoil(sums, faults.is_void(offsets)).astype(x.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxembed import implementations
+from jaxembed.data import faults
 from jaxembed.jagged import Jagged
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
-from jaxembed.ops.jagged.dense import unpad
+from jaxembed.ops.jagged.dense import check_width, unpad
 from jaxembed.ops.jagged.tiles import Rows
 
 
@@ -22,7 +23,8 @@ def jagged_sum(x: Jagged, *, implementation: str | None = None) -> jax.Array:
     >>> jagged_sum(Jagged.from_lists([[1.0, 2.0], [], [4.0]]))
     Array([3., 0., 4.], dtype=float32)
     """
-    total = _reduce(x, False, implementation)
+    offsets = _checked_offsets(x)
+    total = _reduce(x.values, offsets, False, implementation)
     return total.astype(x.values.dtype) if _is_float(x.values) else total
 
 
@@ -32,9 +34,9 @@ def jagged_mean(x: Jagged, *, implementation: str | None = None) -> jax.Array:
     >>> jagged_mean(Jagged.from_lists([[1, 2], [], [4]]))
     Array([1.5, 0. , 4. ], dtype=float32)
     """
-    checks.check_jagged("x", x)
+    offsets = _checked_offsets(x)
     values = x.values if jnp.issubdtype(x.values.dtype, jnp.inexact) else x.values.astype(float)
-    total = _reduce(layout.packed(values, x.offsets), False, implementation)
+    total = _reduce(values, offsets, False, implementation)
     counts = jnp.maximum(layout.lengths_of(x), 1).astype(total.dtype)
     return (total / layout.along_rows(counts, total)).astype(values.dtype)
 
@@ -45,27 +47,30 @@ def jagged_max(x: Jagged, *, implementation: str | None = None) -> jax.Array:
     >>> jagged_max(Jagged.from_lists([[-3.0, -2.0], [], [4.0]]))
     Array([-2.,  0.,  4.], dtype=float32)
     """
-    highest = _reduce(x, True, implementation)
-    return layout.where(jnp.asarray(layout.lengths_of(x) > 0), highest).astype(x.values.dtype)
+    offsets = _checked_offsets(x)
+    highest = _reduce(x.values, offsets, True, implementation)
+    highest = layout.where(jnp.asarray(layout.lengths_of(x) > 0), highest).astype(x.values.dtype)
+    return faults.spoil(highest, faults.is_void(offsets))
 
 
 def batched_dense_vec_jagged_2d_mul(
-    vectors: Any, x: Jagged, *, implementation: str | None = None
+    vectors: Any, x: Jagged, *, truncate: bool = False, implementation: str | None = None
 ) -> jax.Array:
     """Weighted sums of each row, one for each head.
 
     Args:
-      vectors: `[rows * heads, width]`, the weights of the first `width` values of each row.
+      vectors: `[rows * heads, width]`, the weights of the values of each row, and then any padding.
       x: values `[capacity, heads * dim]`.
+      truncate: allows rows that are longer than `width`, whose later values then add nothing.
       implementation: "xla" or "triton"; None picks the fastest that can run.
 
     Returns:
       `[rows * heads, dim]`.
 
-    >>> batched_dense_vec_jagged_2d_mul([[1.0, 10.0]], Jagged.from_lists([[[1.0], [2.0], [3.0]]]))
+    >>> batched_dense_vec_jagged_2d_mul([[1.0, 10.0]], Jagged.from_lists([[[1.0], [2.0]]]))
     Array([[21.]], dtype=float32)
     """
-    checks.check_jagged("x", x, "[capacity, heads * dim]")
+    fault = checks.check_jagged("x", x, "[capacity, heads * dim]")
     vectors, values = checks.as_floats(vectors=checks.as_dense("vectors", vectors), x=x.values)
     checks.check_shape("vectors", vectors, "rows * heads", "width")
     rows, (count, width), columns = checks.row_count(x), vectors.shape, values.shape[1]
@@ -75,11 +80,13 @@ def batched_dense_vec_jagged_2d_mul(
             f"`vectors` has {count} rows, for an `x` of {rows} rows and {columns} columns; "
             "pass one for each row and head, with heads that share the columns equally."
         )
-    weights = unpad(vectors.reshape(rows, heads, width).swapaxes(1, 2), x.offsets, x.capacity, implementation)
+    fault |= check_width("x", x.offsets, "vectors", width, truncate)
+    offsets, values = faults.void(x.offsets, fault), faults.guard(values, fault)
+    weights = unpad(vectors.reshape(rows, heads, width).swapaxes(1, 2), offsets, x.capacity, implementation)
     _, along, inside = layout.locate(x.offsets, x.capacity)
     kept = layout.where(inside & (along < width), values).reshape(x.capacity, heads, columns // heads)
     products = kept.astype(layout.wide(kept.dtype)) * weights[..., None]
-    total = _reduce(layout.packed(products, x.offsets), False, implementation)
+    total = _reduce(products, offsets, False, implementation)
     return total.reshape(count, columns // heads).astype(values.dtype)
 
 
@@ -87,18 +94,22 @@ def _is_float(values: jax.Array) -> bool:
     return jnp.issubdtype(values.dtype, jnp.floating)
 
 
-def _reduce(x: Jagged, maximum: bool, implementation: str | None) -> jax.Array:
+def _checked_offsets(x: Jagged) -> Any:
+    fault = checks.check_jagged("x", x)
+    return faults.void(x.offsets, fault)
+
+
+def _reduce(values: jax.Array, offsets: Any, maximum: bool, implementation: str | None) -> jax.Array:
     """Floats come out widened. The maximum of an empty row is the lowest value of the type."""
-    checks.check_jagged("x", x)
     implementations.check_name(implementation)
-    values, shape = layout.as_matrix(x.values), (checks.row_count(x), *x.values.shape[1:])
+    values, shape = layout.as_matrix(values), (len(offsets) - 1, *values.shape[1:])
     if jnp.issubdtype(values.dtype, jnp.complexfloating):
         raise TypeError(f"`x` has dtype {values.dtype}; reduce its real and imaginary parts separately.")
     if not _is_float(values):
         values, implementation = values.astype(jax.eval_shape(jnp.sum, values).dtype), "xla"
-    if layout.is_empty(x.offsets, values.size):
-        return jnp.zeros(shape, layout.wide(values.dtype) if _is_float(values) else values.dtype)
-    return _totals(maximum, implementation, *layout.operands(values, x.offsets)).reshape(shape)
+    if layout.is_empty(offsets, values.size):
+        return faults.blank(shape, layout.wide(values.dtype) if _is_float(values) else values.dtype, offsets)
+    return _totals(maximum, implementation, *layout.operands(values, offsets)).reshape(shape)
 
 
 @op("jagged.reduce")
@@ -106,10 +117,12 @@ def row_totals(x: jax.Array, offsets: jax.Array, *, maximum: bool) -> jax.Array:
     rows = Rows(offsets, len(x), len(x))
     tiles = rows.all_tiles()
     values = tiles.read(x).astype(layout.wide(x.dtype) if _is_float(x) else x.dtype)
-    if not maximum:
-        return rows.sum_tiles(tiles, values.sum(1))
-    lowest = -jnp.inf if _is_float(x) else jnp.iinfo(x.dtype).min
-    return jax.ops.segment_max(layout.where(tiles.live, values, lowest).max(1), tiles.row, rows.count)
+    if maximum:
+        lowest = -jnp.inf if _is_float(x) else jnp.iinfo(x.dtype).min
+        totals = jax.ops.segment_max(layout.where(tiles.live, values, lowest).max(1), tiles.row, rows.count)
+    else:
+        totals = rows.sum_tiles(tiles, values.sum(1))
+    return faults.spoil(totals, faults.is_void(offsets))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -129,14 +142,14 @@ def _totals_backward(maximum: bool, implementation: str | None, saved: Any, give
     is_highest = x == spread(totals, offsets, len(x), implementation)
     ties = _totals(False, implementation, is_highest.astype(x.dtype), offsets)
     shares = spread(given / jnp.maximum(ties, 1), offsets, len(x), implementation)
-    return layout.where(is_highest, shares).astype(x.dtype), None
+    return faults.spoil(layout.where(is_highest, shares), faults.is_void(offsets)).astype(x.dtype), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def spread(totals: jax.Array, offsets: jax.Array, capacity: int, implementation: str | None) -> jax.Array:
     """Gives each position its row's total, and padding zero: the transpose of summing."""
     row, _, inside = layout.locate(offsets, capacity)
-    return layout.take(totals, row, inside)
+    return faults.spoil(layout.take(totals, row, inside), faults.is_void(offsets))
 
 
 _totals.defvjp(_totals_forward, _totals_backward)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import choose_rows, sources
@@ -22,7 +24,7 @@ def jagged_index_select(
 
     Args:
       x: values of any shape and dtype.
-      indices: row numbers. One that is out of range is an error; under `jit`, it gives an empty row.
+      indices: row numbers, from 0 up.
       capacity: of the result. Under `jit`, `offsets[-1] > capacity` reports an overflow, and it is required
         unless `indices` is a constant with no repeats.
       implementation: "xla" or "triton"; None picks the fastest that can run. It is that of the gradient,
@@ -31,9 +33,10 @@ def jagged_index_select(
     >>> jagged_index_select(Jagged.from_lists([[1, 2], [], [3]]), [2, 0, 2]).to_lists()
     [[3], [1, 2], [3]]
     """
-    checks.check_jagged("x", x)
-    chosen = choose_rows(x, checks.as_rows("indices", indices, checks.row_count(x)), capacity, implementation)
-    return layout.selected(chosen.copy(x.values, implementation), chosen.offsets, x)
+    fault = checks.check_jagged("x", x)
+    rows, outside = checks.as_rows("indices", indices, checks.row_count(x))
+    chosen, fault = choose_rows(x, rows, capacity, implementation), fault | outside
+    return layout.selected(chosen.result(x.values, implementation, fault), chosen.offsets, fault, x)
 
 
 def keyed_jagged_index_select_dim1(
@@ -55,27 +58,26 @@ def keyed_jagged_index_select_dim1(
     """
     if not isinstance(x, KeyedJagged):
         raise TypeError(f"`x` must be a KeyedJagged, but got {type(x).__name__}; see jagged_index_select.")
-    ids, samples = (
-        layout.packed(x.values, x.offsets),
-        checks.as_rows("indices", indices, x.batch_size, "samples"),
-    )
-    checks.check_jagged("x", ids)
+    ids = layout.packed(x.values, x.offsets)
+    samples, fault = checks.as_rows("indices", indices, x.batch_size, "samples")
+    fault |= checks.check_jagged("x", ids)
     rows = np.arange(len(x.keys))[:, None] * x.batch_size + samples
     rows = layout.namespace(samples).where(samples < 0, -1, rows).ravel()
     chosen = choose_rows(ids, rows, capacity, implementation)
-    result = layout.keyed(x.keys, layout.packed(chosen.copy(x.values, implementation), chosen.offsets, ids))
-    if weights is None:
-        return result
     if isinstance(weights, KeyedJagged) and weights.keys != x.keys:
         raise ValueError(
             f"`weights` has the keys {weights.keys}, but `x` has {x.keys}; pack both in one order."
         )
     if isinstance(weights, Jagged | KeyedJagged):
-        checks.check_packed_alike(
+        fault |= checks.check_packed_alike(
             "x", ids, "weights", Jagged.tree_unflatten(None, (weights.values, weights.offsets))
         )
         weights = weights.values
-    return result, chosen.copy(checks.as_weights(weights, x.capacity), implementation)
+    values = chosen.result(x.values, implementation, fault)
+    result = layout.keyed(x.keys, layout.packed(values, chosen.offsets, fault))
+    if weights is None:
+        return result
+    return result, chosen.result(checks.as_weights(weights, x.capacity), implementation, fault)
 
 
 def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capacity = None) -> Jagged:
@@ -91,7 +93,7 @@ def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capa
     >>> jagged_slice(x, [1, 0], 1).to_lists(), jagged_slice(x, -2, None).to_lists()
     ([[2], [4]], [[2, 3], [4]])
     """
-    checks.check_jagged("x", x)
+    fault = checks.check_jagged("x", x)
     limit, start = checks.as_limit(slice_length, "slice_length"), packing.as_array("start", start)
     packing.check_index_vector("start", start if start.ndim else start[None])
     if start.ndim:
@@ -103,7 +105,8 @@ def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capa
     start = xp.clip(xp.where(start < 0, start + lengths, start), 0, lengths)
     enough = min(x.capacity, limit * len(lengths))
     offsets, size = layout.lay_out(xp.minimum(lengths - start, limit), capacity, enough)
-    return layout.selected(layout.take(x.values, *sources(x.offsets[:-1] + start, offsets, size)), offsets, x)
+    values = layout.gathered(x.values, *sources(x.offsets[:-1] + start, offsets, size), offsets, fault)
+    return layout.selected(values, offsets, fault, x)
 
 
 def jagged_1d_to_truncated_values(x: Jagged, max_length: int, capacity: Capacity = None) -> Jagged:
@@ -127,9 +130,9 @@ def masked_select_jagged_1d(x: Jagged, mask: Any, capacity: Capacity = None) -> 
     >>> masked_select_jagged_1d(x, x.values % 2 == 1).to_lists()
     [[1, 3], []]
     """
-    checks.check_jagged("x", x)
+    fault = checks.check_jagged("x", x)
     if isinstance(mask, Jagged):
-        checks.check_packed_alike("x", x, "mask", mask)
+        fault |= checks.check_packed_alike("x", x, "mask", mask)
         mask = mask.values
     mask = packing.as_array("mask", mask)
     if mask.dtype != bool and mask.size:
@@ -143,7 +146,9 @@ def masked_select_jagged_1d(x: Jagged, mask: Any, capacity: Capacity = None) -> 
     before = xp.concatenate([xp.zeros(1, "int32"), xp.cumsum(mask, dtype="int32")])
     offsets, size = layout.lay_out(xp.diff(before[edges]), capacity, x.capacity)
     kept = jnp.zeros((size, *x.values.shape[1:]), x.values.dtype)
-    return layout.selected(kept.at[xp.where(mask, before[:-1], size)].set(x.values, mode="drop"), offsets, x)
+    places, lost = xp.where(mask, before[:-1], size), faults.in_result(offsets, size, kept.dtype)
+    values = faults.through(fault | lost, lambda values: kept.at[places].set(values, mode="drop"), x.values)
+    return layout.selected(values, offsets, fault, x)
 
 
 def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = None) -> Jagged:
@@ -158,8 +163,9 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
     checks.check_list("parts", parts, "Jagged")
     if axis not in (0, 1):
         raise ValueError(f"`axis` must be 0 to join batches or 1 to join rows, but got {axis!r}.")
+    fault: Fault = False
     for at, part in enumerate(parts):
-        checks.check_jagged(f"parts[{at}]", part)
+        fault |= checks.check_jagged(f"parts[{at}]", part)
     checks.check_joinable([part.values for part in parts])
     if axis == 1:
         checks.check_row_counts(**{f"parts[{at}]": checks.row_count(part) for at, part in enumerate(parts)})
@@ -170,16 +176,18 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
         part.capacity if xp is jnp else int(x[-1] - x[0]) for part, x in zip(parts, edges, strict=True)
     )
     size = packing.choose_capacity(enough, capacity, may_overflow=xp is jnp)
-    values, offsets = _joined([part.values for part in parts], edges, axis, size)
-    return layout.selected(values, offsets, *parts, same_rows=axis == 1)
+    source, inside, offsets = _joined(tuple(part.capacity for part in parts), edges, axis, size)
+    values = layout.gathered(jnp.concatenate([part.values for part in parts]), source, inside, offsets, fault)
+    return layout.selected(values, offsets, fault, *parts, same_rows=axis == 1)
 
 
-@jax.jit(static_argnums=(2, 3))
+@jax.jit(static_argnums=(0, 2, 3))
 def _joined(
-    values: list[jax.Array], edges: list[jax.Array], axis: int, size: int
-) -> tuple[jax.Array, jax.Array]:
-    firsts = packing.offsets_of(list(map(len, values)))[:-1].tolist()
-    packing.choose_capacity(firsts[-1] + len(values[-1]), None)
+    capacities: tuple[int, ...], edges: list[jax.Array], axis: int, size: int
+) -> tuple[jax.Array, ...]:
+    """Where in the joined buffers each value comes from, whether it does, and the result's offsets."""
+    firsts = packing.offsets_of(capacities)[:-1].tolist()
+    packing.choose_capacity(sum(capacities), None)
     edges = [x.astype(jnp.int32) for x in edges]
     if axis == 0:
         pieces = jnp.cumulative_sum(
@@ -196,7 +204,7 @@ def _joined(
         for x, first in zip(edges, firsts, strict=True):
             start, stop = (x.at[at].get(mode="clip") for at in (row, row + 1))
             source, along = jnp.where(along >= 0, first + start + along, source), along - (stop - start)
-    return layout.take(jnp.concatenate(values), source, inside), offsets
+    return source, inside, offsets
 
 
 def dense_jagged_cat_jagged_out(dense: Any, x: Jagged, capacity: Capacity = None) -> Jagged:

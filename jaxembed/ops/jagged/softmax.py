@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxembed import implementations
+from jaxembed.data import faults
 from jaxembed.jagged import Jagged
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
-from jaxembed.ops.jagged.blocks import locate_elements, packed_like, squares_of
+from jaxembed.ops.jagged.blocks import locate_elements, squares_of
 from jaxembed.ops.jagged.reduce import row_totals, spread
 from jaxembed.packing import as_flag
 from jaxembed.plan import Squares
@@ -27,10 +28,11 @@ def jagged_softmax(x: Jagged, max_length: int | None = None, *, implementation: 
     >>> jagged_softmax(Jagged.from_lists([[0.0, 0.0, 9.0], [5.0]]), max_length=2).to_lists()
     [[0.5, 0.5, 0.0], [1.0]]
     """
-    checks.check_jagged("x", x)
+    fault = checks.check_jagged("x", x)
     (values,) = checks.as_floats(x=x.values)
     how = _How(checks.as_limit(max_length), None, implementation)
-    return layout.packed(_apply(how, layout.as_matrix(values), x.offsets).reshape(values.shape), x.offsets)
+    softmax = _apply(how, layout.as_matrix(values), faults.void(x.offsets, fault))
+    return layout.packed(softmax.reshape(values.shape), x.offsets)
 
 
 def jagged2_softmax(
@@ -47,10 +49,10 @@ def jagged2_softmax(
     >>> jagged2_softmax(Jagged.from_lists([[1.0, 1.0, 7.0, 7.0], [3.0]])).to_lists()
     [[0.5, 0.5, 0.5, 0.5], [1.0]]
     """
-    squares = squares_of(blocks)
+    squares, fault = squares_of(blocks)
     (values,) = checks.as_floats(blocks=blocks.values)
     how = _How(checks.as_limit(max_length), as_flag("transpose", transpose), implementation)
-    return packed_like(_apply(how, values, squares), blocks, squares)
+    return layout.packed(_apply(how, values, squares), blocks.offsets, fault)
 
 
 class _How(NamedTuple):
@@ -61,8 +63,9 @@ class _How(NamedTuple):
 
 def _apply(how: _How, x: jax.Array, rows: Any) -> jax.Array:
     implementations.check_name(how.implementation)
-    if layout.is_empty(jax.tree.leaves(rows)[0], x.size, how.limit):
-        return jnp.zeros_like(x)
+    offsets = rows if how.transposed is None else rows.offsets
+    if layout.is_empty(offsets, x.size, how.limit):
+        return faults.blank(x.shape, x.dtype, offsets)
     return _softmax(how, *layout.operands(x, rows))
 
 
@@ -87,7 +90,7 @@ def softmax_of_rows(
     x: jax.Array, cotangent: jax.Array | None, offsets: jax.Array, *, limit: int
 ) -> jax.Array:
     _, along, inside = layout.locate(offsets, len(x))
-    return _normalise(x, cotangent, offsets, inside & (along < limit))
+    return faults.spoil(_normalise(x, cotangent, offsets, inside & (along < limit)), faults.is_void(offsets))
 
 
 class _Lines(NamedTuple):
@@ -124,7 +127,8 @@ def softmax_of_blocks(
 ) -> jax.Array:
     rows = _Lines.of(squares, len(x), limit, transposed)
     x, cotangent = jax.tree.map(rows.arrange, (x, cotangent))
-    return rows.arrange(_normalise(x, cotangent, rows.offsets, rows.live))
+    result = rows.arrange(_normalise(x, cotangent, rows.offsets, rows.live))
+    return faults.spoil(result, faults.is_void(squares.offsets))
 
 
 def _run(how: _How, x: jax.Array, cotangent: jax.Array | None, rows: Any) -> jax.Array:

@@ -69,17 +69,6 @@ def pad_to(x: jax.Array, width: int) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
 
 
-def saturate(x: jax.Array, dtype: Any) -> jax.Array:
-    """A cast under which finite numbers stay finite, and the others do not become so."""
-    return cut_off(x, float(jnp.finfo(dtype).max)).astype(dtype)
-
-
-def cut_off(x: jax.Array, most: float) -> jax.Array:
-    """`x` in float32, with no finite magnitude above `most`."""
-    x = x.astype(jnp.float32)
-    return jnp.where(jnp.isfinite(x), jnp.clip(x, -most, most), x)
-
-
 def straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
     """`rounded`, with the derivative of `x`."""
     return _straight_through(vary_like(x, rounded), rounded)

@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 
 from jaxembed import packing
+from jaxembed.arithmetic.limits import ROUNDED_UP
+from jaxembed.data import faults
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops.varying import check_not_split
 
@@ -41,6 +43,24 @@ def _as_array(name: str, data: Any) -> Any:
         raise ValueError(f"`{name}` is a scalar, but quantizing runs along a last axis; reshape it to [1].")
     check_not_split(name, array)
     return array
+
+
+def refuse(name: str, x: jax.Array, wrong: jax.Array, problem: str) -> None:
+    """Raises, where that is possible, if any value of `x` is `wrong`. `problem` follows "but"."""
+    if not packing.is_traced(x, wrong) and wrong.any():
+        at = np.unravel_index(int(wrong.argmax()), wrong.shape)
+        raise ValueError(f"`{name}[{', '.join(map(str, at))}]` is {float(x[at]):g}, but {problem}.")
+    faults.found(wrong, f"`{name}` has a value that cannot be quantized: {problem}.")
+
+
+def check_decodable(decode: Callable[[Any], jax.Array], packed: jax.Array, dtype: Any) -> None:
+    """Checks that `dtype` has room for the values of `decode(jnp.float32)`."""
+    if dtype == jnp.float16 and faults.can_raise(packed):
+        size = abs(decode(jnp.float32))
+        problem = (
+            "`packed` holds a value past 65,504, where float16 ends; pass dtype=jnp.float32 or bfloat16."
+        )
+        faults.found((size > ROUNDED_UP) & jnp.isfinite(size), problem)
 
 
 def one_of[T](name: str, value: T, choices: Collection[T]) -> T:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxembed import implementations, packing
-from jaxembed.ops.quantize import bits, checks, floats, mx4, rowwise
+from jaxembed.arithmetic.limits import narrow
+from jaxembed.ops.quantize import checks, floats, mx4, rowwise
 
 _CASTS = ("float32", "bfloat16", "float16")
 _FP8 = {"fp8": "e4m3", "fp8_e5m2": "e5m2"}
@@ -22,9 +23,9 @@ class Codec:
     Attributes:
       format: "float32", "bfloat16", "float16", "fp8", "fp8_e5m2" (for gradients), "int8" or "mx4".
       row_dim: how many values share a scale; the last row is filled up. For "fp8", None means no scale,
-        so that values stop at ±0.9375.
+        so that values must lie within ±0.9375.
       loss_scale: for the 16-bit formats, a factor that keeps small gradients from becoming zero.
-        In float16, finite values then stop at `65504 / loss_scale`, and never become infinite.
+        In float16, magnitudes must then be at most `65504 / loss_scale`.
       rounding: for "mx4", as in `quantize_mx4`.
       implementation: for "int8" and "mx4", as in `quantize_rowwise` and `quantize_mx4`.
 
@@ -67,16 +68,21 @@ class Codec:
     def encode(self, x: Any) -> jax.Array:
         """The array to send in the place of `x`.
 
-        Finite values stay finite, but for an "int8" row whose range overflows float32. NaN and infinity
-        decode as one of those, except in unscaled "fp8".
+        A value that is too large for the format is an error, or under `jit`, decodes as NaN. FBGEMM cuts
+        such values off; for that, clip them first. NaN and infinity decode as one of those.
         """
         x = lax.stop_gradient(checks.as_values("x", x))
         if self.format in _CASTS:
             values, most = x.astype(jnp.float32), float(jnp.finfo(self.dtype).max)
-            scaled = jnp.clip(values * (self.loss_scale or 1), -most, most)
-            return jnp.where(jnp.isfinite(values), scaled, values).astype(self.dtype)
+            scaled = values * (self.loss_scale or 1)
+            lost = jnp.isfinite(values) & (abs(scaled) > most)
+            cure = "lower `loss_scale`, or use another format"
+            checks.refuse("x", x, lost, f"this codec ends at {most / (self.loss_scale or 1):g}; {cure}")
+            return jnp.where(lost, jnp.nan, scaled).astype(self.dtype)
         if self.row_dim is None:
-            return floats.SCALED["e4m3"].encode(x)
+            return floats.SCALED["e4m3"].encode_or_nan(
+                x, "give the codec a `row_dim`, so that it scales them"
+            )
         if self.format == "mx4":
             return mx4.quantize_mx4(x, self.row_dim, self.rounding, implementation=self.implementation)
         if missing := -x.shape[-1] % self.row_dim:  # zeros could widen the last row's range
@@ -98,9 +104,11 @@ class Codec:
                 f"{self.dtype} in this codec. Pass the original's last dim, to the codec that encoded it."
             )
         if self.format in _CASTS:
-            return bits.saturate(encoded.astype(jnp.float32) / (self.loss_scale or 1), dtype)
+            values = encoded.astype(jnp.float32) / (self.loss_scale or 1)
+            checks.check_decodable(values.astype, encoded, dtype)
+            return narrow(values, dtype)
         if self.row_dim is None:
-            return floats.SCALED["e4m3"].decode(encoded).astype(dtype)
+            return floats.SCALED["e4m3"].decode_or_nan(encoded).astype(dtype)
         if self.format == "mx4":
             return mx4.dequantize_mx4(
                 encoded, self.row_dim, dtype, dim=dim, implementation=self.implementation

@@ -9,6 +9,8 @@ from jax import lax
 
 from jaxembed import packing
 from jaxembed.arithmetic.floats import bits_of, float_of
+from jaxembed.arithmetic.limits import narrow
+from jaxembed.data import faults
 from jaxembed.ops.quantize import bits, checks
 
 
@@ -16,6 +18,28 @@ class Hfp8(NamedTuple):
     exponent_bits: int
     bias: int
     most: float
+
+    @property
+    def has_nan(self) -> bool:
+        """Whether no value rounds to the last code, which then stands for NaN, as in e4m3fn and e5m2."""
+        return self.most <= 2.0 ** (2**self.exponent_bits - 1 - self.bias) * (
+            2 - 1.5 * 2.0 ** (self.exponent_bits - 7)
+        )
+
+    def encode_or_nan(self, x: jax.Array, cure: str | None) -> jax.Array:
+        """Values past `most` are cut off, unless there is a `cure` to name. Then they are a mistake."""
+        size = abs(x.astype(jnp.float32))
+        lost = ~jnp.isfinite(size)
+        if cure is not None:
+            checks.refuse("x", x, ~lost & (size > self.most), f"these floats end at {self.most:g}; {cure}")
+            lost |= size > self.most
+        if not self.has_nan:
+            checks.refuse("x", x, lost, "this `max_value` leaves no code for NaN; lower it")
+            return self.encode(x)
+        return jnp.where(lost, np.uint8(_NAN), self.encode(x))
+
+    def decode_or_nan(self, codes: jax.Array) -> jax.Array:
+        return faults.spoil(self.decode(codes), self.has_nan and codes & _NAN == _NAN)
 
     def encode(self, x: jax.Array) -> jax.Array:
         if native := _NATIVE.get(self.exponent_bits):
@@ -32,8 +56,10 @@ class Hfp8(NamedTuple):
         return bits.decode_float(codes, self.exponent_bits, 7 - self.exponent_bits, self.bias)
 
 
+_NAN = 0x7F
 _NATIVE = {4: jnp.float8_e4m3fn, 5: jnp.float8_e5m2}
 SCALED = {"e4m3": Hfp8(4, 15, 0.9375), "e5m2": Hfp8(5, 31, 0.875)}
+_MOST_SCALED = 2.0**125  # past it, the scale of a row would be subnormal
 _TRAILER = 8  # bytes after the codes of a row: a float32 scale and an int32
 
 
@@ -41,27 +67,38 @@ def quantize_hfp8(x: Any, exponent_bits: int = 4, bias: int = 7, max_value: floa
     """Each value as a byte with a sign, `exponent_bits` of exponent and the rest of fraction, as in FBGEMM.
 
     Rounding is to nearest, ties to even. With the defaults, the bytes of values up to 240 are those of
-    `jnp.float8_e4m3fn`.
+    `jnp.float8_e4m3fn`. A NaN or an infinity gets the last code, which decodes as NaN.
 
     Args:
       x: float32, bfloat16 or float16, with one axis or more.
       exponent_bits: from 1 to 6.
       bias: of the exponent, from 0 to 120.
-      max_value: where magnitudes are cut off, before rounding. There is no infinity or NaN, so those become
-        it too. The default leaves the last exponent unused, and is 240 with the other defaults.
+      max_value: cuts off larger magnitudes, before rounding, as FBGEMM does. Without it the last exponent is
+        unused, so that values end at 240 with the other defaults. A larger one is an error, or under `jit`,
+        NaN. A `max_value` that rounds to the last code leaves none for NaN, which `jit` then cuts off too.
 
-    >>> dequantize_hfp8(quantize_hfp8(jnp.array([0.3, -1000.0])))
+    >>> dequantize_hfp8(quantize_hfp8(jnp.array([0.3, -1000.0]), max_value=240))
     Array([   0.3125, -240.    ], dtype=float32)
     """
-    return _hfp8(exponent_bits, bias, max_value).encode(lax.stop_gradient(checks.as_values("x", x)))
+    cure = "lower `bias`, or pass `max_value` to cut values off" if max_value is None else None
+    return _hfp8(exponent_bits, bias, max_value).encode_or_nan(
+        lax.stop_gradient(checks.as_values("x", x)), cure
+    )
 
 
 def dequantize_hfp8(
-    packed: Any, exponent_bits: int = 4, bias: int = 7, dtype: Any = jnp.float32
+    packed: Any,
+    exponent_bits: int = 4,
+    bias: int = 7,
+    dtype: Any = jnp.float32,
+    *,
+    max_value: float | None = None,
 ) -> jax.Array:
-    """The inverse of `quantize_hfp8`. A value past the range of `dtype` becomes its largest."""
-    values = _hfp8(exponent_bits, bias, None).decode(checks.as_bytes("packed", packed))
-    return bits.saturate(values, packing.float_dtype("dtype", dtype))
+    """The inverse of `quantize_hfp8`. It needs the same `max_value` if that rounds to the last code."""
+    packed, dtype = checks.as_bytes("packed", packed), packing.float_dtype("dtype", dtype)
+    values = _hfp8(exponent_bits, bias, max_value).decode_or_nan(packed)
+    checks.check_decodable(values.astype, packed, dtype)
+    return narrow(values, dtype)
 
 
 def _hfp8(exponent_bits: Any, bias: Any, max_value: Any) -> Hfp8:
@@ -79,7 +116,7 @@ def quantize_fp8_rowwise(x: Any, format: str = "e4m3", *, row_dim: int | None = 
     """Packs the last axis of `x` into 8-bit floats that are scaled to fit it, with FBGEMM's bytes.
 
     A row is its codes, padded to a multiple of 4, a float32 scale, and an int32. One with a NaN or an
-    infinity decodes as NaN.
+    infinity decodes as NaN. A magnitude above `2**125` is an error, or under `jit` makes its row NaN.
 
     Args:
       x: float32, bfloat16 or float16, with one axis or more.
@@ -94,13 +131,16 @@ def quantize_fp8_rowwise(x: Any, format: str = "e4m3", *, row_dim: int | None = 
     dim = x.shape[-1]
     size = -(-dim // 4) * 4 if row_dim is None else _row_dim(row_dim)
     count = 1 if row_dim is None else -(-dim // size)
+    if faults.can_raise(x := lax.stop_gradient(x)):
+        too_large = jnp.isfinite(x) & (abs(x.astype(jnp.float32)) > _MOST_SCALED)
+        checks.refuse("x", x, too_large, "scaled 8-bit floats end at 2**125; scale the values down")
 
     def encode(rows: jax.Array) -> jax.Array:
         values = bits.pad_to(rows.astype(jnp.float32), count * size).reshape(len(rows), count, size)
-        finite = jnp.isfinite(values).all(2, keepdims=True)
-        # FBGEMM has a floor for over 20 rows only. Past 2**125 the scale would be subnormal.
+        finite = (abs(values) <= _MOST_SCALED).all(2, keepdims=True)
+        # FBGEMM has a floor for over 20 rows only.
         floor = 1e-20 if row_dim is None and len(rows) > 20 else 0.0
-        scale = bits.divide(kind.most, jnp.clip(abs(values).max(2, keepdims=True), floor, 2.0**125) + 1e-20)
+        scale = bits.divide(kind.most, jnp.maximum(abs(values).max(2, keepdims=True), floor) + 1e-20)
         # Earlier rows point to the last. FBGEMM points one further in an unpadded array of several rows.
         marks = np.arange(1 - count, 1, dtype=np.int32) - (len(rows) > 1 and dim % size == 0)
         marks[-1] = 0 if row_dim is None else count * size - dim
@@ -126,7 +166,7 @@ def dequantize_fp8_rowwise(
     Args:
       packed: uint8. With `row_dim`, it may be several results joined along the last axis.
       format: as in `quantize_fp8_rowwise`, as is `row_dim`.
-      dtype: float32, bfloat16 or float16. A value past its range becomes its largest.
+      dtype: float32, bfloat16 or float16.
       dim: the last dim of the original, to drop the padding. With `row_dim` it is read from `packed`,
         except under `jit`, where it is required.
     """
@@ -141,7 +181,8 @@ def dequantize_fp8_rowwise(
         )
     rows = packed.reshape(*packed.shape[:-1], count, size + _TRAILER)
     values = kind.decode(rows[..., :size]) / rows[..., size : size + 4].view(jnp.float32)
-    values = bits.saturate(values, dtype).reshape(*packed.shape[:-1], count * size)
+    checks.check_decodable(values.astype, packed, dtype)
+    values = narrow(values, dtype).reshape(*packed.shape[:-1], count * size)
     if row_dim is None:
         return values[..., : checks.decoded_dim(dim, width, size, lambda dim: -(-dim // 4) * 4 + _TRAILER)]
     return _without_padding(values, rows[..., -4:].view(jnp.int32), size, dim)
@@ -158,6 +199,10 @@ def _without_padding(values: jax.Array, marks: jax.Array, size: int, dim: Any) -
     if dim is not None and (dim > count * size or stored not in (None, dim)):
         holds = f"at most {count * size}" if stored is None else stored
         raise ValueError(f"`dim` is {dim}, but `packed` holds {holds} values; pass the original's last dim.")
+    if dim is not None and marks.size:
+        values = faults.spoil(
+            values, faults.found(ends[-1] != dim, f"`packed` does not hold `dim`, {dim}, values.")
+        )
     if dim in (None, count * size):
         return values
     columns = jnp.arange(dim)

@@ -9,7 +9,8 @@ from jax import lax
 
 from jaxembed import implementations, packing
 from jaxembed.arithmetic.floats import MAGNITUDE, ONE, bits_of
-from jaxembed.arithmetic.mx4 import code_of, scale_of, value_of
+from jaxembed.arithmetic.limits import mx4_value
+from jaxembed.arithmetic.mx4 import code_of, scale_of
 from jaxembed.arithmetic.rounding import random_bits
 from jaxembed.formats import Mx4, Mx4Rounding
 from jaxembed.ops.dispatch import op
@@ -77,7 +78,7 @@ def dequantize_mx4(
     Args:
       packed: uint8, with whole groups along its last axis.
       group_size: as in `quantize_mx4`, as are the arguments not listed here.
-      dtype: float32, bfloat16 or float16. A value past its range becomes its largest.
+      dtype: float32, bfloat16 or float16.
       dim: the last dim of the original, to drop the padding.
 
     >>> dequantize_mx4(quantize_mx4(jnp.array([1.0, 2.9, -12.0])), dim=3)
@@ -93,8 +94,13 @@ def dequantize_mx4(
         )
     most = width // mx4.group_bytes * mx4.group_size
     dim = checks.decoded_dim(dim, width, most, lambda dim: mx4.groups(dim) * mx4.group_bytes)
-    decode = functools.partial(decode_mx4, mx4=mx4, dim=dim, dtype=dtype, implementation=implementation)
-    return checks.by_rows(decode, packed, dim, dtype)
+
+    def decode(dtype: Any) -> jax.Array:
+        rows = functools.partial(decode_mx4, mx4=mx4, dim=dim, dtype=dtype, implementation=implementation)
+        return checks.by_rows(rows, packed, dim, dtype)
+
+    checks.check_decodable(decode, packed, dtype)
+    return decode(dtype)
 
 
 def fake_quantize_mx4(
@@ -160,4 +166,4 @@ def encode_mx4(x: jax.Array, seeds: jax.Array | None, *, mx4: Mx4, how: Mx4Round
 def decode_mx4(packed: jax.Array, *, mx4: Mx4, dim: int, dtype: Any) -> jax.Array:
     groups = packed.reshape(-1, mx4.group_bytes)
     codes, scale = bits.unpack(groups[:, :-1], 4).astype(jnp.int32), groups[:, -1:].astype(jnp.int32)
-    return value_of(codes, scale, mx4, dtype).reshape(len(packed), -1)[:, :dim]
+    return mx4_value(codes, scale, mx4, dtype).reshape(len(packed), -1)[:, :dim]

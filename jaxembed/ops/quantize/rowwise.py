@@ -11,10 +11,12 @@ import numpy as np
 from jax import lax
 
 from jaxembed import implementations, packing
+from jaxembed.arithmetic.limits import narrow
+from jaxembed.data import faults
 from jaxembed.formats import NARROWEST_RANGE, Rowwise
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.quantize import checks
-from jaxembed.ops.quantize.bits import divide, encode_float, pack, pad_to, saturate, unpack
+from jaxembed.ops.quantize.bits import divide, encode_float, pack, pad_to, unpack
 
 
 def quantize_rowwise(
@@ -30,8 +32,9 @@ def quantize_rowwise(
     """Packs the last axis of `x` into codes that span its range, a scale and a bias, with FBGEMM's bytes.
 
     A value is `code * scale + bias`. The first code of a byte is in its lowest bits. A row decodes as NaN
-    if it has a NaN or an infinity, or if its range overflows float32. A float16 scale or bias stops at
-    65,504, and values out of its reach are cut off.
+    if it has a NaN or an infinity. A row whose scale or bias would overflow, as float16 ones do at 65,504, is
+    an error, or under `jit`, NaN. A float16 scale is rounded to a multiple of 6e-8, so values under about
+    1e-4 need `scale_dtype=jnp.float32`.
 
     Args:
       x: float32, bfloat16 or float16, with one axis or more.
@@ -53,9 +56,12 @@ def quantize_rowwise(
             raise ValueError(
                 f"`min_max` has shape {min_max.shape}; pass a pair for each row of `x`: {(*x.shape[:-1], 2)}."
             )
-        if not packing.is_traced(wrong := (min_max[..., 0] > min_max[..., 1]).sum()) and wrong:
-            raise ValueError(f"`min_max` has {wrong} pairs in falling order; put each minimum first.")
         min_max = lax.stop_gradient(min_max).astype(jnp.float32).reshape(-1, 2)
+        faults.found(
+            min_max[:, 0] > min_max[:, 1], "`min_max` has pairs in falling order; put each minimum first."
+        )
+    if x.size and faults.can_raise(x := lax.stop_gradient(x), min_max):
+        _check_ranges(x, min_max, layout)
 
     def encode(rows: jax.Array) -> jax.Array:
         return encode_rowwise(rows, min_max, layout=layout, implementation=implementation)
@@ -79,7 +85,7 @@ def dequantize_rowwise(
     Args:
       packed: uint8, with a row along its last axis.
       bits: as in `quantize_rowwise`, as are the arguments not listed here.
-      dtype: float32, bfloat16 or float16. A value past its range becomes its largest.
+      dtype: float32, bfloat16 or float16.
       dim: the last dim of the original, to drop any padding. Or a list of dims, for arrays that were
         quantized one by one and then joined along the last axis.
 
@@ -90,7 +96,8 @@ def dequantize_rowwise(
     packed, layout = checks.as_bytes("packed", packed), _layout(bits, scale_dtype, scale_first, alignment)
     dtype, width = packing.float_dtype("dtype", dtype), packed.shape[-1]
 
-    def decode(part: jax.Array, dim: int) -> jax.Array:
+    def decode(part: jax.Array, dim: int, dtype: Any = dtype) -> jax.Array:
+        checks.check_decodable(functools.partial(decode, part, dim), part, dtype)
         options = {"layout": layout, "dim": dim, "dtype": dtype, "implementation": implementation}
         return checks.by_rows(functools.partial(decode_rowwise, **options), part, dim, dtype)
 
@@ -122,6 +129,23 @@ def _layout(bits: Any, scale_dtype: Any, scale_first: Any, alignment: Any) -> Ro
     return Rowwise(bits, scale_dtype.itemsize, packing.as_flag("scale_first", scale_first), alignment)
 
 
+def _check_ranges(x: jax.Array, min_max: jax.Array | None, layout: Rowwise) -> None:
+    x = x.astype(jnp.float32)
+    low, high = (x.min(-1), x.max(-1)) if min_max is None else min_max.T.reshape(2, *x.shape[:-1])
+    lost = jnp.isfinite(low) & jnp.isfinite(high) & ~_fits(low, high, layout)
+    cure = "pass scale_dtype=jnp.float32" if layout.field_bytes == 2 else "scale the values down"
+    problem = f"the range of its row overflows a float{8 * layout.field_bytes} scale or bias; {cure}"
+    checks.refuse("x", x, lost[..., None] & (abs(x) == abs(x).max(-1, keepdims=True)), problem)
+
+
+def _fits(low: jax.Array, high: jax.Array, layout: Rowwise) -> jax.Array:
+    """Whether a scale and a bias can describe this range."""
+    if layout.field_bytes == 4:
+        return (low <= high) & jnp.isfinite(high - low)
+    most = float(jnp.finfo(jnp.float16).max)
+    return (low <= high) & (abs(low) <= most) & (high - low <= most * (2**layout.bits - 1))
+
+
 def to_half(x: jax.Array) -> jax.Array:
     """The nearest finite float16, or NaN. XLA may skip the rounding of a cast that is widened again."""
     half = encode_float(x, 5, 10, 15, float(jnp.finfo(jnp.float16).max))
@@ -132,7 +156,7 @@ def to_half(x: jax.Array) -> jax.Array:
 def encode_rowwise(x: jax.Array, min_max: jax.Array | None, *, layout: Rowwise) -> jax.Array:
     x, top = x.astype(jnp.float32), 2**layout.bits - 1
     low, high = (x.min(1), x.max(1)) if min_max is None else min_max.T
-    finite = jnp.isfinite(x).all(1) & jnp.isfinite(high - low)
+    finite = jnp.isfinite(x).all(1) & _fits(low, high, layout)
     low = jnp.where(abs(low) < jnp.finfo(jnp.float32).tiny, 0, low)  # platforms differ on -0 and subnormals
     if layout.field_bytes == 4:
         bias, varies = low, high - low >= NARROWEST_RANGE
@@ -159,4 +183,4 @@ def decode_rowwise(packed: jax.Array, *, layout: Rowwise, dim: int, dtype: Any) 
     codes = unpack(packed[:, codes_at : codes_at + layout.code_bytes(dim)], layout.bits)[:, :dim]
     fields = packed[:, fields_at : fields_at + 2 * layout.field_bytes].view(f"float{8 * layout.field_bytes}")
     scale, bias = jnp.split(fields.astype(jnp.float32), 2, axis=1)
-    return saturate(codes.astype(jnp.float32) * scale + bias, dtype)
+    return narrow(codes.astype(jnp.float32) * scale + bias, dtype)

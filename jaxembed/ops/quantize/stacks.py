@@ -4,12 +4,15 @@ An inference row of an integer format is a float16 scale, a float16 bias and the
 only their values.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.arithmetic.limits import NAN_WORD
+from jaxembed.data import faults
 from jaxembed.formats import CODE_BITS, PackedRows, Stack
 from jaxembed.ops.quantize import bits, rowwise
 from jaxembed.ops.quantize.floats import Hfp8
@@ -22,6 +25,14 @@ LARGEST = {
     "bfloat16": float(jnp.finfo(jnp.bfloat16).max),
     "float32": float(jnp.finfo(jnp.float32).max),
 }
+# A row keeps its format's precision if its largest magnitude is at least this. For fp8 that is the least
+# normal number. For the others, float16's steps of 2**-24 then cost no more than bfloat16 or the codes do.
+SMALLEST = {
+    **dict.fromkeys(("int8", "int4", "int2", "float16"), 2.0**-17),
+    "fp8": 2.0**-6,
+    **dict.fromkeys(("bfloat16", "float32"), 0.0),
+}
+_FLOAT16_STEP = 2.0**-24  # between the smallest float16 numbers
 
 
 def row_bytes(format: str, dim: int, alignment: int = 1) -> int:
@@ -34,14 +45,34 @@ def row_bytes(format: str, dim: int, alignment: int = 1) -> int:
 
 
 def encode(values: jax.Array, format: str, implementation: str | None) -> Stack:
-    """`[rows, dim]` floats as a stack. Finite values are cut off at the format's largest."""
+    """`[rows, dim]` floats as a stack. A row with a value that the format cannot hold decodes as NaN."""
+    values = values.astype(jnp.float32)
+    lost = ~(abs(values) <= LARGEST[format]).all(1)
+    return spoil(_encode(jnp.where(lost[:, None], 0, values), format, implementation), lost)
+
+
+def spoil(stack: Stack, lost: jax.Array) -> Stack:
+    """Makes the rows that are `lost` decode as NaN."""
+    if not isinstance(stack, PackedRows):
+        return faults.spoil(stack, lost)
+    if stack.scales is None:
+        return dataclasses.replace(stack, codes=jnp.where(lost[:, None], np.uint32(NAN_WORD), stack.codes))
+    return dataclasses.replace(stack, scales=jnp.where(lost, np.uint32(0x7E007E00), stack.scales))
+
+
+def _encode(values: jax.Array, format: str, implementation: str | None) -> Stack:
     if format not in CODE_BITS:
-        return bits.saturate(values, format)
-    values = bits.cut_off(values, LARGEST[format])  # or int8 would get codes for a bias that it cannot store
+        return values.astype(format)
     if format == "fp8":
         rows = _FP8.encode(values)
-    elif format == "int8":  # FBGEMM finds the codes with a float32 scale and bias, and then narrows those
-        wide = rowwise.quantize_rowwise(values, scale_first=True, implementation=implementation)
+    elif format == "int8":
+        # FBGEMM finds the codes with a float32 scale and bias, and then narrows those. Where that would move
+        # a value by over half a step, the scale is first raised to one that float16 holds.
+        low, high = values.min(1), values.max(1)
+        steps = jnp.ceil(bits.divide(high - low, 255 * _FLOAT16_STEP))
+        high = jnp.where(steps < 256, low + steps * (255 * _FLOAT16_STEP), high)
+        options: Any = {"min_max": jnp.stack([low, high], 1), "implementation": implementation}
+        wide = rowwise.quantize_rowwise(values, scale_first=True, **options)
         rows = jnp.concatenate(
             [rowwise.to_half(wide[:, :8].view(jnp.float32)).view(jnp.uint8), wide[:, 8:]], 1
         )
@@ -58,7 +89,8 @@ def decode(stack: Stack) -> jax.Array:
         return jnp.asarray(stack, jnp.float32)
     codes = bits.unpack(jnp.asarray(stack.codes), CODE_BITS[stack.format])[:, : stack.dim]
     if stack.format == "fp8":
-        return _FP8.decode(codes)
+        lost = jnp.repeat(jnp.asarray(stack.codes) == np.uint32(NAN_WORD), 4, axis=1)[:, : stack.dim]
+        return faults.spoil(_FP8.decode(codes), lost)
     scale, bias = jnp.split(
         jnp.asarray(stack.scales)[:, None].view(jnp.float16).astype(jnp.float32), 2, axis=1
     )

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxembed import implementations, packing
+from jaxembed.data import faults
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.inputs import feature_edges
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.segments import sort_with_order
-from jaxembed.ops.sparse.lengths import from_lengths, reporting_overflow
+from jaxembed.ops.sparse.lengths import from_lengths
 from jaxembed.ops.sparse.routing import Routing, as_routing
 
 
@@ -36,6 +37,7 @@ def block_bucketize_sparse_features(
     total_num_blocks: Any = None,
     boundaries: Any = None,
     keep_ids: Any = False,
+    wrap_ids: bool = False,
     return_positions: bool = False,
     return_permute: bool = False,
     return_buckets: bool = False,
@@ -44,9 +46,9 @@ def block_bucketize_sparse_features(
     """Splits every bag among `num_buckets` shards of its table's rows, and renumbers the ids within each.
 
     A table is `n` blocks of `s` rows, and each bucket holds `k = n // num_buckets` blocks in a row. An id
-    below `s * n` goes to bucket `id // (s * k)`, as `id % (s * k)`. Any other, so every id if `s` is 0, goes
-    to bucket `id % n // k`, as `id // n`. That may be a real row, so repair ids past their table first.
-    Negative ids are read as unsigned, as in FBGEMM.
+    below `s * n` goes to bucket `id // (s * k)`, as `id % (s * k)`. If `s` is 0, every id goes to
+    bucket `id % n // k`, as `id // n`. Padding, which is -1, stays -1. An id that no shard holds is an error;
+    under `jit` it becomes the most negative integer, for which a lookup gives NaN.
 
     Args:
       lengths: of every feature's bags in turn, flat or as `[features, batch]`.
@@ -57,10 +59,13 @@ def block_bucketize_sparse_features(
       batch_sizes: how many bags each feature has, if not equally many. Bags after those must be empty.
       total_num_blocks: `n`, for each feature: a multiple of `num_buckets`, which is the default.
       boundaries: `[features, num_buckets + 1]` rising ids, for uneven shards. An id goes to the interval that
-        holds it, less that interval's start; if none does, to bucket `id % num_buckets`, as
-        `id // num_buckets`. Where `s` is 0, it is `id % n * last boundary // n` that chooses the bucket,
-        and the new id is `id // n`.
+        holds it, less that interval's start.
+        Where `s` is 0, it is `id % n * last boundary // n` that chooses the bucket, and the
+        new id is `id // n`.
       keep_ids: leaves the ids as they are. One flag for all features, or one for each.
+      wrap_ids: deals out ids that no shard holds as FBGEMM does, though they may then name real rows: as if
+        `s` were 0, or with `boundaries`, to bucket `id % num_buckets` as `id // num_buckets`. Negative ids,
+        -1 too, are then read as unsigned.
       return_positions: fills in `positions`.
       return_permute: fills in `unbucketize_permute`.
       return_buckets: fills in `buckets`.
@@ -78,7 +83,7 @@ def block_bucketize_sparse_features(
     implementations.check_name(implementation)
     lengths = packing.as_array("lengths", lengths)
     flat = layout.namespace(lengths).asarray(lengths).ravel() if lengths.ndim == 2 else lengths
-    x = from_lengths("indices", indices, checks.as_lengths("lengths", flat), implementation)
+    x, fault = from_lengths("indices", indices, *checks.as_lengths("lengths", flat), implementation)
     packing.check_index_vector("indices", x.values)
     ids = x.values if x.values.dtype.itemsize >= 4 else x.values.astype(jnp.int32)
     count, bags = packing.whole_number("num_buckets", num_buckets, 1), len(flat)
@@ -87,26 +92,45 @@ def block_bucketize_sparse_features(
             f"`num_buckets` is {count:,}, which for {bags:,} bags makes more than {packing.MAX_VALUES:,} "
             "lengths; use fewer buckets or smaller batches."
         )
-    routing = as_routing(ids.dtype, count, block_sizes, total_num_blocks, boundaries, keep_ids)
+    routing, wrong = as_routing(ids.dtype, count, block_sizes, total_num_blocks, boundaries, keep_ids)
     features = len(routing.block_sizes)
     if (batch_sizes is None and bags % features) or (lengths.ndim == 2 and len(lengths) != features):
         raise ValueError(
             f"`lengths` has shape {lengths.shape}, but `block_sizes` has {features} features. Give each "
             "feature equally many bags, or pass flat lengths and `batch_sizes`."
         )
-    edges = feature_edges(features, bags, batch_sizes)
+    edges, wrong_sizes = feature_edges(features, bags, batch_sizes)
+    fault |= wrong | wrong_sizes
     if not packing.is_traced(x.offsets, edges) and x.offsets[int(edges[-1])] != x.offsets[-1]:
         raise ValueError(
             f"`batch_sizes` add up to {edges[-1]}, but later bags have ids too; give every bag a feature."
         )
+    if batch_sizes is not None:
+        later = jnp.asarray(x.offsets)[edges[-1]] != x.offsets[-1]
+        fault |= faults.found(later, "Bags after those of `batch_sizes` have ids; give every bag a feature.")
     flags = {"positions": return_positions, "permute": return_permute, "buckets": return_buckets}
     wanted = tuple(packing.as_flag(f"return_{name}", flag) for name, flag in flags.items())
-    weights = None if weights is None else checks.as_weights(weights, len(ids))
-    result = _bucketize(ids, x.offsets, edges, routing, weights, count, wanted, implementation)
-    return result._replace(lengths=reporting_overflow(result.lengths, x, len(ids)))
+    weights = None if weights is None else faults.guard(checks.as_weights(weights, len(ids)), fault)
+    wrap = packing.as_flag("wrap_ids", wrap_ids)
+    if not wrap and faults.can_raise(ids, x.offsets, edges, *routing):
+        _check_held(ids, jnp.asarray(x.offsets)[edges], routing, count)
+    result = _bucketize(ids, x.offsets, edges, routing, weights, count, wrap, wanted, implementation)
+    # The ids stay as they are, which saves a pass over them: they mean nothing without their lengths.
+    spoiled = jax.tree.map(lambda x: faults.spoil(x, fault), result[2:])
+    return Bucketized(faults.spoil_lengths(result.lengths, len(ids), fault), result.indices, *spoiled)
 
 
-@jax.jit(static_argnums=(5, 6, 7))
+def _check_held(ids: jax.Array, starts: jax.Array, routing: Routing, count: int) -> None:
+    outside = routing.buckets(ids, starts, count, False, "xla")[1] == faults.marker(ids.dtype)
+    cure = "Correct the ids or the shards' sizes, or pass wrap_ids=True to deal them out as FBGEMM does"
+    if not packing.is_traced(outside, ids) and outside.any():
+        raise ValueError(
+            f"`indices[{outside.argmax()}]` is {ids[outside.argmax()]}, which no shard holds. {cure}."
+        )
+    faults.found(outside, f"`indices` has an id that no shard holds. {cure}.")
+
+
+@jax.jit(static_argnums=(5, 6, 7, 8))
 def _bucketize(
     ids: jax.Array,
     offsets: jax.Array,
@@ -114,12 +138,13 @@ def _bucketize(
     routing: Routing,
     weights: jax.Array | None,
     count: int,
+    wrap: bool,
     wanted: tuple[bool, bool, bool],
     implementation: str | None,
 ) -> Bucketized:
     with_positions, with_permute, with_buckets = wanted
     offsets = jnp.minimum(offsets, len(ids))
-    buckets, ids = routing.buckets(ids, offsets[edges].at[-1].set(offsets[-1]), count, implementation)
+    buckets, ids = routing.buckets(ids, offsets[edges].at[-1].set(offsets[-1]), count, wrap, implementation)
     live = jnp.arange(len(ids)) < offsets[-1]
     if layout.is_empty(offsets, len(ids)):
         lengths = jnp.zeros(count * (len(offsets) - 1), jnp.int32)

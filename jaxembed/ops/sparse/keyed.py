@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import Selection
@@ -69,9 +70,10 @@ def _join(
     """Joins the chosen keys of some parts, along an axis of their `[keys, batch]` lengths."""
     xp = layout.namespace(*(part.offsets for part, _ in chosen))
     parts, lengths, starts, heights, before = [], [], [], [], 0
+    fault: Fault = False
     for part, names in chosen:
         parts.append(rows := Jagged.tree_unflatten(None, (part.values, part.offsets)))
-        checks.check_jagged("x" if len(chosen) == 1 else f"parts[{len(parts) - 1}]", rows)
+        fault |= checks.check_jagged("x" if len(chosen) == 1 else f"parts[{len(parts) - 1}]", rows)
         at, batch = np.array(packing.find_keys(names, part.keys)), part.batch_size
         lengths.append(layout.lengths_of(rows).reshape(len(part.keys), batch)[at])
         starts.append(xp.asarray(part.offsets)[at * batch] + before)
@@ -81,5 +83,5 @@ def _join(
     if axis == 1:
         starts, heights = [xp.stack(starts, 1).ravel()], [np.stack(heights, 1).ravel()]
     runs = Selection(jnp.concatenate(starts), offsets[packing.offsets_of(np.concatenate(heights))], size)
-    values = runs.copy(jnp.concatenate([part.values for part in parts]), implementation)
-    return layout.keyed(keys, layout.packed(values, offsets, *parts))
+    values = runs.result(jnp.concatenate([part.values for part in parts]), implementation, fault)
+    return layout.keyed(keys, layout.packed(values, offsets, fault))

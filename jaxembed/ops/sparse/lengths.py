@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.dense import jagged_to_padded_dense
@@ -25,14 +27,16 @@ def offsets_range(offsets: Any, range_size: int) -> jax.Array:
     """
     size = packing.choose_capacity(packing.whole_number("range_size", range_size, 0), None)
     offsets = packing.as_indices("offsets", offsets)
+    fault: Fault = False
     if len(offsets):
-        offsets = checks.as_offsets("offsets", offsets)
+        offsets = checks.as_offsets("offsets", offsets)[0]
+        fault = faults.in_offsets("offsets", offsets, size)
         if not packing.is_traced(offsets) and offsets[-1] > size:
             raise ValueError(
                 f"`offsets` ends at {offsets[-1]}, but `range_size` is {size}; pass at least that."
             )
     _, along, inside = layout.locate(jnp.append(jnp.asarray(offsets, jnp.int32), jnp.int32(size)), size)
-    return layout.where(inside, along)
+    return faults.spoil(layout.where(inside, along), fault)
 
 
 def segment_sum_csr(
@@ -46,14 +50,15 @@ def segment_sum_csr(
     [1, 14]
     """
     batch, values = packing.whole_number("batch_size", batch_size, 0), checks.as_values("values", values)
-    segments = checks.as_offsets("csr_seg", csr_seg)
+    segments = checks.as_offsets("csr_seg", csr_seg)[0]
     if not packing.is_traced(segments) and int(segments[-1]) * batch > len(values):
         raise ValueError(
             f"`csr_seg` ends at {segments[-1]}, which times a `batch_size` of {batch} is past the "
             f"{len(values)} `values`; it counts batches, not values."
         )
+    wrong = faults.in_offsets("csr_seg", segments, len(values) // batch if batch else None)
     offsets = segments.clip(0, len(values) // max(batch, 1)) * min(batch, len(values))
-    return jagged_sum(layout.packed(values, offsets), implementation=implementation)
+    return jagged_sum(layout.packed(values, offsets, wrong), implementation=implementation)
 
 
 def pack_segments(
@@ -75,31 +80,27 @@ def pack_segments(
     >>> packed.tolist(), present.tolist()
     ([[1, 2], [4, 0]], [[True, True], [True, False]])
     """
-    x = from_lengths("values", values, checks.as_lengths("lengths", lengths), implementation)
+    x, fault = from_lengths("values", values, *checks.as_lengths("lengths", lengths), implementation)
+    x = layout.packed(x.values, x.offsets, fault)
     packed = jagged_to_padded_dense(x, max_length, padding_value, implementation=implementation)
     if not packing.as_flag("return_presence_mask", return_presence_mask):
         return packed
-    return packed, jnp.arange(max_length) < layout.lengths_of(x)[:, None]
+    return packed, faults.spoil(jnp.arange(max_length) < layout.lengths_of(x)[:, None], fault)
 
 
-def from_lengths(name: str, data: Any, lengths: Any, implementation: str | None) -> Jagged:
-    """The rows of the argument `name`, given lengths from `checks.as_lengths`."""
+def from_lengths(
+    name: str, data: Any, lengths: Any, fault: Fault, implementation: str | None
+) -> tuple[Jagged, Fault]:
+    """The rows of the argument `name` and their fault, given the results of `checks.as_lengths`."""
     values = checks.as_values(name, data)
     if packing.is_traced(lengths):
-        return layout.packed(values, layout.lay_out(lengths, len(values), None, implementation)[0])
+        offsets = layout.lay_out(lengths, len(values), None, implementation)[0]
+        problem = f"`lengths` add up to more than the {len(values)} that `{name}` holds; pass them all."
+        return layout.packed(values, offsets), fault | faults.found(offsets[-1] > len(values), problem)
     if lengths.sum() > len(values):
         raise ValueError(
             f"`lengths` add up to {lengths.sum()}, but `{name}` holds {len(values)}. Pass them all, or if "
             "they were cut off by an overflow, make them with a larger `capacity`."
         )
     # The offsets stay in NumPy, so that they can still be read under jit.
-    return Jagged.tree_unflatten(None, (values, packing.offsets_of(lengths).astype(np.int32)))
-
-
-def reporting_overflow(lengths: Any, source: Jagged, capacity: int) -> jax.Array:
-    """The lengths of a result, made to add up to more than its capacity if `source` had lost values."""
-    lengths = jnp.asarray(lengths, jnp.int32)
-    if lengths.size == 0 or not packing.is_traced(source.offsets):
-        return lengths
-    is_last = (jnp.arange(lengths.size) == lengths.size - 1).reshape(lengths.shape)
-    return jnp.where(is_last & (source.offsets[-1] > source.capacity), capacity + 1, lengths)
+    return Jagged.tree_unflatten(None, (values, packing.offsets_of(lengths).astype(np.int32))), fault

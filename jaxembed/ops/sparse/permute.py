@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.jagged import Jagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import choose_rows, sources
-from jaxembed.ops.sparse.lengths import from_lengths, reporting_overflow
+from jaxembed.ops.sparse.lengths import from_lengths
 from jaxembed.packing import MAX_VALUES, Capacity
 
 type Permuted = tuple[jax.Array, jax.Array, jax.Array | None]
@@ -28,7 +30,7 @@ def permute_1d_sparse_data(
     """Row `i` of the result is row `permute[i]`. Rows may be left out, or repeat; their gradients then add.
 
     Args:
-      permute: row numbers. One that is out of range is an error; under `jit`, it gives an empty row.
+      permute: row numbers, from 0 up.
       lengths: `[rows]`.
       values: the rows one after another, and then any padding. Each value may have any shape and dtype.
       weights: one for each value, of any shape, such as an embedding.
@@ -43,8 +45,10 @@ def permute_1d_sparse_data(
     >>> lengths.tolist(), values.tolist()
     ([1, 2, 1], [9, 7, 8, 9])
     """
-    lengths = checks.as_lengths("lengths", lengths)[:, None]
-    lengths, values, weights = _permute("rows", permute, lengths, values, weights, capacity, implementation)
+    lengths, fault = checks.as_lengths("lengths", lengths)
+    lengths, values, weights = _permute(
+        "rows", permute, lengths[:, None], fault, values, weights, capacity, implementation
+    )
     return lengths.ravel(), values, weights
 
 
@@ -76,26 +80,34 @@ def permute_2d_sparse_data(
             f"`lengths` has shape {given.shape} and `batch_size` is {batch_size}; pass [features, batch] "
             "lengths, or flat ones with a `batch_size` that divides their number."
         )
-    lengths = checks.as_lengths("lengths", layout.namespace(given).asarray(given).ravel()).reshape(shape)
+    lengths, fault = checks.as_lengths("lengths", layout.namespace(given).asarray(given).ravel())
     lengths, values, weights = _permute(
-        "features", permute, lengths, values, weights, capacity, implementation
+        "features", permute, lengths.reshape(shape), fault, values, weights, capacity, implementation
     )
     return lengths if given.ndim == 2 else lengths.ravel(), values, weights
 
 
 def _permute(
-    what: str, permute: Any, lengths: Any, values: Any, weights: Any, capacity: Capacity, how: str | None
+    what: str,
+    permute: Any,
+    lengths: Any,
+    fault: Fault,
+    values: Any,
+    weights: Any,
+    capacity: Capacity,
+    how: str | None,
 ) -> Permuted:
     """All the values of a feature move as one row, so single bags need no offsets."""
     totals = lengths.sum(1, dtype=lengths.dtype)
     if packing.is_traced(totals):
         totals = jnp.where(lengths.sum(1, dtype=jnp.float32) > MAX_VALUES, MAX_VALUES + 1, totals)
-    x = from_lengths("values", values, totals, how)
-    chosen = choose_rows(x, rows := checks.as_rows("permute", permute, len(lengths), what), capacity, how)
+    x, fault = from_lengths("values", values, totals, fault, how)
+    rows, outside = checks.as_rows("permute", permute, len(lengths), what)
+    chosen, fault = choose_rows(x, rows, capacity, how), fault | outside
     return (
-        reporting_overflow(layout.take(jnp.asarray(lengths, jnp.int32), rows), x, chosen.capacity),
-        chosen.copy(x.values, how),
-        None if weights is None else chosen.copy(checks.as_weights(weights, x.capacity), how),
+        faults.spoil_lengths(layout.take(jnp.asarray(lengths, jnp.int32), rows), chosen.capacity, fault),
+        chosen.result(x.values, how, fault),
+        None if weights is None else chosen.result(checks.as_weights(weights, x.capacity), how, fault),
     )
 
 
@@ -112,32 +124,33 @@ def expand_into_jagged_permute(permute: Any, offsets: Any, capacity: Capacity = 
     >>> expand_into_jagged_permute([1, 0], [0, 2, 5]).to_lists()
     [[2, 3, 4], [0, 1]]
     """
-    offsets = checks.as_offsets("offsets", offsets)
-    rows = checks.as_rows("permute", permute, len(offsets) - 1)
-    xp = layout.namespace(offsets, rows)
+    offsets, fault = checks.as_offsets("offsets", offsets)
+    rows, outside = checks.as_rows("permute", permute, len(offsets) - 1)
+    xp, fault = layout.namespace(offsets, rows), fault | outside
     lengths = xp.append(xp.maximum(xp.diff(xp.maximum(offsets, 0)), 0), 0)[rows]
     new_offsets, size = layout.lay_out(lengths, capacity)
     positions, live = sources(layout.take(jnp.asarray(offsets), rows), new_offsets, size)
-    return layout.packed(layout.where(live, positions), new_offsets)
+    return layout.packed(faults.spoil(layout.where(live, positions), fault), new_offsets, fault)
 
 
 def invert_permute(permute: Any) -> jax.Array:
     """The permutation that undoes `permute`, in linear time.
-
-    Anything but a permutation is an error; under `jit`, a number that it lacks gets -1.
 
     >>> invert_permute([2, 0, 1]).tolist()
     [1, 2, 0]
     """
     permute = packing.as_indices("permute", permute)
     count = len(permute)
-    rows = checks.as_rows("permute", permute, count, "entries")
+    rows = checks.as_rows("permute", permute, count, "entries")[0]
     if not packing.is_traced(rows) and (times := np.bincount(rows)).max(initial=0) > 1:
         raise ValueError(
             f"`permute` holds {times.argmax()} {times.max()} times, so has no inverse; pass each once."
         )
     places = jnp.full(count, -1, jnp.int32).at[rows]
-    return places.max(jnp.arange(count, dtype=jnp.int32), mode="drop", wrap_negative_indices=False)
+    inverse = places.max(jnp.arange(count, dtype=jnp.int32), mode="drop", wrap_negative_indices=False)
+    return faults.spoil(
+        inverse, faults.found(inverse < 0, "`permute` has no inverse; pass each number once.")
+    )
 
 
 def reorder_batched_ad_indices(
@@ -164,17 +177,16 @@ def reorder_batched_ad_indices(
     >>> reorder_batched_ad_indices(x, [0, 2, 3], 3).to_lists()
     [[1], [2], [3], [10], [20], [30]]
     """
-    checks.check_jagged("x", x)
-    offsets, broadcast = (
-        checks.as_offsets("batch_offsets", batch_offsets),
-        packing.as_flag("broadcast", broadcast),
-    )
+    fault, broadcast = checks.check_jagged("x", x), packing.as_flag("broadcast", broadcast)
+    offsets, wrong = checks.as_offsets("batch_offsets", batch_offsets)
     ads, count = packing.whole_number("num_ads_in_batch", num_ads_in_batch, 0), checks.row_count(x)
     if not packing.is_traced(offsets) and (offsets[0] != 0 or offsets[-1] > ads):
         raise ValueError(
             f"`batch_offsets` runs from {offsets[0]} to {offsets[-1]}; make it run from 0 to at most "
             f"`num_ads_in_batch`, which is {ads}."
         )
+    problem = f"`batch_offsets` must run from 0 to at most `num_ads_in_batch`, which is {ads}."
+    fault |= wrong | faults.found((offsets[0] != 0) | (offsets[-1] > ads), problem)
     each, what = (len(offsets) - 1, "requests") if broadcast else (ads, "ads")
     features = count // max(each, 1)
     if features * each != count:
@@ -193,5 +205,4 @@ def reorder_batched_ad_indices(
         rows = first * features + feature * (after - first) + ad - first
     rows = xp.where(ad < offsets[-1], rows, -1).ravel()
     chosen = choose_rows(x, rows, capacity, implementation, distinct=not broadcast)
-    lost = offsets[-1] > ads
-    return layout.packed(chosen.copy(x.values, implementation), chosen.offsets, x, lost=lost)
+    return layout.packed(chosen.result(x.values, implementation, fault), chosen.offsets, fault)

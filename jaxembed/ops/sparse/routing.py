@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.data import faults
+from jaxembed.data.faults import Fault
 from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.shares import bucket_buffer
@@ -21,21 +23,25 @@ class Routing(NamedTuple):
     keep_ids: jax.Array
 
     def buckets(
-        self, ids: jax.Array, starts: jax.Array, count: int, implementation: str | None
+        self, ids: jax.Array, starts: jax.Array, count: int, wrap: bool, implementation: str | None
     ) -> tuple[jax.Array, jax.Array]:
         """The buckets for `partition`, and the new ids. `starts` has that of each feature, and the end."""
         if self.boundaries is None and len(ids):
             arrays = self.block_sizes, self.total_num_blocks, self.keep_ids
-            return route_evenly(ids, starts, *arrays, count=count, implementation=implementation)
-        return self._in_xla(ids, starts, count)
+            return route_evenly(ids, starts, *arrays, count=count, wrap=wrap, implementation=implementation)
+        return self._in_xla(ids, starts, count, wrap)
 
-    def _in_xla(self, ids: jax.Array, starts: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    def _in_xla(
+        self, ids: jax.Array, starts: jax.Array, count: int, wrap: bool
+    ) -> tuple[jax.Array, jax.Array]:
         (feature, _, live), buffer = layout.locate(starts, len(ids)), bucket_buffer(len(ids), count)
-        buckets, ids = self._route(ids, feature, count)
+        buckets, ids = self._route(ids, feature, count, wrap)
         buckets = layout.where(live, buckets, count).astype(buffer.dtype)
         return jnp.pad(buckets, (0, buffer.size - len(ids)), constant_values=count), layout.where(live, ids)
 
-    def _route(self, given: jax.Array, feature: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    def _route(
+        self, given: jax.Array, feature: jax.Array, count: int, wrap: bool
+    ) -> tuple[jax.Array, jax.Array]:
         """Each id's bucket, as an int32 below `count` whatever the arguments hold, and its new id."""
         ids, size = given.astype(self.block_sizes.dtype), self.block_sizes[feature]
         blocks: Any = count  # dividing by a constant is far cheaper
@@ -58,7 +64,11 @@ class Routing(NamedTuple):
             inside = (start <= probe) & (interval < count)
             bucket = jnp.where(inside, interval, (probe % count).astype(jnp.int32))
             new = jnp.where(size > 0, jnp.where(inside, ids - start, ids // count), ids // blocks)
-        return bucket.astype(jnp.int32), jnp.where(self.keep_ids[feature], given, new.astype(given.dtype))
+        new = new.astype(given.dtype)
+        if not wrap:
+            new = faults.spoil(new, (given < 0) | ((size > 0) & ~inside))
+            new = jnp.where(given == -1, given, new) if given.dtype.kind == "i" else new
+        return bucket.astype(jnp.int32), jnp.where(self.keep_ids[feature], given, new)
 
 
 @op("routing")
@@ -70,8 +80,9 @@ def route_evenly(
     keep_ids: jax.Array,
     *,
     count: int,
+    wrap: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    return Routing(block_sizes, total_num_blocks, None, keep_ids)._in_xla(ids, starts, count)
+    return Routing(block_sizes, total_num_blocks, None, keep_ids)._in_xla(ids, starts, count, wrap)
 
 
 def _last_at_most(table: jax.Array, row: jax.Array, target: jax.Array) -> jax.Array:
@@ -85,46 +96,49 @@ def _last_at_most(table: jax.Array, row: jax.Array, target: jax.Array) -> jax.Ar
 
 def as_routing(
     dtype: Any, count: int, block_sizes: Any, total_num_blocks: Any, boundaries: Any, keep_ids: Any
-) -> Routing:
+) -> tuple[Routing, Fault]:
     """Checks the arguments, for `count` buckets and ids of `dtype`."""
     unsigned = np.dtype(f"uint{8 * dtype.itemsize}")
-    sizes = _as_unsigned("block_sizes", block_sizes, unsigned)
+    sizes, fault = _as_unsigned("block_sizes", block_sizes, unsigned)
     if sizes.ndim != 1 or not sizes.size:
         raise ValueError(f"`block_sizes` has shape {sizes.shape}; pass a list with a size for each feature.")
     if total_num_blocks is not None:
-        total_num_blocks = blocks = _as_unsigned("total_num_blocks", total_num_blocks, unsigned)
+        blocks, wrong = _as_unsigned("total_num_blocks", total_num_blocks, unsigned)
         checks.check_shape("total_num_blocks", blocks, len(sizes))
-        if not packing.is_traced(blocks) and (bad := (blocks == 0) | (blocks % count != 0)).any():
+        total_num_blocks, bad = blocks, (blocks == 0) | (blocks % count != 0)
+        if not packing.is_traced(bad) and bad.any():
             raise ValueError(
                 f"`total_num_blocks[{bad.argmax()}]` is {blocks[bad.argmax()]}; make it a positive multiple "
                 f"of `num_buckets`, which is {count}."
             )
+        fault |= wrong | faults.found(bad, f"`total_num_blocks` must be positive multiples of {count}.")
     if boundaries is not None:
-        boundaries = _as_unsigned("boundaries", boundaries, unsigned)
+        boundaries, wrong = _as_unsigned("boundaries", boundaries, unsigned)
         checks.check_shape("boundaries", boundaries, len(sizes), count + 1)
-        if (
-            not packing.is_traced(boundaries)
-            and (bad := (boundaries[:, 1:] < boundaries[:, :-1]).any(1)).any()
-        ):
+        bad = (boundaries[:, 1:] < boundaries[:, :-1]).any(1)
+        if not packing.is_traced(bad) and bad.any():
             raise ValueError(
                 f"`boundaries[{bad.argmax()}]` is {boundaries[bad.argmax()].tolist()!r:.80}, which falls; "
                 "pass where each shard starts, and then where the last ends."
             )
+        fault |= wrong | faults.found(bad, "`boundaries` must rise along each row.")
     keep = packing.as_array("keep_ids", keep_ids)
     if keep.ndim:
         checks.check_shape("keep_ids", keep, len(sizes))
-    return Routing(sizes, total_num_blocks, boundaries, jnp.broadcast_to(keep != 0, sizes.shape))
+    return Routing(sizes, total_num_blocks, boundaries, jnp.broadcast_to(keep != 0, sizes.shape)), fault
 
 
-def _as_unsigned(name: str, data: Any, dtype: np.dtype) -> Any:
+def _as_unsigned(name: str, data: Any, dtype: np.dtype) -> tuple[Any, Fault]:
     array = packing.as_array(name, data)
     packing.check_index_vector(name, array.ravel())
     if packing.is_traced(array):
-        return jnp.maximum(array, 0).astype(dtype)
+        narrow = jnp.maximum(array, 0).astype(dtype)
+        problem = f"`{name}` must hold numbers from 0 up that fit in {8 * dtype.itemsize} bits."
+        return narrow, faults.found(narrow.astype(array.dtype) != array, problem)
     array = np.asarray(array)
     if (outside := (array < 0) | (array.astype(np.uint64) > np.iinfo(dtype).max)).any():
         raise ValueError(
             f"`{name}` holds {array[outside][0]}; pass numbers from 0 up that fit in {8 * dtype.itemsize} "
             "bits, as the ids do."
         )
-    return array.astype(dtype)
+    return array.astype(dtype), False

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import packing
+from jaxembed.data import faults
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import take_repeatedly
 
@@ -20,7 +21,7 @@ def group_index_select_dim0(
     Args:
       arrays: of any shapes and dtypes.
       indices: a vector of row numbers for each. One that is out of range is an error; under `jit`, it gives
-        zeros.
+        a row of NaN, as with `jnp.take`.
       implementation: of the gradient, "xla" or "triton"; None picks the fastest that can run.
 
     >>> [x.tolist() for x in group_index_select_dim0([[1, 2], [[3, 4], [5, 6]]], [[1, 1, 0], [1]])]
@@ -32,8 +33,9 @@ def group_index_select_dim0(
     results = []
     for at, (array, chosen) in enumerate(zip(arrays, indices, strict=True)):
         array = checks.as_values(f"arrays[{at}]", array)
-        rows = checks.as_rows(f"indices[{at}]", chosen, len(array))
-        results.append(take_repeatedly(array, jnp.asarray(rows), True, implementation))
+        rows, fault = checks.as_rows(f"indices[{at}]", chosen, len(array))
+        taken = take_repeatedly(faults.guard(array, fault), jnp.asarray(rows), True, implementation)
+        results.append(faults.spoil(taken, packing.is_traced(rows) and rows < 0))
     return results
 
 

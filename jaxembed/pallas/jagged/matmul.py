@@ -36,6 +36,11 @@ def _read(ref: Any, shape: tuple[int, int], start: jax.Array, count: jax.Array, 
     return tile.load(ref, start + tile.rows(), tile.rows() < count, ref.shape[1], column)
 
 
+def _blank(offsets: Any) -> jax.Array:
+    """What padding holds: zero, or NaN if the offsets are void."""
+    return jnp.where(offsets[0] < 0, jnp.float32(jnp.nan), jnp.float32(0))
+
+
 def multiply_by_dense(
     program: jax.Array,
     *,
@@ -91,7 +96,9 @@ def multiply_by_dense(
 
         def write(buffer: Any) -> None:
             buffer[...] = total.astype(x.dtype)
-            values = jnp.where(tile.spread(tile.rows() < kept), tile.pin(buffer[...]), 0)
+            values = jnp.where(
+                tile.spread(tile.rows() < kept), tile.pin(buffer[...]), _blank(offsets).astype(x.dtype)
+            )
             tile.store(output, start + tile.rows(), tile.rows() < count, values, output.shape[1], column)
 
         pl.run_scoped(write, _shared((height, width), x.dtype))
@@ -130,7 +137,7 @@ def multiply_into_dense(
     total = pl.run_scoped(accumulate, plgpu.ACC((height, width)))
 
     def write(buffer: Any) -> None:
-        buffer[...] = total.astype(output.dtype)
+        buffer[...] = (total + _blank(offsets)).astype(output.dtype)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(buffer, output.at[part, row, pl.ds(line, height), pl.ds(column, width)])
         plgpu.wait_smem_to_gmem(0)

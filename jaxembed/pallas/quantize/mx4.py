@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxembed.arithmetic.floats import MAGNITUDE, bits_of
-from jaxembed.arithmetic.mx4 import code_of, scale_of, value_of
+from jaxembed.arithmetic.limits import mx4_value
+from jaxembed.arithmetic.mx4 import code_of, scale_of
 from jaxembed.arithmetic.rounding import random_bits
 from jaxembed.formats import Mx4, Mx4Rounding
 from jaxembed.pallas import tuning
@@ -41,7 +42,7 @@ def decode_groups(program: jax.Array, *, packed: Any, output: Any, mx4: Mx4, til
     exists = group < packed.shape[0]
     codes, scale = tile.load(packed, group, exists, pairs), tile.take(packed, group, exists, column=pairs)
     codes, scale = codes.astype(jnp.int32), tile.spread(scale.astype(jnp.int32))
-    values = [value_of(half, scale, mx4, output.dtype) for half in (codes, codes >> 4)]
+    values = [mx4_value(half, scale, mx4, output.dtype) for half in (codes, codes >> 4)]
     tile.store_interleaved(output, group, exists, values, pairs)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jaxembed.data import faults
 from jaxembed.plan import Attention
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import arithmetic, dot, read, write
@@ -417,7 +418,7 @@ def attention_gradient(
     writes = {
         "for_k": _like(k),
         "for_v": _like(v),
-        "for_bias": None if bias is None else jnp.zeros_like(bias),
+        "for_bias": None if bias is None else faults.blank(bias.shape, bias.dtype, q_offsets),
     }
     for_k, for_v, for_bias = _run(attend_to_keys, how, keys, queries, reads | {"means": means}, writes)
     return for_q, for_k, for_v, for_bias

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from jaxembed.triton.jagged import tuning
-from jaxembed.triton.jagged.tiles import bounds
+from jaxembed.triton.jagged.tiles import blank, bounds
 from jaxembed.triton.lanes import within
 from jaxembed.triton.launch import launch
 
@@ -34,7 +34,8 @@ def pad_rows(
     start, count = bounds(offsets, tl.minimum(row, rows - 1), capacity)
     row, start, count = row[:, None], start[:, None], count[:, None]
     live = at < tl.minimum(count, length).to(tl.int64) * WIDTH
-    run = tl.where(live, tl.load(values + start * WIDTH + at, live), tl.load(fill))
+    other = tl.where(tl.load(offsets) < 0, blank(offsets, output), tl.load(fill))
+    run = tl.where(live, tl.load(values + start * WIDTH + at, live), other)
     tl.store(output + row * size + at, run, (row < rows) & (at < size))
 
 
@@ -60,7 +61,8 @@ def unpad_rows(
     along = position - tl.load(offsets + row)
     live = within(along, length) & (position < tl.load(offsets + row + 1))
     position, row, along, live = position[:, None], row[:, None], along[:, None], live[:, None]
-    tile = tl.load(dense + (row.to(tl.int64) * length + along) * WIDTH + column, live & (column < WIDTH), 0)
+    source = dense + (row.to(tl.int64) * length + along) * WIDTH + column
+    tile = tl.where(live, tl.load(source, live & (column < WIDTH)), blank(offsets, output))
     tl.store(output + position.to(tl.int64) * WIDTH + column, tile, (position < capacity) & (column < WIDTH))
 
 

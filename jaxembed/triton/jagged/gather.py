@@ -4,6 +4,7 @@ import jax
 import triton
 import triton.language as tl
 
+from jaxembed.triton.jagged.tiles import blank
 from jaxembed.triton.lanes import within
 from jaxembed.triton.launch import launch
 from jaxembed.triton.search import PROBES, rows_of_block, top_stride
@@ -29,7 +30,8 @@ def copy_runs(
     row, _, _ = rows_of_block(offsets, first, position, rows, first_stride, BLOCK, PROBES)
     source = position - tl.load(offsets + row) + tl.load(starts + row)
     live = within(source, count) & (position < tl.load(offsets + rows))
-    tl.store(output + position, tl.load(values + source, live, 0), position < capacity)
+    copied = tl.where(live, tl.load(values + source, live), blank(offsets, output))
+    tl.store(output + position, copied, position < capacity)
 
 
 def copy_rows(values: jax.Array, starts: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.Array:

@@ -10,7 +10,7 @@ import triton.language as tl
 from jaxembed import shares
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import arithmetic, dot, read, write
-from jaxembed.triton.jagged.tiles import bounds, clear_padding, clear_tail, find_tile, tiling
+from jaxembed.triton.jagged.tiles import blank, bounds, clear_padding, clear_tail, find_tile, tiling
 from jaxembed.triton.launch import launch
 
 
@@ -82,7 +82,7 @@ def multiply_into_dense(
         right = read(y + (start + first) * M + column, kept - first, M - column, M, DEPTH, WIDTH)
         total = dot(tl.trans(left), right, total, ARITHMETIC)
     output += ((part * rows + row).to(tl.int64) * K + k) * M + column
-    write(output, total, HEIGHT, K - k, M - column, M)
+    write(output, total + blank(offsets, output).to(tl.float32), HEIGHT, K - k, M - column, M)
 
 
 def times_dense(

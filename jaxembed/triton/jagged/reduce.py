@@ -7,7 +7,7 @@ import triton.language as tl
 
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import check_float
-from jaxembed.triton.jagged.tiles import bounds
+from jaxembed.triton.jagged.tiles import blank, bounds
 from jaxembed.triton.launch import launch
 
 
@@ -45,7 +45,7 @@ def reduce_rows(
         )
     else:
         result = tl.sum(total, 0, keep_dims=True)
-    tl.store(output + row.to(tl.int64) * DIM + column, result, column < DIM)
+    tl.store(output + row.to(tl.int64) * DIM + column, result + blank(offsets, output), column < DIM)
 
 
 def row_totals(x: jax.Array, offsets: jax.Array, *, maximum: bool) -> jax.Array:

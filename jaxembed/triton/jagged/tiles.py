@@ -41,6 +41,19 @@ def bounds(offsets: tl.tensor, row: tl.tensor, capacity: int) -> tl.tuple:
 
 
 @triton.jit
+def blank(offsets: tl.tensor, output: tl.tensor) -> tl.tensor:
+    """What padding holds in `output`: zero, or if the offsets are void, the marker of a fault."""
+    void = tl.load(offsets) < 0
+    if output.dtype.element_ty.is_floating():
+        value = tl.where(void, 0x7FC00000, 0).to(tl.float32, bitcast=True)
+    elif output.dtype.element_ty.is_int_signed():
+        value = -void.to(tl.int64) << (output.dtype.element_ty.primitive_bitwidth - 1)
+    else:
+        value = -void.to(tl.int64)
+    return value.to(output.dtype.element_ty)
+
+
+@triton.jit
 def find_tile(
     tile: tl.tensor,
     offsets: tl.tensor,
@@ -92,7 +105,7 @@ def clear_tail(
 def clear_padding(
     output: tl.tensor, offsets: tl.tensor, rows: int, capacity: int, WIDTH: tl.constexpr
 ) -> None:
-    """Zeroes this program's share of the values that lie before the first row or after the last."""
+    """Blanks this program's share of the values that lie before the first row or after the last."""
     first = clamp(tl.load(offsets), 0, capacity)
     used = clamp(tl.load(offsets + rows), first, capacity) - first
     count = (capacity - used).to(tl.int64) * WIDTH
@@ -101,5 +114,5 @@ def clear_padding(
     while at < count:
         index = at + tl.arange(0, _CLEARED)
         skipped = tl.where(index < first.to(tl.int64) * WIDTH, 0, used).to(tl.int64) * WIDTH
-        tl.store(output + index + skipped, tl.zeros((_CLEARED,), tl.float32), index < count)
+        tl.store(output + index + skipped, blank(offsets, output), index < count)
         at += tl.num_programs(0).to(tl.int64) * tl.num_programs(1) * _CLEARED

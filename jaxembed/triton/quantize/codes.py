@@ -5,9 +5,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from jaxembed.arithmetic.limits import NAN_WORD, ROUNDED_UP
 from jaxembed.formats import CODE_BITS, PackedRows, Stack
 
 _INTEGRAL = tl.constexpr(2.0**23)  # floats from here on have integers in their last bits
+_NAN_WORD = tl.constexpr(NAN_WORD - 2**32)  # as an int32
+_ROUNDED_UP = tl.constexpr(ROUNDED_UP)
 
 
 @triton.jit
@@ -31,7 +34,8 @@ def _field(words: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr, IS_FLOAT: 
     """The value of the code at bit `SHIFT` of each word."""
     if IS_FLOAT:  # e4m3 in the place of a float32, which is then too small by the difference of their biases
         placed = (words << (24 - SHIFT) >> 4) & -0x78100000
-        value = placed.to(tl.float32, bitcast=True) * 2.0**120
+        factor = tl.where(words == _NAN_WORD, 0x7FC00000, 127 + 120 << 23)  # NaN, or 2**120
+        value = placed.to(tl.float32, bitcast=True) * factor.to(tl.float32, bitcast=True)
     else:  # under an exponent at which it is the whole part
         placed = (words >> SHIFT // 16 * 16) & ((1 << BITS) - 1 << SHIFT % 16) | (150 - SHIFT % 16 << 23)
         value = placed.to(tl.float32, bitcast=True) - (1 << 23 - SHIFT % 16)
@@ -72,6 +76,15 @@ def unpack(
     WORD_BITS: tl.constexpr = words.dtype.primitive_bitwidth
     values = _interleave(words.to(tl.int32), scale, bias, 0, BITS, BITS, WORD_BITS, IS_FLOAT)
     return tl.reshape(values, (words.shape[0], words.shape[1] * (WORD_BITS // BITS)))
+
+
+@triton.jit
+def cut_off(size: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """Magnitudes for a dtype that ends at `LARGEST`. Those that are more than rounded past it become NaN."""
+    kept = tl.minimum(size, LARGEST, propagate_nan=tl.PropagateNan.ALL)
+    if LARGEST < _ROUNDED_UP:
+        kept = tl.where(size > _ROUNDED_UP, float("nan"), kept)
+    return kept
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from jaxembed.formats import Mx4, Mx4Rounding
 from jaxembed.triton.launch import launch
 from jaxembed.triton.quantize import tuning
-from jaxembed.triton.quantize.codes import pack
+from jaxembed.triton.quantize.codes import cut_off, pack
 from jaxembed.triton.rounding import random_bits
 
 
@@ -98,7 +98,7 @@ def _value_of(
     half = tl.full((), SMALLEST_NORMAL / 2, tl.float32).to(tl.int32, bitcast=True)
     moved = (((byte & 7 << SHIFT) << 23 - FRACTION_BITS - SHIFT) + half).to(tl.float32, bitcast=True)
     magnitude = tl.minimum(moved, moved * 2 - SMALLEST_NORMAL) * scale
-    magnitude = tl.minimum(magnitude, LARGEST, propagate_nan=tl.PropagateNan.ALL)
+    magnitude = cut_off(magnitude, LARGEST)
     return (magnitude.to(tl.int32, bitcast=True) | byte << 28 - SHIFT & -(2**31)).to(tl.float32, bitcast=True)
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from jaxembed.formats import NARROWEST_RANGE, Rowwise
 from jaxembed.triton.launch import launch
 from jaxembed.triton.quantize import tuning
-from jaxembed.triton.quantize.codes import halves, nearest_integer, pack, unpack
+from jaxembed.triton.quantize.codes import cut_off, halves, nearest_integer, pack, unpack
 
 _NARROWEST_RANGE = tl.constexpr(NARROWEST_RANGE)
 _INFINITY = tl.constexpr(float("inf"))
@@ -80,7 +80,9 @@ def encode_rows(
     else:
         low = tl.load(min_max + 2 * row, exists, 0.0)
         high = tl.load(min_max + 2 * row + 1, exists, 0.0)
-    finite = tl.abs(high - low) < _INFINITY
+    finite = (low <= high) & (high - low < _INFINITY)
+    if FIELD_BYTES == 2:
+        finite &= (tl.abs(low) <= 65504.0) & (high - low <= 65504.0 * TOP)
     low = tl.where(tl.abs(low) < 2.0**-126, 0.0, low)
 
     top = tl.full((ROWS, 1), TOP, tl.float32)
@@ -138,9 +140,8 @@ def decode_rows(
         scale, bias = halves(word)
     values = unpack(codes, scale, bias, BITS)
     if LARGEST is not None:
-        values = tl.where(
-            tl.abs(values) < _INFINITY, tl.minimum(tl.maximum(values, -LARGEST), LARGEST), values
-        )
+        size = cut_off(tl.abs(values), LARGEST)
+        values = tl.where(tl.abs(values) < _INFINITY, tl.where(values < 0, -size, size), values)
     column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     written = exists & ((column < DIM) | (DIM == PARTS * COLUMNS))
     tl.store(output + row * DIM + column, values.to(output.dtype.element_ty), written)
