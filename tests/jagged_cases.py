@@ -88,22 +88,22 @@ CASES = {
     ),
     "unpad": Case(
         ":n,k x:",
-        lambda s, i, d, x: ops.dense_to_jagged(d, x.offsets, x.capacity, implementation=i),
+        lambda s, i, d, x: ops.dense_to_jagged(d, x.offsets, x.capacity, truncate=True, implementation=i),
         lambda s, d, x: fit(d, len(x)),
     ),
     "add": Case(
         "x:m :n,m",
-        lambda s, i, *a: ops.jagged_dense_elementwise_add(*a, implementation=i),
+        lambda s, i, *a: ops.jagged_dense_elementwise_add(*a, truncate=True, implementation=i),
         lambda s, x, d: fit(x, s.n) + d,
     ),
     "add jagged": Case(
         "x:m :n,m :2,m",
-        lambda s, i, *a: ops.jagged_dense_elementwise_add_jagged_output(*a, implementation=i),
+        lambda s, i, *a: ops.jagged_dense_elementwise_add_jagged_output(*a, truncate=True, implementation=i),
         lambda s, x, a, b: x + fit(a, len(x)) + fit(b, len(x)),
     ),
     "mul": Case(
         "x:m :n,m",
-        lambda s, i, *a: ops.jagged_dense_elementwise_mul(*a, implementation=i),
+        lambda s, i, *a: ops.jagged_dense_elementwise_mul(*a, truncate=True, implementation=i),
         lambda s, x, d: x * fit(d, len(x)),
     ),
     "sum": Case("x:k", lambda s, i, x: ops.jagged_sum(x, implementation=i), lambda s, x: x.sum(0)),
@@ -118,7 +118,10 @@ CASES = {
     "vector times rows": Case(
         ":2,n x:2,m",
         lambda s, i, v, x: ops.batched_dense_vec_jagged_2d_mul(
-            v.reshape(-1, s.n), je.Jagged(x.values.reshape(-1, 2 * s.m), x.offsets), implementation=i
+            v.reshape(-1, s.n),
+            je.Jagged(x.values.reshape(-1, 2 * s.m), x.offsets),
+            truncate=True,
+            implementation=i,
         ).reshape(-1, 2, s.m),
         lambda s, v, x: np.einsum("hn,nhd->hd", v, fit(x, s.n)),
     ),
@@ -167,9 +170,9 @@ CASES = {
     "mask blocks": Case(
         "xx:",
         lambda s, i, x: ops.jagged_dense_elementwise_mul_jagged_out(
-            x, np.tri(50, 30, dtype=x.values.dtype), s.n, implementation=i
+            x, np.tri(50, 45, dtype=x.values.dtype), s.n, implementation=i
         ),
-        lambda s, x: square(x) * fit(np.tri(50, 30)[: s.n, : s.n], *square(x).shape),
+        lambda s, x: square(x) * fit(np.tri(50, 45)[: s.n, : s.n], *square(x).shape),
     ),
     "differences": Case(
         "x:",
@@ -215,17 +218,21 @@ CASES = {
     ),
     "silu attention": Case(
         "x:1,k x:1,k x:1,m",
-        lambda s, i, *a: ops.jagged_attention(*a, s.n, causal=True, activation="silu", implementation=i),
+        lambda s, i, *a: ops.jagged_attention(
+            *a, s.n, causal=True, activation="silu", truncate=True, implementation=i
+        ),
         lambda s, *a: attention(*a, s.n, causal=True, silu=True),
     ),
     "basic attention": Case(
         "x:m x:m x:m",
-        lambda s, i, *a: ops.jagged_flash_attention_basic(*a, s.n, use_mask=True, implementation=i),
+        lambda s, i, *a: ops.jagged_flash_attention_basic(
+            *a, s.n, use_mask=True, truncate=True, implementation=i
+        ),
         functools.partial(basic_attention, upper=True),
     ),
     "multi-head attention": Case(
         "x:2,m x:2,m x:2,m",
-        lambda s, i, *a: ops.multi_head_jagged_flash_attention(*a, s.n, implementation=i),
+        lambda s, i, *a: ops.multi_head_jagged_flash_attention(*a, s.n, truncate=True, implementation=i),
         lambda s, *a: attention(*a, s.n, 1, fbgemm=True),
     ),
     "dense attention": Case(
@@ -271,30 +278,56 @@ def call(case, sizes, implementation, values, offsets):
 
 
 def value_and_gradients(case, sizes, implementation):
-    def run(values, offsets, cotangent):
+    def run(values, offsets, cotangent, nan_padding=True):
         output, pullback, edges = jax.vjp(
             lambda v: call(case, sizes, implementation, v, offsets), values, has_aux=True
         )
         if edges is not None:
             position = np.arange(len(output)).reshape(-1, *[1] * (output.ndim - 1))
-            cotangent = jax.numpy.where((position >= edges[0]) & (position < edges[-1]), cotangent, np.nan)
+            is_padding = (position < edges[0]) | (position >= edges[-1])
+            cotangent = jax.numpy.where(is_padding & nan_padding, np.nan, cotangent)
         return output, edges, pullback(cotangent)[0]
 
     return run
+
+
+def is_faulty(offsets, capacity):
+    offsets = np.asarray(offsets, np.int64)
+    return offsets[0] < 0 or offsets[-1] > capacity or (np.diff(offsets) < 0).any()
+
+
+def check_faults(run, values, offsets, cotangent, gradients, most):
+    """Spoils the offsets of each input in each way, up to `most` times. Nothing plausible may come out."""
+    ways = [(at, way) for way in range(3) for at, edges in enumerate(offsets) if edges is not None]
+    for at, way in ways[-most:]:
+        wrong = offsets[at].copy()
+        place, value = [(0, -1), (1, wrong[-1] + 1), (-1, len(values[at]) + 1)][way]
+        wrong[place] = value
+        if not is_faulty(wrong, len(values[at])):
+            continue
+        given = [wrong if number == at else edges for number, edges in enumerate(offsets)]
+        output, edges, spoiled = jax.device_get(
+            run([np.nan_to_num(x) for x in values], given, cotangent, False)
+        )
+        assert np.isnan(output).all(), (at, way)
+        assert edges is None or is_faulty(edges, len(output)), (at, way)
+        for sound, gradient in zip(gradients, spoiled, strict=True):
+            assert np.isnan(gradient[sound != 0]).all(), (at, way)
 
 
 def check(case, implementation, sizes, dtype="float32", tolerance=2e-5, seed=0):
     """Compares values with the oracle's, and gradients with its differences in random directions.
 
     Tolerances are relative to the typical size of what is compared. All padding holds NaN, that of the
-    cotangent too, and must come out as zero.
+    cotangent too, and must come out as zero. Wrong offsets must give NaN.
     """
     rng = np.random.default_rng(seed)
     values, offsets = draw(case, sizes, dtype, rng)
     shape = jax.eval_shape(functools.partial(call, case, sizes, implementation), values, offsets)[0].shape
     cotangent = rng.standard_normal(shape).astype(dtype)
     run = jax.jit(value_and_gradients(case, sizes, implementation))
-    output, edges, gradients = jax.device_get(run(values, offsets, cotangent))
+    output, edges, gradients = jax.device_get(run(values, offsets, cotangent, True))
+    check_faults(run, values, offsets, cotangent, gradients, 9 if implementation in (None, "xla") else 1)
 
     def flat(rows):
         return np.concatenate([np.zeros(0), *map(np.ravel, rows)])

@@ -17,7 +17,12 @@ def bucket_and_id(given, size, count, blocks, edges, bits=32):
     return probe % count, number // (count if size else blocks)
 
 
-def bucketize(bags, features, sizes, count, total_num_blocks=None, boundaries=None, keep_ids=None):
+def is_held(given, size, blocks, edges):
+    low, high = (edges[0], edges[-1]) if edges else (0, size * blocks)
+    return given >= 0 and (size == 0 or low <= given < high)
+
+
+def bucketize(bags, features, sizes, count, wrap, total_num_blocks=None, boundaries=None, keep_ids=None):
     """The fields of the op's result, where `features` gives each bag's, and the weights are 0, 1, 2, ..."""
     shards, buckets = [[[] for _ in bags] for _ in range(count)], []
     for at, (bag, feature) in enumerate(zip(bags, features, strict=True)):
@@ -26,6 +31,8 @@ def bucketize(bags, features, sizes, count, total_num_blocks=None, boundaries=No
             bucket, new = bucket_and_id(
                 given, sizes[feature], count, blocks, boundaries and boundaries[feature]
             )
+            if not wrap and not is_held(given, sizes[feature], blocks, boundaries and boundaries[feature]):
+                new = -1 if given == -1 else -(2**31)
             new = given if keep_ids and keep_ids[feature] else (new + 2**31) % 2**32 - 2**31
             shards[bucket][at].append((new, len(buckets), along))
             buckets.append(bucket)

@@ -88,7 +88,9 @@ def test_overflow_under_jit_is_detectable():
     x = jax.jit(lambda a: je.KeyedJagged.from_dict({"a": a, "b": a}, 8))(je.Jagged.from_lists(ROWS))
     assert x.offsets[-1] > x.capacity
     assert x["a"].to_lists() == ROWS
-    assert x["b"].offsets[-1] > x.capacity
+    assert jax.jit(lambda x: x["b"])(x).offsets[-1] > x.capacity
+    with pytest.raises(ValueError, match="overflowed when it was made"):
+        x["b"]
 
 
 def test_a_bound_on_each_keys_capacity():

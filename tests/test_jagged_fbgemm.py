@@ -16,6 +16,7 @@ RECORDED = {
 }
 LENGTHS, OFFSETS, OUTER = np.array([3, 0, 6, 1]), np.array([0, 3, 3, 9, 10]), [[0, 3, 3, 4]]
 CUT, WHOLE = 4, 8
+CUTTING = {"truncate": True}  # which FBGEMM always does
 
 
 def rows(values):
@@ -38,15 +39,19 @@ WITH_KERNELS = {
     "stacked": lambda x, **how: jnp.concatenate(
         list(ops.jagged_to_padded_dense(keyed(x), {"a": 2, "b": 5}, **how).values()), 1
     ),
-    "unpad": lambda d, **how: ops.dense_to_jagged(d, OFFSETS, **how),
-    "unpad nested": lambda d, **how: ops.dense_to_jagged(d, OFFSETS, outer_offsets=OUTER, **how),
-    "add": lambda x, d, **how: ops.jagged_dense_elementwise_add(rows(x), d, **how),
-    "add two": lambda x, *d, **how: ops.jagged_dense_elementwise_add_jagged_output(rows(x), *d, **how),
-    "add jagged": lambda x, d, **how: ops.jagged_dense_elementwise_add_jagged_output(rows(x), d, **how),
-    "mul nested": lambda x, d, **how: ops.jagged_dense_elementwise_mul(
-        rows(x), d, outer_offsets=OUTER, **how
+    "unpad": lambda d, **how: ops.dense_to_jagged(d, OFFSETS, **how, **CUTTING),
+    "unpad nested": lambda d, **how: ops.dense_to_jagged(d, OFFSETS, outer_offsets=OUTER, **how, **CUTTING),
+    "add": lambda x, d, **how: ops.jagged_dense_elementwise_add(rows(x), d, **how, **CUTTING),
+    "add two": lambda x, *d, **how: ops.jagged_dense_elementwise_add_jagged_output(
+        rows(x), *d, **how, **CUTTING
     ),
-    "vector": lambda v, x, **how: ops.batched_dense_vec_jagged_2d_mul(v, rows(x), **how),
+    "add jagged": lambda x, d, **how: ops.jagged_dense_elementwise_add_jagged_output(
+        rows(x), d, **how, **CUTTING
+    ),
+    "mul nested": lambda x, d, **how: ops.jagged_dense_elementwise_mul(
+        rows(x), d, outer_offsets=OUTER, **how, **CUTTING
+    ),
+    "vector": lambda v, x, **how: ops.batched_dense_vec_jagged_2d_mul(v, rows(x), **how, **CUTTING),
     "softmax": lambda x, **how: ops.jagged_softmax(rows(x), WHOLE, **how),
     "times dense": lambda x, d, **how: ops.jagged_dense_bmm(rows(x), d, CUT, **how),
     "outer sums": lambda x, y, **how: ops.jagged_jagged_bmm(rows(x), rows(y), CUT, **how),

@@ -86,7 +86,8 @@ def test_any_offsets_stay_inside_the_buffers(implementation, name):
     cotangent = jnp.ones_like(jax.eval_shape(functools.partial(call, case, SMALL, None), values, offsets)[0])
     run = jax.jit(value_and_gradients(case, SMALL, implementation))
     for wrong in ([0, 3, 2, 5], [-7, 2, 99, 4], [2**31 - 1, -(2**31), 0, 2**31 - 1], [0, 9, 60, 2000]):
-        jax.block_until_ready(run(values, [x if x is None else np.int32(wrong) for x in offsets], cotangent))
+        output = run(values, [x if x is None else np.int32(wrong) for x in offsets], cotangent)[0]
+        assert np.isnan(output).all()
     output, _, gradients = run(
         values, [x if x is None else np.full(4, 2, np.int32) for x in offsets], cotangent
     )
@@ -222,8 +223,7 @@ def test_under_jit_blocks_of_the_wrong_size_are_reported(implementation):
         je.Jagged(np.ones(9, "f"), [0, 1, 4, 8], padded=True),
         je.Jagged(np.ones((9, 1), "f"), [0, 1, 3, 5], padded=True),
     )
-    assert weights.values.tolist() == [1] + [0] * 8
-    assert all(x.offsets[-1] > x.capacity for x in (weights, product))
+    assert all(x.offsets[-1] > x.capacity and np.isnan(x.values).all() for x in (weights, product))
 
 
 def test_the_mask_matrix_has_a_gradient():
@@ -261,9 +261,10 @@ def test_an_overflow_of_blocks_is_reported_downstream(implementation):
         return blocks, ops.array_jagged_bmm_jagged_out(weights, x, None, implementation=implementation)
 
     blocks, result = run(je.Jagged.from_lengths(np.arange(4, dtype="f")[:, None], [2, 2]))
-    assert (blocks.values.tolist(), blocks.offsets.tolist()) == ([0, 0, 0, 1, 4, 6], [0, 4, 8])
+    assert blocks.offsets.tolist() == [0, 4, 8]
     assert result.offsets[-1] > result.capacity
-    assert np.isfinite(result.values).all()
+    assert np.isnan(blocks.values).all()
+    assert np.isnan(result.values).all()
 
 
 @pytest.mark.parametrize("lengths", [[2**16, 1], [46_000, 46_000, 9_000]])

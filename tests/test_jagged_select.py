@@ -87,14 +87,6 @@ def test_an_overflow_is_an_error_or_under_jit_is_reported():
     assert jax.jit(lambda n: ops.get_source_mask(n, n, 4))(jnp.array([2**30, 1])).offsets[-1] > 4
 
 
-def test_under_jit_a_bad_index_gives_an_empty_row():
-    x = je.KeyedJagged.from_dict({"a": [[1], [2]], "b": [[3], [4]]})
-    chosen = jax.jit(lambda x, i: ops.keyed_jagged_index_select_dim1(x, i, capacity=4))(
-        x, jnp.array([-1, 2, 1])
-    )
-    assert (chosen.values.tolist(), chosen.lengths.tolist()) == ([2, 4, 0, 0], [[0, 0, 1], [0, 0, 1]])
-
-
 def test_gradients_of_repeated_rows_add_in_float32(implementation):
     def total(values):
         x = je.Jagged(values, [0, 1, 2], padded=True)

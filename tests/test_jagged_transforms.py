@@ -22,7 +22,7 @@ def chain(values, offsets, implementation):
     x = ops.jagged_attention(x, x, x, 4, causal=True, **how)
     x = ops.array_jagged_bmm_jagged_out(ops.jagged_jagged_bmm_jagged_out(x, x, 4, 26, **how), x, 4, **how)
     x = ops.jagged_dense_bmm(ops.jagged_softmax(x, **how), ops.jagged_jagged_bmm(x, x, **how), **how)
-    x = ops.jagged_dense_elementwise_mul(x, ops.jagged_to_padded_dense(x, 3, **how), **how)
+    x = ops.jagged_dense_elementwise_mul(x, ops.jagged_to_padded_dense(x, 3, **how), truncate=True, **how)
     return ops.jagged_max(ops.jagged_index_select(x, [1, 1], 10, **how), **how).sum()
 
 
@@ -49,6 +49,7 @@ def test_transformations(implementation, transform, expected):
         )
         return local(values, OFFSETS).sum()
 
+    assert np.isfinite(expected).all()
     assert_close(jax.jit(jax.grad(total))(VALUES), expected, 1e-4)
 
 
@@ -117,7 +118,7 @@ def test_naming_xla_keeps_kernels_out_of_gradients_too():
             je.Jagged(values, [0, 3]), None, 4, implementation="xla"
         )
         return ops.jagged_dense_elementwise_mul_jagged_out(
-            blocks, values[None], implementation="xla"
+            blocks, values[None], 1, implementation="xla"
         ).values.sum()
 
     lowered = jax.jit(jax.grad(loss)).trace(jnp.ones(3)).lower(lowering_platforms=("cuda",))

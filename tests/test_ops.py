@@ -123,7 +123,7 @@ def test_constants_and_lists_under_jit():
     assert jax.jit(jax.grad(lambda x: ops.clip_gradient(x, bound)))(1.0) == 0.5
     assert jax.jit(lambda x: ops.tbe_input_combine([x], [offsets], capacity=3))(ids)[0].tolist() == [1, 7, 0]
     assert jax.jit(ops.bounds_check_indices)([5], ids, [0, 2]).indices.tolist() == [1, -1]
-    assert jax.jit(ops.batched_unary_embeddings)(jnp.ones((1, 2)), [0, 2], je.Jagged(ids, offsets)) == 1
+    assert jax.jit(ops.batched_unary_embeddings)(jnp.ones((1, 2)), [0, 2], je.Jagged(ids % 2, offsets)) == 2
     assert jax.jit(lambda t, rows: t.assign("t", rows, [[5]]))(column(1, 2), [1]).stacks[0][1] == 5
 
 

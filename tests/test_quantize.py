@@ -77,9 +77,12 @@ def test_mx4_decodes_every_code_at_every_scale(implementation, format):
     packed = np.array([[*bytes.fromhex("1032547698badcfe"), scale] for scale in range(256)], np.uint8)
     expected = each_row(oracle.mx4_values, packed[:255], 16, format)
     for dtype in ("float32", "float16"):
-        decoded = ops.dequantize_mx4(packed, 16, dtype, format=format, implementation=implementation)
+        how = {"dtype": dtype, "format": format, "implementation": implementation}
+        decoded = jax.jit(functools.partial(ops.dequantize_mx4, group_size=16, **how))(packed)
         most = float(jnp.finfo(dtype).max)
-        assert_same_bits(decoded[:255], expected.clip(-most, most).astype(dtype))
+        lost = (abs(expected) > 2**16) & (dtype == "float16")  # 65,504 itself may be rounded up to that
+        assert (np.isnan(decoded[:255]) == lost).all()
+        assert_same_bits(np.asarray(decoded)[:255][~lost], expected.clip(-most, most).astype(dtype)[~lost])
         assert np.isnan(decoded[255]).all()
 
 
@@ -170,19 +173,31 @@ def test_a_rowwise_value_is_within_half_a_step(implementation, bits, x):
     assert (abs(rowwise_trip(x, implementation, bits) - x) <= half_step + rounding).all()
 
 
+def traced_rowwise_trip(x, implementation, bits, dtype="float32", min_max=None):
+    @jax.jit
+    def run(x, min_max):
+        packed = ops.quantize_rowwise(x, bits, min_max=min_max, implementation=implementation)
+        return ops.dequantize_rowwise(packed, bits, dtype, implementation=implementation)
+
+    return np.asarray(run(x, min_max))
+
+
 def test_rowwise_rows_of_extreme_ranges(implementation):
-    x = np.array([[-70_000, 0, 1, 2], [1e9, 2e9, 3e9, 4e9], [0.375] * 4, [0, 1e-8, 2e-8, 3e-8]], "f")
-    narrow, wide = (rowwise_trip(x, implementation, bits) for bits in (4, 8))
-    assert np.isfinite(narrow).all()
-    assert (narrow[0, 0], *narrow[2], *wide[2]) == (-65_504, *[0.375] * 8)
+    x = np.array([[-70_000, 0, 1, 2], [0, 2e9, 3e9, 4e9], [0.375] * 4, [0, 1e-8, 2e-8, 3e-8]], "f")
+    narrow, wide = (traced_rowwise_trip(x, implementation, bits) for bits in (4, 8))
+    assert np.isnan(narrow).tolist() == [[lost] * 4 for lost in (True, True, False, False)]
+    assert (*narrow[2], *wide[2]) == (0.375,) * 8
     assert (abs(wide - x) <= np.ptp(x, axis=1, keepdims=True) / 500).all()
-    assert (rowwise_trip(x, implementation, 8, "float16")[1] == 65_504).all()
+    assert (np.isnan(traced_rowwise_trip(x, implementation, 8, "float16")) == (abs(x) > 65_504)).all()
+    ends = np.float16([[-65_504, 65_504]])
+    assert_same_bits(rowwise_trip(ends, implementation, 4, "float16"), ends)
+    assert np.isnan(traced_rowwise_trip(x[2:3], implementation, 4, min_max=np.float32([[1, 0]]))).all()
 
 
 @pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning", "ignore:invalid value:RuntimeWarning")
 def test_a_row_whose_range_overflows_float32_decodes_as_nan(implementation):
     x = np.array([[-1e38, 0, 1e38, 2e38], [-LARGEST, 0, 1e38, LARGEST]], "f")
-    widest, too_wide = rowwise_trip(x, implementation, 8)
+    widest, too_wide = traced_rowwise_trip(x, implementation, 8)
     np.testing.assert_allclose(widest, x[0], atol=3e38 / 500)
     assert np.isnan(too_wide).all()
 

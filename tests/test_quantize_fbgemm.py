@@ -74,7 +74,7 @@ def test_rowwise_layouts_of_the_gpu(implementation):
 def test_hfp8():
     for (bits, bias, most), case in cases("cpu", "hfp8"):
         encoded = ops.quantize_hfp8(case["input"], int(bits), int(bias), float(most))
-        check(case, encoded, ops.dequantize_hfp8(encoded, int(bits), int(bias)))
+        check(case, encoded, ops.dequantize_hfp8(encoded, int(bits), int(bias), max_value=float(most)))
 
 
 def test_scaled_fp8_and_msfp():
@@ -97,7 +97,10 @@ def test_codecs(implementation, device):
             loss_scale=256.0 if format == "float16" else None,
             implementation=implementation,
         )
-        encoded, size = codec.encode(case["input"]), len(case["input"])
+        most = (
+            0.9375 if unscaled else 65_504 / 256 if format == "float16" else np.inf
+        )  # FBGEMM cuts off there
+        encoded, size = codec.encode(case["input"].clip(-most, most)), len(case["input"])
         assert (encoded.dtype, len(encoded)) == (codec.dtype, codec.encoded_size(size))
         check(case, encoded, codec.decode(encoded, size), 3e-7)
 

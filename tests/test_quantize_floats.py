@@ -33,8 +33,8 @@ X = (np.random.default_rng(0).standard_normal((6, 41)) * 8.0 ** np.arange(-4, 2)
 def test_hfp8_at_and_beside_every_tie(exponent_bits, bias, most):
     codes = np.arange(256, dtype=np.uint8)
     grid = oracle.hfp8_values(codes, exponent_bits, bias).astype("f")
-    assert_same_bits(ops.dequantize_hfp8(codes, exponent_bits, bias), grid)
-    x = np.r_[grid, (grid[1:] + grid[:-1]) / 2, np.inf, -np.inf, np.nan].astype("f")
+    assert_same_bits(ops.dequantize_hfp8(codes, exponent_bits, bias, max_value=float(grid.max())), grid)
+    x = np.r_[grid, (grid[1:] + grid[:-1]) / 2, 1e38, -1e38].astype("f")
     x = np.r_[x, np.nextafter(x, np.float32(np.inf)), np.nextafter(x, np.float32(0))]
     encode = jax.jit(ops.quantize_hfp8, static_argnums=(1, 2, 3))
     assert_same_bits(encode(x, exponent_bits, bias, most), oracle.hfp8_bytes(x, exponent_bits, bias, most))

@@ -52,7 +52,7 @@ WITH_KERNELS = {
     "ads": ads,
     "ads broadcast": lambda *x, **how: ads(*x, broadcast=True, capacity=10, **how),
     "modulo": lambda x, w, **how: ops.block_bucketize_sparse_features(
-        FLAT, x, [0], 3, w, return_positions=True, **how
+        FLAT, x, [0], 3, w, return_positions=True, wrap_ids=True, **how
     )[:4],
 }
 OTHERS = {
@@ -120,7 +120,7 @@ def test_other_ops(name):
 @pytest.mark.parametrize("case", RECORDED["bucketize"], ids=lambda case: " ".join(case["options"]))
 def test_bucketize(case):
     everything = {"return_positions": True, "return_permute": True, "return_buckets": True}
-    options = case["options"] | everything
+    options = case["options"] | everything | {"wrap_ids": True}
     lengths, ids, sizes, count, weights = case["inputs"]
     result = jax.jit(
         lambda x: ops.block_bucketize_sparse_features(lengths, x, sizes, count, weights, **options)

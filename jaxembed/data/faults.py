@@ -22,11 +22,11 @@ def found(wrong: Any, problem: str) -> Fault:
     """Whether any of `wrong` is true. If that can be read, it is an error with the message `problem`."""
 
     def refuse(wrong: Any) -> None:
-        if np.any(wrong):
+        if np.asarray(wrong).any():
             raise ValueError(problem)
 
     if not is_traced(wrong):
-        refuse(np.asarray(wrong))
+        refuse(wrong)
         return False
     fault = wrong.any()
     if jax.config.jax_disable_jit:  # `vmap` and `shard_map` still trace, but then run one step at a time

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxembed import packing
 from jaxembed.arithmetic.limits import NAN_WORD
+from jaxembed.data import faults
 from jaxembed.display.tables import Entry
 from jaxembed.formats import PackedRows, format_of
 from jaxembed.ops.quantize import stacks as stacking
@@ -102,7 +103,8 @@ class QuantizedTables(TableSet):
         stacks, sizes = list(self.stacks), jnp.where(ids >= 0, ranges.sizes(values, format), ranges.ZERO)
         others = ranges.estimate(stacks[stack], first_row, spec.rows, ids)
         lost = ranges.check(table, sizes, format, lambda at: (f"`rows[{at}]`", values[at]), others)
-        encoded = stacking.spoil(stacking.encode(values, format, None), lost)
+        # All that is written then depends on the estimate, so XLA reads that first and copies nothing.
+        encoded = stacking.encode(faults.spoil(values, lost), format, None)
         stacks[stack] = jax.tree.map(
             lambda old, new: put_rows(old, first_row, ids, new), stacks[stack], encoded
         )

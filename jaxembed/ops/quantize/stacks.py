@@ -69,7 +69,7 @@ def _encode(values: jax.Array, format: str, implementation: str | None) -> Stack
         # FBGEMM finds the codes with a float32 scale and bias, and then narrows those. Where that would move
         # a value by over half a step, the scale is first raised to one that float16 holds.
         low, high = values.min(1), values.max(1)
-        steps = jnp.ceil(bits.divide(high - low, 255 * _FLOAT16_STEP))
+        steps = jnp.ceil(bits.divide((high - low) / _FLOAT16_STEP, 255))
         high = jnp.where(steps < 256, low + steps * (255 * _FLOAT16_STEP), high)
         options: Any = {"min_max": jnp.stack([low, high], 1), "implementation": implementation}
         wide = rowwise.quantize_rowwise(values, scale_first=True, **options)
