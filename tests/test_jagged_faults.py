@@ -51,45 +51,114 @@ def calibrated(values, **options):
 # A function of float values and of integers, integers that are wrong, and the error that names the cause.
 MISTAKES = {
     "from_padded overflows": (
-        lambda v, n: je.Jagged.from_padded(v.reshape(2, 2), n, capacity=3), [2, 2], "`capacity` is 3"),
-    "from_padded past the width": (lambda v, n: je.Jagged.from_padded(v.reshape(2, 2), n), [3, 1], "the width"),
+        lambda v, n: je.Jagged.from_padded(v.reshape(2, 2), n, capacity=3),
+        [2, 2],
+        "`capacity` is 3",
+    ),
+    "from_padded past the width": (
+        lambda v, n: je.Jagged.from_padded(v.reshape(2, 2), n),
+        [3, 1],
+        "the width",
+    ),
     "from_lengths overflows": (lambda v, n: je.Jagged.from_lengths(v, n, 3), [1, 3], "`capacity` is 3"),
     "from_lengths, negative": (lambda v, n: je.Jagged.from_lengths(v, n, 6), [3, -1], r"lengths\[1\]"),
-    "from_dict": (lambda v, n: je.KeyedJagged.from_dict({"a": rows(v, n)}, 9), [0, 3, 2], "must not decrease"),
+    "from_dict": (
+        lambda v, n: je.KeyedJagged.from_dict({"a": rows(v, n)}, 9),
+        [0, 3, 2],
+        "must not decrease",
+    ),
     "a key": (lambda v, n: keyed(v, n)["a"], [0, 1, 5], "past the end"),
     "to_dict overflows": (lambda v, n: keyed(v, n).to_dict(3)["a"], OFFSETS, "`capacity` is 3"),
     "select": (lambda v, n: keyed(v, n).select(["a"]), [-1, 1, 4], r"offsets\[0\]"),
     "take": (lambda v, n: keyed(v).take(n, 9), [0, 2], "there are 2 samples"),
     "weights of other rows": (
-        lambda v, n: ops.keyed_jagged_index_select_dim1(keyed(VALUES), [1], keyed(v, n))[1], [0, 2, 4], "pack both alike"),
-    "index select": (lambda v, n: ops.jagged_index_select(rows(jnp.stack([v, v], 1)), n, 9), [-1], "there are 2 rows"),
-    "index select overflows": (lambda v, n: ops.jagged_index_select(rows(v), n, 4), [1, 1], "`capacity` is 4"),
+        lambda v, n: ops.keyed_jagged_index_select_dim1(keyed(VALUES), [1], keyed(v, n))[1],
+        [0, 2, 4],
+        "pack both alike",
+    ),
+    "index select": (
+        lambda v, n: ops.jagged_index_select(rows(jnp.stack([v, v], 1)), n, 9),
+        [-1],
+        "there are 2 rows",
+    ),
+    "index select overflows": (
+        lambda v, n: ops.jagged_index_select(rows(v), n, 4),
+        [1, 1],
+        "`capacity` is 4",
+    ),
     "slice overflows": (lambda v, n: ops.jagged_slice(rows(v, n), 0, 2, 2), OFFSETS, "`capacity` is 2"),
     "mask of other rows": (
-        lambda v, n: ops.masked_select_jagged_1d(rows(v), rows(VALUES > 1, n)), [0, 2, 4], "pack both alike"),
-    "concatenation overflows": (lambda v, n: ops.jagged_concatenate([rows(v, n)] * 2, 1, 7), OFFSETS, "`capacity` is 7"),
+        lambda v, n: ops.masked_select_jagged_1d(rows(v), rows(VALUES > 1, n)),
+        [0, 2, 4],
+        "pack both alike",
+    ),
+    "concatenation overflows": (
+        lambda v, n: ops.jagged_concatenate([rows(v, n)] * 2, 1, 7),
+        OFFSETS,
+        "`capacity` is 7",
+    ),
     "outer offsets": (
-        lambda v, n: ops.jagged_to_padded_dense(rows(v), (2, 2), outer_offsets=[n]), [0, 3], "the next level"),
+        lambda v, n: ops.jagged_to_padded_dense(rows(v), (2, 2), outer_offsets=[n]),
+        [0, 3],
+        "the next level",
+    ),
     "unpad too narrow": (lambda v, n: ops.dense_to_jagged(v.reshape(2, 2), n, 4), OFFSETS, "truncate=True"),
-    "unpad overflows": (lambda v, n: ops.dense_to_jagged(v.reshape(2, 2), n, 3), [0, 2, 4], "`capacity` is 3"),
-    "add too narrow": (lambda v, n: ops.jagged_dense_elementwise_add(rows(v, n), DENSE), OFFSETS, "truncate=True"),
-    "mul too narrow": (lambda v, n: ops.jagged_dense_elementwise_mul(rows(v, n), DENSE), OFFSETS, "truncate=True"),
+    "unpad overflows": (
+        lambda v, n: ops.dense_to_jagged(v.reshape(2, 2), n, 3),
+        [0, 2, 4],
+        "`capacity` is 3",
+    ),
+    "add too narrow": (
+        lambda v, n: ops.jagged_dense_elementwise_add(rows(v, n), DENSE),
+        OFFSETS,
+        "truncate=True",
+    ),
+    "mul too narrow": (
+        lambda v, n: ops.jagged_dense_elementwise_mul(rows(v, n), DENSE),
+        OFFSETS,
+        "truncate=True",
+    ),
     "vectors too narrow": (
-        lambda v, n: ops.batched_dense_vec_jagged_2d_mul(DENSE, column(v, n)), OFFSETS, "truncate=True"),
+        lambda v, n: ops.batched_dense_vec_jagged_2d_mul(DENSE, column(v, n)),
+        OFFSETS,
+        "truncate=True",
+    ),
     "matrix too small": (
-        lambda v, n: ops.jagged_dense_elementwise_mul_jagged_out(rows(v, n), DENSE[:1]), [0, 4], "max_length=1"),
+        lambda v, n: ops.jagged_dense_elementwise_mul_jagged_out(rows(v, n), DENSE[:1]),
+        [0, 4],
+        "max_length=1",
+    ),
     "not square": (lambda v, n: ops.jagged2_to_padded_dense(rows(v, n), 2), OFFSETS, "not a square"),
-    "product of other rows": (lambda v, n: ops.jagged_jagged_bmm(column(v), column(v, n)), [0, 2, 4], "pack both alike"),
+    "product of other rows": (
+        lambda v, n: ops.jagged_jagged_bmm(column(v), column(v, n)),
+        [0, 2, 4],
+        "pack both alike",
+    ),
     "past the divisor": (
-        lambda v, n: ops.jagged_attention(*[column(v, n)] * 3, 2, activation="silu"), OFFSETS, "`max_length` is 2"),
+        lambda v, n: ops.jagged_attention(*[column(v, n)] * 3, 2, activation="silu"),
+        OFFSETS,
+        "`max_length` is 2",
+    ),
     "bias too narrow": (
-        lambda v, n: ops.jagged_dense_flash_attention(x := column(v, n), DENSE[:, :1, None], x, DENSE[..., None]),
-        OFFSETS, "max_length=2"),
-    "inverse": (lambda v, n: ops.jagged_acc_weights_and_counts(rows(v), n, 2), [0, 1, 2, 0], "`inverse` points outside"),
+        lambda v, n: ops.jagged_dense_flash_attention(
+            x := column(v, n), DENSE[:, :1, None], x, DENSE[..., None]
+        ),
+        OFFSETS,
+        "max_length=2",
+    ),
+    "inverse": (
+        lambda v, n: ops.jagged_acc_weights_and_counts(rows(v), n, 2),
+        [0, 1, 2, 0],
+        "`inverse` points outside",
+    ),
     "permute": (permuted, [0, 2], "there are 2 rows"),
     "permute, negative length": (lambda v, n: permuted(v, [1, 0], n), [-1, 3], r"lengths\[0\]"),
     "permute, too long": (lambda v, n: permuted(v, [0], n), [1, 4], "add up to 5"),
-    "ads": (lambda v, n: ops.reorder_batched_ad_indices(rows(v), n, 2), [1, 2], "`batch_offsets` runs from 1"),
+    "ads": (
+        lambda v, n: ops.reorder_batched_ad_indices(rows(v), n, 2),
+        [1, 2],
+        "`batch_offsets` runs from 1",
+    ),
     "segment sum": (lambda v, n: ops.segment_sum_csr(2, n, v), [0, 3], "`csr_seg` ends at 3"),
     "pack": (lambda v, n: ops.pack_segments(v, n, 2), [3, -1], r"lengths\[1\]"),
     "group select": (lambda v, n: ops.group_index_select_dim0([v], [n])[0], [-1, 4], "there are 4 rows"),
@@ -99,16 +168,26 @@ MISTAKES = {
     "boundaries": (lambda v, n: bucketized(v, boundaries=n), [[0, 9, 5]], "falls"),
     "batch sizes": (lambda v, n: bucketized(v, batch_sizes=n), [1], "later bags have ids"),
     "combine": (
-        lambda v, n: ops.tbe_input_combine([np.arange(4)], [n], [v], capacity=3)[2], OFFSETS, "`capacity` is 3"),
-    "unary id": (lambda v, n: ops.batched_unary_embeddings(v[None], [0, 1, 4], rows(n)), [1, 0, 0, 0], "table 0 has 1"),
+        lambda v, n: ops.tbe_input_combine([np.arange(4)], [n], [v], capacity=3)[2],
+        OFFSETS,
+        "`capacity` is 3",
+    ),
+    "unary id": (
+        lambda v, n: ops.batched_unary_embeddings(v[None], [0, 1, 4], rows(n)),
+        [1, 0, 0, 0],
+        "table 0 has 1",
+    ),
     "unary tables": (
-        lambda v, n: ops.batched_unary_embeddings(v[None], n, ids(0 * VALUES)), [0, 1, 5], "`table_offsets`"),
+        lambda v, n: ops.batched_unary_embeddings(v[None], n, ids(0 * VALUES)),
+        [0, 1, 5],
+        "`table_offsets`",
+    ),
     "blocks overlap": (lambda v, n: ops.write_blocks(jnp.zeros(6), rows(v), n), [2, 1], "inside row"),
     "blocks outside": (lambda v, n: ops.write_blocks(jnp.zeros(6), rows(v), n), [0, 4], "`output` has 6"),
     "bins fall": (lambda v, n: calibrated(v, bin_boundaries=n), [1, 0], "does not rise"),
     "bounds fall": (lambda v, n: calibrated(v, upper_bound=n), -1, "must be below"),
     "positive weight": (lambda v, n: calibrated(v, positive_weight=n), 0, "must be above 0"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", MISTAKES)

@@ -186,9 +186,9 @@ def as_rows(name: str, data: Any, count: int, what: str = "rows") -> tuple[Any, 
     indices = packing.as_indices(name, data)
     if packing.is_traced(indices):
         indices = packing.narrow_ids(indices)
-        outside = (indices < 0) | (indices >= count)
+        wrong = (indices < 0) | (indices >= count)
         problem = f"`{name}` has an entry outside the {count} {what}; pass numbers from 0 up, below that."
-        return jnp.where(outside, -1, indices), faults.found(outside, problem)
+        return jnp.where(wrong, -1, indices), faults.found(wrong, problem)
     indices = np.asarray(indices)
     if (outside := (indices < 0) | (indices >= count)).any():
         at = outside.argmax()

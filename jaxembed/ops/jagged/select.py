@@ -105,7 +105,8 @@ def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capa
     start = xp.clip(xp.where(start < 0, start + lengths, start), 0, lengths)
     enough = min(x.capacity, limit * len(lengths))
     offsets, size = layout.lay_out(xp.minimum(lengths - start, limit), capacity, enough)
-    values = layout.gathered(x.values, *sources(x.offsets[:-1] + start, offsets, size), offsets, fault)
+    positions, live = sources(x.offsets[:-1] + start, offsets, size)
+    values = layout.gathered(x.values, positions, live, offsets, fault)
     return layout.selected(values, offsets, fault, x)
 
 
