@@ -85,11 +85,11 @@ def test_unary_embeddings_match_fbgemm(implementation):
 def test_unary_embeddings_and_their_gradient(implementation, tasks):
     rng, edges = np.random.default_rng(0), np.array([0, 3, 8])
     weight, cotangent = rng.standard_normal((tasks, 8), "f"), rng.standard_normal((tasks, 4, 2), "f")
-    bags = [rng.integers(-1, 6, rng.integers(5)).tolist() for _ in range(8)]
+    bags = [rng.integers(-1, rows, rng.integers(5)).tolist() for rows in np.diff(edges).repeat(4)]
     expected, gradient = np.zeros(cotangent.shape), np.zeros(weight.shape)
     for at, bag in enumerate(bags):
         table, sample = divmod(at, 4)
-        for row in (edges[table] + x for x in bag if 0 <= x < np.diff(edges)[table]):
+        for row in (edges[table] + x for x in bag if x != -1):
             expected[:, sample, table] += weight[:, row]
             gradient[:, row] += cotangent[:, sample, table]
 

@@ -115,7 +115,7 @@ def _pool(
     plan: Plan, implementation: str | None, table: jax.Array, ids: jax.Array, offsets: jax.Array
 ) -> jax.Array:
     return lookup.pool(
-        [table], ids, offsets, None, None, plan=plan, dtype=table.dtype, implementation=implementation
+        [table], ids, offsets, None, None, None, plan=plan, dtype=table.dtype, implementation=implementation
     )
 
 
@@ -128,7 +128,9 @@ def _pool_forward(
 def _pool_backward(
     plan: Plan, implementation: str | None, bags: Any, cotangent: jax.Array
 ) -> tuple[Any, ...]:
-    entries = update.sort_entries(lookup.locate(*bags, None, None, plan=plan, implementation=implementation))
+    entries = update.sort_entries(
+        lookup.locate(*bags, None, None, None, None, plan=plan, implementation=implementation)
+    )
     gradient = update.RowGradient(entries, cotangent.ravel(), plan.unit, 0, plan.shapes[0])
     return update.densify(gradient, implementation), None, None
 
