@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxembed.offload.directory import bookkeeping_bytes
+from jaxembed.offload.store import SUM_BYTES
 from jaxembed.optim.state import per_row_state
 from jaxembed.tables.cached import CachedLayout
 from jaxembed.tables.search import find_all
@@ -44,7 +45,7 @@ class MemoryReport:
       problems: a sentence, with the cure, for each way in which the step holds a table twice.
       cache: the `weights` and `optimizer_state` of all slots, and their `bookkeeping`, also on the device.
       host: the offloaded tables and their state that lie in host memory, once every row has been used.
-      disk: those that lie on disk.
+      disk: those that lie on disk, after a flush.
     """
 
     tables: Mapping[str, TableBytes]
@@ -121,7 +122,8 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
             owner = max(
                 (x for x in owners if f"/{span.owner}".endswith(f"/{x}")), key=len, default=span.owner
             )
-            height = sum(table.rows for table in span.tables)
+            # The rows that a cache sets aside for stamps count as its bookkeeping.
+            height = sum(table.rows for table in span.tables) if span.spread else span.rows
             for table in span.tables:
                 name = table.name if counts[table.name] < 2 else f"{owner}/{table.name}"
                 sizes[name][column] += _bytes(_shard(array, span)) * table.rows // height
@@ -143,11 +145,15 @@ def _offloading(
         for array, span in arrays:
             if isinstance(layout := span.layout, CachedLayout) and span.tables[0].name in layout.whole:
                 rows = sum(layout.whole[table.name].rows for table in span.tables)
-                cache[column] += _bytes(array)
-                stored[layout.on_disk] += rows * _bytes(array) // span.rows
+                slots, row_bytes = sum(table.rows for table in span.tables), _bytes(array) // span.rows
+                cache[column] += slots * row_bytes
+                cache[2] += (span.rows - slots) * row_bytes
                 if arrays is stacks:
-                    cache[2] += bookkeeping_bytes(rows, span.rows, layout.policy)
-                    stored[layout.on_disk] += rows  # which have been written
+                    cache[2] += bookkeeping_bytes(rows, slots, layout.policy)
+                # On disk each column has checksums. In memory a byte says whether a row has been written.
+                stored[layout.on_disk] += rows * (
+                    row_bytes + (SUM_BYTES if layout.on_disk else arrays is stacks)
+                )
     return CacheBytes(*cache), stored[False], stored[True]
 
 

@@ -19,7 +19,7 @@ from jaxembed.optim import lifting
 from jaxembed.optim.assignment import PerTable, as_per_table
 from jaxembed.spread import Kind
 from jaxembed.tables.sharding.plan import ShardingPlan
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge
+from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge, with_dtypes
 
 _CHOICES = ("auto", *get_args(Kind.__value__))
 _LINK = 7  # the cost of a byte sent, in bytes read: an H100's 3,350 GB/s over NVLink's 450
@@ -57,7 +57,7 @@ def plan_sharding(
       bag_size: the mean number of ids in a bag, for all features or by feature name. By default, 1.
       memory: the bytes that a device has for tables and their optimizer state. By default, half as much
         again as the least that would do, or 1 GiB if that is more.
-      dtype: of the tables.
+      dtype: of the tables that have none in their spec.
       rule: their sparse optimizer, so that its state is counted.
       headroom: makes room for so many times the ids that `bag_size` would bring a device. By default there
         is room for every id to go to one device, which is always safe, but does not scale. A batch that finds
@@ -65,7 +65,8 @@ def plan_sharding(
       codec: an `ops.Codec`, or its format, in which results travel. By default they are exact.
       gradient_codec: the same for their gradients. By default, `codec`.
     """
-    layout, dtype = Layout.build(specs, features), packing.float_dtype("dtype", dtype)
+    given = with_dtypes(specs, dtype)
+    layout = Layout.build(given, features, [x.dtype for x in given])
     _check_mesh(mesh)
     batch = 1024 * mesh.size if batch_size is None else packing.whole_number("batch_size", batch_size, 1)
     lengths, chosen = _bag_sizes(layout, bag_size, headroom), _placements(layout, placement, mesh.size)
@@ -77,10 +78,10 @@ def plan_sharding(
         forward = as_codec("codec", "float32" if codec is None else codec)
         codecs = forward, forward if gradient_codec is None else as_codec("gradient_codec", gradient_codec)
 
-    by_dim = collections.defaultdict(list)
-    for table in _describe(layout, chosen, lengths, dtype.itemsize, rule):
-        by_dim[table.spec.dim].append(table)
-    menus = [list(_options(tables, mesh.size, batch)) for tables in by_dim.values()]
+    by_stack = collections.defaultdict(list)
+    for table in _describe(layout, chosen, lengths, [x.dtype.itemsize for x in given], rule):
+        by_stack[layout.positions[table.spec.name][1]].append(table)
+    menus = [list(_options(tables, mesh.size, batch)) for tables in by_stack.values()]
     picked = _pick(menus, None if memory is None else _byte_count(memory), mesh.size)
     homes = {name: home for option in picked for name, home in option.homes.items()}
     kinds, owners = zip(*(homes[table.name] for table in layout.tables), strict=True)
@@ -100,7 +101,7 @@ class _Table(NamedTuple):
 
 
 class _Option(NamedTuple):
-    """A placement for each table of one dim."""
+    """A placement for each table of one dim and dtype."""
 
     homes: dict[str, tuple[Any, int]]  # the kind and the owner
     size: int  # bytes on a device
@@ -114,7 +115,7 @@ def _options(tables: Sequence[_Table], devices: int, batch: int) -> Iterator[_Op
     by_weight = sorted(tables, key=lambda x: -max(x.spec.rows / rows, x.ids / ids))
     shortest = [x.spec.name for x in sorted(free, key=lambda x: x.spec.rows)]
     heaviest = [x.spec.name for x in by_weight if x.placement == "auto"]
-    # Whole tables of one dim must share a rule.
+    # Whole tables of one stack must share a rule.
     named = [x.rule for x in tables if x.placement == "table"]
     usual = collections.Counter(named or [x.rule for x in tables]).most_common(1)[0][0]
     even, few = np.linspace(0, len(free), _CUTS), np.geomspace(1, len(free) + 1, _CUTS) - 1
@@ -190,14 +191,14 @@ def _pick(menus: list[list[_Option]], memory: int | None, devices: int) -> list[
 
 
 def _describe(
-    layout: Layout, placements: dict[str, str], lengths: list[float], itemsize: int, rule: Any
+    layout: Layout, placements: dict[str, str], lengths: list[float], itemsizes: list[int], rule: Any
 ) -> Iterator[_Table]:
     assignment = PerTable({}, None) if rule is None else as_per_table("rule", rule)
     rules, rule_of = assignment.rules, assignment.indices(layout.positions)
     bags, needs = collections.defaultdict(list), {}
     for feature, length in zip(layout.features, lengths, strict=True):
         bags[feature.table].append(length)
-    for table in layout.tables:
+    for table, itemsize in zip(layout.tables, itemsizes, strict=True):
         at, mine = rule_of[table.name], bags[table.name]
         if (at, table.dim) not in needs:
             needs[at, table.dim] = (0, 0, rule is not None) if at is None else _needs(rules[at], table.dim)

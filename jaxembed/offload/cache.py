@@ -12,17 +12,18 @@ import numpy as np
 import optax
 
 from jaxembed.offload import directory as directories
-from jaxembed.offload import pools, trees
+from jaxembed.offload import pools, shared_state, stamps, trees
+from jaxembed.offload.lineage import Lineage
 from jaxembed.offload.setup import make_layout, make_mover
 from jaxembed.offload.transfers import Staged, padded_length
 from jaxembed.optim.assignment import PerTable
 from jaxembed.optim.rowwise import check_choice
-from jaxembed.packing import check_key, float_dtype, is_traced
+from jaxembed.packing import check_key, is_traced
 from jaxembed.tables.base import checked_rows
-from jaxembed.tables.initializers import Initializer, check_initializer, scaled_normal, table_keys
+from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.rows import by_table
 from jaxembed.tables.search import find_stacks
-from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge
+from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge, check_initializer, with_dtypes
 from jaxembed.tables.storage import Tables
 
 _BLOCK_BYTES = 2**26  # of a whole table, handled at a time
@@ -54,7 +55,7 @@ class TableCache:
     The cache is a `Tables`, from `create_tables`, so the model and the step stay as they are. Between steps,
     `load` swaps rows and their optimizer state in and out, and rewrites a batch's ids to slots. Below, `tree`
     is what holds those tables and that state: `(params, state)`, a `TrainState`, or `(model, optimizer)`.
-    Use a cache from one thread at a time.
+    It must descend from the latest `load`; an older copy is refused. Use a cache from one thread at a time.
 
     Args:
       specs: as in `Tables.create`, as are `key`, `features`, `dtype` and `init`. A row gets the same first
@@ -103,18 +104,10 @@ class TableCache:
         check_initializer(init)
         if is_traced(check_key(key)):
             raise TypeError("`key` is traced, but a TableCache lives on the host; make it outside jit.")
-        self._key, self._dtype, self._init = key, float_dtype("dtype", dtype), init
+        self._specs = {x.name: x for x in with_dtypes(specs, dtype)}
+        self._key, self._init = key if isinstance(key, jax.Array) else jnp.asarray(key), init
         self._layout, self._pools, self._budget = make_layout(
-            specs,
-            features,
-            self._dtype,
-            init,
-            rule,
-            fraction,
-            memory,
-            resident,
-            policy,
-            directory is not None,
+            self._specs, features, rule, fraction, memory, resident, policy, directory is not None
         )
         layout = self._layout
         self._numbers = {name: at for at, name in enumerate(x for pool in self._pools for x in pool.names)}
@@ -124,15 +117,22 @@ class TableCache:
             tuple(layout.positions[name][0].rows for name in self._numbers),
             tuple(self._numbers),
         )
-        keys = table_keys(key, (layout.whole[name] for name in self._numbers))
-        self._mover = make_mover(layout, self._geometry, self._pools, keys, directory, existing, pin_memory)
+        self._mover = make_mover(
+            self._specs, self._key, init, self._geometry, self._pools, directory, existing, pin_memory
+        )
         self._directory = directories.empty(self._geometry, policy)
         self._counts = np.zeros((4, len(self._numbers)), np.int64)
         self._places: dict[Any, list[list[int]]] = {}  # by the structure of a tree
-        self._handed_out: list[jax.Array] = []  # the slots of the last batch
+        self._handed_out: list[tuple[jax.Array, jax.Array]] = []  # the last batch's slots and stamps
         self._ahead: _Fetch | None = None
         self._upcoming: tuple[Any, ...] = ()  # in `prefetch`: the batch being yielded, and the next
-        self._is_empty = True
+        self._is_empty, self._checker = True, stamps.Checker()
+        self._trained = [name for pool in self._pools if pool.rule is not None for name in pool.names]
+        # The records of a reopened store that the optimizer's state has yet to take up.
+        shared = self._mover.store.shared
+        self._to_resume = {name: shared[name] for name in self._trained if shared.get(name, {}) != {}}
+        self._lineage: Lineage | None = None  # of the trained slots, if the store outlives the cache
+        self._saves_on_close = True
         self._fault: str | None = None  # why it cannot be used
 
     def create_tables(self) -> Tables:
@@ -144,10 +144,11 @@ class TableCache:
             )
         layout, stacks = self._layout, []
         for tables, shape in zip(layout.members, layout.shapes, strict=True):
+            specs = [self._specs[table.name] for table in tables]
             if tables[0].name in layout.whole:
-                stacks.append(jnp.zeros(shape, self._dtype))
+                stacks.append(jnp.zeros(shape, specs[0].dtype))
             else:
-                stacks += Tables.create(tables, self._key, dtype=self._dtype, init=self._init).stacks
+                stacks += Tables.create(specs, self._key, init=self._init).stacks
         return Tables(tuple(stacks), layout)
 
     def load[T, B](self, tree: T, batch: B) -> tuple[T, B]:
@@ -159,10 +160,12 @@ class TableCache:
 
         Returns:
           The new `tree`, and `batch` with slots for ids. The next `load` deletes those, which go stale.
+          In a reopened store, the first `load` also gives the optimizer's state the store's step counts.
         """
         places, arrays = self._arrays(tree)
         found = trees.find_ids(batch, self._tables_by_key)
         ahead, self._ahead = self._ahead, None
+        verdict = self._inspect(places, arrays)
         fetch = ahead if ahead and found.has_sources(ahead.sources) else self._fetch(found)
         counts, chunks = fetch.staged.result()
         if chunks is None:
@@ -171,24 +174,34 @@ class TableCache:
                 for x in (self._geometry.slots, counts[0] + counts[1])
             )
             raise self._budget.too_small(slots, needed)
+        resumed = self._resumed_leaves(tree)
+        if unknown := [name for name, record in self._to_resume.items() if record is None]:
+            shared_state.check_counted(self._pools, tree, unknown)
         self._mover.wait()
-        if any(pool.rule is not None for pool in self._pools):
+        if self._trained:
             self._mover.store.begin_changes()
+        if fetch is ahead:
+            stacks, states = _by_leaf(places, arrays)
+            self._checker.judge_without_waiting(verdict, [*stacks.values(), *states.values()])
+        else:  # the plan has just waited for the step
+            self._checker.judge(verdict)
         with self._changing("loading a batch"):
             self._outdate()
-            self._is_empty = False
-            self._mover.swap(chunks, arrays)
+            self._is_empty, self._to_resume = False, {}
+            self._mover.swap(chunks, arrays, verdict.is_current)
             self._directory, self._handed_out = directories.commit(
-                self._geometry, self._directory, fetch.plan.moves, found.ids
+                self._geometry, self._directory, fetch.plan.moves, found.ids, verdict.is_current
             )
-            pairs = zip(places, arrays, strict=True)
-            tree = trees.replace_leaves(tree, {at: x for pair in pairs for at, x in zip(*pair, strict=True)})
+            stacks, states = _by_leaf(places, arrays)
+            new = self._checker.stamp(self._directory.stamp, verdict, [*stacks.values()], [*states.values()])
+            tree = trees.replace_leaves(tree, dict(zip([*stacks, *states], new, strict=True)) | resumed)
+            self._follow(tree, is_flushed=False)
         self._counts += [*counts, counts[1] * (fetch is ahead)]
         # Planned before the step is started, the next batch does not have to queue behind it on the device.
         if self._upcoming and batch is self._upcoming[0]:
             with contextlib.suppress(TypeError, ValueError):  # its own `load` will say what is wrong with it
                 self._ahead = self._fetch(trees.find_ids(self._upcoming[1], self._tables_by_key))
-        return tree, found.with_slots(self._handed_out)
+        return tree, found.with_slots(self._handed_out, frozenset(self._numbers))
 
     def prefetch[B](self, batches: Iterable[B]) -> Iterator[B]:
         """Yields `batches` as they are, reading one ahead, so that `load` starts on the next one's rows."""
@@ -208,11 +221,8 @@ class TableCache:
         yield from current
 
     def flush(self, tree: Any) -> None:
-        """Writes the cached rows to the store, and keeps them. A store on disk can then be opened again."""
-        _, arrays = self._arrays(tree)
-        rows = np.array(self._directory.row_of_slot)
-        self._write_back(arrays, rows, np.arange(len(rows)))
-        self._mover.store.end_changes()
+        """Writes the cached rows to the store, and keeps them. A store on disk returns here after a crash."""
+        self._flush(tree, self._current_arrays(tree))
 
     def to_arrays(self, tree: Any) -> dict[str, np.ndarray]:
         """Flushes, and copies each whole table to the host, by name."""
@@ -223,20 +233,20 @@ class TableCache:
             if span.layout == self._layout and span.tables[0].name not in self._numbers:
                 arrays |= by_table(np.array(leaves[leaf]), span)
         for name, table in self._layout.whole.items():
-            arrays[name] = np.empty((table.rows, table.dim), self._dtype)
+            arrays[name] = np.empty((table.rows, table.dim), self._specs[name].dtype)
             for block in self._blocks(name):
                 arrays[name][block] = self._read(name, block)[pools.WEIGHTS]
         return self._layout.in_order(arrays)
 
     def assign(self, tree: Any, table: str, ids: Any, rows: Any) -> None:
         """`Tables.assign` for an offloaded table. The rows leave the cache, so load a batch afterwards."""
-        _, arrays = self._arrays(tree)
-        pool = self._pool_of(table)
+        arrays, pool = self._current_arrays(tree), self._pool_of(table)
         ids, values = map(np.asarray, checked_rows(self._layout.whole[table], ids, rows))
         ids, firsts = np.unique(ids, return_index=True)
         if not (real := ids >= 0).any():
             return
-        numbers, values = ids[real] + self._first_row(table), values[firsts[real]].astype(self._dtype)
+        numbers, values = ids[real] + self._first_row(table), values[firsts[real]]
+        values = values.astype(self._specs[table].dtype)
         padding = (0, padded_length(len(numbers)) - len(numbers))
         padded = np.pad(numbers, padding, constant_values=self._geometry.first_rows[-1])
         self._mover.store.begin_changes()
@@ -256,15 +266,43 @@ class TableCache:
         return CacheStats(*self._counts[:, self._numbers[table]].tolist())
 
     def close(self) -> None:
-        """Ends the threads and lets go of the store, without flushing. So does leaving a `with` block."""
-        self._fault, self._ahead = "is closed; make another", None
-        self._mover.close()
+        """Flushes a store on disk, ends the threads and lets go of the store. So does leaving a `with` block.
+
+        It finds the tables and the state that the last step returned, if the program still holds them. If it
+        does not, or holds several that differ, this raises and the cache stays open: call `flush`, or close
+        it again to leave the store at its last flush. An exception in a `with` block also leaves it there.
+        """
+        is_usable, tree = self._fault is None, None
+        saves = is_usable and self._saves_on_close and self._mover.store.is_kept
+        if saves and self._lineage and (tree := self._lineage.latest(self._directory.stamp)) is None:
+            self._saves_on_close = False
+            raise ValueError(
+                "This TableCache may hold trained rows that its store lacks, and cannot tell which tables "
+                "and optimizer state are the latest: the program has dropped them, or holds several. Call "
+                "cache.flush(tree) before closing. The cache is still open; closing it again leaves the "
+                "store at its last flush."
+            )
+        try:
+            if tree is not None:
+                places, arrays = self._places_and_arrays(tree)
+                self._flush(tree, arrays)
+                self._checker.judge(self._inspect(places, arrays))
+            elif saves:
+                self._mover.commit()
+            if is_usable:
+                self._checker.catch_up()
+        finally:
+            self._let_go()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            return self.close()
+        if self._mover.store.is_kept:  # the failure may have spoiled the rows
+            error.add_note("The TableCache was closed without a flush, so its store is as of the last one.")
+        self._let_go()
 
     def __repr__(self) -> str:
         layout, geometry = self._layout, self._geometry
@@ -274,9 +312,28 @@ class TableCache:
             f"policy={layout.policy!r})"
         )
 
+    def _let_go(self) -> None:
+        self._fault, self._ahead, self._lineage = "is closed; make another", None, None
+        self._mover.close()
+
+    def _current_arrays(self, tree: Any) -> list[list[jax.Array]]:
+        places, arrays = self._arrays(tree)
+        self._checker.judge(self._inspect(places, arrays))
+        return arrays
+
+    def _inspect(self, places: list[list[int]], arrays: list[list[jax.Array]]) -> stamps.Verdict:
+        stacks, states = (list(x.values()) for x in _by_leaf(places, arrays))
+        if self._is_empty:
+            return self._checker.inspect_empty(stacks)
+        return stamps.inspect(self._directory.stamp, stacks, states)
+
     def _arrays(self, tree: Any) -> tuple[list[list[int]], list[list[jax.Array]]]:
-        """For each column of each pool, its place among the leaves of `tree`, and its array."""
         self._check_usable()
+        self._checker.catch_up()
+        return self._places_and_arrays(tree)
+
+    def _places_and_arrays(self, tree: Any) -> tuple[list[list[int]], list[list[jax.Array]]]:
+        """For each column of each pool, its place among the leaves of `tree`, and its array."""
         leaves, structure = jax.tree.flatten(tree)
         if structure not in self._places:
             self._places[structure] = pools.locate(self._pools, tree)
@@ -301,6 +358,28 @@ class TableCache:
         plan = directories.plan(self._geometry, self._directory, batch.ids)
         return _Fetch(batch.sources, plan, self._mover.stage(plan))
 
+    def _flush(self, tree: Any, arrays: list[list[jax.Array]]) -> None:
+        self._resumed_leaves(tree)  # which refuses state from another step than the store's
+        rows = np.array(self._directory.row_of_slot)
+        self._write_back(arrays, rows, np.arange(len(rows)))
+        self._record_shared_state(tree)
+        self._mover.commit()
+        if not self._is_empty:
+            self._follow(tree, is_flushed=True)
+
+    def _record_shared_state(self, tree: Any) -> None:
+        if self._mover.store.is_kept:
+            records = shared_state.records_of(self._pools, tree)
+            self._mover.store.shared |= {x: records[x] for x in records if x not in self._to_resume}
+
+    def _resumed_leaves(self, tree: Any) -> dict[int, jax.Array]:
+        return shared_state.resumed(self._pools, tree, self._to_resume) if self._to_resume else {}
+
+    def _follow(self, tree: Any, is_flushed: bool) -> None:
+        self._saves_on_close = True
+        if self._trained and self._mover.store.is_kept:
+            self._lineage = Lineage(self._layout, tree, is_flushed)
+
     def _write_back(self, arrays: list[list[jax.Array]], rows: np.ndarray, slots: np.ndarray) -> None:
         """Skips entries with no row or no slot."""
         self._mover.wait()
@@ -313,7 +392,7 @@ class TableCache:
 
     def _outdate(self) -> None:
         """Drops what was worked out from the directory or the store, which are about to change."""
-        for slots in self._handed_out:
+        for slots, _ in self._handed_out:
             slots.delete()
         self._handed_out, self._ahead = [], None
 
@@ -335,6 +414,10 @@ class TableCache:
 
     # The rest reads and writes whole tables, for checkpoints too.
 
+    def _resumed[T](self, tree: T) -> T:
+        """`tree` with the step counts of a reopened store, which it otherwise gets from the first `load`."""
+        return trees.replace_leaves(tree, self._resumed_leaves(tree))
+
     def _blocks(self, table: str) -> list[slice]:
         rows = self._layout.whole[table].rows
         step = max(_BLOCK_BYTES // self._pool_of(table).row_bytes, 1)
@@ -345,19 +428,27 @@ class TableCache:
         pool, rows = self._pool_of(table), np.arange(block.start, block.stop) + self._first_row(table)
         return dict(zip((x.field for x in pool.columns), self._mover.read(pool, rows), strict=True))
 
-    def _replace(self, tree: Any, sources: Mapping[str, Mapping[str | None, Any]]) -> None:
-        """Empties the cache, and fills the store from `sources[table][field]`. What they lack is kept."""
+    def _replace(
+        self, tree: Any, sources: Mapping[str, Mapping[str | None, Any]], restored: Any = None
+    ) -> None:
+        """Empties the cache, and fills the store from `sources[table][field]`. What they lack is kept.
+
+        `restored` is what becomes of `tree`. A store on disk takes the optimizer's step counts from it.
+        """
         fields = {name: [x.field for x in self._pool_of(name).columns] for name in self._numbers}
         keeps = any(field not in sources.get(name, ()) for name in fields for field in fields[name])
         if keeps or not self._mover.store.tables:
             self._check_usable()
-        if keeps and not self._is_empty and any(pool.rule is not None for pool in self._pools):
+        if keeps and not self._is_empty and self._trained:
             self.flush(tree)
         self._mover.wait()
+        self._mover.finish_reads()
         if sources:
             self._mover.store.begin_changes()
         with self._changing("restoring"):
             self._outdate()
+            if not keeps:
+                self._mover.store.roll_back()
             for name, given in sources.items():
                 for block in self._blocks(name):
                     values = self._read(name, block) if len(given) < len(fields[name]) else {}
@@ -365,4 +456,22 @@ class TableCache:
                     rows = np.arange(block.start, block.stop) + self._first_row(name)
                     self._mover.write(rows, [values[field] for field in fields[name]])
             self._directory, self._is_empty = directories.empty(self._geometry, self._layout.policy), True
-            self._mover.store.end_changes()
+            leaves, self._lineage, self._saves_on_close = jax.tree.leaves(tree), None, True
+            stacks = [
+                leaves[at]
+                for at, span in find_stacks(tree)
+                if span.layout == self._layout and span.tables[0].name in fields
+            ]
+            self._checker.reset([x for x in stacks if isinstance(x, jax.Array) and not x.is_deleted()])
+            for name in (x for x in self._trained if len(sources.get(x, ())) == len(fields[x])):
+                self._to_resume.pop(name, None)
+                self._mover.store.shared[name] = None
+            self._record_shared_state(restored)
+            self._mover.commit()
+
+
+def _by_leaf(places: list[list[int]], arrays: list[list[jax.Array]]) -> tuple[dict[int, jax.Array], ...]:
+    """The stacks, each once, and the optimizer's state, by their places among the leaves."""
+    pairs = list(zip(places, arrays, strict=True))
+    stacks = {own[0]: its[0] for own, its in pairs}
+    return stacks, {at: x for own, its in pairs for at, x in zip(own[1:], its[1:], strict=True)}

@@ -6,6 +6,7 @@ run a batch ahead and be thrown away; `commit` carries a plan out.
 
 import dataclasses
 import functools
+import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,8 +17,10 @@ import numpy as np
 from jaxembed.jagged import KeyedJagged
 from jaxembed.ops.segments import run_starts, sort_with_order
 from jaxembed.packing import narrow_ids, offsets_of
+from jaxembed.tables.cached import STAMP_SIZE
 
 ABSENT = -1
+BAD_SLOT = 2**31 - 1  # stands for an id outside its table, and is outside every cache too
 MISSING, SLOTS, LEAVING, RETURNING = range(4)
 
 
@@ -42,6 +45,7 @@ class Directory(NamedTuple):
     last_used: jax.Array | None  # for LRU: the batch that last read each slot
     uses: jax.Array | None  # for LFU: the batches that have read each row, cached or not
     batch: jax.Array
+    stamp: jax.Array  # of the last batch: four random digits, which tell caches apart, and four that count
 
 
 class Plan(NamedTuple):
@@ -63,6 +67,7 @@ def empty(geometry: Geometry, policy: str) -> Directory:
         jnp.zeros(slots, jnp.int32) if policy == "lru" else None,
         jnp.zeros(rows, jnp.int32) if policy == "lfu" else None,
         jnp.zeros((), jnp.int32),
+        jnp.array([*(1 + secrets.randbelow(255) for _ in range(STAMP_SIZE - 4)), 0, 0, 0, 0], jnp.int32),
     )
 
 
@@ -97,12 +102,23 @@ def plan(geometry: Geometry, directory: Directory, batch: Sequence[KeyedJagged])
 
 @jax.jit(static_argnums=0, donate_argnums=1)
 def commit(
-    geometry: Geometry, directory: Directory, moves: jax.Array, batch: Sequence[KeyedJagged]
-) -> tuple[Directory, list[jax.Array]]:
-    """The directory after a plan's moves, and the batch's values with slots for ids. Bad ids become -1."""
-    slot_of_row, row_of_slot, last_used, uses, number = directory
+    geometry: Geometry,
+    directory: Directory,
+    moves: jax.Array,
+    batch: Sequence[KeyedJagged],
+    enabled: jax.Array,
+) -> tuple[Directory, list[tuple[jax.Array, jax.Array]]]:
+    """The directory after a plan's moves, and for each of the batch's values, its slots and their stamp.
+
+    Unless `enabled`, the directory stays as it is, and the stamps match nothing.
+    """
+    slot_of_row, row_of_slot, last_used, uses, number, stamp = directory
     no_row, no_slot = len(slot_of_row), len(row_of_slot)
-    missing, victims, leaving, _ = moves
+    missing, victims, leaving = jnp.where(
+        enabled, moves[:3], jnp.array([[no_row], [no_slot], [ABSENT]], jnp.int32)
+    )
+    following = number + enabled
+    stamp = stamp.at[-4:].set(following >> jnp.arange(0, 32, 8, dtype=jnp.int32) & 255)
     slot_of_row = slot_of_row.at[jnp.where(leaving < 0, no_row, leaving)].set(_left_at(number), mode="drop")
     slot_of_row = slot_of_row.at[missing].set(victims, mode="drop")
     row_of_slot = row_of_slot.at[victims].set(missing, mode="drop")
@@ -111,16 +127,18 @@ def commit(
     for ids in batch:
         rows, table = _rows(geometry, ids)
         slots = slot_of_row.at[rows].get(mode="fill", fill_value=no_slot)
-        own = jnp.where(rows < no_row, slots - jnp.asarray(geometry.first_slots)[table], -1)
-        rewritten.append(jnp.where(table < 0, narrow_ids(ids.values), own))
+        own = jnp.where(rows < no_row, slots - jnp.asarray(geometry.first_slots)[table], BAD_SLOT)
+        values = narrow_ids(ids.values)
+        stamps = jnp.broadcast_to(jnp.where(enabled, stamp, -2), (*values.shape[:-1], STAMP_SIZE))
+        rewritten.append((jnp.where((table < 0) | (values == -1), values, own), stamps))
         read.append((rows if last_used is None else slots).ravel())
-    used = jnp.concatenate(read)
+    used = jnp.where(enabled, jnp.concatenate(read), no_row)
     # Equal ids write equal values, so the order of the writes does not matter.
     if last_used is not None:
         last_used = last_used.at[used].set(number, mode="drop")
     if uses is not None:
         uses = uses.at[used].set(jnp.minimum(uses.at[used].get(mode="clip"), 2**31 - 2) + 1, mode="drop")
-    return Directory(slot_of_row, row_of_slot, last_used, uses, number + 1), rewritten
+    return Directory(slot_of_row, row_of_slot, last_used, uses, following, stamp), rewritten
 
 
 @jax.jit

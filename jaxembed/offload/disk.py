@@ -1,32 +1,31 @@
-"""The store on disk: a folder of memory-mapped files.
+"""The store on disk: a folder of memory-mapped files, which a crash at any moment leaves at its last flush.
 
-`store.json` describes the tables. The files of the table at index `t` there are `t.written` and, for its
-column `c`, `t.c.rows`. The empty file `whole` exists only while they all hold one flushed state.
+The manifest is replaced all at once, and decides what the other files mean. The manual gives the format.
 """
 
 import contextlib
 import errno
-import fcntl
-import json
-import mmap
 import os
 import pathlib
-import re
 import shutil
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxembed.offload.disk_table import DiskTable, checksums, files_of, journals_of, map_columns, widths_of
+from jaxembed.offload.folder import FORMAT, MANIFEST, START_AGAIN, Folder
 from jaxembed.offload.pools import Column
-from jaxembed.offload.store import Contents, Store, StoredTable, size, stored_bytes
+from jaxembed.offload.store import Contents, Store, StoredTable, size
 from jaxembed.tables.specs import TableSpec, abridge
 
-FORMAT = 1
-_MANIFEST, _WHOLE = "store.json", "whole"
-_DATA = re.compile(r"\d+\.(written|\d+\.rows)")
-_START_AGAIN = 'Pass existing="replace", and restore a checkpoint.'
+# Gives the start of each table's first fresh row, by which a key and an `init` are known. It takes the tables
+# whose `init` is to be called for one row.
+type Sampler = Callable[[frozenset[str]], Mapping[str, list[float]]]
+type About = dict[str, Any]  # what the manifest says of a table
+
+_WHOLE = "whole"  # in format 1, this empty file exists only while the others hold one flushed state
+_BLOCK_BYTES = 2**24
 
 
 class DiskStore(Store):
@@ -34,98 +33,213 @@ class DiskStore(Store):
         self,
         directory: str | os.PathLike[str],
         contents: Contents,
-        samples: Mapping[str, list[float]],
+        sample: Sampler,
         existing: str,
         read_only: bool,
     ) -> None:
-        """`samples` has the start of each table's first fresh row, by which a key and an `init` are known."""
         super().__init__([])
-        self._path, self._read_only = pathlib.Path(directory).expanduser().absolute(), read_only
-        self._maps: list[mmap.mmap] = []
-        if self._path.exists() and not self._path.is_dir():
-            raise NotADirectoryError(f"`directory` is the file {self._path}; pass a folder.")
-        if existing == "open" and not (self._path / _MANIFEST).exists():
-            raise FileNotFoundError(f"{self._path} holds no store; pass its folder, or leave out `existing`.")
-        self._path.mkdir(parents=True, exist_ok=True)
-        self._folder = os.open(self._path, os.O_RDONLY)
-        self._unlock = weakref.finalize(self, os.close, self._folder)
+        self._path = path = pathlib.Path(directory).expanduser().absolute()
+        if path.exists() and not path.is_dir():
+            raise NotADirectoryError(f"`directory` is the file {path}; pass a folder.")
+        if existing == "open" and not (path / MANIFEST).exists():
+            raise self._no_store()
+        path.mkdir(parents=True, exist_ok=True)
+        self._folder = Folder(path, read_only)
+        self._about: list[About] = []  # as of the last flush
+        self._all: dict[int, DiskTable] = {}  # a writer also looks after the tables that it does not use
+        self._is_settled = True  # whether the manifest is known to name no journal
         try:
-            self._lock()
             if existing != "open":
-                self._create(contents, samples, existing == "replace")
-            self._is_whole = existing == "open"
-            stored = self._read_manifest()
-            self.tables = [self._open(x, columns, stored, samples[x.name]) for x, columns in contents.items()]
+                self._create(contents, sample(frozenset()), existing == "replace")
+            self._open(contents, sample)
         except BaseException:
+            self._all = {}
             self.close()
             raise
 
+    @property
+    def is_kept(self) -> bool:
+        return self._folder.is_open and not self._folder.read_only
+
     def begin_changes(self) -> None:
-        if self._read_only:
+        if self._folder.read_only:
             raise ValueError(
                 f"The store in {self._path} is open for reading only, because `rule` is None. Give the "
                 "`rule` it was made with, or when restoring, name its tables in `skip_tables`."
             )
-        if self._is_whole:
-            (self._path / _WHOLE).unlink(missing_ok=True)
-            os.fsync(self._folder)
-            self._is_whole = False
+        if not self._folder.is_open:
+            raise ValueError(
+                f"The store in {self._path} belongs to the process that this one was forked from."
+            )
+        if not self._is_settled:  # a flush was interrupted
+            self._publish()
 
-    def end_changes(self) -> None:
-        if not self._is_whole:
-            for mapped in self._maps:
-                mapped.flush()
-            (self._path / _WHOLE).touch()
-            self._is_whole = True
-            os.fsync(self._folder)
+    def commit(self) -> None:
+        if self._folder.read_only:
+            return
+        self.begin_changes()
+        about = [x | self._all[at].prepare(x["total"]) for at, x in enumerate(self._about)]
+        about = [x | {"shared": self.shared[x["name"]]} for x in about]
+        if about != self._about:
+            self._about, self._is_settled = about, False
+            self._publish()
+
+    def roll_back(self) -> None:
+        self.begin_changes()
+        for table in self._all.values():
+            table.drop_journals()
 
     def close(self) -> None:
-        super().close()
-        self._maps = []  # each is unmapped with the last array that views it
-        self._unlock()
-
-    def _lock(self) -> None:
         try:
-            fcntl.flock(self._folder, (fcntl.LOCK_SH if self._read_only else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BlockingIOError(
-                f"The store in {self._path} is in use by another TableCache. Close that, or pass another "
-                "`directory`; only readers can share one."
-            ) from None
+            if self.is_kept and self._is_settled:
+                self.roll_back()
+        finally:
+            super().close()
+            self._all = {}
+            self._folder.close()
+
+    def _publish(self) -> None:
+        """Makes `_about` the last flush, and empties the journals. It can be repeated."""
+        self._folder.write_manifest(tables=self._about)
+        if any("journal" in x for x in self._about):
+            for table in self._all.values():
+                table.settle()
+            self._about = [{key: x[key] for key in x if key != "journal"} for x in self._about]
+            self._folder.write_manifest(tables=self._about)
+        for table in self._all.values():
+            table.drop_journals()
+        self._is_settled = True
 
     def _create(self, contents: Contents, samples: Mapping[str, list[float]], replace: bool) -> None:
-        found = [
-            x.name for x in self._path.iterdir() if not x.name.startswith(".") and x.name != "lost+found"
+        about: list[About] = [
+            {"name": x.name, "rows": x.rows, "columns": list(map(_describe, y)), "sample": samples[x.name]}
+            | {"init_by_row": False, "total": 0, "shared": {}}
+            for x, y in contents.items()
         ]
-        if found and not self._is_store():
+        files = {name: length for at, x in enumerate(about) for name, length in files_of(at, x).items()}
+        old = self._replaceable(_names(about), replace)
+        held = sum((self._path / name).stat().st_blocks * 512 for name in old)
+        if (needed := sum(files.values())) > (free := shutil.disk_usage(self._path).free + held):
+            raise self._no_room(needed, f"has {size(free)} free")
+        # From here on the folder holds no store, and says which of its files are ours.
+        self._folder.write_manifest(tables=None, leftovers=sorted({*old, *files}))
+        self._folder.remove(old)
+        try:
+            for file in files.items():
+                self._folder.reserve(*file)
+        except OSError as error:
+            self._folder.remove([*files, MANIFEST])
+            raise self._no_room(needed, f"refused them ({error.strerror})") from error
+        self._folder.write_manifest(tables=about)
+
+    def _replaceable(self, wanted: set[str], replace: bool) -> set[str]:
+        """The files of an earlier store. Refuses if a new one with the `wanted` files would harm others."""
+        found = {x.name for x in self._path.iterdir() if not x.name.startswith(".")} - {"lost+found"}
+        if not found:
+            return set()
+        ours, is_made = set(), False
+        if self._folder.has_store():
+            ours, is_made = wanted, True  # all that can be known of a damaged one
+            with contextlib.suppress(ValueError), self._explaining_damage():
+                manifest = self._folder.read_manifest()
+                ours = _names(manifest["tables"] or (), manifest["jaxembed_store"])
+                ours, is_made = {*ours, *manifest.get("leftovers", ())}, manifest["tables"] is not None
+        if not self._folder.has_store() or found & (wanted - ours):
             raise FileExistsError(
                 f"`directory` is {self._path}, which holds other files; pass an empty folder."
             )
-        if found and not replace:
+        if is_made and not replace:
             raise FileExistsError(
                 f'{self._path} already holds a store. Pass existing="open" to use its rows, or '
                 'existing="replace" to delete them.'
             )
-        old = sum(x.stat().st_blocks * 512 for x in self._data_files())
-        if (needed := stored_bytes(contents)) > (free := shutil.disk_usage(self._path).free + old):
-            raise self._no_room(needed, f"has {size(free)} free")
-        self._delete()
-        about = [
-            {"name": x.name, "rows": x.rows, "columns": list(map(_describe, y)), "sample": samples[x.name]}
-            for x, y in contents.items()
-        ]
+        return found & ours
+
+    def _open(self, contents: Contents, sample: Sampler) -> None:
+        folder, manifest = self._folder, self._folder.read_manifest()
+        is_old = manifest["jaxembed_store"] != FORMAT
+        if is_old and not (self._path / _WHOLE).exists():
+            raise ValueError(
+                f"The store in {self._path} is half-written: it was not flushed after its last change. "
+                + START_AGAIN
+            )
+        if not is_old and manifest.get("tables") is None:
+            raise self._no_store()
+        with self._explaining_damage():
+            about = [_checked(x, is_old) for x in manifest["tables"]]
+        numbers = {x["name"]: at for at, x in enumerate(about)}
+        for table, columns in contents.items():
+            self._check_fits(table, columns, about, numbers)
+        used = [numbers[table.name] for table in contents]
+        opened: dict[int, Any] = {
+            at: (_old_table if is_old else DiskTable)(folder, at, about[at])
+            for at in (used if folder.read_only else range(len(about)))
+        }
+        self.init_by_row = frozenset(about[at]["name"] for at in used if about[at]["init_by_row"])
+        samples = sample(self.init_by_row)
+        for at in used:
+            if (
+                not _is_close(samples[name := about[at]["name"]], about[at]["sample"])
+                and not opened[at].is_full()
+            ):
+                raise ValueError(
+                    f"The store in {self._path} was made with another `key` or `init`, which the unused rows "
+                    f"of {name!r} come from. Pass the same ones."
+                )
+        if not folder.read_only:
+            leftovers = set(manifest.get("leftovers", ()))
+            if is_old:
+                leftovers = _names(about, 1) - _names(about)
+                about = [x | self._add_checksums(at, x, opened[at]) for at, x in enumerate(about)]
+                folder.write_manifest(tables=about, leftovers=sorted(leftovers))
+                opened = {at: DiskTable(folder, at, x) for at, x in enumerate(about)}
+            folder.remove(leftovers & _names(about, 1))
+            self._about, self._all = about, opened
+            self._is_settled = not leftovers and not any("journal" in x for x in about)
+            self.roll_back()
+        self.tables, self.shared = [opened[at] for at in used], {x["name"]: x["shared"] for x in about}
+
+    def _check_fits(
+        self, table: TableSpec, columns: Sequence[Column], about: list[About], numbers: Mapping[str, int]
+    ) -> None:
+        if table.name not in numbers:
+            raise ValueError(
+                f"The store in {self._path} has the tables {abridge(numbers)}, but not {table.name!r}. Make "
+                "that `resident`, or pass the specs that the store was made with."
+            )
+        rows, saved = (about[numbers[table.name]][key] for key in ("rows", "columns"))
+        ours = list(map(_describe, columns))
+        # A reader needs the weights alone. A writer that left state behind would make it stale.
+        if (rows, saved[:1] if self._folder.read_only else saved) != (table.rows, ours):
+            raise ValueError(
+                f"The store in {self._path} has {rows} rows of {saved} for {table.name!r}, but the cache has "
+                f"{table.rows} of {ours}. Pass the specs, `dtype` and `rule` that it was made with; to "
+                "change them, go through a checkpoint."
+            )
+
+    def _add_checksums(self, number: int, about: About, table: StoredTable) -> About:
+        """Brings a table from format 1 to format 2, and returns what the manifest must say of that."""
+        name, length = list(files_of(number, about).items())[-1]
+        self._folder.remove([name])
+        self._folder.reserve(name, length)
+        sums = self._folder.map(name, length).view("<u4").reshape(about["rows"], -1)
+        step = max(_BLOCK_BYTES // sum(widths_of(about)), 1)
+        for start in range(0, len(sums), step):
+            rows = start + np.flatnonzero(table.written[start : start + step])
+            sums[rows] = checksums(number, rows, [column[rows] for column in table.columns])
+        self._folder.sync([name])
+        total = int(sums.sum(dtype=np.uint64))
+        return {"total": total, "shared": None if total else {}}
+
+    @contextlib.contextmanager
+    def _explaining_damage(self) -> Iterator[None]:
         try:
-            with (self._path / _MANIFEST).open("w", encoding="utf-8") as file:
-                file.write(json.dumps({"jaxembed_store": FORMAT, "tables": about}))
-                file.flush()
-                os.fsync(file.fileno())
-            for at, (table, columns) in enumerate(contents.items()):
-                _reserve(self._path / f"{at}.written", table.rows)
-                for number, column in enumerate(columns):
-                    _reserve(self._path / f"{at}.{number}.rows", table.rows * column.bytes)
-        except OSError as error:
-            self._delete()
-            raise self._no_room(needed, f"refused them ({error.strerror})") from error
+            yield
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise self._folder.damaged(f"{MANIFEST}: {error!r:.100}") from error
+
+    def _no_store(self) -> OSError:
+        return FileNotFoundError(f"{self._path} holds no store; pass its folder, or leave out `existing`.")
 
     def _no_room(self, needed: int, fault: str) -> OSError:
         return OSError(
@@ -134,99 +248,29 @@ class DiskStore(Store):
             f"{fault}. Free some space, or pass another `directory`.",
         )
 
-    def _is_store(self) -> bool:
-        """Also if its making was cut short."""
-        with contextlib.suppress(OSError), (self._path / _MANIFEST).open("rb") as file:
-            start = file.read(64)
-            return not start or b'"jaxembed_store"' in start
-        return False
-
-    def _data_files(self) -> list[pathlib.Path]:
-        return [x for x in self._path.iterdir() if _DATA.fullmatch(x.name)]
-
-    def _delete(self) -> None:
-        (self._path / _WHOLE).unlink(missing_ok=True)
-        os.fsync(self._folder)
-        for file in (*self._data_files(), self._path / _MANIFEST):
-            file.unlink(missing_ok=True)
-
-    def _read_manifest(self) -> dict[str, tuple[int, Any]]:
-        if self._is_whole and not (self._path / _WHOLE).exists():
-            raise ValueError(
-                f"The store in {self._path} is half-written: it was not flushed after its last change. "
-                + _START_AGAIN
-            )
-        try:
-            manifest = json.loads((self._path / _MANIFEST).read_bytes())
-            if (version := manifest["jaxembed_store"]) == FORMAT:
-                return {
-                    x["name"]: (at, (x["rows"], list(x["columns"]), np.array(x["sample"], float)))
-                    for at, x in enumerate(manifest["tables"])
-                }
-        except (ValueError, KeyError, TypeError) as error:
-            raise self._damaged(f"{_MANIFEST}: {error!r:.100}") from error
-        raise ValueError(
-            f"The store in {self._path} has format {version!r}, and this jaxembed reads {FORMAT}; upgrade it."
-        )
-
-    def _open(
-        self, table: TableSpec, columns: Sequence[Column], stored: Mapping[str, Any], sample: list[float]
-    ) -> StoredTable:
-        if table.name not in stored:
-            raise ValueError(
-                f"The store in {self._path} has the tables {abridge(stored)}, but not {table.name!r}. Make "
-                "that `resident`, or pass the specs that the store was made with."
-            )
-        at, (rows, saved, saved_sample) = stored[table.name]
-        # A reader needs the weights alone. A writer that left state behind would make it stale.
-        if (rows, saved[:1] if self._read_only else saved) != (table.rows, list(map(_describe, columns))):
-            raise ValueError(
-                f"The store in {self._path} has {rows} rows of {saved} for {table.name!r}, but the cache has "
-                f"{table.rows} of {list(map(_describe, columns))}. Pass the specs, `dtype` and `rule` that "
-                "it was made with; to change them, go through a checkpoint."
-            )
-        written = self._map(f"{at}.written", rows, 1)[:, 0]
-        # Devices differ in the last bits of random floats.
-        same = saved_sample.shape == (len(sample),) and np.allclose(sample, saved_sample, 0.01, 1e-7)
-        if not same and not written.all():
-            raise ValueError(
-                f"The store in {self._path} was made with another `key` or `init`, which the unused rows of "
-                f"{table.name!r} come from. Pass the same ones."
-            )
-        return StoredTable(
-            [self._map(f"{at}.{n}.rows", rows, x.bytes) for n, x in enumerate(columns)], written
-        )
-
-    def _map(self, name: str, rows: int, width: int) -> np.ndarray:
-        path = self._path / name
-        if not path.is_file() or path.stat().st_size != rows * width:
-            raise self._damaged(f"{name} should have {rows * width:,} bytes")
-        with path.open("rb" if self._read_only else "rb+") as file:
-            if not self._read_only:
-                _allocate(file.fileno(), rows * width)  # a copy of the store may have holes
-            mapped = mmap.mmap(
-                file.fileno(), 0, access=mmap.ACCESS_READ if self._read_only else mmap.ACCESS_WRITE
-            )
-        mapped.madvise(mmap.MADV_RANDOM)
-        self._maps.append(mapped)
-        return np.frombuffer(mapped, np.uint8).reshape(rows, width)
-
-    def _damaged(self, fault: str) -> ValueError:
-        return ValueError(f"The store in {self._path} is damaged or half-copied ({fault}). {_START_AGAIN}")
-
 
 def _describe(column: Column) -> dict[str, Any]:
     return {"field": column.field, "shape": list(column.shape), "dtype": column.dtype.name}
 
 
-def _reserve(path: pathlib.Path, length: int) -> None:
-    with path.open("xb") as file:
-        _allocate(file.fileno(), length)
-        file.truncate(length)
-        os.fsync(file.fileno())
+def _checked(about: About, is_old: bool) -> About:
+    """A table of the manifest, with every entry of format 2. Format 1 called `init` for one row."""
+    about = about | {"init_by_row": True, "total": 0, "shared": None} if is_old else about
+    if not (isinstance(about["name"], str) and isinstance(about["rows"], int) and min(widths_of(about)) > 0):
+        raise ValueError(about["name"])
+    return about | {"sample": list(map(float, about["sample"]))}
 
 
-def _allocate(descriptor: int, length: int) -> None:
-    """Claims the space now: a write through a map that finds the disk full kills the process."""
-    if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(descriptor, 0, length)
+def _names(about: Sequence[About], version: int = FORMAT) -> set[str]:
+    """The files that a store of these tables may have, besides the manifest."""
+    names = {name for at, x in enumerate(about) for name in (*files_of(at, x), *journals_of(at))}
+    return names if version == FORMAT else {*names, _WHOLE, *(f"{at}.written" for at in range(len(about)))}
+
+
+def _old_table(folder: Folder, number: int, about: About) -> StoredTable:
+    return StoredTable(map_columns(folder, number, about), folder.map(f"{number}.written", about["rows"]))
+
+
+def _is_close(ours: list[float], saved: list[float]) -> bool:
+    """Devices differ in the last bits of random floats."""
+    return len(ours) == len(saved) and np.allclose(ours, saved, 0, 1e-4 * max(map(abs, saved)))

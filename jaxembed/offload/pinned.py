@@ -19,8 +19,9 @@ from jaxembed.offload import pools
 from jaxembed.offload.directory import LEAVING, MISSING, RETURNING, SLOTS, Geometry, Plan
 from jaxembed.offload.pools import Column, Pool
 from jaxembed.offload.store import Store, StoredTable, size
-from jaxembed.offload.transfers import Mover, Staged
+from jaxembed.offload.transfers import Mover, Staged, only_if
 from jaxembed.packing import offsets_of
+from jaxembed.tables.initializers import FreshRows
 from jaxembed.triton.host_rows import Link, Pinned, Rows, pin
 
 _FILL_BYTES = 2**27  # of first values, made at a time
@@ -38,8 +39,8 @@ class Arrival(NamedTuple):
 
 
 class PinnedMover(Mover):
-    def __init__(self, geometry: Geometry, all_pools: Sequence[Pool], keys: jax.Array) -> None:
-        super().__init__(Store([]), geometry, all_pools, keys)
+    def __init__(self, geometry: Geometry, all_pools: Sequence[Pool], makers: Sequence[FreshRows]) -> None:
+        super().__init__(Store([]), geometry, all_pools, makers)
         heights = [geometry.heights[pool.tables.start : pool.tables.stop] for pool in all_pools]
         needed = sum(sum(x) * (1 + pool.row_bytes) for x, pool in zip(heights, all_pools, strict=True))
         if needed > (free := host_memory.spare_bytes()):
@@ -67,7 +68,7 @@ class PinnedMover(Mover):
         plan.counts.copy_to_host_async()
         return self._stager.submit(self._fetch, plan, buffers, list(self._writes))
 
-    def swap(self, chunks: Sequence[Arrival], arrays: list[list[jax.Array]]) -> None:
+    def swap(self, chunks: Sequence[Arrival], arrays: list[list[jax.Array]], is_current: jax.Array) -> None:
         self._writes, departures = [], []
         for number, plan, values, leaving in chunks:
             pool = self._pools[number]
@@ -77,7 +78,7 @@ class PinnedMover(Mover):
             if leaving:
                 departures.append((self._hosts[number], old, leaving))
         if departures:
-            self._writes.append(self._writer.submit(self._send_back, departures))
+            self._writes.append(self._writer.submit(only_if, is_current, self._send_back, departures))
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -147,9 +148,9 @@ class PinnedMover(Mover):
         firsts = self._geometry.first_rows[pool.tables.start : pool.tables.stop + 1]
         first, stop = int(firsts[0]), int(firsts[-1])
         length = min(max(_FILL_BYTES // pool.row_bytes, 1), _buffer_length(stop - first))
-        keys = self._keys[pool.tables.start : pool.tables.stop]
+        maker = self._makers[pool.first_table]
         for start in range(first, stop, length):
-            rows, values = _first_values(pool.rule, pool.columns[0], pool.init, length, keys, firsts, start)
+            rows, values = _first_values(pool.rule, pool.columns[0], length, maker, firsts, start)
             self._send_back([(hosts, values, Rows(rows, 0, min(length, stop - start)))])
 
 
@@ -180,10 +181,10 @@ def _swap(
     )
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3))
+@jax.jit(static_argnums=(0, 1, 2))
 def _first_values(
-    rule: Any, weights: Column, init: Any, length: int, keys: jax.Array, firsts: jax.Array, start: int
+    rule: Any, weights: Column, length: int, maker: FreshRows, firsts: jax.Array, start: int
 ) -> tuple[jax.Array, list[jax.Array]]:
     rows = start + jnp.minimum(jnp.arange(length, dtype=jnp.int32), firsts[-1] - 1 - start)
     tables = jnp.searchsorted(firsts, rows, side="right", method="scan_unrolled") - 1
-    return rows, pools.first_values(rule, weights, init, keys[tables], rows - firsts[tables])
+    return rows, pools.first_values(rule, weights, maker, tables, rows - firsts[tables])

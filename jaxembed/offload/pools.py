@@ -15,7 +15,7 @@ from jaxembed.optim import lifting
 from jaxembed.optim.counters import LargestCount
 from jaxembed.optim.state import groups_in
 from jaxembed.tables.cached import CachedLayout
-from jaxembed.tables.initializers import Initializer, initial_rows
+from jaxembed.tables.initializers import FreshRows
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.specs import Span, abridge
 
@@ -45,7 +45,6 @@ class Pool:
     first_table: int  # among the offloaded ones
     rule: optax.GradientTransformation | None  # None if the rows never change
     columns: tuple[Column, ...]
-    init: Initializer
 
     @property
     def names(self) -> list[str]:
@@ -85,14 +84,13 @@ def make_pools(
     layout: CachedLayout,
     rules: Mapping[str, optax.GradientTransformation | None],
     columns: Mapping[str, tuple[Column, ...]],
-    init: Initializer,
 ) -> tuple[Pool, ...]:
     pools, first = [], 0
     for members in (tables for tables in layout.members if tables[0].name in layout.whole):
         for _, group in itertools.groupby(members, lambda table: id(rules[table.name])):
             span = Span("", layout, tuple(group))
             name = span.tables[0].name
-            pools.append(Pool(span, first, rules[name], columns[name], init))
+            pools.append(Pool(span, first, rules[name], columns[name]))
             first += len(span.tables)
     return tuple(pools)
 
@@ -139,9 +137,9 @@ def _state_of(pool: Pool, groups: list[Any]) -> list[int]:
             f"`tree` trains {names}, but their `rule` in the cache is None, so what they learn would be "
             "lost. Give TableCache the `rule` of the optimizer."
         )
-    if not groups and len(pool.columns) > 1:
+    if not groups and (len(pool.columns) > 1 or _keeps_shared_state(pool)):
         raise ValueError(
-            f"`tree` lacks the optimizer state of {names}, which moves with the rows. Pass both, as in "
+            f"`tree` lacks the optimizer state of {names}, which is kept with the rows. Pass both, as in "
             "(params, state), also to evaluate. For NNX, pass (model, optimizer)."
         )
     if groups and [group.span.tables for group, _ in groups] != [pool.span.tables]:
@@ -150,6 +148,13 @@ def _state_of(pool: Pool, groups: list[Any]) -> list[int]:
             "Pass one optimizer's state, and give TableCache the same `rule`."
         )
     return [leaves[at] for group, leaves in groups for at in group.by_row]
+
+
+def _keeps_shared_state(pool: Pool) -> bool:
+    """Whether a store on disk needs the rule's state even if no row has any, as for a schedule."""
+    assert isinstance(pool.span.layout, CachedLayout)
+    has_state = pool.rule is not None and bool(lifting.describe_state(pool.rule, pool.span.dim)[0])
+    return pool.span.layout.on_disk and has_state
 
 
 @jax.jit(static_argnums=0, donate_argnums=1)
@@ -173,10 +178,10 @@ def take(starts: tuple[int, ...], arrays: list[jax.Array], slots: jax.Array) -> 
 
 
 def first_values(
-    rule: Any, weights: Column, init: Initializer, keys: jax.Array, rows: jax.Array
+    rule: Any, weights: Column, maker: FreshRows, tables: jax.Array, rows: jax.Array
 ) -> list[jax.Array]:
-    """Every column of rows that have not been used, given each one's id and the key of its table."""
-    values = initial_rows(keys, rows, weights.shape[0], init).astype(weights.dtype)
+    """Every column of rows that have not been used, given each one's table in the pool, and its id."""
+    values = maker.make(tables, rows).astype(weights.dtype)
     if rule is None:
         return [values]
     _, by_row = lifting.describe_state(rule, weights.shape[0])
@@ -184,22 +189,16 @@ def first_values(
     return [values, *(state[at] for at in by_row)]
 
 
-def with_fresh(pool: Pool, keys: jax.Array, fresh: Any, stored: Sequence[Any]) -> list[jax.Array]:
-    """`stored`, with first values for unused rows. `fresh` has their tables, or -1, and then their ids."""
-    return _with_fresh(pool.rule, pool.columns[0], pool.init, keys, fresh, stored)
+def with_fresh(pool: Pool, maker: FreshRows, fresh: Any, stored: Sequence[Any]) -> list[jax.Array]:
+    """`stored`, with first values for unused rows. `fresh` has their tables in the pool, or -1, and ids."""
+    return _with_fresh(pool.rule, pool.columns[0], maker, fresh, stored)
 
 
-@jax.jit(static_argnums=(0, 1, 2))
+@jax.jit(static_argnums=(0, 1))
 def _with_fresh(
-    rule: Any,
-    weights: Column,
-    init: Initializer,
-    keys: jax.Array,
-    fresh: jax.Array,
-    stored: Sequence[Any],
+    rule: Any, weights: Column, maker: FreshRows, fresh: jax.Array, stored: Sequence[Any]
 ) -> list[jax.Array]:
-    tables, rows = jnp.maximum(fresh, 0)
-    values = first_values(rule, weights, init, keys[tables], rows)
+    values = first_values(rule, weights, maker, *jnp.maximum(fresh, 0))
     return [
         jnp.where(jnp.expand_dims(fresh[0] >= 0, range(1, new.ndim)), new, old)
         for new, old in zip(values, stored, strict=True)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxembed import implementations
@@ -18,18 +18,16 @@ from jaxembed.offload.sizing import Budget
 from jaxembed.offload.store import Store
 from jaxembed.offload.transfers import Mover
 from jaxembed.optim.assignment import PerTable, as_per_table
-from jaxembed.tables.cached import CachedLayout, SlotsSpec
-from jaxembed.tables.initializers import Initializer, initial_rows
+from jaxembed.tables.cached import STAMP_ROWS, CachedLayout, SlotsSpec
+from jaxembed.tables.initializers import FreshRows, Initializer
 from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, names_of
 
 _SAMPLE = 4  # numbers of a table's first row that a store on disk keeps
 
 
 def make_layout(
-    specs: Iterable[TableSpec],
+    specs: Mapping[str, TableSpec],
     features: Iterable[FeatureSpec] | None,
-    dtype: np.dtype,
-    init: Initializer,
     rule: Any,
     fraction: Any,
     memory: Any,
@@ -37,7 +35,8 @@ def make_layout(
     policy: str,
     on_disk: bool,
 ) -> tuple[CachedLayout, tuple[Pool, ...], Budget]:
-    whole = Layout.build(specs, features)
+    """`specs` have their dtypes."""
+    whole = Layout.build(specs.values(), features, [x.dtype for x in specs.values()])
     kept = {whole.position("resident", name)[0] for name in names_of("resident", resident)}
     if not (offloaded := tuple(table for table in whole.tables if table not in kept)):
         raise ValueError("`resident` names every table; leave one out, or use Tables.create.")
@@ -49,34 +48,47 @@ def make_layout(
     distinct = own.rules
     rules = {name: None if at is None else distinct[at] for name, at in own.indices(names).items()}
     describe = functools.cache(columns_of)
-    columns = {table.name: describe(rules[table.name], table.dim, dtype) for table in offloaded}
+    columns = {
+        table.name: describe(rules[table.name], table.dim, specs[table.name].dtype) for table in offloaded
+    }
 
-    budget = Budget(
-        offloaded, [sum(x.bytes for x in columns[name]) for name in names], policy, fraction, memory
+    row_bytes = {name: sum(x.bytes for x in columns[name]) for name in names}
+    stamped = frozenset(
+        list(run)[-1]
+        for tables in whole.members
+        for _, run in itertools.groupby((x.name for x in tables if x not in kept), lambda x: id(rules[x]))
     )
+    stamp_bytes = STAMP_ROWS * sum(row_bytes[name] for name in stamped)
+    budget = Budget(offloaded, list(row_bytes.values()), stamp_bytes, policy, fraction, memory)
     slots = budget.slots()
     cached = [x if x in kept else SlotsSpec(x.name, slots[x.name], x.dim, x) for x in whole.tables]
-    plain = Layout.build(cached, whole.features, [table in kept for table in whole.tables])
-    layout = CachedLayout(plain.tables, plain.features, plain.stack_of, offloaded, policy, on_disk)
-    return layout, make_pools(layout, rules, columns, init), budget
+    plain = Layout.build(cached, whole.features, [(x in kept, specs[x.name].dtype) for x in whole.tables])
+    layout = CachedLayout(plain.tables, plain.features, plain.stack_of, offloaded, policy, on_disk, stamped)
+    return layout, make_pools(layout, rules, columns), budget
 
 
 def make_mover(
-    layout: CachedLayout,
+    specs: Mapping[str, TableSpec],
+    key: jax.Array,
+    init: Initializer,
     geometry: Geometry,
     pools: Sequence[Pool],
-    keys: jax.Array,
     directory: str | os.PathLike[str] | None,
     existing: str,
     pin_memory: Any,
 ) -> Mover:
+    @functools.cache
+    def makers(by_row: frozenset[str]) -> list[FreshRows]:
+        return [FreshRows.of(key, [specs[name] for name in pool.names], init, by_row) for pool in pools]
+
     if directory is None and existing == "open":
         raise ValueError('`existing` is "open", but there is no `directory`; pass the store\'s folder.')
-    if _pins(pin_memory, directory is not None, *keys.devices()):
+    if _pins(pin_memory, directory is not None, *key.devices()):
         from jaxembed.offload.pinned import PinnedMover  # needs Triton
 
-        return PinnedMover(geometry, pools, keys)
-    return Mover(_make_store(layout, pools, keys, directory, existing), geometry, pools, keys)
+        return PinnedMover(geometry, pools, makers(frozenset()))
+    store = _make_store(specs, pools, makers, directory, existing)
+    return Mover(store, geometry, pools, makers(store.init_by_row))
 
 
 def _pins(pin_memory: Any, on_disk: bool, device: Any) -> bool:
@@ -103,13 +115,13 @@ def _pins(pin_memory: Any, on_disk: bool, device: Any) -> bool:
 
 
 def _make_store(
-    layout: CachedLayout,
+    specs: Mapping[str, TableSpec],
     pools: Sequence[Pool],
-    keys: jax.Array,
+    makers: Callable[[frozenset[str]], list[FreshRows]],
     directory: str | os.PathLike[str] | None,
     existing: str,
 ) -> Store:
-    contents = {layout.whole[name]: pool.columns for pool in pools for name in pool.names}
+    contents = {specs[name]: pool.columns for pool in pools for name in pool.names}
     if directory is None:
         return Store.in_memory(contents)
     if (
@@ -120,11 +132,13 @@ def _make_store(
         raise TypeError(f"`directory` must be the path of a local folder, but got {directory!r:.80}.")
     from jaxembed.offload.disk import DiskStore  # needs a POSIX system
 
-    samples: dict[str, list[float]] = {}
-    for pool in pools:
-        first = initial_rows(
-            keys[np.array(pool.tables)], jnp.zeros(len(pool.tables), int), pool.span.dim, pool.init
-        )
-        samples |= dict(zip(pool.names, np.asarray(first)[:, :_SAMPLE].tolist(), strict=True))
+    def sample(by_row: frozenset[str]) -> dict[str, list[float]]:
+        samples: dict[str, list[float]] = {}
+        for pool, maker in zip(pools, makers(by_row), strict=True):
+            tables = np.arange(len(pool.names), dtype=np.int32)
+            first = np.asarray(jax.jit(FreshRows.make)(maker, tables, np.zeros_like(tables)))
+            samples |= zip(pool.names, first[:, :_SAMPLE].tolist(), strict=True)
+        return samples
+
     read_only = existing == "open" and all(pool.rule is None for pool in pools)
-    return DiskStore(directory, contents, samples, existing, read_only)
+    return DiskStore(directory, contents, sample, existing, read_only)

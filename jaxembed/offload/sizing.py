@@ -18,6 +18,7 @@ class Budget:
 
     tables: Sequence[TableSpec]
     row_bytes: Sequence[int]  # state included
+    stamp_bytes: int  # of the rows that are set aside for stamps
     policy: str
     fraction: Any
     memory: Any
@@ -73,7 +74,7 @@ class Budget:
 
     def _bytes(self, level: int) -> int:
         held = sum(min(x.rows, level) * size for x, size in zip(self.tables, self.row_bytes, strict=True))
-        return held + bookkeeping_bytes(self._rows, self._slots(level), self.policy)
+        return held + self.stamp_bytes + bookkeeping_bytes(self._rows, self._slots(level), self.policy)
 
 
 def _share(argument: str, fraction: Any, rows: int) -> int:

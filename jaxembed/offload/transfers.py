@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from jaxembed.offload.directory import RETURNING, Geometry, Plan
 from jaxembed.offload.pools import Pool
 from jaxembed.offload.store import Store
 from jaxembed.packing import offsets_of
+from jaxembed.tables.initializers import FreshRows
 
 _CHUNK_BYTES = 2**23
 _SMALLEST_CHUNK = 64  # rows
@@ -41,9 +42,12 @@ class Staged(NamedTuple):
 class Mover:
     """Rows and slots are numbered as in the directory. The store is changed only through this."""
 
-    def __init__(self, store: Store, geometry: Geometry, all_pools: Sequence[Pool], keys: jax.Array) -> None:
-        self.store, self._geometry, self._pools, self._keys = store, geometry, all_pools, keys
-        (self._device,) = keys.devices()
+    def __init__(
+        self, store: Store, geometry: Geometry, all_pools: Sequence[Pool], makers: Sequence[FreshRows]
+    ) -> None:
+        self.store, self._geometry, self._pools = store, geometry, all_pools
+        (self._device,) = makers[0].key.devices()
+        self._makers = {x.first_table: self._to_device(y) for x, y in zip(all_pools, makers, strict=True)}
         threads = min(os.cpu_count() or 1, _THREADS)
         self._stager, self._readers, self._writers = (
             futures.ThreadPoolExecutor(count, "jaxembed") for count in (1, threads, threads)
@@ -54,22 +58,35 @@ class Mover:
         """Starts bringing a plan's missing rows to the device."""
         return self._stager.submit(self._stage, plan.counts, _in_pieces(plan.moves), list(self._writes))
 
-    def swap(self, chunks: Sequence[Any], arrays: list[list[jax.Array]]) -> None:
-        """Replaces each pool's `arrays`, in place on the device, and starts writing back what leaves."""
+    def swap(self, chunks: Sequence[Any], arrays: list[list[jax.Array]], is_current: jax.Array) -> None:
+        """Replaces each pool's `arrays`, in place on the device, and starts writing back what leaves.
+
+        Nothing is written if the arrays turn out not to be current, which the caller need not wait to learn.
+        """
         self._writes = []
         for number, slots, values, fresh, leaving in chunks:
             pool = self._pools[number]
             if fresh is not None:
-                values = pools.with_fresh(pool, self._keys, fresh, values)
+                values = pools.with_fresh(pool, self._makers[pool.first_table], fresh, values)
             new, old = pools.swap(pool.starts, arrays[number], slots, values)
             self._replace(arrays, number, new)
             if pool.rule is not None and (leaving >= 0).any():
-                self._writes.append(self._writers.submit(self._write, leaving, old))
+                self._writes.append(self._writers.submit(only_if, is_current, self._write, leaving, old))
 
     def wait(self) -> None:
         """Returns when evicted rows are in the store. If one could not be written, every call raises."""
         for write in self._writes:
             write.result()
+
+    def commit(self) -> None:
+        """Makes what has been written the store's last flush."""
+        self.wait()
+        self.finish_reads()
+        self.store.commit()
+
+    def finish_reads(self) -> None:
+        """Returns when no batch is being fetched, even one that is no longer wanted."""
+        self._stager.submit(lambda: None).result()
 
     def write_back(self, pool: Pool, arrays: list[jax.Array], rows: np.ndarray, slots: np.ndarray) -> None:
         """Copies cached rows to the store."""
@@ -88,7 +105,8 @@ class Mover:
         def fetch(part: slice, length: int) -> list[np.ndarray]:
             values, fresh = self._gather(pool, rows[part], length)
             if fresh is not None:
-                values = jax.device_get(pools.with_fresh(pool, self._keys, *self._to_device((fresh, values))))
+                maker = self._makers[pool.first_table]
+                values = jax.device_get(pools.with_fresh(pool, maker, *self._to_device((fresh, values))))
             return [x[: part.stop - part.start] for x in values]
 
         parts = self._readers.map(lambda x: fetch(*x), _chunks(pool, len(rows)))
@@ -152,7 +170,7 @@ class Mover:
         fresh = np.full((2, length), -1, np.int32)
         for table, part, own in self._by_table(rows):
             written = self.store.tables[table].read(own, [x[part] for x in values])
-            fresh[:, part] = np.where(written, -1, table), own
+            fresh[:, part] = np.where(written, -1, table - pool.first_table), own
         return values, fresh if (fresh[0] >= 0).any() else None
 
     def _write(self, rows: np.ndarray, values: Sequence[jax.Array]) -> None:
@@ -171,6 +189,11 @@ class Mover:
         # Arrays that are committed to a device would pass that on, and the user's step would compile again.
         with jax.default_device(self._device):
             return jax.device_put(arrays)
+
+
+def only_if(condition: jax.Array, function: Callable[..., None], *arguments: Any) -> None:
+    if np.asarray(condition):
+        function(*arguments)
 
 
 def padded_length(count: int) -> int:

@@ -37,16 +37,19 @@ class Batch(NamedTuple):
         """Whether it has these very objects, which cannot have changed."""
         return list(map(id, sources)) == list(map(id, self.sources))
 
-    def with_slots(self, values: Sequence[jax.Array]) -> Any:
-        nodes, made = list(self.nodes), iter(values)
+    def with_slots(self, loaded: Sequence[tuple[jax.Array, jax.Array]], stamper: frozenset[str]) -> Any:
+        """The batch, given the slots and the stamp for each of `ids`, and the names of the cache's tables."""
+        nodes, made = list(self.nodes), iter(loaded)
         for at, buffers in self.chosen.items():
             x = nodes[at]
             (before, _), *kept = buffers_of(x, len(x.keys))  # another cache may have loaded other keys
-            new = [
-                (tuple(a or b for a, b in zip(homes, before, strict=True)), next(made)) for homes in buffers
-            ]
-            homes, (first, *more) = zip(*new, *kept, strict=True)
-            nodes[at] = SlotIds.tree_unflatten((x.keys, homes), (first, x.offsets, tuple(more)))
+            values, (stamp, *_) = zip(*(next(made) for _ in buffers), strict=True)
+            merged = [tuple(a or b for a, b in zip(homes, before, strict=True)) for homes in buffers]
+            homes, (first, *more) = zip(*zip(merged, values, strict=True), *kept, strict=True)
+            stampers, stamps = (x.stampers, x.stamps) if isinstance(x, SlotIds) else ((), ())
+            nodes[at] = SlotIds.tree_unflatten(
+                (x.keys, homes, (*stampers, stamper)), (first, x.offsets, tuple(more), (*stamps, stamp))
+            )
         return jax.tree.unflatten(self.structure, nodes)
 
 

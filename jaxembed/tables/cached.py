@@ -1,7 +1,12 @@
-"""Tables that are a cache of larger ones, and ids that have been rewritten to its slots."""
+"""Tables that are a cache of larger ones, and ids that have been rewritten to its slots.
+
+Each `TableCache.load` has a *stamp*, which it gives to the ids that it returns, and writes into the last rows
+of each array of slots, where no id reaches. Ids, tables and gradients belong together if their stamps agree.
+"""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -11,15 +16,18 @@ from jax.tree_util import GetAttrKey
 
 from jaxembed.jagged import KeyedJagged
 from jaxembed.packing import narrow_ids
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge
+from jaxembed.tables.specs import Block, FeatureSpec, Layout, TableSpec, abridge
 
 # For each key, the table whose slots it holds; or None if it holds ids.
 type Homes = tuple[TableSpec | None, ...]
 
+STAMP_SIZE = 8  # digits below 256, which bfloat16 holds exactly
+STAMP_ROWS = STAMP_SIZE + 1  # a row for each digit, and one that counts the gradients that were turned away
+
 COPY_THEM = "make whole ones with Tables.from_arrays(cache.to_arrays(tree), tables.features)"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class SlotsSpec(TableSpec):
     """The spec of an offloaded table's slots. A `Packer` that is given one packs ids for the whole table."""
 
@@ -33,10 +41,26 @@ class CachedLayout(Layout):
     offloaded: tuple[TableSpec, ...]  # at their whole heights
     policy: str
     on_disk: bool
+    # The tables after which `STAMP_ROWS` are set aside: the last of each run that shares a stack and a rule.
+    stamped: frozenset[str]
 
     @functools.cached_property
     def whole(self) -> dict[str, TableSpec]:
         return {table.name: table for table in self.offloaded}
+
+    @functools.cached_property
+    def positions(self) -> dict[str, tuple[TableSpec, int, int]]:
+        firsts = {x.table.name: x.at for tables in self.members for x in self.blocks(tables)}
+        return {
+            x.name: (x, stack, firsts[x.name]) for x, stack in zip(self.tables, self.stack_of, strict=True)
+        }
+
+    def height(self, tables: Sequence[TableSpec]) -> int:
+        return sum(table.rows + STAMP_ROWS * (table.name in self.stamped) for table in tables)
+
+    def blocks(self, tables: Sequence[TableSpec]) -> list[Block]:
+        starts = itertools.accumulate((self.height([table]) for table in tables), initial=0)
+        return [Block(table, 0, table.rows, at) for table, at in zip(tables, starts, strict=False)]
 
 
 def offloaded(layout: Layout, name: str) -> TableSpec | None:
@@ -59,16 +83,49 @@ class SlotIds(KeyedJagged):
     # Where tables share a key, each offloaded one needs a buffer for its own slots.
     more_values: tuple[jax.Array, ...]
     homes: tuple[Homes, ...]  # for each buffer
+    stamps: tuple[jax.Array, ...]  # one for each cache that has loaded the batch
+    stampers: tuple[frozenset[str], ...]  # for each stamp, the offloaded tables of its cache
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        children = (*super().tree_flatten_with_keys()[0], (GetAttrKey("more_values"), self.more_values))
-        return children, (self.keys, self.homes)
+        more = (GetAttrKey("more_values"), self.more_values), (GetAttrKey("stamps"), self.stamps)
+        return (*super().tree_flatten_with_keys()[0], *more), (self.keys, self.homes, self.stampers)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Sequence[Any]) -> Self:
         self = super().tree_unflatten(static[0], children)
-        vars(self).update(more_values=children[2], homes=static[1])
+        vars(self).update(more_values=children[2], stamps=children[3], homes=static[1], stampers=static[2])
         return self
+
+
+def stamp_of_ids(ids: Any, layout: Layout) -> jax.Array | None:
+    """The stamp, `int32[..., STAMP_SIZE]`, of the load that gave `ids` their slots in tables of `layout`.
+
+    It is None if they hold no such slots. The layout is needed because several caches may load one batch.
+    """
+    if not isinstance(ids, SlotIds) or not isinstance(layout, CachedLayout):
+        return None
+    shared = [len(names & layout.whole.keys()) for names in ids.stampers]
+    return ids.stamps[shared.index(max(shared))] if any(shared) else None
+
+
+def stamp_of_stack(layout: Layout, index: int, array: jax.Array) -> jax.Array | None:
+    """The stamp, `int32[STAMP_SIZE]`, of the load that filled stack `index`; None if that is resident."""
+    if not offloaded(layout, layout.members[index][0].name):
+        return None
+    digits = jax.lax.stop_gradient(stamp_rows(array)[:-1])
+    return jnp.where(digits == jnp.round(digits), digits, -1).astype(jnp.int32)  # an average matches none
+
+
+def note_stale_gradient(layout: Layout, index: int, array: jax.Array, condition: jax.Array) -> jax.Array:
+    """Stack `index`, marked in place if `condition` holds, so that its cache's next call says so."""
+    if not offloaded(layout, layout.members[index][0].name):
+        return array
+    return array.at[-1, 0].add(jnp.asarray(condition).astype(array.dtype))
+
+
+def stamp_rows(array: jax.Array) -> jax.Array:
+    """The first number in each of the rows that are set aside at the end of a stack or of optimizer state."""
+    return array[(slice(-STAMP_ROWS, None), *(0 for _ in array.shape[1:]))]
 
 
 def buffers_of(ids: Any, count: int) -> list[tuple[Homes, jax.Array]]:

@@ -1,20 +1,21 @@
 """Fresh rows, whose values do not depend on where they are stored."""
 
+import contextlib
+import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed.tables.specs import TableSpec
-
-type Initializer = Callable[[jax.Array, tuple[int, int], Any], jax.Array]
+from jaxembed.tables.recipes import NotByRow, Recipe, for_one_row
+from jaxembed.tables.specs import EXPECTED_INIT, Initializer, TableSpec, check_initializer
 
 _BLOCK = 2**22  # numbers initialised at a time
-_EXPECTED = "`init` must be a function of (key, shape, dtype), such as jax.nn.initializers.normal(0.01)"
 
 
 def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
@@ -22,28 +23,62 @@ def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Arr
     return jax.random.normal(key, shape, dtype) / shape[1] ** 0.5
 
 
-def check_initializer(init: Any) -> None:
-    if not callable(init):
-        raise TypeError(f"{_EXPECTED}, but got {init!r:.80}. For existing weights, use Tables.from_arrays.")
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class FreshRows:
+    """Makes any rows of some tables of one dim. Each row has its own key, from its table's name and number.
+
+    A *way* is an initializer that can be called for one row, or a `Recipe` whose constants differ by table.
+    """
+
+    key: jax.Array
+    names: Any  # a digest for each table
+    choices: Any  # [tables, 2]: each one's way, and its place among that way's constants
+    constants: tuple[tuple[Any, ...], ...]  # for each way, stacked over its tables
+    ways: tuple[Initializer | Recipe, ...] = dataclasses.field(metadata={"static": True})
+    dim: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls, key: jax.Array, tables: Sequence[TableSpec], init: Initializer, as_one_row: Container[str] = ()
+    ) -> Self:
+        """`init` is for tables with none of their own. Those named `as_one_row` hide their height from it."""
+        check_initializer(init)
+        dim, choices, members = tables[0].dim, [], dict[Any, list[tuple[Any, ...]]]()
+        trace, numbers = functools.cache(functools.partial(_trace, key, dim)), dict[Any, int]()
+        for table in tables:
+            own = init if table.init is None else table.init
+            recipe = None if own is scaled_normal or table.name in as_one_row else _recipe(table, own, trace)
+            way, constants = (own, ()) if recipe is None else (recipe.program, recipe.constants)
+            choices.append((numbers.setdefault(way, len(numbers)), len(members.setdefault(way, []))))
+            members[way].append(constants)
+        stacked = tuple(tuple(map(_stack, zip(*x, strict=True))) for x in members.values())
+        return cls(key, _digests(tables), np.array(choices, np.int32), stacked, tuple(members), dim)
+
+    def make(self, tables: jax.Array, rows: jax.Array) -> jax.Array:
+        """Float32 rows, given the index of each one's table and its number there."""
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.names)[tables]
+        chosen, places = jnp.asarray(self.choices)[tables].T
+        # Were the constants folded into the program, a table's last bits would depend on its neighbours.
+        all_constants = lax.optimization_barrier(self.constants)
+        made = []
+        for way, constants in zip(self.ways, all_constants, strict=True):
+            if isinstance(way, Recipe):
+                own = tuple(jnp.asarray(x).at[places].get(mode="clip") for x in constants)
+                made.append(jax.vmap(functools.partial(_follow, way))(own, keys, rows))
+            else:
+                made.append(initial_rows(keys, rows, self.dim, way))
+        return lax.select_n(jnp.broadcast_to(chosen[:, None], made[0].shape), *made) if made[1:] else made[0]
 
 
 def table_keys(key: jax.Array, tables: Iterable[TableSpec]) -> jax.Array:
     """A key for each table, which depends on its name."""
-    digests = b"".join(hashlib.blake2b(table.name.encode(), digest_size=4).digest() for table in tables)
-    return jax.vmap(lambda name: jax.random.fold_in(key, name))(np.frombuffer(digests, "<u4"))
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, _digests(tables))
 
 
 def initial_rows(keys: jax.Array, rows: jax.Array, dim: int, init: Initializer) -> jax.Array:
-    """Fresh float32 rows, given each one's number and the key of its table."""
-
-    def make_row(key: jax.Array, row: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(key, row)
-        try:
-            return init(key, (1, dim), jnp.float32).reshape(dim)
-        except (TypeError, AttributeError) as error:
-            raise TypeError(f"{_EXPECTED}, but {init!r:.80} gave no row of {dim}: {error}") from error
-
-    return jax.vmap(make_row)(keys, rows)
+    """What `init` gives for one row at a time, given each one's number and the key of its table."""
+    return jax.vmap(lambda key, row: _call(init, 1, dim, jax.random.fold_in(key, row))[0])(keys, rows)
 
 
 def fill(shape: tuple[int, int], dtype: Any, dim: int, make: Callable[[jax.Array], jax.Array]) -> jax.Array:
@@ -56,3 +91,55 @@ def fill(shape: tuple[int, int], dtype: Any, dim: int, make: Callable[[jax.Array
         return lax.dynamic_update_slice_in_dim(stack, make(first + jnp.arange(block)).astype(dtype), first, 0)
 
     return lax.fori_loop(0, -(-height // block), step, jnp.zeros(shape, dtype))
+
+
+def _recipe(table: TableSpec, init: Initializer, trace: Callable[..., Recipe | None]) -> Recipe | None:
+    """None if `init` is to be called for one row."""
+    try:
+        recipe = trace(init, table.rows)
+    except NotByRow as reason:
+        if table.rows == 1:
+            return None
+        raise ValueError(
+            f"`init` of table {table.name!r} {reason}, but tables are made a few rows at a time. Call it "
+            f"yourself, as init(key, {(table.rows, table.dim)}, jnp.float32), and pass the result to "
+            "Tables.from_arrays, or for an offloaded table, to TableCache.assign."
+        ) from None
+    # Every table may have a function of its own, and only recipes spare us compiling each.
+    if recipe is None or table.init is not None or any(step.op == "position" for step in recipe.steps):
+        return recipe
+    # A function that ignores the height is called as it is, which keeps the last bits of its values.
+    with contextlib.suppress(NotByRow, TypeError, ValueError, ArithmeticError, LookupError):
+        if (alone := trace(init, 1)) and recipe.equals(alone):
+            return None
+    return recipe
+
+
+def _trace(key: jax.Array, dim: int, init: Initializer, rows: int) -> Recipe | None:
+    like = jax.ShapeDtypeStruct(key.shape, key.dtype)
+    jaxpr = jax.make_jaxpr(functools.partial(_call, init, rows, dim))(like)
+    return for_one_row(jaxpr, rows) if jaxpr.out_avals[0].shape[0] == rows else None
+
+
+def _call(init: Initializer, rows: int, dim: int, key: jax.Array) -> jax.Array:
+    """The table that `init` gives, or its one row, if it gives no more whatever it is asked for."""
+    try:
+        values = init(key, (rows, dim), jnp.float32)
+        return jnp.asarray(values.reshape(1 if values.size == dim else rows, dim), jnp.float32)
+    except (TypeError, AttributeError) as error:
+        raise TypeError(
+            f"{EXPECTED_INIT}, but {init!r:.80} gave no array of {(rows, dim)}: {error}"
+        ) from error
+
+
+def _follow(program: Recipe, constants: tuple[Any, ...], key: jax.Array, row: jax.Array) -> jax.Array:
+    return program._replace(constants=constants).run(jax.random.fold_in(key, row), row)[0]
+
+
+def _digests(tables: Iterable[TableSpec]) -> np.ndarray:
+    digests = b"".join(hashlib.blake2b(table.name.encode(), digest_size=4).digest() for table in tables)
+    return np.frombuffer(digests, "<u4")
+
+
+def _stack(arrays: Sequence[Any]) -> Any:
+    return np.stack(arrays) if all(isinstance(x, np.ndarray) for x in arrays) else jnp.stack(arrays)

@@ -4,24 +4,32 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, get_args
 
-from jaxembed.packing import whole_number
+from jaxembed.packing import float_dtype, whole_number
 from jaxembed.spread import Spread
 
 type Pooling = Literal["sum", "mean", "weighted_mean", "sqrtn"]
+type Initializer = Callable[[Any, tuple[int, int], Any], Any]
 
+EXPECTED_INIT = "`init` must be a function of (key, shape, dtype), such as jax.nn.initializers.normal(0.01)"
 MAX_ROWS = 2**31 - 2  # rows are numbered in int32 across all tables, with one number spare for "no row"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class TableSpec:
-    """A table of `rows` embeddings of size `dim`."""
+    """A table of `rows` embeddings of size `dim`.
+
+    `init` and `dtype` override, for this table, the arguments of `Tables.create` or `TableCache`. They only
+    say how the table is made, so the `specs` of finished tables leave them out.
+    """
 
     name: str
     rows: int
     dim: int
+    init: Initializer | None = dataclasses.field(default=None, kw_only=True)
+    dtype: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _check_name("name", self.name, 'TableSpec("item", rows=1000, dim=16)')
@@ -29,6 +37,14 @@ class TableSpec:
             object.__setattr__(
                 self, field, whole_number(f"{field} of {self.name!r}", getattr(self, field), 1)
             )
+        if self.init is not None:
+            check_initializer(self.init)
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", float_dtype(f"dtype of {self.name!r}", self.dtype))
+
+    def __repr__(self) -> str:
+        fields = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in fields if x is not None)})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,8 +226,14 @@ class Span:
 def checked_specs(
     specs: Iterable[TableSpec], features: Iterable[FeatureSpec] | None
 ) -> tuple[tuple[TableSpec, ...], tuple[FeatureSpec, ...]]:
-    """The arguments `specs` and `features`. By default each table has a feature of its own name."""
-    tables = _distinct("specs", specs, TableSpec)
+    """The arguments `specs` and `features`. By default each table has a feature of its own name.
+
+    The specs lose their `init` and `dtype`, so that tables match however they were made.
+    """
+    tables = tuple(
+        x if x.init is None and x.dtype is None else dataclasses.replace(x, init=None, dtype=None)
+        for x in _distinct("specs", specs, TableSpec)
+    )
     names = dict.fromkeys(table.name for table in tables)
     features = [FeatureSpec(name, name) for name in names] if features is None else features
     features = _distinct("features", features, FeatureSpec)
@@ -222,6 +244,19 @@ def checked_specs(
                 f"{abridge(names)}; name one of those, or add a TableSpec."
             )
     return tables, features
+
+
+def with_dtypes(specs: Iterable[TableSpec], dtype: Any) -> tuple[TableSpec, ...]:
+    """The argument `specs`, with the argument `dtype` in those that have none of their own."""
+    dtype, tables = float_dtype("dtype", dtype), _distinct("specs", specs, TableSpec)
+    return tuple(dataclasses.replace(x, dtype=dtype) if x.dtype is None else x for x in tables)
+
+
+def check_initializer(init: Any) -> None:
+    if not callable(init):
+        raise TypeError(
+            f"{EXPECTED_INIT}, but got {init!r:.80}. For existing weights, use Tables.from_arrays."
+        )
 
 
 def abridge(names: Iterable[str], most: int = 12) -> str:

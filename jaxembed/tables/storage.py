@@ -11,24 +11,17 @@ import numpy as np
 
 from jaxembed.display import text
 from jaxembed.display.tables import Entry
-from jaxembed.packing import check_key, check_not_donated, float_dtype, is_traced
+from jaxembed.packing import check_key, check_not_donated, is_traced
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet, as_table
 from jaxembed.tables.cached import COPY_THEM, CachedLayout, offloaded, refuse_offloaded
-from jaxembed.tables.initializers import (
-    Initializer,
-    check_initializer,
-    fill,
-    initial_rows,
-    scaled_normal,
-    table_keys,
-)
+from jaxembed.tables.initializers import FreshRows, Initializer, fill, scaled_normal
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.rows import by_table, write_rows
 from jaxembed.tables.sharding import shards
 from jaxembed.tables.sharding.layout import ShardedLayout, with_sharding
 from jaxembed.tables.sharding.plan import ShardingPlan
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
+from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, with_dtypes
 
 
 class HoldsStack:
@@ -75,25 +68,30 @@ class Tables(TableSet):
     ) -> Self:
         """Creates random tables, in place, needing little memory beyond their own.
 
-        A row's values depend only on `key`, its table's name and dim, and its number.
+        A row's values depend only on `key`, its table's spec, `init`, and its number.
 
         Args:
-          specs: the tables.
+          specs: the tables. Each may have its own `dtype` and `init`, in place of those below.
           key: a JAX random key.
           features: the inputs, in the order of the pooled output. By default each table has one, with
             the table's name and sum pooling.
           dtype: float32, bfloat16 or float16.
-          init: a Flax-style initializer, called for each row with shape `(1, dim)`. The default is
-            normal with standard deviation `dim ** -0.5`.
+          init: a Flax-style initializer. Rows get the distribution that it gives a whole `[rows, dim]`
+            table. One that mixes rows, such as `orthogonal`, is refused: pass its result to `from_arrays`.
+            The default is normal with standard deviation `dim ** -0.5`.
           sharding: from `plan_sharding`, to spread the tables over a mesh. Each device makes its own part.
         """
-        key, dtype = check_key(key), float_dtype("dtype", dtype)
-        check_initializer(init)
-        layout = with_sharding(Layout.build(specs, features), sharding)
-        if sharding is not None:
-            spans = map(layout.span, range(len(layout.members)))
-            return cls(tuple(shards.create(key, span, dtype, init) for span in spans), layout)
-        return cls(tuple(_create_stack(key, tables, dtype, init) for tables in layout.members), layout)
+        key, given = check_key(key), with_dtypes(specs, dtype)
+        layout = with_sharding(Layout.build(given, features, [x.dtype for x in given]), sharding)
+        by_name, stacks = {x.name: x for x in given}, []
+        for at, members in enumerate(layout.members):
+            tables = [by_name[x.name] for x in members]
+            fresh = FreshRows.of(key, tables, init)
+            if sharding is None:
+                stacks.append(_create_stack(fresh, tuple(x.rows for x in tables), tables[0].dtype))
+            else:
+                stacks.append(shards.create(fresh, layout.span(at), tables[0].dtype))
+        return cls(tuple(stacks), layout)
 
     @classmethod
     def from_arrays(
@@ -193,17 +191,15 @@ class Tables(TableSet):
         return None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _create_stack(key: jax.Array, tables: tuple[TableSpec, ...], dtype: Any, init: Initializer) -> jax.Array:
-    dim = tables[0].dim
-    starts = np.cumsum([0, *(table.rows for table in tables)], dtype=np.int32)
-    keys = table_keys(key, tables)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _create_stack(fresh: FreshRows, heights: tuple[int, ...], dtype: Any) -> jax.Array:
+    starts = np.cumsum([0, *heights], dtype=np.int32)
 
     def make(rows: jax.Array) -> jax.Array:
         table = jnp.searchsorted(starts, rows, side="right") - 1
-        return initial_rows(keys[table], rows - jnp.asarray(starts)[table], dim, init)
+        return fresh.make(table, rows - jnp.asarray(starts)[table])
 
-    return fill((int(starts[-1]), dim), dtype, dim, make)
+    return fill((int(starts[-1]), fresh.dim), dtype, fresh.dim, make)
 
 
 def _deal_out(arrays: Mapping[str, Any], layout: Layout) -> tuple[jax.Array, ...]:

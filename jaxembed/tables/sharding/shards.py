@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 
 from jaxembed.packing import is_traced
 from jaxembed.spread import Spread, on_devices
-from jaxembed.tables.initializers import Initializer, fill, initial_rows, table_keys
+from jaxembed.tables.initializers import FreshRows, fill
 from jaxembed.tables.specs import Span, TableSpec
 
 
@@ -31,16 +31,16 @@ def pieces(span: Span, start: int, stop: int) -> Iterator[Piece]:
             yield Piece(table, slice(first + low - at, first + high - at), slice(low - start, high - start))
 
 
-def create(key: jax.Array, span: Span, dtype: Any, init: Initializer) -> jax.Array:
+def create(fresh: FreshRows, span: Span, dtype: Any) -> jax.Array:
     """A stack with the values that its tables would have on one device."""
     spread = spread_of(span)
     spec = spread.spec((span.rows, span.dim))
-    return on_devices(spread.mesh, _create, (key,), jax.P(), spec, span=span, dtype=dtype, init=init)
+    return on_devices(spread.mesh, _create, (fresh,), jax.P(), spec, span=span, dtype=dtype)
 
 
-def _create(key: jax.Array, *, span: Span, dtype: Any, init: Initializer) -> jax.Array:
+def _create(fresh: FreshRows, *, span: Span, dtype: Any) -> jax.Array:
     spread, (height, width) = spread_of(span), span.layout.local_shapes[span.stack]
-    device, keys = lax.axis_index(spread.axes), table_keys(key, span.tables)
+    device = lax.axis_index(spread.axes)
     number = {table.name: at for at, table in enumerate(span.tables)}
     # For each device, its blocks. Counted from its own first row, they fit in int32.
     known = np.zeros((spread.devices, 4, len(span.tables) + 1), np.int32)
@@ -53,7 +53,7 @@ def _create(key: jax.Array, *, span: Span, dtype: Any, init: Initializer) -> jax
     def make(rows: jax.Array) -> jax.Array:
         block = jnp.maximum(jnp.searchsorted(starts, rows, side="right") - 1, 0)
         along = rows - starts[block]
-        values = initial_rows(keys[tables[block]], firsts[block] + along, span.dim, init)
+        values = fresh.make(tables[block], firsts[block] + along)
         values = lax.dynamic_slice_in_dim(values, device * width % span.dim, width, 1)
         return jnp.where(((along >= 0) & (along < counts[block]))[:, None], values, 0)
 

@@ -1,0 +1,103 @@
+"""Checks that a tree's arrays are from a cache's latest load, and stamps them for the next."""
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxembed.tables.cached import STAMP_ROWS, STAMP_SIZE, stamp_rows
+
+_OUT_OF_DATE = (
+    "tables or optimizer state that are not from this TableCache's latest `load`, so their slots hold "
+    "other rows. They are an older copy or another cache's, or were made anew or changed by arithmetic on "
+    "their leaves. Pass what `load` or the step returned last. To keep an earlier state, save a checkpoint."
+)
+_STALE_GRADIENT = (
+    "A gradient from an earlier `load` was not applied, because its slots may now hold other rows. To "
+    "accumulate gradients, load the microbatches together, as in cache.load(tree, [first, second]), and "
+    "apply them before the next `load`. The tables are unharmed."
+)
+
+
+class Verdict(NamedTuple):
+    is_current: jax.Array
+    stale_gradients: jax.Array  # that the stacks have met since they were stamped
+
+
+class Checker:
+    """Turns verdicts into errors. One that would have to wait for the step is put off until the next call."""
+
+    def __init__(self) -> None:
+        self._unread: tuple[Verdict, int] | None = None
+        self._reported = 0  # stale gradients since the last load
+        self._stamped: list[weakref.ref[jax.Array]] = []  # what that returned
+        self._blank: list[jax.Array] = []
+
+    def reset(self, stacks: Sequence[jax.Array]) -> None:
+        """For a cache that has just been emptied, whose next tree may go on with these stacks."""
+        self._unread, self._stamped = None, []
+        self._blank = [stamp_rows(x)[:-1].astype(jnp.int32) for x in stacks[:1]]
+        self._reported = max((int(jnp.nan_to_num(x[-1, 0])) for x in stacks), default=0)
+
+    def inspect_empty(self, stacks: Sequence[jax.Array]) -> Verdict:
+        """No slot holds a row, so the optimizer state does not matter."""
+        verdicts = [inspect(x, stacks, []) for x in (jnp.zeros(STAMP_SIZE, jnp.int32), *self._blank)]
+        return max(verdicts, key=lambda x: bool(x.is_current))
+
+    def judge(self, verdict: Verdict) -> None:
+        is_current, stale_gradients = jax.device_get(verdict)
+        if not is_current:
+            raise ValueError(f"`tree` holds {_OUT_OF_DATE}")
+        if stale_gradients > self._reported:
+            self._reported = int(stale_gradients)
+            raise ValueError(_STALE_GRADIENT)
+
+    def judge_without_waiting(self, verdict: Verdict, arrays: Sequence[jax.Array]) -> None:
+        """An older copy is ready, and is refused now. What a running step will return has to be put off."""
+        untouched = [id(x()) for x in self._stamped] == list(map(id, arrays))
+        if not untouched and all(x.is_ready() for x in arrays):
+            self.judge(verdict)
+        else:
+            for x in verdict:
+                x.copy_to_host_async()
+            self._unread = verdict, self._reported
+
+    def catch_up(self) -> None:
+        """Raises, once, what the last load would have if it had waited."""
+        if unread := self._unread:
+            (is_current, stale_gradients), self._unread = jax.device_get(unread[0]), None
+            if not is_current:
+                raise ValueError(f"The last `load` did nothing, because its `tree` held {_OUT_OF_DATE}")
+            if stale_gradients > unread[1]:
+                raise ValueError(_STALE_GRADIENT)
+
+    def stamp(
+        self, stamp: jax.Array, verdict: Verdict, stacks: list[jax.Array], states: list[jax.Array]
+    ) -> list[jax.Array]:
+        """Stamps the arrays in place."""
+        arrays = _write(stamp, verdict.is_current, stacks, states)
+        self._stamped, self._reported = list(map(weakref.ref, arrays)), 0
+        return arrays
+
+
+@jax.jit
+def inspect(stamp: jax.Array, stacks: Sequence[jax.Array], states: Sequence[jax.Array]) -> Verdict:
+    """The row after a stamp tells a stack, in which it counts from 0 up, from optimizer state."""
+    counts = jnp.array([stamp_rows(x)[-1] for x in stacks] or [0], jnp.float32)
+    matches = [(stamp_rows(x)[:-1] == stamp.astype(x.dtype)).all() for x in (*stacks, *states)]
+    return Verdict(jnp.array([*matches, counts.min() >= 0]).all(), counts.max().astype(jnp.int32))
+
+
+@jax.jit(donate_argnums=(2, 3))
+def _write(
+    stamp: jax.Array, is_current: jax.Array, stacks: list[jax.Array], states: list[jax.Array]
+) -> list[jax.Array]:
+    """Arrays that were out of date get a stamp that matches none."""
+
+    def stamped(array: jax.Array, last: int) -> jax.Array:
+        rows = jnp.append(jnp.where(is_current, stamp, -1), last).astype(array.dtype)
+        return array.at[-STAMP_ROWS:].set(jnp.expand_dims(rows, range(1, array.ndim)))
+
+    return [*(stamped(x, 0) for x in stacks), *(stamped(x, -1) for x in states)]
