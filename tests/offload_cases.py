@@ -37,11 +37,11 @@ def make_cache(rule=ADAM, seed=0, **options):
 
 
 def draw(seed):
-    """Skewed ids, so that evicted rows soon return, with bad ids, empty bags and garbage in the padding."""
+    """Skewed ids, so that evicted rows soon return, with ids of -1, empty bags and garbage in the padding."""
     rng = np.random.default_rng(seed)
 
     def bag(rows):
-        return (rng.random(rng.integers(3)) ** 3 * (rows + 2) - 1).round().astype(int).tolist()
+        return (rng.random(rng.integers(3)) ** 3 * rows - 1).round().astype(int).tolist()
 
     bags = {f.name: [bag(ROWS[f.table]) for _ in range(4)] for f in reversed(FEATURES)}
     return {"ids": pack(bags, 7), "weights": pack(random_weights(rng, bags), np.nan)}
@@ -83,6 +83,50 @@ def train(run, steps, cache=None, rule=ADAM, implementation=None, overlap=True):
 def as_resident(cache, run, folder, rule=ADAM):
     je.checkpoint.save(folder, 0, run, cache=cache)
     return je.checkpoint.restore(folder, jax.eval_shape(lambda: start(rule=rule)))
+
+
+# One small table, and a step that is quick to compile.
+
+TINY = [je.TableSpec("t", 40, 2)]
+
+
+def tiny(rule=ADAM, **options):
+    """A cache of 4 slots, and its first tables and state."""
+    cache = je.TableCache(TINY, jax.random.key(0), rule=rule, **{"fraction": 0.1} | options)
+    tables = cache.create_tables()
+    return cache, (tables, () if rule is None else tiny_optimizer(rule).init(tables))
+
+
+def ids_of(*rows):
+    return je.KeyedJagged.from_dict({"t": np.array(rows, np.int32)})
+
+
+tiny_optimizer = functools.cache(je.fused)
+
+
+@functools.cache
+def tiny_step(rule=ADAM, donate=True):
+    def step(run, ids):
+        grads = je.value_and_grad(lambda tables: jnp.square(je.lookup(tables, ids) - 1).sum())(run[0])[1]
+        return apply(tiny_optimizer(rule), *run, grads)
+
+    return jax.jit(step, donate_argnums=(0,) * donate)
+
+
+def tiny_train(cache, run, steps, rule=ADAM, donate=True):
+    """Each batch has two rows of the one before, and the first rows return in step 4."""
+    for at in steps:
+        ids = ids_of(*(np.arange(2 * at, 2 * at + 4) % 9))
+        run = tiny_step(rule, donate)(*(cache.load(run, ids) if cache else (run, ids)))
+    return run
+
+
+@functools.cache
+def tiny_weights(steps, rule=ADAM):
+    """Of the resident table."""
+    tables = je.Tables.create(TINY, jax.random.key(0))
+    run = tiny_train(None, (tables, tiny_optimizer(rule).init(tables)), range(steps), rule)
+    return np.asarray(run[0].to_arrays()["t"])
 
 
 if __name__ == "__main__":

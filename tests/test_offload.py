@@ -18,11 +18,12 @@ from flax.training.train_state import TrainState
 from helpers import apply, assert_close, assert_same_bits
 from hypothesis import given
 from hypothesis import strategies as st
-from offload_cases import ADAM, FEATURES, SPECS, as_resident, draw, make_cache, start, train, trainer
+from offload_cases import ADAM, FEATURES, SPECS, as_resident, draw, ids_of, make_cache, start, train, trainer
 
 import jaxembed as je
 from jaxembed import host_memory
-from jaxembed.offload import directory, pools, store, transfers
+from jaxembed.offload import directory, pools, stamps, store, transfers
+from jaxembed.tables.cached import STAMP_ROWS
 
 KEY = jax.random.key(0)
 STEPS = range(40)
@@ -40,10 +41,6 @@ def resident_run(rule=ADAM):
 
 def one_table(rows=100, dim=2, **options):
     return je.TableCache([je.TableSpec("t", rows, dim)], KEY, **{"rule": None, "fraction": 0.1} | options)
-
-
-def ids_of(*rows):
-    return je.KeyedJagged.from_dict({"t": np.array(rows, np.int32)})
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -102,7 +99,7 @@ def test_a_pinned_row_that_returns_at_once_is_read_after_its_write(delay, monkey
     cache = one_table(8, fraction=0.5, rule=je.optim.sgd(1.0), init=nn.initializers.zeros, pin_memory=True)
     tables = cache.create_tables()
     for ids in cache.prefetch(ids_of(*range(at % 2 * 4, at % 2 * 4 + 4)) for at in range(7)):
-        tables = jax.tree.map(lambda x: x + 1, cache.load(tables, ids)[0])
+        tables = jax.tree.map(lambda x: x.at[:4].add(1), cache.load(tables, ids)[0])
     assert cache.to_arrays(tables)["t"][:, 0].tolist() == [4] * 4 + [3] * 4
 
 
@@ -218,7 +215,8 @@ def test_the_policies_evict_what_a_plain_model_does(policy, batches):
             held[slot] = row
         worth |= {row: number if policy == "lru" else worth.get(row, 0) + 1 for row in wanted}
         tables, ids = cache.load(tables, ids_of(*batch))
-        assert ids.values.tolist() == [held.index(row) if row in wanted else -1 for row in batch]
+        others = {-1: -1, 12: directory.BAD_SLOT}
+        assert ids.values.tolist() == [held.index(row) if row in wanted else others[row] for row in batch]
     assert cache.stats("t") == (counts["hits"], counts["misses"], counts["evictions"], 0)
 
 
@@ -248,8 +246,9 @@ def test_the_memory_report_tells_device_host_and_disk_apart(tmp_path):
     run = start(cache)
     report = je.memory_report(run["params"], run["state"])
     slots = run["params"]["tables"].specs[0].rows
-    held = sum(x.nbytes for x in jax.tree.leaves(cache._directory) if x.ndim)
-    assert report.cache == (slots * 14 * 4, slots * 14 * 8, held)
+    held = sum(x.nbytes for x in jax.tree.leaves(cache._directory[:4]))
+    reserved = STAMP_ROWS * 10 * 12
+    assert report.cache == (slots * 14 * 4, slots * 14 * 8, held + reserved)
     assert 6000 - 3 * 64 < sum(report.cache) <= 6000
     assert report.total == sum(x.nbytes for x in jax.tree.leaves(run)) + held
     assert (report.host, report.disk) == (320 * 49 + 160 * 73, 0)
@@ -259,7 +258,7 @@ def test_the_memory_report_tells_device_host_and_disk_apart(tmp_path):
     report = je.memory_report(*jax.eval_shape(lambda: start(cache)).values())
     files = sum(x.stat().st_size for x in tmp_path.glob("[0-9]*"))
     assert (report.host, report.disk) == (0, files)
-    assert report.cache.bookkeeping == sum(x.nbytes for x in jax.tree.leaves(cache._directory) if x.ndim)
+    assert report.cache.bookkeeping == sum(x.nbytes for x in jax.tree.leaves(cache._directory[:4])) + reserved
 
 
 def test_moving_rows_copies_neither_the_cache_nor_the_directory():
@@ -272,7 +271,8 @@ def test_moving_rows_copies_neither_the_cache_nor_the_directory():
     for lowered in (
         swap,
         directory.plan.lower(geometry, books, ids),
-        directory.commit.lower(geometry, books, moves, ids),
+        directory.commit.lower(geometry, books, moves, ids, True),
+        stamps._write.lower(books.stamp, True, arrays[:1], arrays[1:]),
     ):
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**20
 

@@ -124,24 +124,14 @@ def test_a_flushed_store_opens_for_training_or_for_many_readers(folder, tmp_path
     assert_close(ours, theirs)
 
 
-def test_a_store_that_fell_behind_does_not_open(folder):
-    with make_cache(directory=folder, existing="open") as cache:
-        train(start(cache), range(1), cache)  # evicts nothing, so the files are as they were
-    for rule in (ADAM, None):
-        with pytest.raises(ValueError, match="half-written"):
-            make_cache(rule, directory=folder, existing="open")
-    with make_cache(directory=folder, existing="replace") as cache:
-        assert_close(cache.to_arrays(start(cache)), weights_after(0))
-
-
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
         ("1.2.rows", b"short", "half-copied"),
-        ("0.written", None, "half-copied"),
+        ("0.sums", None, "half-copied"),
         ("store.json", b'{"jaxembed_store": 1, "tab', "damaged"),
         ("store.json", b"[]", "damaged"),
-        ("store.json", b'{"jaxembed_store": 2}', "upgrade"),
+        ("store.json", b'{"jaxembed_store": 3}', "upgrade"),
         ("store.json", None, "holds no store"),
     ],
 )
@@ -159,7 +149,7 @@ def test_a_store_is_not_opened_as_another_or_deleted_by_accident(folder):
         ({"resident": []}, "but not 'small'"),
         ({"existing": "error"}, "already holds a store"),
         ({"existing": "replace", "directory": folder.parent}, "holds other files"),
-        ({"directory": folder / "whole"}, "is the file"),
+        ({"directory": folder / "store.json"}, "is the file"),
     ):
         with pytest.raises((ValueError, OSError), match=message):
             make_cache(**{"directory": folder, "existing": "open"} | options)
@@ -190,21 +180,15 @@ def test_a_store_that_the_disk_cannot_hold_is_refused_and_leaves_nothing(tmp_pat
 
 
 def check_what_survived(root, at_least):
-    """Returns whether the store did."""
     step = je.checkpoint.latest_step(root / "saved")
     assert step >= at_least
     assert_close(je.checkpoint.restore(root / "saved", start()), resident_after(step))
-    try:
-        cache = make_cache(directory=root / "store", existing="open")
-    except ValueError as error:
-        assert "half-written" in str(error)
-        return False
+    cache = make_cache(directory=root / "store", existing="open")
     # A save flushes first, so the store may be one save ahead.
     found = offloaded_part(cache.to_arrays(start(cache)))
     cache.close()
     is_current = np.allclose(found["a"], weights_after(step)["a"], atol=1e-4)
     assert_close(found, offloaded_part(weights_after(step if is_current else step + 2)))
-    return True
 
 
 @pytest.mark.thinned(12)
@@ -225,7 +209,7 @@ def test_a_kill_at_any_moment_leaves_the_last_checkpoint(tmp_path, seed):
 def test_a_disk_that_fills_up_leaves_the_last_checkpoint(tmp_path):
     result = run_python(SCRIPT, tmp_path / "store", tmp_path / "saved", 8000, returncode=1)
     assert "File too large" in result.stderr
-    assert check_what_survived(tmp_path, 2)
+    check_what_survived(tmp_path, 2)
 
 
 def test_a_store_of_format_1_opens(tmp_path):

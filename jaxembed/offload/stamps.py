@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class Checker:
             self._reported = int(stale_gradients)
             raise ValueError(_STALE_GRADIENT)
 
-    def judge_without_waiting(self, verdict: Verdict, arrays: Sequence[jax.Array]) -> None:
+    def judge_without_waiting(self, verdict: Verdict, arrays: Sequence[Any]) -> None:
         """An older copy is ready, and is refused now. What a running step will return has to be put off."""
         untouched = [id(x()) for x in self._stamped] == list(map(id, arrays))
         if not untouched and all(x.is_ready() for x in arrays):

@@ -1,0 +1,143 @@
+"""Tables, optimizer state and ids belong to one load of one cache."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, assert_same_bits
+from offload_cases import draw, ids_of, make_cache, start, tiny, tiny_step, tiny_train, tiny_weights
+
+import jaxembed as je
+from jaxembed.offload import stamps
+from jaxembed.offload.directory import BAD_SLOT
+from jaxembed.tables.cached import STAMP_SIZE, note_stale_gradient, stamp_of_ids, stamp_of_stack
+
+
+def copy(tree):
+    return jax.tree.map(jnp.copy, tree)
+
+
+@pytest.fixture
+def never_ready(monkeypatch):
+    """As if the step were always still running when `load` is called, as it is on a busy GPU."""
+    monkeypatch.setattr(type(jnp.zeros(1)), "is_ready", lambda _: False)
+
+
+def test_every_method_refuses_a_tree_that_is_out_of_date(tmp_path):
+    (cache, run), (other, foreign) = tiny(), tiny()
+    unused = copy(run)
+    with pytest.raises(ValueError, match="latest `load`"):
+        cache.flush(tiny_train(other, foreign, range(1)))  # although this cache is empty
+    older = copy(run := tiny_train(cache, run, range(1)))
+    run, (other, foreign) = tiny_train(cache, run, range(1, 3)), tiny()
+    scaled = jax.tree.map(lambda x: x * 0.999, run[0]), run[1]
+    mixed = (older[0], run[1]), (run[0], older[1]), (run[0], unused[1])
+    for tree in (older, unused, tiny_train(other, foreign, range(3)), scaled, *mixed):
+        for call in (
+            lambda x: cache.load(x, ids_of(20)),
+            lambda x: cache.assign(x, "t", [5], [[9, 9]]),
+            lambda x: je.checkpoint.save(tmp_path, 0, x, cache=cache),
+            cache.flush,
+            cache.to_arrays,
+        ):
+            with pytest.raises(ValueError, match="latest `load`"):
+                call(tree)
+    assert_close(cache.to_arrays(tiny_train(cache, copy(run), range(3, 6)))["t"], tiny_weights(6))
+
+
+def test_a_restore_takes_an_older_copy_only_if_it_needs_nothing_from_it(tmp_path):
+    cache, run = tiny()
+    older = copy(run := tiny_train(cache, run, range(2)))
+    je.checkpoint.save(tmp_path, 2, run, cache=cache)
+    run = tiny_train(cache, run, range(2, 4))
+    with pytest.raises(ValueError, match="latest `load`"):
+        je.checkpoint.restore(tmp_path, older, cache=cache, skip_state=["t"])
+    restored = je.checkpoint.restore(tmp_path, older, cache=cache)
+    with pytest.raises(ValueError, match="latest `load`"):
+        cache.flush(run)
+    assert_close(cache.to_arrays(tiny_train(cache, restored, range(2, 5)))["t"], tiny_weights(5))
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+@pytest.mark.usefixtures("never_ready")
+def test_a_load_that_cannot_wait_does_nothing_with_an_older_copy(pin_memory, monkeypatch):
+    cache, run = tiny(pin_memory=pin_memory)
+    older = copy(run := tiny_train(cache, run, range(1)))
+    batches = cache.prefetch([ids_of(2, 3, 4, 5), ids_of(4, 5, 6, 7), ids_of(6, 7, 8, 0)])
+    run = tiny_step()(*cache.load(run, next(batches)))
+    with monkeypatch.context() as patch:
+        patch.setattr(stamps.Checker, "judge", lambda *_: pytest.fail("`load` waited for the step"))
+        (tables, _), ids = cache.load(older, next(batches))
+    for stack in (tables.stacks[0], run[0].stacks[0]):
+        assert (stamp_of_ids(ids, tables.layout) != stamp_of_stack(tables.layout, 0, stack)).any()
+    with pytest.raises(ValueError, match="The last `load` did nothing"):
+        cache.load(run, next(batches))
+    assert_close(cache.to_arrays(tiny_train(cache, run, range(2, 6)))["t"], tiny_weights(6))
+
+
+def marked(run, condition):
+    stack = jax.jit(note_stale_gradient, static_argnums=(0, 1))(run[0].layout, 0, run[0].stacks[0], condition)
+    return je.Tables((stack,), run[0].layout), run[1]
+
+
+def test_a_stale_gradient_is_reported_once_and_costs_nothing(tmp_path):
+    cache, run = tiny(directory=tmp_path)
+    run = tiny_train(cache, run, range(2))
+    assert_same_bits(marked(run, False), run)
+    for call in (cache.flush, lambda x: cache.load(x, ids_of(0))):
+        run = marked(run, True)
+        with pytest.raises(ValueError, match=r"was not applied.*load the microbatches together"):
+            call(run)
+        cache.flush(run)
+    run = marked(tiny_train(cache, run, range(2, 4)), True)
+    with pytest.raises(ValueError, match="was not applied"):
+        cache.close()
+    cache, run = tiny(None, directory=tmp_path, existing="open")
+    assert_close(cache.to_arrays(run)["t"], tiny_weights(4))
+
+
+@pytest.mark.usefixtures("never_ready")
+def test_a_load_that_cannot_wait_leaves_a_stale_gradient_to_the_next_call():
+    cache, run = tiny()
+    for at, ids in enumerate(cache.prefetch([ids_of(0, 1, 2, 3), ids_of(2, 3, 4, 5)])):
+        run = marked(tiny_step()(*cache.load(run, ids)), at == 0)
+    with pytest.raises(ValueError, match="was not applied"):
+        cache.flush(run)
+    assert_close(cache.to_arrays(run)["t"], tiny_weights(2))
+
+
+def test_ids_and_stacks_share_a_stamp_that_no_other_load_has():
+    cache, seen = make_cache(je.optim.per_table({"a": None}, je.optim.sgd(0.1)), dtype=jnp.bfloat16), set()
+    tables = cache.create_tables()
+    layout, stacked = tables.layout, jax.tree.map(lambda x: jnp.stack([x] * 3), draw(0)["ids"])
+    cache._directory = cache._directory._replace(batch=jnp.int32(2**16 - 3))
+    for _ in range(4):
+        tables, (ids, several) = cache.load(tables, (draw(0)["ids"], stacked))
+        stamp = stamp_of_ids(ids, layout)
+        assert (stamp.dtype, stamp_of_ids(several, layout).shape) == (jnp.int32, (3, STAMP_SIZE))
+        found = [stamp_of_stack(layout, at, x) for at, x in enumerate(tables.stacks)]
+        assert found[1] is None
+        assert_same_bits([found[0], found[2], stamp_of_ids(several, layout)[2]], [stamp] * 3)
+        seen.add(tuple(stamp.tolist()))
+    assert len(seen) == 4
+    assert (
+        stamp_of_ids(draw(0)["ids"], layout) is stamp_of_ids(ids, start()["params"]["tables"].layout) is None
+    )
+
+
+def test_a_batch_has_a_stamp_for_each_cache():
+    caches = [
+        je.TableCache([je.TableSpec(x, 40, 2)], jax.random.key(0), rule=None, fraction=0.1) for x in "st"
+    ]
+    tree, ids = [x.create_tables() for x in caches], je.KeyedJagged.from_dict({"s": [20], "t": [30]})
+    for cache in caches:
+        tree, ids = cache.load(tree, ids)
+    for tables in tree:
+        assert_same_bits(stamp_of_ids(ids, tables.layout), stamp_of_stack(tables.layout, 0, tables.stacks[0]))
+
+
+def test_padding_bad_ids_and_overflowed_offsets_reach_the_lookup():
+    cache, (tables, _) = tiny(None)
+    ids = je.KeyedJagged.tree_unflatten(("t",), (jnp.array([-1, -2, 40, 39]), jnp.array([0, 2, 9])))
+    _, slots = cache.load(tables, ids)
+    assert (slots.values.tolist(), slots.offsets.tolist()) == ([-1, BAD_SLOT, BAD_SLOT, 0], [0, 2, 9])
