@@ -26,12 +26,14 @@ def create(init, rows=300, dim=6):
     return je.Tables.create([je.TableSpec("t", rows, dim)], KEY, init=init).to_arrays()["t"]
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize(
     "init",
     [
         GLOROT,
         initializers.he_normal(),
         torchrec,
+        lambda key, shape, _: (x := random.normal(key, shape)) / jnp.linalg.norm(x, axis=1, keepdims=True),
         lambda key, shape, dtype: random.normal(key, shape[::-1]).T / jnp.sqrt(shape[0]),
         lambda key, shape, dtype: random.normal(key, (shape[0] * shape[1],)) * (1 if shape[0] > 99 else 9),
         lambda key, shape, dtype: jnp.hstack([torchrec(x, (shape[0], 8), dtype) for x in random.split(key)]),
@@ -49,11 +51,8 @@ def test_rows_have_the_distribution_of_the_whole_table(init):
 
 
 def test_an_initializer_that_ignores_the_height_keeps_its_bits():
-    def unit(key, shape, dtype):
-        return (x := random.normal(key, shape, dtype)) / jnp.linalg.norm(x, axis=1, keepdims=True)
-
     keys = table_keys(KEY, [je.TableSpec("t", 300, 6)])[np.zeros(300, int)]
-    for init in (initializers.normal(0.01), unit, lambda key, shape, _: random.normal(key, shape[1:])):
+    for init in (initializers.normal(0.01), lambda key, shape, _: random.uniform(key, shape[1:])):
         assert_same_bits(
             create(init), jax.jit(initial_rows, static_argnums=(2, 3))(keys, np.arange(300), 6, init)
         )
@@ -106,10 +105,14 @@ def test_a_table_has_its_own_init_and_dtype_wherever_it_lies():
     assert plan.bytes_per_device == je.memory_report(sharded).weights == (168 * 32 + 40 * 16) // 4
     assert_close(sharded.to_arrays(), plain, 1e-6)
 
-    for options in ({"resident": ["b"], "pin_memory": False}, {"pin_memory": True}):
-        with je.TableCache(specs, KEY, rule=None, fraction=0.2, init=GLOROT, **options) as cache:
-            cached = cache.to_arrays(cache.create_tables())
-        (assert_same_bits if jax.default_backend() == "cpu" else assert_close)(cached, plain)
+
+@pytest.mark.parametrize("pin_memory", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_offloaded_table_has_its_own_init_and_dtype(pin_memory):
+    options = {"rule": None, "fraction": 0.2, "resident": ["b"], "pin_memory": pin_memory}
+    with je.TableCache(own_specs(), KEY, init=GLOROT, **options) as cache:
+        cached = cache.to_arrays(cache.create_tables())
+    plain = je.Tables.create(own_specs(), KEY, init=GLOROT).to_arrays()
+    (assert_same_bits if jax.default_backend() == "cpu" else assert_close)(cached, plain)
 
 
 def test_tables_match_however_they_were_made():

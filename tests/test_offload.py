@@ -216,7 +216,9 @@ def test_the_policies_evict_what_a_plain_model_does(policy, batches):
         worth |= {row: number if policy == "lru" else worth.get(row, 0) + 1 for row in wanted}
         tables, ids = cache.load(tables, ids_of(*batch))
         others = {-1: -1, 12: directory.BAD_SLOT}
-        assert ids.values.tolist() == [held.index(row) if row in wanted else others[row] for row in batch]
+        assert ids.slots[0][0].tolist() == [
+            held.index(row) if row in wanted else others[row] for row in batch
+        ]
     assert cache.stats("t") == (counts["hits"], counts["misses"], counts["evictions"], 0)
 
 
@@ -395,13 +397,14 @@ def test_a_bad_batch_or_a_failing_source_costs_no_good_batch():
 
 
 def test_slots_and_ids_cannot_be_taken_for_each_other():
-    cache, other = one_table(), je.Tables.from_arrays({"t": np.ones((100, 2))})
+    cache, other = one_table(), je.Tables.from_arrays({"t": np.arange(200).reshape(100, 2)})
     tables, (ids, counts) = cache.load(cache.create_tables(), (ids_of(1, 100), ids_of(2, 3)))
     for raw in (ids_of(1), ids["t"], ids.take([0])):
         with pytest.raises(TypeError, match=r"has not come from TableCache\.load"):
             je.lookup(tables, raw)
-    with pytest.raises(TypeError, match="holds slots"):
-        je.lookup(other, ids)
+    assert (ids.values.tolist(), counts.to_dict()["t"].to_lists()) == ([1, 100], [[2], [3]])
+    for unchanged in (counts, counts["t"]):
+        assert_close(je.lookup(other, unchanged), np.array([[4, 5], [6, 7]]))
     with pytest.raises(TypeError, match="pack them as floats"):
         je.lookup(tables, ids, counts)
     with pytest.raises(ValueError, match=r"has 1 outside \[0, 100\)"):

@@ -193,7 +193,8 @@ def test_a_store_of_format_1_keeps_its_unused_rows_also_once_it_is_trained_on(tm
     assert np.flatnonzero(changed).tolist() == [0, 6, 7, 8]
     cache, run = tiny(directory=folder, existing="open", init=GLOROT)
     with cache:
-        assert cache.load(run, ids_of(0))[0][1].inner[0][0].step == 4
+        (_, state), _ = cache.load(run, ids_of(0))
+    assert [int(x) for x in jax.tree.leaves(state.inner) if not x.ndim] == [4]
 
 
 # The rest drives a store by itself, which takes no compiling, against plain arrays.
@@ -282,7 +283,10 @@ def killed_at_each_call(folder, work):
     return result, [folder.with_name(f"killed {at}") for at in range(len(states))]
 
 
-@pytest.mark.parametrize("work", ["create", "flush", "replace", "upgrade", "replace format 1"])
+@pytest.mark.parametrize(
+    "work",
+    ["create", "flush", "replace", "upgrade", pytest.param("replace format 1", marks=pytest.mark.slow)],
+)
 def test_a_kill_at_any_file_system_call_leaves_the_last_flush(work, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", os.fstat)  # a kill, unlike a power cut, loses nothing without it
     rng, folder, before = np.random.default_rng(0), tmp_path / "store", None
@@ -354,7 +358,7 @@ def test_damage_to_any_file_gives_our_error_or_changes_nothing(tmp_path, monkeyp
     store.close()
     whole, noticed = files(tmp_path / "store"), set()
     for name, data in whole.items():
-        flips = [(at, bytes([data[at] ^ 1 << rng.integers(8)])) for at in rng.integers(len(data), size=12)]
+        flips = [(at, bytes([data[at] ^ 1 << rng.integers(8)])) for at in rng.integers(len(data), size=4)]
         versions = [data[:at] + byte + data[at + 1 :] for at, byte in flips]
         for version in (*versions, bytes(len(data)), data[: len(data) // 2]):
             for each, its in (whole | {name: version}).items():

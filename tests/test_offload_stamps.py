@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_close, assert_same_bits
-from offload_cases import draw, ids_of, make_cache, start, tiny, tiny_step, tiny_train, tiny_weights
+from offload_cases import TINY, ids_of, tiny, tiny_step, tiny_train, tiny_weights
 
 import jaxembed as je
 from jaxembed.offload import stamps
 from jaxembed.offload.directory import BAD_SLOT
 from jaxembed.tables.cached import STAMP_SIZE, note_stale_gradient, stamp_of_ids, stamp_of_stack
+from jaxembed.tables.specs import Layout
 
 
 def copy(tree):
@@ -75,6 +76,14 @@ def test_a_load_that_cannot_wait_does_nothing_with_an_older_copy(pin_memory, mon
     assert_close(cache.to_arrays(tiny_train(cache, run, range(2, 6)))["t"], tiny_weights(6))
 
 
+def test_a_load_in_the_middle_of_a_save_fails_the_save(tmp_path, monkeypatch):
+    cache, run = tiny()
+    run, flush = tiny_train(cache, run, range(1)), cache.flush
+    monkeypatch.setattr(cache, "flush", lambda tree: (flush(tree), cache.load(copy(tree), ids_of(9))))
+    with pytest.raises(RuntimeError, match="Save between steps"):
+        je.checkpoint.save(tmp_path, 1, run, cache=cache)
+
+
 def marked(run, condition):
     stack = jax.jit(note_stale_gradient, static_argnums=(0, 1))(run[0].layout, 0, run[0].stacks[0], condition)
     return je.Tables((stack,), run[0].layout), run[1]
@@ -107,22 +116,22 @@ def test_a_load_that_cannot_wait_leaves_a_stale_gradient_to_the_next_call():
 
 
 def test_ids_and_stacks_share_a_stamp_that_no_other_load_has():
-    cache, seen = make_cache(je.optim.per_table({"a": None}, je.optim.sgd(0.1)), dtype=jnp.bfloat16), set()
+    specs = [je.TableSpec("s", 40, 2), je.TableSpec("small", 4, 2), *TINY]
+    options = {"rule": je.optim.per_table({"s": None}, je.optim.sgd(0.1)), "resident": ["small"]}
+    cache, seen = je.TableCache(specs, jax.random.key(0), dtype="bfloat16", fraction=0.1, **options), set()
     tables = cache.create_tables()
-    layout, stacked = tables.layout, jax.tree.map(lambda x: jnp.stack([x] * 3), draw(0)["ids"])
+    layout, stacked = tables.layout, jax.tree.map(lambda x: jnp.stack([x] * 3), ids_of(1))
     cache._directory = cache._directory._replace(batch=jnp.int32(2**16 - 3))
     for _ in range(4):
-        tables, (ids, several) = cache.load(tables, (draw(0)["ids"], stacked))
+        tables, (ids, several) = cache.load(tables, (ids_of(2), stacked))
         stamp = stamp_of_ids(ids, layout)
         assert (stamp.dtype, stamp_of_ids(several, layout).shape) == (jnp.int32, (3, STAMP_SIZE))
         found = [stamp_of_stack(layout, at, x) for at, x in enumerate(tables.stacks)]
         assert found[1] is None
-        assert_same_bits([found[0], found[2], stamp_of_ids(several, layout)[2]], [stamp] * 3)
+        assert_same_bits([found[0], stamp_of_ids(several, layout)[2]], [stamp] * 2)
         seen.add(tuple(stamp.tolist()))
     assert len(seen) == 4
-    assert (
-        stamp_of_ids(draw(0)["ids"], layout) is stamp_of_ids(ids, start()["params"]["tables"].layout) is None
-    )
+    assert stamp_of_ids(ids_of(2), layout) is stamp_of_ids(ids, Layout.build(TINY, None)) is None
 
 
 def test_a_batch_has_a_stamp_for_each_cache():
@@ -140,4 +149,4 @@ def test_padding_bad_ids_and_overflowed_offsets_reach_the_lookup():
     cache, (tables, _) = tiny(None)
     ids = je.KeyedJagged.tree_unflatten(("t",), (jnp.array([-1, -2, 40, 39]), jnp.array([0, 2, 9])))
     _, slots = cache.load(tables, ids)
-    assert (slots.values.tolist(), slots.offsets.tolist()) == ([-1, BAD_SLOT, BAD_SLOT, 0], [0, 2, 9])
+    assert (slots.slots[0][0].tolist(), slots.offsets.tolist()) == ([-1, BAD_SLOT, BAD_SLOT, 0], [0, 2, 9])

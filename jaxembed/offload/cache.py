@@ -1,10 +1,12 @@
 """`TableCache`, which ties a store, a directory and the user's arrays together."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -49,13 +51,22 @@ class _Fetch(NamedTuple):
     staged: Future[Staged]
 
 
+def _exclusive[F: Callable[..., Any]](method: F) -> F:
+    @functools.wraps(method)
+    def run(self: "TableCache", *arguments: Any, **options: Any) -> Any:
+        with self._lock:
+            return method(self, *arguments, **options)
+
+    return cast(F, run)
+
+
 class TableCache:
     """Tables in host memory or on disk, whose rows pass through a cache on the device.
 
     The cache is a `Tables`, from `create_tables`, so the model and the step stay as they are. Between steps,
-    `load` swaps rows and their optimizer state in and out, and rewrites a batch's ids to slots. Below, `tree`
+    `load` swaps rows and their optimizer state in and out, and gives a batch's ids their slots. Below, `tree`
     is what holds those tables and that state: `(params, state)`, a `TrainState`, or `(model, optimizer)`.
-    It must descend from the latest `load`; an older copy is refused. Use a cache from one thread at a time.
+    It must descend from the latest `load`; an older copy is refused.
 
     Args:
       specs: as in `Tables.create`, as are `key`, `features`, `dtype` and `init`. A row gets the same first
@@ -132,7 +143,7 @@ class TableCache:
         shared = self._mover.store.shared
         self._to_resume = {name: shared[name] for name in self._trained if shared.get(name, {}) != {}}
         self._lineage: Lineage | None = None  # of the trained slots, if the store outlives the cache
-        self._saves_on_close = True
+        self._saves_on_close, self._is_flushed, self._lock = True, True, threading.RLock()
         self._fault: str | None = None  # why it cannot be used
 
     def create_tables(self) -> Tables:
@@ -151,6 +162,7 @@ class TableCache:
                 stacks += Tables.create(specs, self._key, init=self._init).stacks
         return Tables(tuple(stacks), layout)
 
+    @_exclusive
     def load[T, B](self, tree: T, batch: B) -> tuple[T, B]:
         """Brings in the rows that `batch` reads, once the steps already started have finished with theirs.
 
@@ -159,7 +171,7 @@ class TableCache:
           batch: any pytree. Each `KeyedJagged` of integers in it is taken for ids, and may have leading axes.
 
         Returns:
-          The new `tree`, and `batch` with slots for ids. The next `load` deletes those, which go stale.
+          The new `tree`, and `batch` with slots beside its ids. The next `load` deletes those, which go stale.
           In a reopened store, the first `load` also gives the optimizer's state the store's step counts.
         """
         places, arrays = self._arrays(tree)
@@ -187,7 +199,7 @@ class TableCache:
             self._checker.judge(verdict)
         with self._changing("loading a batch"):
             self._outdate()
-            self._is_empty, self._to_resume = False, {}
+            self._is_empty, self._is_flushed, self._to_resume = False, not self._trained, {}
             self._mover.swap(chunks, arrays, verdict.is_current)
             self._directory, self._handed_out = directories.commit(
                 self._geometry, self._directory, fetch.plan.moves, found.ids, verdict.is_current
@@ -201,7 +213,7 @@ class TableCache:
         if self._upcoming and batch is self._upcoming[0]:
             with contextlib.suppress(TypeError, ValueError):  # its own `load` will say what is wrong with it
                 self._ahead = self._fetch(trees.find_ids(self._upcoming[1], self._tables_by_key))
-        return tree, found.with_slots(self._handed_out, frozenset(self._numbers))
+        return tree, found.with_slots(self._handed_out)
 
     def prefetch[B](self, batches: Iterable[B]) -> Iterator[B]:
         """Yields `batches` as they are, reading one ahead, so that `load` starts on the next one's rows."""
@@ -220,10 +232,12 @@ class TableCache:
             self._upcoming = ()
         yield from current
 
+    @_exclusive
     def flush(self, tree: Any) -> None:
         """Writes the cached rows to the store, and keeps them. A store on disk returns here after a crash."""
         self._flush(tree, self._current_arrays(tree))
 
+    @_exclusive
     def to_arrays(self, tree: Any) -> dict[str, np.ndarray]:
         """Flushes, and copies each whole table to the host, by name."""
         self.flush(tree)
@@ -238,6 +252,7 @@ class TableCache:
                 arrays[name][block] = self._read(name, block)[pools.WEIGHTS]
         return self._layout.in_order(arrays)
 
+    @_exclusive
     def assign(self, tree: Any, table: str, ids: Any, rows: Any) -> None:
         """`Tables.assign` for an offloaded table. The rows leave the cache, so load a batch afterwards."""
         arrays, pool = self._current_arrays(tree), self._pool_of(table)
@@ -265,6 +280,7 @@ class TableCache:
         self._pool_of(table)
         return CacheStats(*self._counts[:, self._numbers[table]].tolist())
 
+    @_exclusive
     def close(self) -> None:
         """Flushes a store on disk, ends the threads and lets go of the store. So does leaving a `with` block.
 
@@ -312,6 +328,7 @@ class TableCache:
             f"policy={layout.policy!r})"
         )
 
+    @_exclusive
     def _let_go(self) -> None:
         self._fault, self._ahead, self._lineage = "is closed; make another", None, None
         self._mover.close()
@@ -364,6 +381,7 @@ class TableCache:
         self._write_back(arrays, rows, np.arange(len(rows)))
         self._record_shared_state(tree)
         self._mover.commit()
+        self._is_flushed = True
         if not self._is_empty:
             self._follow(tree, is_flushed=True)
 
@@ -426,8 +444,15 @@ class TableCache:
     def _read(self, table: str, block: slice) -> dict[str | None, np.ndarray]:
         """By field, from the store."""
         pool, rows = self._pool_of(table), np.arange(block.start, block.stop) + self._first_row(table)
-        return dict(zip((x.field for x in pool.columns), self._mover.read(pool, rows), strict=True))
+        values = self._mover.read(pool, rows)
+        if not self._is_flushed:
+            raise RuntimeError(
+                "Another thread loaded a batch while this TableCache was being saved, which would mix rows "
+                "of different steps. Save between steps, from the thread that trains."
+            )
+        return dict(zip((x.field for x in pool.columns), values, strict=True))
 
+    @_exclusive
     def _replace(
         self, tree: Any, sources: Mapping[str, Mapping[str | None, Any]], restored: Any = None
     ) -> None:

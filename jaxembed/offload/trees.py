@@ -9,14 +9,14 @@ import jax.numpy as jnp
 
 from jaxembed.jagged import KeyedJagged
 from jaxembed.packing import is_traced
-from jaxembed.tables.cached import CachedLayout, Homes, SlotIds, buffers_of
+from jaxembed.tables.cached import CachedLayout, Homes, SlotIds
 from jaxembed.tables.specs import TableSpec, abridge
 
 
 class Batch(NamedTuple):
     nodes: list[Any]
     structure: Any
-    # For each node to rewrite and each buffer to be made of it, the table whose slots each key gets.
+    # For each node of ids and each buffer to be made of it, the table whose slots each key gets.
     chosen: dict[int, list[Homes]]
 
     @property
@@ -37,42 +37,37 @@ class Batch(NamedTuple):
         """Whether it has these very objects, which cannot have changed."""
         return list(map(id, sources)) == list(map(id, self.sources))
 
-    def with_slots(self, loaded: Sequence[tuple[jax.Array, jax.Array]], stamper: frozenset[str]) -> Any:
-        """The batch, given the slots and the stamp for each of `ids`, and the names of the cache's tables."""
+    def with_slots(self, loaded: Sequence[tuple[jax.Array, jax.Array]]) -> Any:
+        """The batch, given the slots and the stamp for each of `ids`."""
         nodes, made = list(self.nodes), iter(loaded)
         for at, buffers in self.chosen.items():
             x = nodes[at]
-            (before, _), *kept = buffers_of(x, len(x.keys))  # another cache may have loaded other keys
-            values, (stamp, *_) = zip(*(next(made) for _ in buffers), strict=True)
-            merged = [tuple(a or b for a, b in zip(homes, before, strict=True)) for homes in buffers]
-            homes, (first, *more) = zip(*zip(merged, values, strict=True), *kept, strict=True)
-            stampers, stamps = (x.stampers, x.stamps) if isinstance(x, SlotIds) else ((), ())
-            nodes[at] = SlotIds.tree_unflatten(
-                (x.keys, homes, (*stampers, stamper)), (first, x.offsets, tuple(more), (*stamps, stamp))
-            )
+            homes, slots = (x.homes, x.slots) if isinstance(x, SlotIds) else ((), ())  # from another cache
+            slots = (*slots, *itertools.islice(made, len(buffers)))
+            nodes[at] = SlotIds.tree_unflatten((x.keys, (*homes, *buffers)), (x.values, x.offsets, slots))
         return jax.tree.unflatten(self.structure, nodes)
 
 
-def tables_by_key(layout: CachedLayout) -> dict[str, list[TableSpec | None]]:
-    """For each key that an offloaded table reads, all the tables that do. None stands for resident ones."""
-    readers: dict[str, dict[TableSpec | None, None]] = {}
-    for feature in layout.features:
-        readers.setdefault(feature.input_key, {})[layout.whole.get(feature.table)] = None
-    return {key: sorted(x, key=lambda table: table is None) for key, x in readers.items() if any(x)}
+def tables_by_key(layout: CachedLayout) -> dict[str, list[TableSpec]]:
+    """For each key that offloaded tables read, those tables."""
+    readers: dict[str, dict[TableSpec, None]] = {}
+    for feature in (x for x in layout.features if x.table in layout.whole):
+        readers.setdefault(feature.input_key, {})[layout.whole[feature.table]] = None
+    return {key: list(tables) for key, tables in readers.items()}
 
 
-def find_ids(batch: Any, tables: Mapping[str, Sequence[TableSpec | None]]) -> Batch:
+def find_ids(batch: Any, tables: Mapping[str, Sequence[TableSpec]]) -> Batch:
     """Chooses each `KeyedJagged` of integers that has a key in `tables`, which is from `tables_by_key`."""
     nodes, structure = jax.tree.flatten(batch, is_leaf=lambda x: isinstance(x, KeyedJagged))
     chosen = {}
     for at, x in enumerate(nodes):
         if not isinstance(x, KeyedJagged) or not jnp.issubdtype(x.values.dtype, jnp.integer):
             continue
-        homes, _ = buffers_of(x, len(x.keys))[0]
-        if twice := [key for key, home in zip(x.keys, homes, strict=True) if home and key in tables]:
+        loaded = (pair for homes in getattr(x, "homes", ()) for pair in zip(x.keys, homes, strict=True))
+        if twice := [key for key, home in loaded if home in tables.get(key, ())]:
             raise ValueError(
-                f"`batch` has been loaded before, so its keys {abridge(twice)} hold slots. Keep the batch "
-                "with the ids, and load that each time."
+                f"`batch` has been loaded before, so its keys {abridge(twice)} have slots. Keep the batch "
+                "as it was, and load that each time."
             )
         if any(key in tables for key in x.keys):
             _check_ids(x)

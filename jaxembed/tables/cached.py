@@ -1,4 +1,4 @@
-"""Tables that are a cache of larger ones, and ids that have been rewritten to its slots.
+"""Tables that are a cache of larger ones, and ids that have been given slots in it.
 
 Each `TableCache.load` has a *stamp*, which it gives to the ids that it returns, and writes into the last rows
 of each array of slots, where no id reaches. Ids, tables and gradients belong together if their stamps agree.
@@ -78,34 +78,33 @@ def refuse_offloaded(layout: Layout, names: Iterable[str], cure: str) -> None:
 
 @jax.tree_util.register_pytree_with_keys_class
 class SlotIds(KeyedJagged):
-    """What `TableCache.load` makes of ids. The type keeps ids and slots from being taken for each other."""
+    """What `TableCache.load` makes of ids. `values` still holds the ids, and only lookups read the slots."""
 
-    # Where tables share a key, each offloaded one needs a buffer for its own slots.
-    more_values: tuple[jax.Array, ...]
+    # Buffers like `values`, each with its stamp. Where offloaded tables share a key, each needs its own.
+    slots: tuple[tuple[jax.Array, jax.Array], ...]
     homes: tuple[Homes, ...]  # for each buffer
-    stamps: tuple[jax.Array, ...]  # one for each cache that has loaded the batch
-    stampers: tuple[frozenset[str], ...]  # for each stamp, the offloaded tables of its cache
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        more = (GetAttrKey("more_values"), self.more_values), (GetAttrKey("stamps"), self.stamps)
-        return (*super().tree_flatten_with_keys()[0], *more), (self.keys, self.homes, self.stampers)
+        children = (*super().tree_flatten_with_keys()[0], (GetAttrKey("slots"), self.slots))
+        return children, (self.keys, self.homes)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Sequence[Any]) -> Self:
         self = super().tree_unflatten(static[0], children)
-        vars(self).update(more_values=children[2], stamps=children[3], homes=static[1], stampers=static[2])
+        vars(self).update(slots=children[2], homes=static[1])
         return self
 
 
 def stamp_of_ids(ids: Any, layout: Layout) -> jax.Array | None:
     """The stamp, `int32[..., STAMP_SIZE]`, of the load that gave `ids` their slots in tables of `layout`.
 
-    It is None if they hold no such slots. The layout is needed because several caches may load one batch.
+    It is None if they have no such slots. The layout is needed because several caches may load one batch.
     """
-    if not isinstance(ids, SlotIds) or not isinstance(layout, CachedLayout):
+    if not isinstance(ids, SlotIds):
         return None
-    shared = [len(names & layout.whole.keys()) for names in ids.stampers]
-    return ids.stamps[shared.index(max(shared))] if any(shared) else None
+    read = {(x.input_key, home) for x in layout.features if (home := offloaded(layout, x.table))}
+    pairs = zip(ids.homes, ids.slots, strict=True)
+    return next((stamp for homes, (_, stamp) in pairs if read & set(zip(ids.keys, homes, strict=True))), None)
 
 
 def stamp_of_stack(layout: Layout, index: int, array: jax.Array) -> jax.Array | None:
@@ -128,32 +127,24 @@ def stamp_rows(array: jax.Array) -> jax.Array:
     return array[(slice(-STAMP_ROWS, None), *(0 for _ in array.shape[1:]))]
 
 
-def buffers_of(ids: Any, count: int) -> list[tuple[Homes, jax.Array]]:
-    """The buffers of a batch of `count` keys, and what each holds."""
-    if isinstance(ids, SlotIds):
-        return list(zip(ids.homes, (ids.values, *ids.more_values), strict=True))
-    return [((None,) * count, ids.values)]
-
-
 def values_for(layout: Layout, ids: Any, inputs: Sequence[FeatureSpec | None]) -> jax.Array:
     """The int32 values that `inputs` read: slots for offloaded tables, and ids for the others."""
-    buffers, values = buffers_of(ids, len(inputs)), narrow_ids(ids.values)
-    for at, feature in enumerate(inputs):
-        if feature is None or (wanted := offloaded(layout, feature.table)) == (home := buffers[0][0][at]):
+    buffers: dict[Homes, jax.Array] = {(None,) * len(inputs): narrow_ids(ids.values)}
+    if isinstance(ids, SlotIds):
+        buffers |= {homes: slots for homes, (slots, _) in zip(ids.homes, ids.slots, strict=True)}
+    wanted = [(at, x, offloaded(layout, x.table)) for at, x in enumerate(inputs) if x is not None]
+    best = max(buffers, key=lambda homes: sum(homes[at] == home for at, _, home in wanted))
+    values = buffers[best]
+    for at, feature, home in wanted:
+        if best[at] == home:
             continue
-        if others := [buffer for homes, buffer in buffers if homes[at] == wanted]:
-            start, stop = (ids.offsets[key * ids.batch_size] for key in (at, at + 1))
-            position = jnp.arange(len(values))
-            values = jnp.where((position >= start) & (position < stop), others[0], values)
-        elif home is None:
+        if not (others := [buffer for homes, buffer in buffers.items() if homes[at] == home]):
             raise TypeError(
                 f"Feature {feature.name!r} reads the offloaded table {feature.table!r}, but `ids` has not "
                 "come from TableCache.load. Load the batch, as a KeyedJagged, and look that up as it is "
                 "returned; choose among its keys with `features=`."
             )
-        else:
-            raise TypeError(
-                f"The key {feature.input_key!r} of `ids` holds slots in the cache of {home}, but is looked "
-                "up in other tables. Give their feature a key of its own."
-            )
+        start, stop = (ids.offsets[key * ids.batch_size] for key in (at, at + 1))
+        position = jnp.arange(len(values))
+        values = jnp.where((position >= start) & (position < stop), others[0], values)
     return values
