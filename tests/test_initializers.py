@@ -60,7 +60,9 @@ def test_an_initializer_that_ignores_the_height_keeps_its_bits():
 
 def test_values_that_depend_on_the_position_are_right():
     def positions(key, shape, dtype):
-        return jnp.eye(*shape) + jnp.arange(shape[0] * shape[1]).reshape(shape) / shape[0] + np.ones(shape)
+        x = jnp.eye(*shape) + jnp.arange(shape[0] * shape[1]).reshape(shape) / shape[0] + np.ones(shape)
+        x = jnp.stack([jnp.sort(-x, 1).cumsum(1).sum(1), x[:, 1]], 1) @ jnp.arange(8.0).reshape(2, 4)
+        return jnp.pad(x, ((0, 0), (1, 1)))
 
     assert_close(create(positions), positions(KEY, (300, 6), jnp.float32))
 

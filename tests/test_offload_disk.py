@@ -132,6 +132,17 @@ def test_a_full_disk_leaves_the_last_flush(folder, monkeypatch):
     assert_close(stored(folder), tiny_weights(3))
 
 
+def test_a_run_goes_on_from_a_store_and_the_rest_of_a_checkpoint(tmp_path):
+    for steps, existing in ((range(3), "error"), (range(3, 5), "open")):
+        cache, run = tiny(directory=tmp_path / "store", existing=existing)
+        with cache:
+            if existing == "open":
+                run = je.checkpoint.restore(tmp_path / "saved", run, cache=cache, skip_tables=["t"])
+            run = tiny_train(cache, run, steps)
+            je.checkpoint.save(tmp_path / "saved", steps.stop, run, cache=cache)
+    assert_close(stored(tmp_path / "store"), tiny_weights(5))
+
+
 def test_state_from_another_step_or_none_is_refused(folder, tmp_path):
     cache, (tables, state) = tiny(directory=folder, existing="open")
     run = tables, jax.tree.map(lambda x: x + 2 * (x.dtype == jnp.int32), state)
@@ -271,7 +282,7 @@ def write_format_1(folder, model):
 
 
 def killed_at_each_call(folder, work):
-    """Every distinct state in which a kill would leave the folder, since that keeps what is in the page cache."""
+    """Every distinct state in which a kill, which loses nothing in the page cache, would leave the folder."""
     states = []
     with at_each_file_call(lambda: states.append(files(folder))):
         result = work()

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from helpers import assert_close, assert_same_bits
 from offload_cases import TINY, ids_of, tiny, tiny_step, tiny_train, tiny_weights
@@ -56,6 +55,7 @@ def test_a_restore_takes_an_older_copy_only_if_it_needs_nothing_from_it(tmp_path
     restored = je.checkpoint.restore(tmp_path, older, cache=cache)
     with pytest.raises(ValueError, match="latest `load`"):
         cache.flush(run)
+    restored = je.checkpoint.restore(tmp_path, restored, cache=cache, skip_state=["t"])
     assert_close(cache.to_arrays(tiny_train(cache, restored, range(2, 5)))["t"], tiny_weights(5))
 
 

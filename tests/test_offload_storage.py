@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import ROOT, assert_close, assert_same_bits, run_python, user_environment
-from offload_cases import ADAM, as_resident, draw, make_cache, start, train
+from offload_cases import as_resident, draw, make_cache, start, train
 
 import jaxembed as je
 from jaxembed.offload import cache as cache_module

@@ -171,8 +171,8 @@ class TableCache:
           batch: any pytree. Each `KeyedJagged` of integers in it is taken for ids, and may have leading axes.
 
         Returns:
-          The new `tree`, and `batch` with slots beside its ids. The next `load` deletes those, which go stale.
-          In a reopened store, the first `load` also gives the optimizer's state the store's step counts.
+          The new `tree`, and `batch` with slots beside its ids. The next `load` deletes those. In a
+          reopened store, the first `load` also gives the optimizer's state the store's step counts.
         """
         places, arrays = self._arrays(tree)
         found = trees.find_ids(batch, self._tables_by_key)
@@ -472,6 +472,7 @@ class TableCache:
             self._mover.store.begin_changes()
         with self._changing("restoring"):
             self._outdate()
+            self._is_flushed = True
             if not keeps:
                 self._mover.store.roll_back()
             for name, given in sources.items():

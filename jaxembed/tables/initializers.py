@@ -59,12 +59,11 @@ class FreshRows:
         """Float32 rows, given the index of each one's table and its number there."""
         keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.names)[tables]
         chosen, places = jnp.asarray(self.choices)[tables].T
-        # Were the constants folded into the program, a table's last bits would depend on its neighbours.
-        all_constants = lax.optimization_barrier(self.constants)
         made = []
-        for way, constants in zip(self.ways, all_constants, strict=True):
+        for way, constants in zip(self.ways, self.constants, strict=True):
             if isinstance(way, Recipe):
-                own = tuple(jnp.asarray(x).at[places].get(mode="clip") for x in constants)
+                # Were they folded into the program, a table's last bits would depend on its neighbours.
+                own = tuple(lax.optimization_barrier(x).at[places].get(mode="clip") for x in constants)
                 made.append(jax.vmap(functools.partial(_follow, way))(own, keys, rows))
             else:
                 made.append(initial_rows(keys, rows, self.dim, way))
@@ -103,7 +102,8 @@ def _recipe(table: TableSpec, init: Initializer, trace: Callable[..., Recipe | N
         raise ValueError(
             f"`init` of table {table.name!r} {reason}, but tables are made a few rows at a time. Call it "
             f"yourself, as init(key, {(table.rows, table.dim)}, jnp.float32), and pass the result to "
-            "Tables.from_arrays, or for an offloaded table, to TableCache.assign."
+            "Tables.from_arrays, or for an offloaded table, to TableCache.assign. If each row is to be made "
+            "alone, pass lambda key, shape, dtype: init(key, (1, shape[1]), dtype)."
         ) from None
     # Every table may have a function of its own, and only recipes spare us compiling each.
     if recipe is None or table.init is not None or any(step.op == "position" for step in recipe.steps):

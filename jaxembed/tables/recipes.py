@@ -24,6 +24,7 @@ _ELEMENTWISE = """
     shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor
 """.split()  # noqa: SIM905
 _REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
+_ALONG_ONE_AXIS = ("concatenate", "split", "stack", "sort", "cumsum", "cumprod")
 _LARGEST_SHARED = 2**22  # numbers in a value that all rows share
 
 
@@ -176,8 +177,12 @@ class _Writer:
         if name == "slice" and first[axis] == shape[axis]:
             params["limit_indices"] = self._one_row(params["limit_indices"], axis)
             return [axis]
-        if name in ("concatenate", "split") and params.get("dimension", params.get("axis")) != axis:
-            return [axis] * len(shapes)
+        if name in _ALONG_ONE_AXIS and (along := params.get("dimension", params.get("axis"))) != axis:
+            return [axis - (name == "stack" and along < axis)] * len(shapes)
+        if name == "pad" and not any(params["padding_config"][axis]):
+            return [axis, None]
+        if name == "dot_general" and axis == 0 and params["dimension_numbers"] == (((1,), (0,)), ((), ())):
+            return [0, None] if len(first) > 1 else [None, 1]
         raise NotByRow(f"mixes rows or picks some out, or may do so, through `{name}`")
 
     def _iota(self, aval: Any, dimension: int, axis: int | None) -> Step:
