@@ -177,7 +177,7 @@ class _Writer:
         if name == "slice" and first[axis] == shape[axis]:
             params["limit_indices"] = self._one_row(params["limit_indices"], axis)
             return [axis]
-        if name in _ALONG_ONE_AXIS and (along := params.get("dimension", params.get("axis"))) != axis:
+        if name in _ALONG_ONE_AXIS and (along := params.get("dimension", params.get("axis", 0))) != axis:
             return [axis - (name == "stack" and along < axis)] * len(shapes)
         if name == "pad" and not any(params["padding_config"][axis]):
             return [axis, None]
