@@ -1,6 +1,6 @@
 """Embedding tables for Flax Linen, trained by the stock `TrainState`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.matching import Ids
 from jaxembed.tables.sharding.plan import ShardingPlan
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
+from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, checked_specs
 from jaxembed.tables.storage import Tables
 
 __all__ = ["EmbeddingBags"]
@@ -41,8 +41,8 @@ class EmbeddingBags(nn.Module):
 
     def __post_init__(self) -> None:
         # As tuples the module is hashable, which `jit` needs of a TrainState's `apply_fn`.
-        layout = Layout.build(self.specs, self.features)
-        self.specs, self.features = layout.tables, layout.features
+        self.specs = tuple(self.specs) if isinstance(self.specs, Iterable) else self.specs
+        self.features = Layout.build(self.specs, self.features).features
         super().__post_init__()
 
     def setup(self) -> None:
@@ -56,8 +56,7 @@ class EmbeddingBags(nn.Module):
         # Linen would pass an attribute that held the tables themselves through flax.serialization.
         self._variable = self.variable("params", "tables", create)
         if not isinstance(self.tables, TableSet) or (self.tables.specs, self.tables.features) != (
-            self.specs,
-            self.features,
+            checked_specs(self.specs, self.features)
         ):
             raise ValueError(
                 f'The parameter "tables" is {self.tables!r:.400}, which does not match the specs of '

@@ -144,3 +144,13 @@ def test_an_initializer_may_hold_traced_numbers():
 def test_bad_specs_are_explained(options, message):
     with pytest.raises(TypeError, match=message):
         je.TableSpec("t", 1, 1, **options)
+
+
+def test_linen_and_reset_rows_see_the_whole_table_too():
+    module = je.linen.EmbeddingBags(own_specs(), embedding_init=GLOROT)
+    tables = module.init(KEY, je.KeyedJagged.from_dict({x: [1] for x in "abcd"}))["params"]["tables"]
+    assert (tables.to_arrays()["d"] == 3).all()
+    assert tables.to_arrays()["c"].dtype == jnp.bfloat16
+    tables, tx = je.Tables.from_arrays({"t": np.zeros((300, 6))}), je.fused(je.optim.sgd(0.1))
+    tables, _ = je.optim.reset_rows(tx, tables, tx.init(tables), {"t": np.arange(300)}, KEY, init=GLOROT)
+    assert_close(tables.to_arrays()["t"], create(GLOROT))

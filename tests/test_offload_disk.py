@@ -73,6 +73,19 @@ def test_closing_keeps_what_nnx_trained_and_what_was_assigned(tmp_path):
     assert_close(stored(tmp_path), np.where(np.arange(40)[:, None] == 30, 7, tiny_weights(2)))
 
 
+def test_the_step_count_passes_from_a_store_to_a_checkpoint_and_on_to_another(folder, tmp_path):
+    cache, run = tiny(directory=folder, existing="open")
+    with cache:
+        je.checkpoint.save(tmp_path / "saved", 3, run, cache=cache)
+    cache, run = tiny(directory=tmp_path / "other")
+    with cache:
+        je.checkpoint.restore(tmp_path / "saved", run, cache=cache)
+    cache, run = tiny(directory=tmp_path / "other", existing="open")
+    with cache:
+        run = tiny_train(cache, run, range(3, 5))
+    assert_close(stored(tmp_path / "other"), tiny_weights(5))
+
+
 def test_only_reading_changes_no_file(folder):
     before = files(folder)
     cache, run = tiny(directory=folder, existing="open")

@@ -50,7 +50,7 @@ def chunks(claims: Claims) -> Iterator[Chunk]:
                     yield entry.key, [(block.start, block.stop), *((0, x) for x in rows.shape[1:])], rows
 
 
-def restore(claims: Claims, target: Any, arrays: dict[str, Any]) -> None:
+def restore(claims: Claims, target: Any, arrays: dict[str, Any], restored: Any) -> None:
     """Copies the entries that `arrays` has to the stores. Damage is found before any row is replaced."""
     sources = {
         cache: {
@@ -64,4 +64,4 @@ def restore(claims: Claims, target: Any, arrays: dict[str, Any]) -> None:
         if isinstance(source, Stored):
             source.check()
     for cache, tables in sources.items():
-        cache._replace(target, tables)
+        cache._replace(target, tables, restored)

@@ -63,6 +63,7 @@ def save(
     threads.wait()
     for each in claims:
         each.flush(tree)
+        leaves = jax.tree.leaves(tree := each._resumed(tree))
 
     # Orbax starts threads, which Python may forbid while it exits, so its part is never left for later.
     arrays = small.choose(entries, leaves, fewest=background)
@@ -218,7 +219,7 @@ def restore(
         arrays |= small.read(data / "arrays", stored, [x for x in wanted if x.key not in arrays])
     rows = {x.key: arrays.pop(x.key) for x in entries if x.cached and x.key in arrays}
     restored = matching.assemble(target, entries, arrays)
-    offloaded.restore(claims, target, rows)  # last, as it alone changes what the caller has
+    offloaded.restore(claims, target, rows, restored)  # last, as it alone changes what the caller has
     return restored
 
 

@@ -10,7 +10,7 @@ import optax
 from jaxembed.optim.state import per_row_state
 from jaxembed.packing import check_key
 from jaxembed.tables.cached import refuse_offloaded
-from jaxembed.tables.initializers import Initializer, initial_rows, scaled_normal, table_keys
+from jaxembed.tables.initializers import FreshRows, Initializer, scaled_normal
 from jaxembed.tables.rows import checked_ids, read_rows, write_rows
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.specs import abridge
@@ -33,7 +33,7 @@ def reset_rows(
       state: the state of `tx`.
       ids: for a table's name, its rows to reset. Entries of -1 are padding.
       key: the rows become what `Tables.create` gives with this key and `init`; without one, zeros.
-      init: as in `Tables.create`.
+      init: as in `Tables.create`. Tables do not remember theirs, so pass a spec's own here too.
 
     Returns:
       The new `params` and `state`.
@@ -51,8 +51,8 @@ def reset_rows(
         chosen[name] = checked_ids(f"ids[{name!r}]", ids[name], table)
         values = jnp.zeros((len(chosen[name]), table.dim), jnp.float32)
         if key is not None:
-            keys = table_keys(check_key(key), [table])[jnp.zeros(len(values), int)]
-            values = initial_rows(keys, chosen[name], table.dim, init)
+            fresh = FreshRows.of(check_key(key), [table], init)
+            values = fresh.make(jnp.zeros(len(values), int), chosen[name])
         leaves[leaf] = write_rows(leaves[leaf], span, name, chosen[name], values)
     params = jax.tree.unflatten(tree, leaves)
     return params, _reset_state(tx, params, state, chosen)
