@@ -214,6 +214,24 @@ def test_a_step_with_a_faulty_batch_changes_nothing(implementation, kind):
         assert_same_bits(after, carry)
 
 
+def test_a_faulty_batch_spares_offloaded_tables(implementation):
+    rule, (tx, step) = je.optim.adam(0.1, weight_decay=0.1), trainer(implementation)
+    cache = je.TableCache(SPECS, jax.random.key(0), FEATURES, rule=rule, fraction={"a": 0.5, "b": 1.0})
+    carry = start(tx, cache.create_tables())
+    for name, rows in ARRAYS.items():
+        cache.assign(carry, name, np.arange(len(rows)), rows)
+    for ids, weights, spoilt, message in FAULTS.values():
+        carry, ids = cache.load(carry, ids)
+        pooled = jitted_lookup(carry[0]["tables"], ids, weights, implementation=implementation)
+        np.testing.assert_allclose(pooled, with_nan(spoilt), atol=1e-5)
+        with pytest.raises(ValueError, match=message):
+            je.lookup(carry[0]["tables"], ids, weights)
+        after, loss = step(*carry, ids, weights)
+        assert np.isnan(loss)
+        assert_same_bits(after, carry)
+    assert_same_bits(cache.to_arrays(after), ARRAYS)
+
+
 @pytest.mark.parametrize("headroom", [None, 1.0])
 def test_one_device_with_a_faulty_batch_stops_them_all(headroom):
     options = {"headroom": headroom, "bag_size": 2} if headroom else {}

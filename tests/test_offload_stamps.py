@@ -1,15 +1,18 @@
 """Tables, optimizer state and ids belong to one load of one cache."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from helpers import assert_close, assert_same_bits
-from offload_cases import TINY, ids_of, tiny, tiny_step, tiny_train, tiny_weights
+from helpers import apply, assert_close, assert_same_bits
+from offload_cases import ADAM, TINY, ids_of, tiny, tiny_step, tiny_train, tiny_weights
 
 import jaxembed as je
 from jaxembed.offload import stamps
 from jaxembed.offload.directory import BAD_SLOT
-from jaxembed.tables.cached import STAMP_SIZE, note_stale_gradient, stamp_of_ids, stamp_of_stack
+from jaxembed.tables.cached import STAMP_SIZE, stamp_of_ids, stamp_of_stack
 from jaxembed.tables.specs import Layout
 
 
@@ -84,32 +87,87 @@ def test_a_load_in_the_middle_of_a_save_fails_the_save(tmp_path, monkeypatch):
         je.checkpoint.save(tmp_path, 1, run, cache=cache)
 
 
-def marked(run, condition):
-    stack = jax.jit(note_stale_gradient, static_argnums=(0, 1))(run[0].layout, 0, run[0].stacks[0], condition)
-    return je.Tables((stack,), run[0].layout), run[1]
+def gradient_of(run, ids):
+    return jax.jit(je.value_and_grad(lambda tables, ids: je.lookup(tables, ids).sum()))(run[0], ids)[1]
 
 
-def test_a_stale_gradient_is_reported_once_and_costs_nothing(tmp_path):
-    cache, run = tiny(directory=tmp_path)
+def applying(implementation=None):
+    return jax.jit(functools.partial(apply, je.fused(ADAM, implementation=implementation)))
+
+
+def with_an_old_gradient(cache, run):
+    run, ids = cache.load(run, ids_of(0))
+    gradient = copy(gradient_of(run, ids))
+    return cache.load(run, ids_of(1))[0], gradient
+
+
+def test_ids_of_an_earlier_load_are_a_fault(implementation):
+    cache, run = tiny()
+    run, ids = cache.load(run, ids_of(0, 1, 2, 3))
+    older, ids = copy((run, ids))
+    run, newer = cache.load(run, ids_of(10, 11, 12, 13))
+    for tables, batch in ((run[0], ids), (older[0], newer)):
+        for lookup in (je.lookup, je.lookup_sequence):
+            lookup = functools.partial(lookup, implementation=implementation)
+            with pytest.raises(ValueError, match="different calls of TableCache"):
+                lookup(tables, batch)
+            assert np.isnan(jax.tree.leaves(jax.jit(lookup)(tables, batch))[0]).all()
+    assert_same_bits(tiny_step(donate=False)(run, ids), run)
+
+
+def test_a_stale_gradient_is_reported_once_and_costs_nothing(tmp_path, implementation):
+    (cache, run), step = tiny(directory=tmp_path), applying(implementation)
     run = tiny_train(cache, run, range(2))
-    assert_same_bits(marked(run, False), run)
     for call in (cache.flush, lambda x: cache.load(x, ids_of(0))):
-        run = marked(run, True)
+        run, gradient = with_an_old_gradient(cache, run)
+        with pytest.raises(ValueError, match="was not applied"):
+            apply(je.fused(ADAM), *run, gradient)
+        run = step(*run, gradient)
         with pytest.raises(ValueError, match=r"was not applied.*load the microbatches together"):
             call(run)
         cache.flush(run)
-    run = marked(tiny_train(cache, run, range(2, 4)), True)
+    run, gradient = with_an_old_gradient(cache, tiny_train(cache, run, range(2, 4)))
+    run = step(*run, gradient)
     with pytest.raises(ValueError, match="was not applied"):
         cache.close()
     cache, run = tiny(None, directory=tmp_path, existing="open")
     assert_close(cache.to_arrays(run)["t"], tiny_weights(4))
 
 
+def test_gradients_of_two_loads_cannot_be_added():
+    cache, run = tiny()
+    run, old = with_an_old_gradient(cache, run)
+    run, ids = cache.load(run, ids_of(2))
+    new = gradient_of(run, ids)
+    with pytest.raises(ValueError, match="load the microbatches together"):
+        je.optim.mean_gradient([new, old])
+    for pair in ([new, old], [old, new]):
+        with pytest.raises(ValueError, match="was not applied"):
+            cache.flush(applying()(*run, jax.jit(je.optim.mean_gradient)(pair)))
+        run, ids = cache.load(run, ids_of(2))
+        new = gradient_of(run, ids)
+    assert_close(cache.to_arrays(run)["t"], tiny_weights(0))
+
+
+def test_a_lookup_in_a_branch_that_is_not_taken_leaves_the_gradient_current():
+    cache, run = tiny()
+    run, ids = cache.load(run, ids_of(0, 1, 2, 3))
+
+    def loss(tables, ids, choice):
+        squares = jnp.square(je.lookup(tables, ids) - 1).sum()
+        return squares + jax.lax.cond(choice, lambda: je.lookup(tables, ids).sum(), lambda: 0.0)
+
+    run = applying()(*run, jax.jit(je.value_and_grad(loss))(run[0], ids, False)[1])
+    assert_close(cache.to_arrays(run)["t"], tiny_weights(1))
+
+
 @pytest.mark.usefixtures("never_ready")
 def test_a_load_that_cannot_wait_leaves_a_stale_gradient_to_the_next_call():
     cache, run = tiny()
+    run, gradient = with_an_old_gradient(cache, run)
     for at, ids in enumerate(cache.prefetch([ids_of(0, 1, 2, 3), ids_of(2, 3, 4, 5)])):
-        run = marked(tiny_step()(*cache.load(run, ids)), at == 0)
+        run = tiny_step()(*cache.load(run, ids))
+        run = applying()(*run, gradient) if at == 0 else run
     with pytest.raises(ValueError, match="was not applied"):
         cache.flush(run)
     assert_close(cache.to_arrays(run)["t"], tiny_weights(2))

@@ -7,17 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxembed.tables.cached import STAMP_ROWS, STAMP_SIZE, stamp_rows
+from jaxembed.tables.cached import STALE_GRADIENT, STAMP_ROWS, STAMP_SIZE, stamp_rows
 
 _OUT_OF_DATE = (
     "tables or optimizer state that are not from this TableCache's latest `load`, so their slots hold "
     "other rows. They are an older copy or another cache's, or were made anew or changed by arithmetic on "
     "their leaves. Pass what `load` or the step returned last. To keep an earlier state, save a checkpoint."
-)
-_STALE_GRADIENT = (
-    "A gradient from an earlier `load` was not applied, because its slots may now hold other rows. To "
-    "accumulate gradients, load the microbatches together, as in cache.load(tree, [first, second]), and "
-    "apply them before the next `load`. The tables are unharmed."
 )
 
 
@@ -52,7 +47,7 @@ class Checker:
             raise ValueError(f"`tree` holds {_OUT_OF_DATE}")
         if stale_gradients > self._reported:
             self._reported = int(stale_gradients)
-            raise ValueError(_STALE_GRADIENT)
+            raise ValueError(STALE_GRADIENT)
 
     def judge_without_waiting(self, verdict: Verdict, arrays: Sequence[Any]) -> None:
         """An older copy is ready, and is refused now. What a running step will return has to be put off."""
@@ -71,7 +66,7 @@ class Checker:
             if not is_current:
                 raise ValueError(f"The last `load` did nothing, because its `tree` held {_OUT_OF_DATE}")
             if stale_gradients > unread[1]:
-                raise ValueError(_STALE_GRADIENT)
+                raise ValueError(STALE_GRADIENT)
 
     def stamp(
         self, stamp: jax.Array, verdict: Verdict, stacks: list[jax.Array], states: list[jax.Array]

@@ -103,14 +103,14 @@ def fused(
         return FusedState(step, rounding_seed, states, groups, len(stacks))
 
     def update(grads: Any, state: FusedState, params: Any = None, **extra: Any) -> tuple[Any, FusedState]:
-        (gradients, enabled), stacks = _row_gradients(grads, params, implementation), jax.tree.leaves(params)
+        gradients, new_stacks, enabled = _row_gradients(grads, params, implementation)
         _check_state(state, [layout for layout, _ in gradients], rules)
         for rule, dim in dict.fromkeys((group.rule, group.span.dim) for group in state.groups):
             admission.check_rule(rules[rule], dim, extra)
         if extra:
             _check_names(state.groups, rules, params, extra)
         sharers = collections.Counter(group.span.owner for group in state.groups)
-        new_stacks, states = list(stacks), []
+        stacks, states = jax.tree.leaves(params), []
         for at, (group, old, ready) in enumerate(
             zip(state.groups, state.inner, _prepare(state), strict=True)
         ):
@@ -263,19 +263,24 @@ def _check_names(groups: tuple[Group, ...], rules: list[Any], params: Any, extra
 
 def _row_gradients(
     grads: Any, params: Any, implementation: str | None
-) -> tuple[list[tuple[Layout, RowGradient]], jax.Array]:
-    """The layout and the gradient of each stack of `params`, and whether the step is to be taken."""
+) -> tuple[list[tuple[Layout, RowGradient]], list[jax.Array], jax.Array]:
+    """Each stack's layout and gradient, the stacks to update, and whether the step is to be taken."""
     if params is None:
         raise ValueError("jaxembed.fused needs the parameters: call tx.update(grads, state, params).")
     tree: Any
     leaves, tree = jax.tree.flatten(grads, is_leaf=gradient.is_sparse_grad)
     if not all(map(gradient.is_sparse_grad, leaves)):
         _refuse_dense_gradient()
-    (leaves, enabled), found = gradient.all_or_none(leaves), []
-    for leaf, tables in zip(leaves, tree.flatten_up_to(params), strict=True):
-        gradient.check_belongs(leaf, tables)
-        found += [(gradient.layout_of(leaf), rows) for rows in gradient.row_gradients(leaf, implementation)]
-    return found, enabled
+    stacks: list[jax.Array] = []
+    for at, tables in enumerate(tree.flatten_up_to(params)):
+        gradient.check_belongs(leaves[at], tables)
+        leaves[at], own = gradient.unless_stale(leaves[at], jax.tree.leaves(tables))
+        stacks += own
+    leaves, enabled = gradient.all_or_none(leaves)
+    found = [
+        (gradient.layout_of(x), rows) for x in leaves for rows in gradient.row_gradients(x, implementation)
+    ]
+    return found, stacks, enabled
 
 
 def _check_state(state: FusedState, layouts: list[Layout], rules: list[Any]) -> None:

@@ -76,7 +76,7 @@ def value_and_grad(fun: Callable[..., Any], *, has_aux: bool = False) -> Callabl
             )
             loss = jnp.where(is_sound, loss, jnp.nan)
             for owner, (parts, _) in found.items():
-                grads[owner] = gradient.from_parts(parts, leaves[owner].layout, is_sound)
+                grads[owner] = gradient.from_parts(parts, leaves[owner], is_sound)
         return ((loss, aux) if has_aux else loss), jax.tree.unflatten(tree, grads)
 
     return run

@@ -24,6 +24,11 @@ type Homes = tuple[TableSpec | None, ...]
 STAMP_SIZE = 8  # digits below 256, which bfloat16 holds exactly
 STAMP_ROWS = STAMP_SIZE + 1  # a row for each digit, and one that counts the gradients that were turned away
 
+STALE_GRADIENT = (
+    "A gradient from an earlier `load` was not applied, because its slots may now hold other rows. To "
+    "accumulate gradients, load the microbatches together, as in cache.load(tree, [first, second]), and "
+    "apply them before the next `load`. The tables are unharmed."
+)
 COPY_THEM = "make whole ones with Tables.from_arrays(cache.to_arrays(tree), tables.features)"
 
 
@@ -115,10 +120,25 @@ def stamp_of_stack(layout: Layout, index: int, array: jax.Array) -> jax.Array | 
     return jnp.where(digits == jnp.round(digits), digits, -1).astype(jnp.int32)  # an average matches none
 
 
-def note_stale_gradient(layout: Layout, index: int, array: jax.Array, condition: jax.Array) -> jax.Array:
-    """Stack `index`, marked in place if `condition` holds, so that its cache's next call says so."""
-    if not offloaded(layout, layout.members[index][0].name):
-        return array
+def stamp_of_stacks(layout: Layout, stacks: Sequence[jax.Array]) -> jax.Array | None:
+    """The stamp that all the offloaded stacks share; None if there are none."""
+    stamps = [x for at, stack in enumerate(stacks) if (x := stamp_of_stack(layout, at, stack)) is not None]
+    return functools.reduce(common_stamp, stamps) if stamps else None
+
+
+def common_stamp(first: jax.Array, second: jax.Array) -> jax.Array:
+    """The stamp that both are or are stacks of. If they differ, it is one that matches none."""
+    stamps = jnp.concatenate([first.reshape(-1, STAMP_SIZE), second.reshape(-1, STAMP_SIZE)])
+    return jnp.where((stamps == stamps[0]).all(), stamps[0], -1)
+
+
+def is_stale(first: jax.Array, second: jax.Array) -> jax.Array:
+    """Whether two stamps fail to name one load."""
+    return (common_stamp(first, second) < 0).any()
+
+
+def note_stale_gradient(array: jax.Array, condition: jax.Array) -> jax.Array:
+    """An offloaded stack, marked in place if `condition` holds, so that its cache's next call says so."""
     return array.at[-1, 0].add(jnp.asarray(condition).astype(array.dtype))
 
 

@@ -12,7 +12,9 @@ from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops.segments import run_starts, sort_with_order
 from jaxembed.ops.spread_update import densify
 from jaxembed.ops.update import RowGradient
+from jaxembed.packing import is_traced
 from jaxembed.spread import Spread
+from jaxembed.tables import cached
 from jaxembed.tables import parts as merging
 from jaxembed.tables.guards import Advising, Seal
 from jaxembed.tables.matching import Ids
@@ -49,6 +51,7 @@ class SparseGrad(metaclass=Advising):
 
     _parts: tuple[Part, ...]  # with sealed weights and divisors, so that scaling every float leaf scales once
     _enabled: jax.Array  # sealed; when 0, no row is touched
+    _stamp: jax.Array | None  # sealed; of the load whose slots it refers to, if tables are offloaded
     _layout: Layout = dataclasses.field(metadata={"static": True})
     _only: int | None = dataclasses.field(default=None, metadata={"static": True})  # stands for one stack
 
@@ -108,7 +111,7 @@ class SparseGrad(metaclass=Advising):
             is_narrow = values.dtype in (jnp.bfloat16, jnp.float16)
             parts = [part_of(values if is_narrow else values.astype(jnp.float32), request)]
         is_faulty = jnp.array([request.is_faulty, *(part.request.is_faulty for part in parts)]).any()
-        return from_parts(parts, layout, ~is_faulty)
+        return from_parts(parts, tables, ~is_faulty)
 
     def to_dense(self, *, implementation: str | None = None) -> Any:
         """The same gradient as float32 `Tables`, or for an NNX `TableParam`, as an array."""
@@ -124,6 +127,10 @@ class SparseGrad(metaclass=Advising):
         if (other._layout, other._only) != (self._layout, self._only):
             raise ValueError(f"Cannot add the gradients of different tables: {self!r} and {other!r}.")
         both = dataclasses.replace(self, _parts=self._parts + other._parts)
+        if self._stamp is not None:
+            stamp = cached.common_stamp(_stamp_of(self), _stamp_of(other))
+            _refuse_if_stale((stamp < 0).any())
+            both = dataclasses.replace(both, _stamp=_SEAL.close(stamp))
         return enable_if(both, is_enabled(other))
 
     __radd__ = __add__
@@ -167,9 +174,10 @@ def is_sparse_grad(x: Any) -> bool:
     return isinstance(x, SparseGrad)
 
 
-def from_parts(parts: Sequence[Part], layout: Layout, enabled: jax.Array) -> SparseGrad:
+def from_parts(parts: Sequence[Part], tables: Tables, enabled: jax.Array) -> SparseGrad:
     sealed = tuple(_map_factors(_SEAL.close, part) for part in parts if not part.request.is_empty)
-    return SparseGrad(sealed, _SEAL.close(jnp.asarray(enabled, jnp.int32)), layout)
+    stamp = jax.tree.map(_SEAL.close, cached.stamp_of_stacks(tables.layout, tables.stacks))
+    return SparseGrad(sealed, _SEAL.close(jnp.asarray(enabled, jnp.int32)), stamp, tables.layout)
 
 
 def for_stack(gradient: SparseGrad, stack: int) -> SparseGrad:
@@ -199,6 +207,28 @@ def check_belongs(gradient: SparseGrad, params: Any) -> None:
     other_tables = isinstance(params, Tables) and params.layout.arrangement != gradient._layout.arrangement
     if other_tables or shapes != [jnp.shape(x) for x in jax.tree.leaves(params)]:
         raise ValueError(f"{gradient!r} is not the gradient of {params!r}; pass the parameters it came from.")
+
+
+def unless_stale(gradient: SparseGrad, stacks: Sequence[jax.Array]) -> tuple[SparseGrad, list[jax.Array]]:
+    """Disables a gradient whose slots are from another load than its `stacks`, and notes that in those."""
+    marked = list(stacks)
+    for at, index in enumerate(_stacks(gradient)):
+        if (stamp := cached.stamp_of_stack(gradient._layout, index, stacks[at])) is not None:
+            is_stale = cached.is_stale(_stamp_of(gradient), stamp)
+            _refuse_if_stale(is_stale)
+            marked[at] = cached.note_stale_gradient(stacks[at], is_stale)
+            gradient = enable_if(gradient, ~is_stale)
+    return gradient, marked
+
+
+def _stamp_of(gradient: SparseGrad) -> jax.Array:
+    assert gradient._stamp is not None
+    return _SEAL.open(gradient._stamp, jnp.int32)
+
+
+def _refuse_if_stale(is_stale: jax.Array) -> None:
+    if not is_traced(is_stale) and is_stale:
+        raise ValueError(cached.STALE_GRADIENT)
 
 
 def row_gradients(gradient: SparseGrad, implementation: str | None) -> list[RowGradient]:

@@ -20,7 +20,7 @@ from jaxembed.plan import PADDING_ID, UNREAD, Divisor, Entries, Placement, Plan,
 from jaxembed.spread import Spread
 from jaxembed.tables import batch_sizes as sizing
 from jaxembed.tables.base import TableSet
-from jaxembed.tables.cached import SlotIds, refuse_offloaded, values_for
+from jaxembed.tables.cached import SlotIds, is_stale, refuse_offloaded, stamp_of_ids, values_for
 from jaxembed.tables.matching import Ids, Inputs, match, only_reader, repeat_keys
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.screening import Checks, Fault, Given, screen
@@ -108,9 +108,15 @@ class Request:
 
 
 def request_for(
-    layout: Layout, ids: Ids, weights: Any, features: Iterable[str] | None, pooled: bool, checks: Checks
+    layout: Layout,
+    ids: Ids,
+    weights: Any,
+    features: Iterable[str] | None,
+    pooled: bool,
+    checks: Checks,
+    stamp: jax.Array | None = None,
 ) -> Request:
-    """The request for these arguments of `lookup` or `lookup_sequence`."""
+    """The request for these arguments of `lookup` or `lookup_sequence`, on tables that have this `stamp`."""
     _check_ids(ids)
     copies, outputs = match(layout, ids, features, pooled)
     inputs = copies[0] if pooled else only_reader(copies, "lookup_sequence")
@@ -122,7 +128,9 @@ def request_for(
             "Pass every feature's bags in turn, or a KeyedJagged, or choose features with `features=`."
         )
     values, offsets = buffers[0], jnp.asarray(ids.offsets, jnp.int32)
-    given, keys = Given(offsets, _own_offsets(weights, ids), None), tuple(range(len(inputs)))
+    loaded = stamp_of_ids(ids, layout)
+    stale = None if loaded is None or stamp is None else Fault.STALE_SLOTS.where(is_stale(loaded, stamp))
+    given, keys = Given(offsets, _own_offsets(weights, ids), stale), tuple(range(len(inputs)))
     weights = None if weights is None else flat_weights(weights, ids)
     if len(copies) > 1:
         if weights is not None:  # the padding will lie in a bag, where a NaN would reach the gradient

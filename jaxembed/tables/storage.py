@@ -126,8 +126,9 @@ class Tables(TableSet):
     def assign(self, table: str, ids: Any, rows: Any) -> Self:
         """Tables in which rows `ids` of `table` hold `rows`. Under `jit` with donation, it works in place.
 
-        Of equal ids the first wins. Entries of -1 are padding. Other bad ids are an error, or under
-        `jit`, skipped. Optimizer state, pending lazy decay included, stays: `optim.reset_rows` clears it.
+        Of equal ids the first wins. Entries of -1 are padding. An id outside the table is an error. Under
+        `jit` it writes nothing, and a lookup of it gives NaN as before. Optimizer state, pending lazy decay
+        included, stays: `optim.reset_rows` clears it.
 
         >>> tables = Tables.from_arrays({"item": jnp.zeros((3, 1))})
         >>> tables.assign("item", [2, 0, 2], [[5], [6], [7]]).to_arrays()["item"].ravel()

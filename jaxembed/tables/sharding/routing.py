@@ -17,6 +17,7 @@ from jaxembed.jagged import Jagged, KeyedJagged
 from jaxembed.ops.varying import vary_like
 from jaxembed.plan import Plan
 from jaxembed.spread import add_axis, constrain, drop_axis, on_devices
+from jaxembed.tables.cached import stamp_of_stacks
 from jaxembed.tables.matching import Ids, Inputs
 from jaxembed.tables.parts import Part
 from jaxembed.tables.request import Request, check_tables, flat_weights, request_for
@@ -24,6 +25,7 @@ from jaxembed.tables.screening import Checks, Fault
 from jaxembed.tables.sharding import pooled as pooling
 from jaxembed.tables.sharding import sequence
 from jaxembed.tables.sharding.layout import ShardedLayout
+from jaxembed.tables.tape import Taped
 
 
 def is_sharded(tables: Any) -> bool:
@@ -38,7 +40,8 @@ def home_request(
     layout = tables.layout
     is_split = isinstance(ids, Jagged | KeyedJagged) and (ids.values.ndim, ids.offsets.ndim) == (2, 2)
     if not (is_split and is_sharded(tables)):
-        return request_for(layout, ids, weights, features, pooled, checks)
+        stamp = stamp_of_stacks(layout, [x.unwrap() if isinstance(x, Taped) else x for x in tables.stacks])
+        return request_for(layout, ids, weights, features, pooled, checks, stamp)
     mesh = layout.plan.mesh
     if (len(ids.values), len(ids.offsets)) != (mesh.size,) * 2:
         raise ValueError(
