@@ -6,16 +6,19 @@ system lets go of the lock when the writer dies, and that is how the next writer
 
 import contextlib
 import errno
-import fcntl
 import os
 import pathlib
 import re
 import secrets
 import shutil
+import sys
 import time
 import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
+
+if sys.platform != "win32":
+    import fcntl
 
 _NAME = re.compile(r"jaxembed-([0-9a-f]{16})([0-9a-f]{8})")
 _ABANDONED = 24 * 3600  # seconds, after which a draft counts as dead where the file system has no locks
@@ -40,12 +43,14 @@ def is_ours(name: str) -> bool:
 @contextlib.contextmanager
 def writing(path: pathlib.Path) -> Iterator[BinaryIO]:
     """A hidden file, which takes the place of `path` once it is complete."""
-    with _claim(path.parent) as (draft, descriptor):
-        if path.exists():  # a private file's draft is private too
-            draft.chmod(path.stat().st_mode | 0o600)
-        with open(descriptor, "wb", closefd=False) as file:
+    with folder_in(path.parent) as folder:
+        folder.mkdir()
+        with (draft := folder / "file").open("wb") as file:
+            if path.exists():  # a private file's draft is private too
+                draft.chmod(path.stat().st_mode | 0o600)
             yield file
-        os.fsync(descriptor)
+            file.flush()
+            os.fsync(file.fileno())
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)
@@ -55,8 +60,17 @@ def writing(path: pathlib.Path) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def folder_in(parent: pathlib.Path) -> Iterator[pathlib.Path]:
     """A name for a hidden folder. Whatever has that name is removed at the end, or after a kill."""
-    with _claim(parent) as (lock, _):
-        yield lock.with_name(f"{lock.name}.draft")
+    _sweep(parent)
+    while True:
+        lock = parent / f".{new_name()}"
+        try:
+            with _opened(lock, os.O_CREAT | os.O_EXCL) as descriptor:
+                # Until it is locked, another writer's sweep can take it for dead.
+                if _lock(descriptor) is not False and lock.exists():
+                    yield lock.with_name(f"{lock.name}.draft")
+                    return
+        finally:
+            _remove(lock)
 
 
 def sync(path: str | os.PathLike[str]) -> None:
@@ -68,26 +82,10 @@ def sync(path: str | os.PathLike[str]) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):  # not every system can sync these
             raise
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _claim(parent: pathlib.Path) -> Iterator[tuple[pathlib.Path, int]]:
-    """A new locked file, and its descriptor."""
-    _sweep(parent)
-    while True:
-        path = parent / f".{new_name()}"
-        with _opened(path, os.O_CREAT | os.O_EXCL) as descriptor:
-            try:
-                # Until it is locked, another writer's sweep can take it for dead.
-                if _lock(descriptor) is not False and path.exists():
-                    yield path, descriptor
-                    return
-            finally:
-                _remove(path)
 
 
 def _sweep(parent: pathlib.Path) -> None:
@@ -100,7 +98,10 @@ def _sweep(parent: pathlib.Path) -> None:
     stems = {re.sub(r"\.(draft|trash)$", "", name) for name in names if name.startswith(".jaxembed-")}
     for path in (parent / stem for stem in stems if is_ours(stem[1:])):
         # It may be another user's, or another sweep may be at it.
-        with contextlib.suppress(OSError), _opened(path, os.O_CREAT | os.O_NOFOLLOW) as descriptor:
+        with (
+            contextlib.suppress(OSError),
+            _opened(path, os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)) as descriptor,
+        ):
             locked = _lock(descriptor)
             if locked or (locked is None and time.time() - os.fstat(descriptor).st_mtime > _ABANDONED):
                 _remove(path)
@@ -118,6 +119,8 @@ def _remove(lock: pathlib.Path) -> None:
 
 def _lock(descriptor: int) -> bool | None:
     """Whether the lock was free, or None if the file system has no locks."""
+    if sys.platform == "win32":
+        return None
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -144,4 +147,5 @@ def _let_go_in_child() -> None:
             os.dup2(nothing.fileno(), _held.pop(), inheritable=False)
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)

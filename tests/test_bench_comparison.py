@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import statistics
+import sys
 import types
 import xml.etree.ElementTree as ElementTree
 from concurrent.futures import ThreadPoolExecutor
@@ -76,6 +77,12 @@ def test_the_whole_model_benchmark_checks_and_times_its_loops(tmp_path):
 
 def test_the_packing_benchmark_checks_and_times_its_cases():
     assert "| Hashed int64 arrays | 856 |" in run_python("-m", "benchmarks.packing", "--batch", 4).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_checkpoint_benchmark_runs():
+    assert "| `restore` |" in run_python("-m", "benchmarks.checkpoint", "--gib", 0.001).stdout
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def test_the_demo_learns_the_same_through_a_cache(tmp_path):
     plain, cached = run(), run("--cache-fraction", 0.1, "--store", tmp_path)
     assert cached["auc"] == pytest.approx(plain["auc"], abs=1e-3)
     assert cached["cache"]["evictions"] == cached["cache"]["misses"] - 1000 > 0
-    assert (tmp_path / "jaxembed-demo/whole").exists()
+    assert (tmp_path / "jaxembed-demo/store.json").exists()
 
 
 @pytest.mark.parametrize(

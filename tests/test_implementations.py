@@ -114,7 +114,7 @@ def test_hopper_without_triton_gets_pallas(monkeypatch, without_triton, x64):
     pretend_gpu(monkeypatch, "H100", "9.0")
     assert implementations.choose("cuda") == "pallas"
     with jax.enable_x64(x64):
-        assert lowered("cuda").as_text().count("@mosaic_gpu") == 1
+        assert lowered("cuda").as_text().count("@mosaic_gpu") == 2  # one checks the ids, one pools
 
 
 @pytest.mark.parametrize(

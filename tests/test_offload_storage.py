@@ -119,7 +119,9 @@ def test_a_flushed_store_opens_for_training_or_for_many_readers(folder, tmp_path
     assert {x.name: x.read_bytes() for x in folder.iterdir()} == before
 
     with make_cache(directory=folder, existing="open") as cache:
-        whole = as_resident(cache, start(cache), tmp_path / "reopened")
+        je.checkpoint.save(tmp_path / "reopened", 0, start(cache), cache=cache)
+    # The resident table is not in the store, so its step count has started again.
+    whole = je.checkpoint.restore(tmp_path / "reopened", start(), skip_state=["small"])
     ours, theirs = (je.optim.state_by_table(x["state"])["b"]["nu"] for x in (whole, expected))
     assert_close(ours, theirs)
 

@@ -235,11 +235,11 @@ def test_flax_does_not_load_one_format_as_another(tables):
 
 @pytest.mark.parametrize("format", ["int8", "int4", "int2", "fp8", "float16"])
 @pytest.mark.thinned(3)
-def test_under_jit_large_values_are_cut_off(format):
-    rows = np.array([[-1e6, 1, 2, 3], [1e6, -7e4, 0, 0]], "f")
-    most = 240 if format == "fp8" else 65_504
+def test_under_jit_a_row_with_too_large_a_value_is_nan(format):
+    rows = np.array([[-1e6, 1, 2, 3], [4, 3, 2, 1]], "f")
     assigned = jax.jit(lambda x, rows: x.assign("a", [0, 1], rows))(trained().quantize(format), rows)
-    assert_close(assigned.to_arrays()["a"][:2], served(rows.clip(-most, most), format))
+    assert np.isnan(assigned.to_arrays()["a"][0]).all()
+    assert_close(assigned.to_arrays()["a"][1:2], served(rows[1:], format))
 
 
 def test_a_table_with_no_rows_left_is_imported():

@@ -179,15 +179,15 @@ def test_reports_follow_the_interval_and_describe_their_own_window(tmp_path):
     assert recorder.flush() is None
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint32])
-def test_ids_of_any_integer_type(dtype, tmp_path):
+@pytest.mark.parametrize(("dtype", "last"), [(np.uint8, 255), (np.int16, -1), (np.uint32, -(2**31))])
+def test_ids_of_any_integer_type(dtype, last, tmp_path):
     ids = je.Jagged(np.array([200, 3, 200, -1]).astype(dtype), [0, 1, 3, 4])
     reports, specs = [], [je.TableSpec("a", 2**31, 4)]
     recorder = Recorder(tmp_path, specs, window=1, keep_batches=True, callback=reports.append)
     recorder.record(ids)
-    bad = dtype != np.uint8
-    assert reports[0]["features"]["a"] == {"bags": 3, "ids": 4, "distinct_rows": 3 - bad, "bad_ids": bad}
-    assert next(replay(recorder.folder)).ids.values.tolist() == [200, 3, 200, -(2**31) if bad else 255]
+    counts = {"bags": 3, "ids": 4, "distinct_rows": 2 + (last >= 0), "bad_ids": last < -1}
+    assert reports[0]["features"]["a"] == counts
+    assert next(replay(recorder.folder)).ids.values.tolist() == [200, 3, 200, last]
 
 
 def test_batches_without_ids_or_without_samples():

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxembed.bench.timing import INPUT_SETS
+from jaxembed.plan import PADDING_ID
 from jaxembed.tables.specs import Pooling
 
 # The table heights and bag sizes of MLPerf's DLRM-DCNv2 on Criteo.
@@ -110,7 +111,7 @@ class Workload:
         return np.array([len(np.unique(ids)) for ids in self._valid_ids(batch)])
 
     def bad_ids(self, batch: Batch) -> int:
-        return len(batch.ids) - sum(map(len, self._valid_ids(batch)))
+        return int((batch.ids != PADDING_ID).sum()) - sum(map(len, self._valid_ids(batch)))
 
     def _valid_ids(self, batch: Batch) -> list[np.ndarray]:
         """Of each table."""

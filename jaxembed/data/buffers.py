@@ -46,19 +46,24 @@ def concatenate(parts: Sequence["Jagged"], capacity: Capacity) -> tuple[jax.Arra
     """Joins the rows of `parts` on the device, closing the gaps that their padding would leave."""
     capacities = [part.capacity for part in parts]
     size = packing.choose_capacity(sum(capacities), capacity, may_overflow=True)
-    offsets = jnp.cumulative_sum(jnp.concatenate([part.lengths for part in parts]), include_initial=True)
+    lengths = jnp.concatenate([part.lengths for part in parts])
+    offsets = jnp.cumulative_sum(lengths, include_initial=True)
+    firsts, lasts = (jnp.stack([part.offsets[at] for part in parts]) for at in (0, -1))
     starts = offsets[np.cumsum([0] + [len(part.offsets) - 1 for part in parts[:-1]])]
-    sources = packing.offsets_of(capacities)[:-1] + jnp.stack([part.offsets[0] for part in parts])
+    sources = packing.offsets_of(capacities)[:-1] + firsts
     # A value moves by the padding before its part, which is a running sum of the steps between parts.
     steps = jnp.diff(sources - starts, prepend=0).astype(jnp.int32)
     position = jnp.arange(size)
     source = position + jnp.cumsum(jnp.zeros(size, jnp.int32).at[starts].add(steps, mode="drop"))
     source = jnp.where(position < offsets[-1], source, sum(capacities))
-    fault: Fault = False
     for at, part in enumerate(parts):
         if not packing.is_traced(part.offsets):
             packing.check_made_soundly(f"input {at}", np.asarray(part.offsets), part.capacity)
-        fault |= faults.in_offsets(f"input {at}", part.offsets, part.capacity)
+    fault = faults.found(
+        (lengths < 0).any() | ((firsts < 0) | (lasts < 0) | (lasts > np.array(capacities))).any(),
+        "The offsets of an input are negative, decrease or pass its capacity. Correct them, or make it with "
+        "a larger `capacity`.",
+    )
     if not packing.is_traced(offsets):
         packing.choose_capacity(int(offsets[-1]), size)
     return move(jnp.concatenate([part.values for part in parts]), source, offsets, fault)

@@ -114,7 +114,7 @@ def stamp_of_ids(ids: Any, layout: Layout) -> jax.Array | None:
 
 def stamp_of_stack(layout: Layout, index: int, array: jax.Array) -> jax.Array | None:
     """The stamp, `int32[STAMP_SIZE]`, of the load that filled stack `index`; None if that is resident."""
-    if not offloaded(layout, layout.members[index][0].name):
+    if not isinstance(layout, CachedLayout) or layout.members[index][0].name not in layout.whole:
         return None
     digits = jax.lax.stop_gradient(stamp_rows(array)[:-1])
     return jnp.where(digits == jnp.round(digits), digits, -1).astype(jnp.int32)  # an average matches none

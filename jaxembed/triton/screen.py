@@ -42,7 +42,9 @@ def screen_ids(
     block = tl.load(ids + each, each < capacity, 0)
     slot, last_slot = bracket(starts, first, first + BLOCK - 1, slots, slot_stride, PROBES, spacing)
     least = -1 if padding is None else 0
-    if (tl.min(block) < least) | (tl.max(block) >= tl.load(heights + slot)) | (slot != last_slot):
+    is_in_last = each >= tl.load(starts + last_slot * spacing)
+    limit = tl.where(is_in_last, tl.load(heights + last_slot), tl.load(heights + slot))
+    if (tl.max(((block < least) | (block >= limit)).to(tl.int32)) > 0) | (last_slot > slot + 1):
         low, high = bracket(offsets, first, first + BLOCK - 1, bags, bag_stride, PROBES)
         for piece in range(0, BLOCK, PIECE):
             position = first + piece + tl.arange(0, PIECE)
@@ -84,7 +86,7 @@ def screen(ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, p
             "bag_stride": top_stride(bags),
         },
         writes={
-            "marks": jnp.zeros(bags + 1, jnp.int8),
+            "marks": jnp.zeros(bags // 16 * 16 + 16, jnp.int8),  # XLA clears other lengths byte by byte
             "padding": jnp.zeros(bags, jnp.int32) if plan.divides else None,
         },
         warps=1,
@@ -92,4 +94,4 @@ def screen(ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, p
         PIECE=_PIECE,
         PROBES=PROBES,
     )
-    return Screening(marks[:-1] != 0, padding, marks[-1] != 0)
+    return Screening(marks[:bags] != 0, padding, marks[bags] != 0)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxembed import packing
 from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.plan import PADDING_ID
 from jaxembed.tables.specs import FeatureSpec, TableSpec
 from jaxembed.workloads import estimates
 from jaxembed.workloads.batches import Batch, HostBatch, to_host
@@ -132,7 +133,7 @@ class _Feature:
     def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
         good = ids[(ids >= 0) & (ids < self.rows)]
         tally = Tally.of(good)
-        counts = len(lengths), len(ids), len(tally.ids), len(ids) - len(good)
+        counts = len(lengths), len(ids), len(tally.ids), int((ids != PADDING_ID).sum()) - len(good)
         for name, count in zip(self.totals, counts, strict=True):
             self.totals[name] += count
         self._lengths.update(dict(zip(*(x.tolist() for x in Tally.of(lengths)), strict=True)))
