@@ -16,7 +16,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import ROOT, assert_close
+from helpers import ROOT, assert_close, assert_same_bits
 from offload_cases import ADAM, TINY, ids_of, tiny, tiny_optimizer, tiny_step, tiny_train, tiny_weights
 
 import jaxembed as je
@@ -219,6 +219,47 @@ def test_a_store_of_format_1_keeps_its_unused_rows_also_once_it_is_trained_on(tm
     with cache:
         (_, state), _ = cache.load(run, ids_of(0))
     assert [int(x) for x in jax.tree.leaves(state.inner) if not x.ndim] == [4]
+
+
+@pytest.mark.parametrize("rule", [ADAM, je.optim.with_state_dtype(ADAM)])
+def test_a_store_with_float16_state_moves_on_through_a_checkpoint(tmp_path, rule):
+    folder = shutil.copytree(ROOT / "tests/fixtures/store_1_float16", tmp_path / "store")
+    before, expected = files(folder), np.load(ROOT / "tests/fixtures/store_1_float16.npy")
+    cache, (tables, state) = tiny(rule, directory=folder, existing="open", init=GLOROT)
+    with cache:
+        with pytest.raises(ValueError, match="how many steps"):
+            je.checkpoint.save(tmp_path / "saved", 3, (tables, state), cache=cache)
+        run = tables, optax.tree_utils.tree_set(state, step=jnp.int32(3))
+        with pytest.raises(ValueError, match="Save a checkpoint from this cache"):
+            cache.load(run, ids_of(0))
+        je.checkpoint.save(tmp_path / "saved", 3, run, cache=cache)
+    tables = je.Tables.create(TINY, jax.random.key(0))
+    tables, state = je.checkpoint.restore(tmp_path / "saved", (tables, je.fused(rule).init(tables)))
+    assert_close(tables.to_arrays()["t"], expected, 1e-6)
+    nu, saved = je.optim.state_by_table(state)["t"]["nu"], np.fromfile(folder / "0.2.rows", "<f2")
+    assert saved.any()
+    assert_same_bits(nu, saved.reshape(40, 2).astype(nu.dtype))
+    assert files(folder) == before
+
+
+@pytest.mark.parametrize("rule", [ADAM, je.optim.with_state_dtype(ADAM)])
+@pytest.mark.parametrize("window", [16, 2**20])
+def test_float16_state_in_a_checkpoint_is_restored_wider(tmp_path, monkeypatch, rule, window):
+    monkeypatch.setattr("jaxembed.checkpoint.streaming.WINDOW", window)
+    tables = je.Tables.create(TINY, jax.random.key(0))
+    tables, state = tiny_train(None, (tables, je.fused(ADAM).init(tables)), range(2))
+    state = jax.tree.map(lambda x: x.astype("float16") if x.ndim else x, state)
+    je.checkpoint.save(tmp_path / "old", 2, (tables, state))
+    cache, run = tiny(rule)
+    je.checkpoint.save(
+        tmp_path / "new", 2, je.checkpoint.restore(tmp_path / "old", run, cache=cache), cache=cache
+    )
+    target = tables, je.fused(rule).init(tables)
+    expected = jax.tree.map(
+        lambda x, like: x.astype(like.dtype), jax.tree.leaves(state), jax.tree.leaves(target[1])
+    )
+    for name in ("old", "new"):
+        assert_same_bits(jax.tree.leaves(je.checkpoint.restore(tmp_path / name, target)[1]), expected)
 
 
 # The rest drives a store by itself, which takes no compiling, against plain arrays.

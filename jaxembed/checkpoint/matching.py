@@ -95,6 +95,8 @@ def _fault(
     dtypes = {theirs["dtype"], ours["dtype"]}
     if None in dtypes and not any(str(x).startswith("key") for x in dtypes):
         dtypes = {None}  # a Python number goes with any dtype that holds it
+    if entry.group is not None and theirs["dtype"] == "float16" and ours["dtype"] in ("bfloat16", "float32"):
+        dtypes = {None}  # `fused` refuses some state in float16, which older checkpoints may have
     if theirs["shape"] != ours["shape"] or len(dtypes) > 1:
         saved, now = (f"{x['dtype'] or 'a number'}{x['shape']}" for x in (theirs, ours))
         if str(theirs["dtype"]).startswith("pruned"):

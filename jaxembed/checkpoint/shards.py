@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
@@ -148,7 +149,8 @@ def find(
             places, extents = [], np.zeros((0, len(shape), 2), int)
         elif not _covers(extents, shape):
             raise ValueError(f"part of {entry} is missing")
-        found[entry.key] = Stored(entry, shape, np.dtype(leaf.dtype), places, extents, recent, explaining)
+        dtype = jnp.dtype(manifest["arrays"][entry.key]["dtype"])
+        found[entry.key] = Stored(entry, shape, dtype, places, extents, recent, explaining)
     return found
 
 

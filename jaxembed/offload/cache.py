@@ -187,8 +187,7 @@ class TableCache:
             )
             raise self._budget.too_small(slots, needed)
         resumed = self._resumed_leaves(tree)
-        if unknown := [name for name, record in self._to_resume.items() if record is None]:
-            shared_state.check_counted(self._pools, tree, unknown)
+        self._check_counted(tree)
         self._mover.wait()
         if self._trained:
             self._mover.store.begin_changes()
@@ -393,6 +392,10 @@ class TableCache:
     def _resumed_leaves(self, tree: Any) -> dict[int, jax.Array]:
         return shared_state.resumed(self._pools, tree, self._to_resume) if self._to_resume else {}
 
+    def _check_counted(self, tree: Any) -> None:
+        if unknown := [name for name, record in self._to_resume.items() if record is None]:
+            shared_state.check_counted(self._pools, tree, unknown)
+
     def _follow(self, tree: Any, is_flushed: bool) -> None:
         self._saves_on_close = True
         if self._trained and self._mover.store.is_kept:
@@ -434,6 +437,7 @@ class TableCache:
 
     def _resumed[T](self, tree: T) -> T:
         """`tree` with the step counts of a reopened store, which it otherwise gets from the first `load`."""
+        self._check_counted(tree)
         return trees.replace_leaves(tree, self._resumed_leaves(tree))
 
     def _blocks(self, table: str) -> list[slice]:
@@ -480,7 +484,8 @@ class TableCache:
                     values = self._read(name, block) if len(given) < len(fields[name]) else {}
                     values |= {field: source[block,] for field, source in given.items()}
                     rows = np.arange(block.start, block.stop) + self._first_row(name)
-                    self._mover.write(rows, [values[field] for field in fields[name]])
+                    columns = self._pool_of(name).columns
+                    self._mover.write(rows, [np.asarray(values[x.field], x.dtype) for x in columns])
             self._directory, self._is_empty = directories.empty(self._geometry, self._layout.policy), True
             leaves, self._lineage, self._saves_on_close = jax.tree.leaves(tree), None, True
             stacks = [

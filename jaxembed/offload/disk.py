@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxembed.offload.disk_table import DiskTable, checksums, files_of, journals_of, map_columns, widths_of
@@ -26,6 +27,13 @@ type About = dict[str, Any]  # what the manifest says of a table
 
 _WHOLE = "whole"  # in format 1, this empty file exists only while the others hold one flushed state
 _BLOCK_BYTES = 2**24
+_NO_RULE = (
+    "`rule` is None. Give the `rule` it was made with, or when restoring, name its tables in `skip_tables`"
+)
+_FLOAT16_STATE = (
+    "it keeps optimizer state in float16, and `rule` does not. Save a checkpoint from this cache, and "
+    "restore that into a new store"
+)
 
 
 class DiskStore(Store):
@@ -45,6 +53,7 @@ class DiskStore(Store):
             raise self._no_store()
         path.mkdir(parents=True, exist_ok=True)
         self._folder = Folder(path, read_only)
+        self._why_read_only = _NO_RULE
         self._about: list[About] = []  # as of the last flush
         self._all: dict[int, DiskTable] = {}  # a writer also looks after the tables that it does not use
         self._is_settled = True  # whether the manifest is known to name no journal
@@ -64,8 +73,7 @@ class DiskStore(Store):
     def begin_changes(self) -> None:
         if self._folder.read_only:
             raise ValueError(
-                f"The store in {self._path} is open for reading only, because `rule` is None. Give the "
-                "`rule` it was made with, or when restoring, name its tables in `skip_tables`."
+                f"The store in {self._path} is open for reading only, because {self._why_read_only}."
             )
         if not self._folder.is_open:
             raise ValueError(
@@ -169,10 +177,13 @@ class DiskStore(Store):
             about = [_checked(x, is_old) for x in manifest["tables"]]
         numbers = {x["name"]: at for at, x in enumerate(about)}
         for table, columns in contents.items():
-            self._check_fits(table, columns, about, numbers)
+            if is_old and table.name in numbers and _outgrows_float16(about[numbers[table.name]], columns):
+                folder.read_only, self._why_read_only = True, _FLOAT16_STATE
+            else:
+                self._check_fits(table, columns, about, numbers)
         used = [numbers[table.name] for table in contents]
         opened: dict[int, Any] = {
-            at: (_old_table if is_old else DiskTable)(folder, at, about[at])
+            at: (_OldTable if is_old else DiskTable)(folder, at, about[at])
             for at in (used if folder.read_only else range(len(about)))
         }
         self.init_by_row = frozenset(about[at]["name"] for at in used if about[at]["init_by_row"])
@@ -190,7 +201,7 @@ class DiskStore(Store):
             leftovers = set(manifest.get("leftovers", ()))
             if is_old:
                 leftovers = _names(about, 1) - _names(about)
-                about = [x | self._add_checksums(at, x, opened[at]) for at, x in enumerate(about)]
+                about = [x | self._add_checksums(at, x, opened[at].stored) for at, x in enumerate(about)]
                 folder.write_manifest(tables=about, leftovers=sorted(leftovers))
                 opened = {at: DiskTable(folder, at, x) for at, x in enumerate(about)}
             folder.remove(leftovers & _names(about, 1))
@@ -210,7 +221,7 @@ class DiskStore(Store):
         rows, saved = (about[numbers[table.name]][key] for key in ("rows", "columns"))
         ours = list(map(_describe, columns))
         # A reader needs the weights alone. A writer that left state behind would make it stale.
-        if (rows, saved[:1] if self._folder.read_only else saved) != (table.rows, ours):
+        if (rows, saved[:1] if self._folder.weights_only else saved) != (table.rows, ours):
             raise ValueError(
                 f"The store in {self._path} has {rows} rows of {saved} for {table.name!r}, but the cache has "
                 f"{table.rows} of {ours}. Pass the specs, `dtype` and `rule` that it was made with; to "
@@ -253,6 +264,14 @@ def _describe(column: Column) -> dict[str, Any]:
     return {"field": column.field, "shape": list(column.shape), "dtype": column.dtype.name}
 
 
+def _outgrows_float16(about: About, columns: Sequence[Column]) -> bool:
+    """Whether a stored table differs from `columns` only in having optimizer state in float16."""
+    saved, ours = about["columns"], list(map(_describe, columns))
+    if saved == ours or len(saved) != len(ours) or saved[0] != ours[0]:
+        return False
+    return all(old in (new, new | {"dtype": "float16"}) for old, new in zip(saved, ours, strict=True))
+
+
 def _checked(about: About, is_old: bool) -> About:
     """A table of the manifest, with every entry of format 2. Format 1 called `init` for one row."""
     about = about | {"init_by_row": True, "total": 0, "shared": None} if is_old else about
@@ -267,8 +286,20 @@ def _names(about: Sequence[About], version: int = FORMAT) -> set[str]:
     return names if version == FORMAT else {*names, _WHOLE, *(f"{at}.written" for at in range(len(about)))}
 
 
-def _old_table(folder: Folder, number: int, about: About) -> StoredTable:
-    return StoredTable(map_columns(folder, number, about), folder.map(f"{number}.written", about["rows"]))
+class _OldTable:
+    """A table of format 1, which is only read. Its columns are cast to the dtypes that are asked for."""
+
+    def __init__(self, folder: Folder, number: int, about: About) -> None:
+        written = folder.map(f"{number}.written", about["rows"])
+        self.stored = StoredTable(map_columns(folder, number, about), written)
+        self.is_full, self._dtypes = self.stored.is_full, [jnp.dtype(x["dtype"]) for x in about["columns"]]
+
+    def read(self, rows: np.ndarray, into: Sequence[np.ndarray]) -> np.ndarray:
+        values = [np.zeros(out.shape, dtype) for out, dtype in zip(into, self._dtypes, strict=False)]
+        written = self.stored.read(rows, values)
+        for out, own in zip(into, values, strict=True):
+            out[...] = own
+        return written
 
 
 def _is_close(ours: list[float], saved: list[float]) -> bool:

@@ -40,8 +40,7 @@ def journals_of(number: int) -> tuple[str, str]:
 
 
 def map_columns(folder: Folder, number: int, about: Mapping[str, Any]) -> list[np.ndarray]:
-    """A reader needs the weights alone."""
-    files = list(files_of(number, about).items())[: 1 if folder.read_only else -1]
+    files = list(files_of(number, about).items())[: 1 if folder.weights_only else -1]
     return [folder.map(*file, scattered=True).reshape(about["rows"], -1) for file in files]
 
 

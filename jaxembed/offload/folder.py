@@ -23,6 +23,7 @@ class Folder:
 
     def __init__(self, path: pathlib.Path, read_only: bool) -> None:
         self.path, self.read_only = path, read_only
+        self.weights_only = read_only  # a reader needs no optimizer state
         self._maps: dict[str, mmap.mmap] = {}
         self._descriptor = os.open(path, os.O_RDONLY)
         self._unlock = weakref.finalize(self, _unlock, self._descriptor)
