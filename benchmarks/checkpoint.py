@@ -67,7 +67,7 @@ def main() -> None:
         ):
             tables.stacks[0].delete()
             row, tables = measure(name, load)
-            if fingerprint(tables) != expected:
+            if int(fingerprint(tables)) != expected:
                 raise SystemExit(f"{name} gave another table than was saved.")
             rows.append(row)
     print("\n".join(report.grid(rows)))
