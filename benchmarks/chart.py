@@ -11,8 +11,8 @@ from typing import Any
 
 from benchmarks import report
 from benchmarks.command import FORMAT
-from jaxembed.bench import chart
-from jaxembed.bench.catalog import HEADLINE
+from jaxembed.tools.bench import chart
+from jaxembed.tools.bench.catalog import HEADLINE
 
 _TIMES = "\N{MULTIPLICATION SIGN}"
 

@@ -5,12 +5,14 @@ lies in the same memory, and is not counted. Each restored table is checked agai
 """
 
 import argparse
+import gc
 import pathlib
 import re
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any
 
 import jax
@@ -58,14 +60,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.directory) as folder:
         path = pathlib.Path(folder, "tables.safetensors")
         rows = [
-            measure("`save`", lambda: files.save(folder, 0, tables))[0],
-            measure("`save_safetensors`", lambda: files.save_safetensors(path, tables))[0],
+            measure("`save`", partial(files.save, folder, 0, tables))[0],
+            measure("`save_safetensors`", partial(files.save_safetensors, path, tables))[0],
         ]
         for name, load in (
             ("`restore`", lambda: files.restore(folder, target)),
             ("`load_safetensors`", lambda: files.load_safetensors(path)),
         ):
-            tables.stacks[0].delete()
+            del tables
+            gc.collect()
             row, tables = measure(name, load)
             if int(fingerprint(tables)) != expected:
                 raise SystemExit(f"{name} gave another table than was saved.")

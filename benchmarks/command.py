@@ -13,10 +13,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from benchmarks import report, turns
-from jaxembed.bench.catalog import HEADLINE, WORKLOADS, Workload
-from jaxembed.bench.flags import output_file
-from jaxembed.bench.tbe.problem import Problem
-from jaxembed.bench.timing import Run
+from jaxembed.tools.bench.catalog import HEADLINE, WORKLOADS, Workload
+from jaxembed.tools.bench.flags import output_file
+from jaxembed.tools.bench.tbe.problem import Problem
+from jaxembed.tools.bench.timing import Run
 
 FORMAT = 2  # of the JSON
 
@@ -27,11 +27,13 @@ class Contender(NamedTuple):
 
 
 CONTENDERS = {  # in the order of their turns
-    "plain-jax": Contender("jaxembed.bench.tbe.with_jax:prepare_plain_jax"),  # may keep memory from compiling
-    "jaxembed": Contender("jaxembed.bench.tbe.with_jax:prepare_jaxembed", 3),
+    "plain-jax": Contender(
+        "jaxembed.tools.bench.tbe.with_jax:prepare_plain_jax"
+    ),  # may keep memory from compiling
+    "jaxembed": Contender("jaxembed.tools.bench.tbe.with_jax:prepare_jaxembed", 3),
     "fbgemm": Contender("benchmarks.with_fbgemm:prepare_fbgemm"),
-    "pallas": Contender("jaxembed.bench.tbe.with_jax:prepare_pallas", 3),
-    "sharded": Contender("jaxembed.bench.tbe.with_jax:prepare_sharded", 2),
+    "pallas": Contender("jaxembed.tools.bench.tbe.with_jax:prepare_pallas", 3),
+    "sharded": Contender("jaxembed.tools.bench.tbe.with_jax:prepare_sharded", 2),
 }
 
 
@@ -81,7 +83,7 @@ def compare(
 
 
 def _describe(contender: str) -> dict[str, Any]:
-    module = "benchmarks.with_fbgemm" if contender == "fbgemm" else "jaxembed.bench.device"
+    module = "benchmarks.with_fbgemm" if contender == "fbgemm" else "jaxembed.tools.bench.device"
     return importlib.import_module(module).describe()
 
 

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from jaxembed.bench.catalog import HEADLINE
-from jaxembed.bench.timing import ms
+from jaxembed.tools.bench.catalog import HEADLINE
+from jaxembed.tools.bench.timing import ms
 
 _TITLES = {"forward": "Lookup", "step": "Step from a given output gradient", "loss_step": "Step with a loss"}
 _OURS = {  # the contenders that are compared, and the headings of their columns

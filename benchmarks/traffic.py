@@ -15,7 +15,7 @@ import optax
 
 import jaxembed as je
 from benchmarks import report
-from jaxembed.bench.catalog import MLPERF_BAGS, MLPERF_ROWS
+from jaxembed.tools.bench.catalog import MLPERF_BAGS, MLPERF_ROWS
 
 _COLLECTIVE = re.compile(r"= (.*?) (all-to-all|all-gather|all-reduce|reduce-scatter|collective-\w+)\(")
 _ARRAY = re.compile(r"([a-z]+)(\d*)\w*\[([\d,]*)\]")

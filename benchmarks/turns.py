@@ -14,8 +14,8 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jaxembed.bench.report import reason
-from jaxembed.bench.timing import Run
+from jaxembed.tools.bench.report import reason
+from jaxembed.tools.bench.timing import Run
 
 # Of a contender, a name and a problem. None leaves the problem out.
 type Prepare = Callable[[str, str, Any], Run | None]

@@ -10,8 +10,8 @@ import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
-from jaxembed.bench.tbe.problem import EPS, LR, Problem
-from jaxembed.bench.timing import CALLS, Call, Kernel, Run, measure
+from jaxembed.tools.bench.tbe.problem import EPS, LR, Problem
+from jaxembed.tools.bench.timing import CALLS, Call, Kernel, Run, measure
 
 _BLOCK = 2**20  # rows initialised at a time
 

@@ -4,22 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxembed import ops, optim, workloads
+from jaxembed.autodiff.gradient import SparseGrad
+from jaxembed.autodiff.transform import value_and_grad
 from jaxembed.data.hashing import hash_ids
+from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.keyed_array import KeyedArray
 from jaxembed.data.packer import Packer
 from jaxembed.data.prefetch import prefetch
-from jaxembed.jagged import Jagged, KeyedJagged
-from jaxembed.keyed_array import KeyedArray
-from jaxembed.memory import memory_report
+from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.offload.cache import TableCache
 from jaxembed.optim.fusion import fused, labels, optimizer
-from jaxembed.planner import plan_sharding
-from jaxembed.tables.autodiff import value_and_grad
-from jaxembed.tables.gradient import SparseGrad
+from jaxembed.sharding.plan import ShardingPlan
+from jaxembed.sharding.planner import plan_sharding
 from jaxembed.tables.lookup import lookup, lookup_sequence, lookup_variable_batch
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.sharding.plan import ShardingPlan
-from jaxembed.tables.specs import FeatureSpec, TableSpec
 from jaxembed.tables.storage import Tables
+from jaxembed.tools.memory import memory_report
 
 if TYPE_CHECKING:
     from jaxembed import checkpoint, linen, nnx

@@ -1,4 +1,4 @@
-from jaxembed.cli import main
+from jaxembed.tools.cli import main
 
 if __name__ == "__main__":
     main()

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from jaxembed import flax_state
+from jaxembed.checkpoint import flax_state
+from jaxembed.data.specs import FeatureSpec, TableSpec, checked_specs
+from jaxembed.sharding.plan import ShardingPlan
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.initializers import Initializer, scaled_normal
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.matching import Ids
-from jaxembed.tables.sharding.plan import ShardingPlan
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, checked_specs
 from jaxembed.tables.storage import Tables
 
 __all__ = ["EmbeddingBags"]

@@ -11,16 +11,17 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxembed import optim
-from jaxembed.display import arrays, markup
-from jaxembed.tables import autodiff
-from jaxembed.tables.gradient import for_stack
+from jaxembed.autodiff import transform
+from jaxembed.autodiff.gradient import for_stack
+from jaxembed.data.display import arrays, markup
+from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.validation import abridge
+from jaxembed.sharding.plan import ShardingPlan
 from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.matching import Ids
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.request import check_tables
-from jaxembed.tables.sharding.plan import ShardingPlan
-from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge
 from jaxembed.tables.storage import HoldsStack, Tables
 
 __all__ = ["EmbeddingBags", "TableParam", "reset_rows", "restore", "value_and_grad"]
@@ -105,7 +106,7 @@ class EmbeddingBags(nnx.Module):
         return self.tables._repr_html_()
 
 
-@autodiff.refusing_argnums
+@transform.refusing_argnums
 def value_and_grad(
     fun: Callable[..., Any], *, has_aux: bool = False, wrt: Any = nnx.Param
 ) -> Callable[..., Any]:
@@ -139,12 +140,12 @@ def value_and_grad(
             state = as_state(params[0], (tables.stacks for tables in params[1]))
             copies = nnx.merge(graph, state, states[1], copy=True)
             args, kwargs = jax.tree.unflatten(tree, [copies[1].get(at, x) for at, x in enumerate(leaves)])
-            loss, aux = autodiff.split_result(fun(copies[0], *args, **kwargs), has_aux)
+            loss, aux = transform.split_result(fun(copies[0], *args, **kwargs), has_aux)
             return loss, (aux, nnx.state(copies, nnx.Not(nnx.Any(wrt, TableParam, _Quantized))))
 
         dense_paths = list(dense)
         params = (list(dense.values()), [_as_tables(held) for held in stacks.values()])
-        (loss, (aux, changed)), (dense_grads, sparse_grads) = autodiff.value_and_grad(loss_of, has_aux=True)(
+        (loss, (aux, changed)), (dense_grads, sparse_grads) = transform.value_and_grad(loss_of, has_aux=True)(
             params
         )
         nnx.update(nodes, _with_old_statistics(jnp.isnan(loss), changed, states[1]))

@@ -15,11 +15,11 @@ import numpy as np
 import pallas_interpreter
 import pytest
 
-from jaxembed import implementations
+from jaxembed.backends import registry
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
-ON_GPU = implementations.default_platform() == "cuda"
+ON_GPU = registry.default_platform() == "cuda"
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)  # compiling takes far longer than running
@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
         return
     seen = collections.Counter()
     for item in items:
-        kernel = next((name for name in implementations.KERNELS if uses(item, name)), None)
+        kernel = next((name for name in registry.KERNELS if uses(item, name)), None)
         key = item.path, getattr(item, "originalname", None), kernel
         number, left_out = seen[key], bool(item.get_closest_marker("slow"))
         seen[key] += 1
@@ -78,11 +78,11 @@ def pytest_runtest_call(item):
         pytest.skip(str(error).splitlines()[0])
 
 
-@pytest.fixture(scope="session", params=implementations.NAMES)
+@pytest.fixture(scope="session", params=registry.NAMES)
 def implementation(request):
     if request.param == "pallas" and not ON_GPU:
         return request.param
-    if reason := implementations.obstacle(request.param, implementations.default_platform()):
+    if reason := registry.obstacle(request.param, registry.default_platform()):
         pytest.skip(f"{request.param} cannot run: {reason}")
     if request.param == "triton" and not ON_GPU:
         request.getfixturevalue("checked_memory")

@@ -93,8 +93,8 @@ def test_nnx_matches_its_twin(implementation, sparse):
         (je.optimizer(RULE, RULE), je.value_and_grad, "jaxembed.nnx.value_and_grad"),
     ],
 )
-def test_nnx_mistakes_name_the_cure(tx, value_and_grad, cure):
-    with pytest.raises((TypeError, ValueError), match=cure):
+def test_nnx_mistakes_name_the_cure(tx, value_and_grad, hint):
+    with pytest.raises((TypeError, ValueError), match=hint):
         train_nnx(NnxModel("xla"), tx, value_and_grad)
 
 

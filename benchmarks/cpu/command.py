@@ -15,13 +15,13 @@ from typing import Any
 from benchmarks import report, turns
 from benchmarks.command import add_contenders, add_output_options, finish, new_results, shrink
 from benchmarks.cpu import with_fbgemm
-from jaxembed.bench import device
-from jaxembed.bench.catalog import HEADLINE
-from jaxembed.bench.flags import whole
-from jaxembed.bench.report import figure
-from jaxembed.bench.tbe import with_jax
-from jaxembed.bench.tbe.problem import Problem
-from jaxembed.bench.timing import Run
+from jaxembed.tools.bench import device
+from jaxembed.tools.bench.catalog import HEADLINE
+from jaxembed.tools.bench.flags import whole
+from jaxembed.tools.bench.report import figure
+from jaxembed.tools.bench.tbe import with_jax
+from jaxembed.tools.bench.tbe.problem import Problem
+from jaxembed.tools.bench.timing import Run
 
 CONTENDERS = ("jaxembed", "fbgemm", "nnx")
 MAX_ROWS, BATCH_DIVISOR = 100_000, 16

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxembed.bench.tbe.problem import EPS, LR, PERIOD, Problem
-from jaxembed.bench.timing import CALLS, Run, Timings, measure_on_host
+from jaxembed.tools.bench.tbe.problem import EPS, LR, PERIOD, Problem
+from jaxembed.tools.bench.timing import CALLS, Run, Timings, measure_on_host
 
 
 @functools.cache

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxembed.bench.tbe.problem import Problem
-from jaxembed.bench.tbe.with_jax import prepare_dense
-from jaxembed.bench.timing import Run
+from jaxembed.tools.bench.tbe.problem import Problem
+from jaxembed.tools.bench.tbe.with_jax import prepare_dense
+from jaxembed.tools.bench.timing import Run
 
 
 def prepare(problem: Problem) -> Run:

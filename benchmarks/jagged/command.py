@@ -10,15 +10,15 @@ from typing import Any
 
 from benchmarks import report
 from benchmarks.command import Contender, compare, parse
-from jaxembed.bench.jagged.problem import OPS, SHAPES, Problem
-from jaxembed.bench.timing import Run, ms
+from jaxembed.tools.bench.jagged.problem import OPS, SHAPES, Problem
+from jaxembed.tools.bench.timing import Run, ms
 
 CONTENDERS = {
-    "jaxembed": Contender("jaxembed.bench.jagged.with_jax:prepare_jaxembed", 4),
+    "jaxembed": Contender("jaxembed.tools.bench.jagged.with_jax:prepare_jaxembed", 4),
     "fbgemm": Contender("benchmarks.jagged.with_fbgemm:prepare_fbgemm", 4),
-    "pallas": Contender("jaxembed.bench.jagged.with_jax:prepare_pallas", 2),
-    "xla": Contender("jaxembed.bench.jagged.with_jax:prepare_xla", 4),
-    "cudnn": Contender("jaxembed.bench.jagged.with_jax:prepare_cudnn"),  # its padded arrays are large
+    "pallas": Contender("jaxembed.tools.bench.jagged.with_jax:prepare_pallas", 2),
+    "xla": Contender("jaxembed.tools.bench.jagged.with_jax:prepare_xla", 4),
+    "cudnn": Contender("jaxembed.tools.bench.jagged.with_jax:prepare_cudnn"),  # its padded arrays are large
 }
 _MEASURES = {"forward": "forward", "both": "forward and backward"}
 

@@ -10,9 +10,9 @@ import torch
 from fbgemm_gpu.triton.jagged import triton_jagged_tensor_ops as triton_ops
 
 from benchmarks.with_fbgemm import measure_torch, on_gpu
-from jaxembed.bench.jagged.problem import CALLS, CUT, Problem, Shape, Timed, place_in_pool, pool
-from jaxembed.bench.report import reason
-from jaxembed.bench.timing import INPUT_SETS
+from jaxembed.tools.bench.jagged.problem import CALLS, CUT, Problem, Shape, Timed, place_in_pool, pool
+from jaxembed.tools.bench.report import reason
+from jaxembed.tools.bench.timing import INPUT_SETS
 
 ops = torch.ops.fbgemm
 

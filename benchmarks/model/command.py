@@ -13,8 +13,8 @@ from typing import Any
 from benchmarks import report
 from benchmarks.command import Contender, compare, parse
 from benchmarks.model.problem import CHECKED_STEPS, Job
-from jaxembed.bench.catalog import HEADLINE
-from jaxembed.bench.timing import Run
+from jaxembed.tools.bench.catalog import HEADLINE
+from jaxembed.tools.bench.timing import Run
 
 CONTENDERS = {  # a process for each source, since a profiler slows all later launches in its process
     "jaxembed": Contender("benchmarks.model.with_jax:run", 2),

@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import jaxembed as je
-from jaxembed.bench.tbe.problem import Problem
-from jaxembed.bench.tbe.with_jax import table_specs
-from jaxembed.bench.timing import CALLS, Call, Timings, measure
+from jaxembed.tools.bench.tbe.problem import Problem
+from jaxembed.tools.bench.tbe.with_jax import table_specs
+from jaxembed.tools.bench.timing import CALLS, Call, Timings, measure
 
 DENSE_FEATURES, DENSE_LR, ACCUMULATOR = 13, 0.005, 0.1
 STEPS = 200  # in a timed round

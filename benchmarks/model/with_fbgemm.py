@@ -17,7 +17,7 @@ from torch import nn
 import jaxembed as je
 from benchmarks.model.problem import ACCUMULATOR, DENSE_LR, Job, Layer, Read
 from benchmarks.with_fbgemm import filled_module, measure_torch
-from jaxembed.bench.timing import Call
+from jaxembed.tools.bench.timing import Call
 
 type Batch = list[torch.Tensor]  # ids, offsets, dense features and labels
 type Step = Callable[[Batch], torch.Tensor]

@@ -14,8 +14,8 @@ from flax import nnx
 
 import jaxembed as je
 from benchmarks.model.problem import ACCUMULATOR, DENSE_LR, Job, Layer, Read
-from jaxembed.bench.tbe.problem import EPS, LR
-from jaxembed.bench.timing import Call, measure_jax
+from jaxembed.tools.bench.tbe.problem import EPS, LR
+from jaxembed.tools.bench.timing import Call, measure_jax
 
 type Step = Callable[..., jax.Array]
 

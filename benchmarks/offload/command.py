@@ -14,8 +14,8 @@ from typing import Any
 from benchmarks import report
 from benchmarks.command import Contender, compare, parse
 from benchmarks.offload.problem import Stream
-from jaxembed.bench.catalog import HEADLINE
-from jaxembed.bench.timing import Run
+from jaxembed.tools.bench.catalog import HEADLINE
+from jaxembed.tools.bench.timing import Run
 
 CONTENDERS = {
     "jaxembed": Contender("benchmarks.offload.with_jax:run"),

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from jaxembed.bench.catalog import Batch
-from jaxembed.bench.tbe.problem import Problem
+from jaxembed.tools.bench.catalog import Batch
+from jaxembed.tools.bench.tbe.problem import Problem
 
 ROUNDS, CALLS = 3, 8
 

@@ -11,8 +11,8 @@ import optax
 
 import jaxembed as je
 from benchmarks.offload.problem import CALLS, ROUNDS, Stream, wall_ms
-from jaxembed.bench.tbe import with_jax
-from jaxembed.bench.tbe.problem import EPS, LR, PERIOD
+from jaxembed.tools.bench.tbe import with_jax
+from jaxembed.tools.bench.tbe.problem import EPS, LR, PERIOD
 
 
 def _link_gb_per_s() -> float | None:

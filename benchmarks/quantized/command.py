@@ -9,15 +9,15 @@ import pkgutil
 
 from benchmarks import report
 from benchmarks.command import Contender, compare, parse, shrink
-from jaxembed.bench.catalog import HEADLINE
-from jaxembed.bench.quantize.problem import BITS, FORMATS, Served, Stream
-from jaxembed.bench.timing import Run
+from jaxembed.tools.bench.catalog import HEADLINE
+from jaxembed.tools.bench.quantize.problem import BITS, FORMATS, Served, Stream
+from jaxembed.tools.bench.timing import Run
 
 CONTENDERS = {
-    "jaxembed": Contender("jaxembed.bench.quantize.with_jax:prepare_jaxembed", 2),
+    "jaxembed": Contender("jaxembed.tools.bench.quantize.with_jax:prepare_jaxembed", 2),
     "fbgemm": Contender("benchmarks.quantized.with_fbgemm:prepare_fbgemm"),
-    "pallas": Contender("jaxembed.bench.quantize.with_jax:prepare_pallas"),
-    "xla": Contender("jaxembed.bench.quantize.with_jax:prepare_xla"),
+    "pallas": Contender("jaxembed.tools.bench.quantize.with_jax:prepare_pallas"),
+    "xla": Contender("jaxembed.tools.bench.quantize.with_jax:prepare_xla"),
 }
 _TITLES = {"quantize": "Quantize", "dequantize": "Dequantize", "lookup": "Lookup into float16"}
 

@@ -9,9 +9,9 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
 from fbgemm_gpu.split_embedding_configs import SparseType
 
 from benchmarks.with_fbgemm import blocks, measure_torch, on_gpu
-from jaxembed.bench.quantize.problem import Served, Stream
-from jaxembed.bench.tbe.problem import initial_weights
-from jaxembed.bench.timing import CALLS, INPUT_SETS, Run
+from jaxembed.tools.bench.quantize.problem import Served, Stream
+from jaxembed.tools.bench.tbe.problem import initial_weights
+from jaxembed.tools.bench.timing import CALLS, INPUT_SETS, Run
 
 ops = torch.ops.fbgemm
 

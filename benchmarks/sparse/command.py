@@ -9,14 +9,14 @@ import pkgutil
 
 from benchmarks import report
 from benchmarks.command import Contender, compare, parse, shrink
-from jaxembed.bench.catalog import HEADLINE
-from jaxembed.bench.sparse.problem import OPS, Routed
-from jaxembed.bench.timing import Run
+from jaxembed.tools.bench.catalog import HEADLINE
+from jaxembed.tools.bench.sparse.problem import OPS, Routed
+from jaxembed.tools.bench.timing import Run
 
 CONTENDERS = {
-    "jaxembed": Contender("jaxembed.bench.sparse.with_jax:prepare_jaxembed", 2),
+    "jaxembed": Contender("jaxembed.tools.bench.sparse.with_jax:prepare_jaxembed", 2),
     "fbgemm": Contender("benchmarks.sparse.with_fbgemm:prepare_fbgemm", 2),
-    "xla": Contender("jaxembed.bench.sparse.with_jax:prepare_xla", 2),
+    "xla": Contender("jaxembed.tools.bench.sparse.with_jax:prepare_xla", 2),
 }
 _TITLES = {"forward": "Sparse and pooled ops"}
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from benchmarks.with_fbgemm import measure_torch, on_gpu
-from jaxembed.bench.sparse.problem import BUCKETS, Routed
-from jaxembed.bench.timing import CALLS, INPUT_SETS, Run
+from jaxembed.tools.bench.sparse.problem import BUCKETS, Routed
+from jaxembed.tools.bench.timing import CALLS, INPUT_SETS, Run
 
 ops = torch.ops.fbgemm
 

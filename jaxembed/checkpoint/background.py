@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import humanize
 
-from jaxembed import host_memory
+from jaxembed.host import memory
 
 _MARGIN = 2**29  # bytes, for the chunks in flight and for training
 
@@ -39,7 +39,7 @@ def wait() -> None:
 
 
 def check_room(needed: int) -> None:
-    if needed + _MARGIN > (spare := host_memory.spare_bytes()):
+    if needed + _MARGIN > (spare := memory.spare_bytes()):
         need, have = (humanize.naturalsize(x, binary=True) for x in (needed + _MARGIN, spare))
         raise MemoryError(
             f"`background=True` needs {need} of host memory for a copy of `tree`, but {have} is free. "

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxembed.data.specs import TableSpec
 from jaxembed.optim.state import Group, fused_states, groups_in
+from jaxembed.sharding import shards
 from jaxembed.tables.cached import offloaded
+from jaxembed.tables.layout import Layout, Span
 from jaxembed.tables.search import find_all, find_quantized, find_stacks, path_name
-from jaxembed.tables.sharding import shards
-from jaxembed.tables.specs import Layout, Span, TableSpec
 
 
 class Entry(NamedTuple):

@@ -15,11 +15,13 @@ import numpy as np
 
 from jaxembed.checkpoint import quantized, shards, streaming, tensor_files
 from jaxembed.checkpoint.tensor_files import Source, Tensor
-from jaxembed.packing import check_not_donated, first_misfit
+from jaxembed.data.packing import first_misfit
+from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.validation import abridge, check_not_donated
+from jaxembed.sharding.shards import to_host
 from jaxembed.tables.cached import COPY_THEM, refuse_offloaded
+from jaxembed.tables.layout import Block, Layout
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.sharding.shards import to_host
-from jaxembed.tables.specs import Block, FeatureSpec, Layout, TableSpec, abridge
 from jaxembed.tables.storage import Tables
 
 type Path = str | os.PathLike[str]

@@ -19,9 +19,9 @@ from typing import Any
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxembed import drafts
+from jaxembed.host import drafts
 
-type Directory = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 MANIFEST = "jaxembed/metadata"
 _COMMIT = "commit_success.txt"
@@ -45,7 +45,7 @@ class _Step:
         return bool(self.ours) and is_committed and not self.is_deleted
 
 
-def path_of(directory: Directory) -> epath.Path:
+def path_of(directory: PathLike) -> epath.Path:
     if not isinstance(directory, str | os.PathLike):
         raise TypeError(f"`directory` must be the path of a folder, but got {directory!r:.80}.")
     text = os.fspath(directory)

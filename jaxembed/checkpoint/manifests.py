@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jaxembed import drafts
 from jaxembed.checkpoint.entries import Entry, describe, features_of, keys_of
-from jaxembed.tables.specs import FeatureSpec
+from jaxembed.data.specs import FeatureSpec
+from jaxembed.host import drafts
 
 FORMATS = 1, 2, 3  # the last is written
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxembed.checkpoint import manifests, streaming
 from jaxembed.checkpoint.entries import Entry, describe, features_of, is_key, is_number, keys_of, pieces
-from jaxembed.tables.sharding import shards
-from jaxembed.tables.specs import abridge
+from jaxembed.data.validation import abridge
+from jaxembed.sharding import shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,16 +82,16 @@ def _fault(
     option, name = ("skip_paths", entry.path) if entry.table is None else ("skip_tables", entry.table)
     if entry.group is not None:
         option = "skip_state"
-    cure = f"to keep the target's, pass {option}=[{name!r}]"
+    hint = f"to keep the target's, pass {option}=[{name!r}]"
     if theirs is None:
         if entry.is_table and entry.field:
             return None  # the entry of the table's rows tells what is wrong
         if entry.is_table:
             others = abridge(f"{owner}/{table}".lstrip("/") for owner, table in tables)
             if any(table == entry.table for _, table in tables):
-                cure = f"nest `target` as the saved tree was, or {cure}"
-            return f"{entry} is not in the checkpoint, whose tables are {others}; {cure}"
-        return f"{entry} is not in the checkpoint; {cure}"
+                hint = f"nest `target` as the saved tree was, or {hint}"
+            return f"{entry} is not in the checkpoint, whose tables are {others}; {hint}"
+        return f"{entry} is not in the checkpoint; {hint}"
     dtypes = {theirs["dtype"], ours["dtype"]}
     if None in dtypes and not any(str(x).startswith("key") for x in dtypes):
         dtypes = {None}  # a Python number goes with any dtype that holds it
@@ -101,7 +101,7 @@ def _fault(
         saved, now = (f"{x['dtype'] or 'a number'}{x['shape']}" for x in (theirs, ours))
         if str(theirs["dtype"]).startswith("pruned"):
             now += f" (any `keep` with {theirs['shape'][0]} rows gives the saved height)"
-        return f"{entry} was saved as {saved}, but is {now} in `target`; make them agree, or {cure}"
+        return f"{entry} was saved as {saved}, but is {now} in `target`; make them agree, or {hint}"
     return None
 
 

@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxembed.checkpoint import streaming, tensor_files
 from jaxembed.checkpoint.tensor_files import Source, Tensor
+from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.validation import abridge
 from jaxembed.ops.quantize import stacks as stacking
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.quantized import QuantizedTables, first_rows
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, abridge
 
 _REMAPPING = ".index_remapping"
 
@@ -76,20 +78,20 @@ def from_tensors(
             raise ValueError(f"Table {name!r} has shape {shape} in the file, but {shapes[name]} in `specs`.")
 
     layout = Layout.build([TableSpec(name, x.rows, x.dim) for name, x in details.items()], features)
-    rows, heights, remappings = {}, {}, []
+    rows, row_counts, remappings = {}, {}, []
     for name, x in details.items():
         rows[name] = _checked(
             tensors, keys[name], "U8", None if x.pruned else x.rows, stacking.row_bytes(x.format, x.dim)
         )
         if x.pruned:
             remappings.append(_checked(tensors, keys[name] + _REMAPPING, "I32", x.rows))
-            heights[remappings[-1].name] = rows[name].shape[0]
+            row_counts[remappings[-1].name] = rows[name].shape[0]
     specs = [TableSpec(name, rows[name].shape[0], x.dim) for name, x in details.items()]
     stored = Layout.build(specs, layout.features, [x.format for x in details.values()])
     stacks = [_stack([rows[x.name] for x in xs], details[xs[0].name]) for xs in stored.members]
 
     def in_range(tensor: Tensor, values: np.ndarray) -> np.ndarray:
-        if values.min() < -1 or values.max() >= heights[tensor.name]:
+        if values.min() < -1 or values.max() >= row_counts[tensor.name]:
             raise tensor_files.damage(tensor.file, f"{tensor.name!r} names rows that are not stored")
         return values
 
@@ -99,13 +101,15 @@ def from_tensors(
     return QuantizedTables(tuple(stacks), remapping, layout, stored, pruned)
 
 
-def _checked(tensors: Mapping[str, Tensor], key: str, dtype: str, height: int | None, *width: int) -> Tensor:
+def _checked(
+    tensors: Mapping[str, Tensor], key: str, dtype: str, num_rows: int | None, *width: int
+) -> Tensor:
     """With a `height` of None, any will do."""
     found = tensors.get(key)
     if (
         found is None
         or not found.shape
-        or (found.dtype, found.shape) != (dtype, [height or found.shape[0] or 1, *width])
+        or (found.dtype, found.shape) != (dtype, [num_rows or found.shape[0] or 1, *width])
     ):
         raise ValueError(
             f"The file's tensor {key!r} is missing, or does not fit its metadata; save it again."
@@ -122,11 +126,11 @@ def _stack(tensors: list[Tensor], about: Details) -> Any:
     def part(at: int, _: Tensor, rows: np.ndarray) -> np.ndarray:
         return split(rows)[0][at]
 
-    (samples, structure), height = (
+    (samples, structure), num_rows = (
         split(np.zeros((1, tensors[0].shape[1]), np.uint8)),
         sum(x.shape[0] for x in tensors),
     )
-    likes = [jax.ShapeDtypeStruct((height, *x.shape[1:]), x.dtype) for x in samples]
+    likes = [jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), x.dtype) for x in samples]
     arrays = [
         tensor_files.stacked(tensors, like, functools.partial(part, at)) for at, like in enumerate(likes)
     ]

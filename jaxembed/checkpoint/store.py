@@ -16,16 +16,15 @@ from etils import epath
 from jaxembed.checkpoint import background as threads
 from jaxembed.checkpoint import folders, manifests, matching, offloaded, processes, shards, small, streaming
 from jaxembed.checkpoint.entries import Entry, entries_of, shape_of
-from jaxembed.checkpoint.folders import Directory
+from jaxembed.checkpoint.folders import PathLike
+from jaxembed.data.validation import check_not_donated, names_of, whole_number
 from jaxembed.offload.cache import TableCache
-from jaxembed.packing import check_not_donated, whole_number
-from jaxembed.tables.specs import names_of
 
 type Caches = TableCache | Sequence[TableCache] | None
 
 
 def save(
-    directory: Directory,
+    directory: PathLike,
     step: int,
     tree: Any,
     *,
@@ -150,7 +149,7 @@ def _finish(
 
 
 def restore(
-    directory: Directory,
+    directory: PathLike,
     target: Any,
     *,
     step: int | None = None,
@@ -223,7 +222,7 @@ def restore(
     return restored
 
 
-def latest_step(directory: Directory) -> int | None:
+def latest_step(directory: PathLike) -> int | None:
     """The last step whose save finished, or None if there is none."""
     threads.wait()
     return max(folders.finished_steps(folders.path_of(directory)), default=None)
@@ -237,8 +236,8 @@ def _explaining_damage(path: epath.Path, step: int, steps: list[int]) -> Iterato
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
         others = [at for at in steps if at != step][-12:]
-        cure = f", or pass `step`, one of {others}" if others else ""
+        hint = f", or pass `step`, one of {others}" if others else ""
         raise ValueError(
             f"Step {step} in {path} is damaged or incomplete ({type(error).__name__}: {error!s:.200}). "
-            f"Copy it again{cure}."
+            f"Copy it again{hint}."
         ) from error

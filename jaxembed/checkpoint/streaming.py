@@ -81,9 +81,9 @@ def build(like: Any, sharding: Any, read: Callable[[Index], np.ndarray]) -> jax.
     shards: dict[Any, jax.Array] = {}
     with jax.set_mesh(None):
         for rows, by_columns in devices.items():
-            height = rows.stop - rows.start
+            num_rows = rows.stop - rows.start
             # An int32 cannot say where a window of a higher array goes.
-            for window in windows(like, rows.start, rows.stop) if height < 2**31 else [rows]:
+            for window in windows(like, rows.start, rows.stop) if num_rows < 2**31 else [rows]:
                 for columns, holders in by_columns.items():
                     values = read((window, *columns))
                     for device in holders:
@@ -91,7 +91,7 @@ def build(like: Any, sharding: Any, read: Callable[[Index], np.ndarray]) -> jax.
                         part = jax.device_put(values, device, may_alias=False)
                         if window != rows:
                             if device not in shards:
-                                shards[device] = _zeros(part, height)
+                                shards[device] = _zeros(part, num_rows)
                             part = _put(shards[device], part, window.start - rows.start)
                         shards[device] = part.block_until_ready()  # or many windows would be alive at once
         if sharding is None:
@@ -110,9 +110,9 @@ def _take(array: jax.Array, first: Any, size: int) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
-def _zeros(part: jax.Array, height: int) -> jax.Array:
+def _zeros(part: jax.Array, num_rows: int) -> jax.Array:
     """On the device of `part`."""
-    return jnp.zeros((height, *part.shape[1:]), part.dtype)
+    return jnp.zeros((num_rows, *part.shape[1:]), part.dtype)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

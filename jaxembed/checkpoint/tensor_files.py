@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from jaxembed import drafts
 from jaxembed.checkpoint import streaming
+from jaxembed.host import drafts
 
 DTYPES: dict[str, np.dtype] = {
     "F64": np.dtype(np.float64),

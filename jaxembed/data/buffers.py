@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import faults
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.packing import Capacity
+from jaxembed.data.packing import Capacity
 
 if TYPE_CHECKING:
-    from jaxembed.jagged import Jagged
+    from jaxembed.data.jagged import Jagged
 
 
 def take(values: Any, positions: jax.Array) -> jax.Array:
@@ -57,13 +56,13 @@ def concatenate(parts: Sequence["Jagged"], capacity: Capacity) -> tuple[jax.Arra
     source = position + jnp.cumsum(jnp.zeros(size, jnp.int32).at[starts].add(steps, mode="drop"))
     source = jnp.where(position < offsets[-1], source, sum(capacities))
     for at, part in enumerate(parts):
-        if not packing.is_traced(part.offsets):
+        if not validation.is_traced(part.offsets):
             packing.check_made_soundly(f"input {at}", np.asarray(part.offsets), part.capacity)
     fault = faults.found(
         (lengths < 0).any() | ((firsts < 0) | (lasts < 0) | (lasts > np.array(capacities))).any(),
         "The offsets of an input are negative, decrease or pass its capacity. Correct them, or make it with "
         "a larger `capacity`.",
     )
-    if not packing.is_traced(offsets):
+    if not validation.is_traced(offsets):
         packing.choose_capacity(int(offsets[-1]), size)
     return move(jnp.concatenate([part.values for part in parts]), source, offsets, fault)

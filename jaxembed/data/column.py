@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxembed import packing
+from jaxembed.data import packing
 
 
 class Column(NamedTuple):

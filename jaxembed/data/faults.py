@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed.packing import is_traced
+from jaxembed.data.validation import is_traced
 
 type Fault = Any
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxembed.data.column import Column, pack
+from jaxembed.data.jagged import Jagged, read_column
 from jaxembed.data.reading import on_host
-from jaxembed.jagged import Jagged, read_column
-from jaxembed.packing import is_traced, whole_number
+from jaxembed.data.validation import is_traced, whole_number
 
 _BLOCK = 2**15  # ids hashed at a time, so that all passes over them stay in a core's cache
 _BLAKE2B = hashlib.blake2b(digest_size=8)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import reading
+from jaxembed.data import packing, reading
 from jaxembed.data.column import Column, check_samples, join_offsets
 from jaxembed.data.hashing import hash_column
-from jaxembed.jagged import KeyedJagged, read_column
-from jaxembed.packing import Capacity
+from jaxembed.data.jagged import KeyedJagged, read_column
+from jaxembed.data.packing import Capacity
+from jaxembed.data.specs import FeatureSpec, TableSpec, checked_specs
+from jaxembed.data.validation import abridge, names_of
 from jaxembed.tables.cached import SlotsSpec
-from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge, checked_specs, names_of
 
 _MARGIN = 5  # standard deviations of a batch's number of ids that a new capacity leaves room for
 

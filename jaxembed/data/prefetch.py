@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxembed import packing
+from jaxembed.data import packing, validation
 
 _IDLE_S = 0.1  # a thread with no work ends after this long, so a loop that was abandoned keeps none
 _PATIENCE_S = 2  # how long leaving the loop waits for a source that is blocked
@@ -37,7 +37,7 @@ def prefetch(
     >>> [ids["item"].to_lists() for ids in prefetch([{"item": [[3, 1]]}, {"item": [[4]]}], pack)]
     [[[3, 1]], [[4]]]
     """
-    threads = packing.whole_number("threads", threads, 1)
+    threads = validation.whole_number("threads", threads, 1)
     if prepare is not None and not callable(prepare):
         raise TypeError(f"`prepare` must be a function of one batch, but got {prepare!r:.80}.")
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):

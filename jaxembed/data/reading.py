@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
+from jaxembed.data import packing, validation
 from jaxembed.data.column import Column
 
 _NULLS = {"NoneType", "NAType", "MaskedConstant"}  # by name, so that pandas need not be imported
@@ -53,7 +53,7 @@ def read(name: str, data: Any) -> Column:
 
 
 def on_host(name: str, array: Any) -> np.ndarray:
-    if packing.is_traced(array):
+    if validation.is_traced(array):
         _refuse_traced(name)
     return array if isinstance(array, np.ma.MaskedArray) else np.asarray(array)
 
@@ -67,7 +67,7 @@ def _refuse_traced(name: str) -> NoReturn:
 
 def read_padded(padded: Any) -> tuple[Any, Any]:
     """The argument of `Jagged.from_padded` as an array, and which of its values are not null."""
-    is_nested = isinstance(padded, list | tuple) and packing.is_traced(*jax.tree.leaves(padded))
+    is_nested = isinstance(padded, list | tuple) and validation.is_traced(*jax.tree.leaves(padded))
     if is_nested or isinstance(padded, jax.Array):
         return jnp.asarray(padded), True
     column = read("padded", padded)

@@ -13,19 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxembed.offload import directory as directories
-from jaxembed.offload import pools, shared_state, stamps, trees
+from jaxembed.data.specs import FeatureSpec, TableSpec, check_initializer, with_dtypes
+from jaxembed.data.validation import abridge, check_key, is_traced, one_of
+from jaxembed.offload import cache_groups, shared_state, stamps, trees
+from jaxembed.offload import slot_maps as slot_maps
 from jaxembed.offload.lineage import Lineage
 from jaxembed.offload.setup import make_layout, make_mover
 from jaxembed.offload.transfers import Staged, padded_length
 from jaxembed.optim.assignment import PerTable
-from jaxembed.optim.rowwise import check_choice
-from jaxembed.packing import check_key, is_traced
 from jaxembed.tables.base import checked_rows
 from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.rows import by_table
 from jaxembed.tables.search import find_stacks
-from jaxembed.tables.specs import FeatureSpec, TableSpec, abridge, check_initializer, with_dtypes
 from jaxembed.tables.storage import Tables
 
 _BLOCK_BYTES = 2**26  # of a whole table, handled at a time
@@ -47,7 +46,7 @@ class CacheStats(NamedTuple):
 
 class _Fetch(NamedTuple):
     sources: list[Any]
-    plan: directories.Plan
+    plan: slot_maps.LoadPlan
     staged: Future[Staged]
 
 
@@ -110,35 +109,39 @@ class TableCache:
         pin_memory: bool | None = None,
         init: Initializer = scaled_normal,
     ) -> None:
-        check_choice("policy", policy, ("lru", "lfu"))
-        check_choice("existing", existing, ("error", "open", "replace"))
+        one_of("policy", policy, ("lru", "lfu"))
+        one_of("existing", existing, ("error", "open", "replace"))
         check_initializer(init)
         if is_traced(check_key(key)):
             raise TypeError("`key` is traced, but a TableCache lives on the host; make it outside jit.")
         self._specs = {x.name: x for x in with_dtypes(specs, dtype)}
         self._key, self._init = key if isinstance(key, jax.Array) else jnp.asarray(key), init
-        self._layout, self._pools, self._budget = make_layout(
+        self._layout, self._groups, self._budget = make_layout(
             self._specs, features, rule, fraction, memory, resident, policy, directory is not None
         )
         layout = self._layout
-        self._numbers = {name: at for at, name in enumerate(x for pool in self._pools for x in pool.names)}
+        self._numbers = {
+            name: at for at, name in enumerate(x for cache_group in self._groups for x in cache_group.names)
+        }
         self._tables_by_key = trees.tables_by_key(layout)
-        self._geometry = directories.Geometry(
+        self._geometry = slot_maps.Geometry(
             tuple(layout.whole[name].rows for name in self._numbers),
             tuple(layout.positions[name][0].rows for name in self._numbers),
             tuple(self._numbers),
         )
         self._mover = make_mover(
-            self._specs, self._key, init, self._geometry, self._pools, directory, existing, pin_memory
+            self._specs, self._key, init, self._geometry, self._groups, directory, existing, pin_memory
         )
-        self._directory = directories.empty(self._geometry, policy)
+        self._slot_map = slot_maps.empty(self._geometry, policy)
         self._counts = np.zeros((4, len(self._numbers)), np.int64)
         self._places: dict[Any, list[list[int]]] = {}  # by the structure of a tree
         self._handed_out: list[tuple[jax.Array, jax.Array]] = []  # the last batch's slots and stamps
         self._ahead: _Fetch | None = None
         self._upcoming: tuple[Any, ...] = ()  # in `prefetch`: the batch being yielded, and the next
         self._is_empty, self._checker = True, stamps.Checker()
-        self._trained = [name for pool in self._pools if pool.rule is not None for name in pool.names]
+        self._trained = [
+            name for cache_group in self._groups if cache_group.rule is not None for name in cache_group.names
+        ]
         # The records of a reopened store that the optimizer's state has yet to take up.
         shared = self._mover.store.shared
         self._to_resume = {name: shared[name] for name in self._trained if shared.get(name, {}) != {}}
@@ -200,11 +203,11 @@ class TableCache:
             self._outdate()
             self._is_empty, self._is_flushed, self._to_resume = False, not self._trained, {}
             self._mover.swap(chunks, arrays, verdict.is_current)
-            self._directory, self._handed_out = directories.commit(
-                self._geometry, self._directory, fetch.plan.moves, found.ids, verdict.is_current
+            self._slot_map, self._handed_out = slot_maps.commit(
+                self._geometry, self._slot_map, fetch.plan.moves, found.ids, verdict.is_current
             )
             stacks, states = _by_leaf(places, arrays)
-            new = self._checker.stamp(self._directory.stamp, verdict, [*stacks.values()], [*states.values()])
+            new = self._checker.stamp(self._slot_map.stamp, verdict, [*stacks.values()], [*states.values()])
             tree = trees.replace_leaves(tree, dict(zip([*stacks, *states], new, strict=True)) | resumed)
             self._follow(tree, is_flushed=False)
         self._counts += [*counts, counts[1] * (fetch is ahead)]
@@ -248,13 +251,13 @@ class TableCache:
         for name, table in self._layout.whole.items():
             arrays[name] = np.empty((table.rows, table.dim), self._specs[name].dtype)
             for block in self._blocks(name):
-                arrays[name][block] = self._read(name, block)[pools.WEIGHTS]
+                arrays[name][block] = self._read(name, block)[cache_groups.WEIGHTS]
         return self._layout.in_order(arrays)
 
     @_exclusive
     def assign(self, tree: Any, table: str, ids: Any, rows: Any) -> None:
         """`Tables.assign` for an offloaded table. The rows leave the cache, so load a batch afterwards."""
-        arrays, pool = self._current_arrays(tree), self._pool_of(table)
+        arrays, cache_group = self._current_arrays(tree), self._group_of(table)
         ids, values = map(np.asarray, checked_rows(self._layout.whole[table], ids, rows))
         ids, firsts = np.unique(ids, return_index=True)
         if not (real := ids >= 0).any():
@@ -264,19 +267,19 @@ class TableCache:
         padding = (0, padded_length(len(numbers)) - len(numbers))
         padded = np.pad(numbers, padding, constant_values=self._geometry.first_rows[-1])
         self._mover.store.begin_changes()
-        slots = np.asarray(directories.find(self._directory, padded))[: len(numbers)]
+        slots = np.asarray(slot_maps.find(self._slot_map, padded))[: len(numbers)]
         self._write_back(arrays, numbers, slots)  # for their state
         with self._changing("assigning rows"):
             self._outdate()
-            self._directory = directories.forget(self._directory, padded)
-            state = self._mover.read(pool, numbers)[1:] if pool.columns[1:] else []
+            self._slot_map = slot_maps.forget(self._slot_map, padded)
+            state = self._mover.read(cache_group, numbers)[1:] if cache_group.columns[1:] else []
             self._mover.write(numbers, [values, *state])
 
     def stats(self, table: str | None = None) -> CacheStats:
         """The counts since the cache was made, for one offloaded table or for all."""
         if table is None:
             return CacheStats(*self._counts.sum(1).tolist())
-        self._pool_of(table)
+        self._group_of(table)
         return CacheStats(*self._counts[:, self._numbers[table]].tolist())
 
     @_exclusive
@@ -289,7 +292,7 @@ class TableCache:
         """
         is_usable, tree = self._fault is None, None
         saves = is_usable and self._saves_on_close and self._mover.store.is_kept
-        if saves and self._lineage and (tree := self._lineage.latest(self._directory.stamp)) is None:
+        if saves and self._lineage and (tree := self._lineage.latest(self._slot_map.stamp)) is None:
             self._saves_on_close = False
             raise ValueError(
                 "This TableCache may hold trained rows that its store lacks, and cannot tell which tables "
@@ -323,7 +326,7 @@ class TableCache:
         layout, geometry = self._layout, self._geometry
         return (
             f"TableCache({abridge(self._numbers)}, {sum(geometry.slots):,} slots for "
-            f"{sum(geometry.heights):,} rows {'on disk' if layout.on_disk else 'in host memory'}, "
+            f"{sum(geometry.row_counts):,} rows {'on disk' if layout.on_disk else 'in host memory'}, "
             f"policy={layout.policy!r})"
         )
 
@@ -341,7 +344,7 @@ class TableCache:
         stacks, states = (list(x.values()) for x in _by_leaf(places, arrays))
         if self._is_empty:
             return self._checker.inspect_empty(stacks)
-        return stamps.inspect(self._directory.stamp, stacks, states)
+        return stamps.inspect(self._slot_map.stamp, stacks, states)
 
     def _arrays(self, tree: Any) -> tuple[list[list[int]], list[list[jax.Array]]]:
         self._check_usable()
@@ -352,9 +355,9 @@ class TableCache:
         """For each column of each pool, its place among the leaves of `tree`, and its array."""
         leaves, structure = jax.tree.flatten(tree)
         if structure not in self._places:
-            self._places[structure] = pools.locate(self._pools, tree)
+            self._places[structure] = cache_groups.locate(self._groups, tree)
         arrays = [[leaves[at] for at in places] for places in self._places[structure]]
-        for array in (x for pool in arrays for x in pool):
+        for array in (x for cache_group in arrays for x in cache_group):
             if is_traced(array) or not isinstance(array, jax.Array):
                 raise TypeError(
                     f"`tree` holds a {type(array).__name__} for the cache's slots. Pass the arrays that are "
@@ -370,13 +373,13 @@ class TableCache:
         if self._fault:
             raise ValueError(f"This TableCache {self._fault}.")
 
-    def _fetch(self, batch: trees.Batch) -> _Fetch:
-        plan = directories.plan(self._geometry, self._directory, batch.ids)
+    def _fetch(self, batch: trees.BatchIds) -> _Fetch:
+        plan = slot_maps.plan(self._geometry, self._slot_map, batch.ids)
         return _Fetch(batch.sources, plan, self._mover.stage(plan))
 
     def _flush(self, tree: Any, arrays: list[list[jax.Array]]) -> None:
         self._resumed_leaves(tree)  # which refuses state from another step than the store's
-        rows = np.array(self._directory.row_of_slot)
+        rows = np.array(self._slot_map.row_of_slot)
         self._write_back(arrays, rows, np.arange(len(rows)))
         self._record_shared_state(tree)
         self._mover.commit()
@@ -386,15 +389,15 @@ class TableCache:
 
     def _record_shared_state(self, tree: Any) -> None:
         if self._mover.store.is_kept:
-            records = shared_state.records_of(self._pools, tree)
+            records = shared_state.records_of(self._groups, tree)
             self._mover.store.shared |= {x: records[x] for x in records if x not in self._to_resume}
 
     def _resumed_leaves(self, tree: Any) -> dict[int, jax.Array]:
-        return shared_state.resumed(self._pools, tree, self._to_resume) if self._to_resume else {}
+        return shared_state.resumed(self._groups, tree, self._to_resume) if self._to_resume else {}
 
     def _check_counted(self, tree: Any) -> None:
         if unknown := [name for name, record in self._to_resume.items() if record is None]:
-            shared_state.check_counted(self._pools, tree, unknown)
+            shared_state.check_counted(self._groups, tree, unknown)
 
     def _follow(self, tree: Any, is_flushed: bool) -> None:
         self._saves_on_close = True
@@ -404,12 +407,12 @@ class TableCache:
     def _write_back(self, arrays: list[list[jax.Array]], rows: np.ndarray, slots: np.ndarray) -> None:
         """Skips entries with no row or no slot."""
         self._mover.wait()
-        for pool, own in zip(self._pools, arrays, strict=True):
-            first, stop = self._geometry.first_slots[[pool.tables.start, pool.tables.stop]]
+        for cache_group, own in zip(self._groups, arrays, strict=True):
+            first, stop = self._geometry.first_slots[[cache_group.tables.start, cache_group.tables.stop]]
             chosen = (rows >= 0) & (slots >= first) & (slots < stop)
-            if pool.rule is not None and chosen.any():
+            if cache_group.rule is not None and chosen.any():
                 self._mover.store.begin_changes()
-                self._mover.write_back(pool, own, rows[chosen], slots[chosen])
+                self._mover.write_back(cache_group, own, rows[chosen], slots[chosen])
 
     def _outdate(self) -> None:
         """Drops what was worked out from the directory or the store, which are about to change."""
@@ -424,10 +427,10 @@ class TableCache:
         yield
         self._fault = None
 
-    def _pool_of(self, table: Any) -> pools.Pool:
-        for pool in self._pools:
-            if table in pool.names:
-                return pool
+    def _group_of(self, table: Any) -> cache_groups.CacheGroup:
+        for cache_group in self._groups:
+            if table in cache_group.names:
+                return cache_group
         raise ValueError(f"`table` is {table!r}, but the offloaded tables are {abridge(self._numbers)}.")
 
     def _first_row(self, table: str) -> int:
@@ -442,19 +445,19 @@ class TableCache:
 
     def _blocks(self, table: str) -> list[slice]:
         rows = self._layout.whole[table].rows
-        step = max(_BLOCK_BYTES // self._pool_of(table).row_bytes, 1)
+        step = max(_BLOCK_BYTES // self._group_of(table).row_bytes, 1)
         return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def _read(self, table: str, block: slice) -> dict[str | None, np.ndarray]:
         """By field, from the store."""
-        pool, rows = self._pool_of(table), np.arange(block.start, block.stop) + self._first_row(table)
-        values = self._mover.read(pool, rows)
+        cache_group, rows = self._group_of(table), np.arange(block.start, block.stop) + self._first_row(table)
+        values = self._mover.read(cache_group, rows)
         if not self._is_flushed:
             raise RuntimeError(
                 "Another thread loaded a batch while this TableCache was being saved, which would mix rows "
                 "of different steps. Save between steps, from the thread that trains."
             )
-        return dict(zip((x.field for x in pool.columns), values, strict=True))
+        return dict(zip((x.field for x in cache_group.columns), values, strict=True))
 
     @_exclusive
     def _replace(
@@ -464,7 +467,7 @@ class TableCache:
 
         `restored` is what becomes of `tree`. A store on disk takes the optimizer's step counts from it.
         """
-        fields = {name: [x.field for x in self._pool_of(name).columns] for name in self._numbers}
+        fields = {name: [x.field for x in self._group_of(name).columns] for name in self._numbers}
         keeps = any(field not in sources.get(name, ()) for name in fields for field in fields[name])
         if keeps or not self._mover.store.tables:
             self._check_usable()
@@ -484,9 +487,9 @@ class TableCache:
                     values = self._read(name, block) if len(given) < len(fields[name]) else {}
                     values |= {field: source[block,] for field, source in given.items()}
                     rows = np.arange(block.start, block.stop) + self._first_row(name)
-                    columns = self._pool_of(name).columns
+                    columns = self._group_of(name).columns
                     self._mover.write(rows, [np.asarray(values[x.field], x.dtype) for x in columns])
-            self._directory, self._is_empty = directories.empty(self._geometry, self._layout.policy), True
+            self._slot_map, self._is_empty = slot_maps.empty(self._geometry, self._layout.policy), True
             leaves, self._lineage, self._saves_on_close = jax.tree.leaves(tree), None, True
             stacks = [
                 leaves[at]

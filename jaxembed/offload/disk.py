@@ -14,11 +14,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.data.specs import TableSpec
+from jaxembed.data.validation import abridge
+from jaxembed.offload.cache_groups import Column
 from jaxembed.offload.disk_table import DiskTable, checksums, files_of, journals_of, map_columns, widths_of
 from jaxembed.offload.folder import FORMAT, MANIFEST, START_AGAIN, Folder
-from jaxembed.offload.pools import Column
 from jaxembed.offload.store import Contents, Store, StoredTable, size
-from jaxembed.tables.specs import TableSpec, abridge
 
 # Gives the start of each table's first fresh row, by which a key and an `init` are known. It takes the tables
 # whose `init` is to be called for one row.

@@ -16,9 +16,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.data.packing import offsets_of
 from jaxembed.offload.folder import Folder
 from jaxembed.offload.store import SUM_BYTES, as_bytes
-from jaxembed.packing import offsets_of
 
 _BLOCK_BYTES = 2**24  # copied at a time
 

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxembed.data.validation import is_traced
 from jaxembed.offload import stamps
 from jaxembed.optim.state import FusedState, fused_states, groups_in
-from jaxembed.packing import is_traced
 from jaxembed.tables.cached import CachedLayout
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.storage import Tables

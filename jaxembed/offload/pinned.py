@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import host_memory
-from jaxembed.offload import pools
-from jaxembed.offload.directory import LEAVING, MISSING, RETURNING, SLOTS, Geometry, Plan
-from jaxembed.offload.pools import Column, Pool
+from jaxembed.data.packing import offsets_of
+from jaxembed.host import memory
+from jaxembed.offload import cache_groups
+from jaxembed.offload.cache_groups import CacheGroup, Column
+from jaxembed.offload.slot_maps import LEAVING, MISSING, RETURNING, SLOTS, Geometry, LoadPlan
 from jaxembed.offload.store import Store, StoredTable, size
 from jaxembed.offload.transfers import Mover, Staged, only_if
-from jaxembed.packing import offsets_of
 from jaxembed.tables.initializers import FreshRows
 from jaxembed.triton.host_rows import Link, Pinned, Rows, pin
 
@@ -32,38 +32,45 @@ _CURE = "Pass pin_memory=False, which is slower, or `directory` to keep them on 
 class Arrival(NamedTuple):
     """The missing rows of one pool, on the device."""
 
-    pool: int
-    plan: Plan
+    cache_group: int
+    plan: LoadPlan
     values: list[jax.Array]  # padded
     leaving: Rows | None  # if any have to be written back
 
 
 class PinnedMover(Mover):
-    def __init__(self, geometry: Geometry, all_pools: Sequence[Pool], makers: Sequence[FreshRows]) -> None:
-        super().__init__(Store([]), geometry, all_pools, makers)
-        heights = [geometry.heights[pool.tables.start : pool.tables.stop] for pool in all_pools]
-        needed = sum(sum(x) * (1 + pool.row_bytes) for x, pool in zip(heights, all_pools, strict=True))
-        if needed > (free := host_memory.spare_bytes()):
+    def __init__(self, geometry: Geometry, groups: Sequence[CacheGroup], makers: Sequence[FreshRows]) -> None:
+        super().__init__(Store([]), geometry, groups, makers)
+        row_counts = [
+            geometry.row_counts[cache_group.tables.start : cache_group.tables.stop] for cache_group in groups
+        ]
+        needed = sum(
+            sum(x) * (1 + cache_group.row_bytes) for x, cache_group in zip(row_counts, groups, strict=True)
+        )
+        if needed > (free := memory.spare_bytes()):
             raise MemoryError(
                 f"The offloaded tables and their state take {size(needed)}, but this host has {size(free)} "
                 "of memory to spare. Pass `directory` to keep them on disk."
             )
         self._inward, self._outward = Link(self._device, False), Link(self._device, True)
         self._writer = futures.ThreadPoolExecutor(1, "jaxembed")
-        self._lengths = [_buffer_length(0)] * len(all_pools)  # enough for the last batch
+        self._lengths = [_buffer_length(0)] * len(groups)  # enough for the last batch
         self._hosts: list[list[Pinned]] = []
-        for pool, own in zip(all_pools, heights, strict=True):
-            first_row = int(geometry.first_rows[pool.first_table])
-            self._hosts.append([self._allocate(sum(own), column, first_row) for column in pool.columns])
+        for cache_group, own in zip(groups, row_counts, strict=True):
+            first_row = int(geometry.first_rows[cache_group.first_table])
+            self._hosts.append(
+                [self._allocate(sum(own), column, first_row) for column in cache_group.columns]
+            )
             for start, rows in zip(offsets_of(own), own, strict=False):
                 columns = [host.array[start : start + rows] for host in self._hosts[-1]]
                 self.store.tables.append(StoredTable(columns, np.ones(rows, np.uint8)))
-            self._fill(pool, self._hosts[-1])
+            self._fill(cache_group, self._hosts[-1])
 
-    def stage(self, plan: Plan) -> futures.Future[Staged]:
+    def stage(self, plan: LoadPlan) -> futures.Future[Staged]:
         # Memory that is asked for later would not be ready before the step has finished.
         buffers = [
-            self._buffers(pool, length) for pool, length in zip(self._pools, self._lengths, strict=True)
+            self._buffers(cache_group, length)
+            for cache_group, length in zip(self._groups, self._lengths, strict=True)
         ]
         plan.counts.copy_to_host_async()
         return self._stager.submit(self._fetch, plan, buffers, list(self._writes))
@@ -71,9 +78,9 @@ class PinnedMover(Mover):
     def swap(self, chunks: Sequence[Arrival], arrays: list[list[jax.Array]], is_current: jax.Array) -> None:
         self._writes, departures = [], []
         for number, plan, values, leaving in chunks:
-            pool = self._pools[number]
-            first_slot = int(self._geometry.first_slots[pool.first_table])
-            new, old = _swap(pool.starts, pool.tables, first_slot, arrays[number], plan, values)
+            cache_group = self._groups[number]
+            first_slot = int(self._geometry.first_slots[cache_group.first_table])
+            new, old = _swap(cache_group.starts, cache_group.tables, first_slot, arrays[number], plan, values)
             self._replace(arrays, number, new)
             if leaving:
                 departures.append((self._hosts[number], old, leaving))
@@ -86,7 +93,7 @@ class PinnedMover(Mover):
         self._hosts = []
 
     def _fetch(
-        self, plan: Plan, buffers: list[list[jax.Array]], writes: Sequence[futures.Future[None]]
+        self, plan: LoadPlan, buffers: list[list[jax.Array]], writes: Sequence[futures.Future[None]]
     ) -> Staged:
         counts = np.asarray(plan.counts)
         if not self._fits(counts):
@@ -94,15 +101,15 @@ class PinnedMover(Mover):
         edges, arrivals, returning = offsets_of(counts[1]), [], []
         is_behind = not all(write.done() for write in writes)
         try:
-            for number, (pool, values) in enumerate(zip(self._pools, buffers, strict=True)):
-                start, stop = map(int, edges[[pool.tables.start, pool.tables.stop]])
+            for number, (cache_group, values) in enumerate(zip(self._groups, buffers, strict=True)):
+                start, stop = map(int, edges[[cache_group.tables.start, cache_group.tables.stop]])
                 self._lengths[number] = _buffer_length((stop - start) * 17 // 16)
                 if start == stop:
                     continue
                 if len(values[0]) < stop - start:
-                    values = self._buffers(pool, self._lengths[number])
+                    values = self._buffers(cache_group, self._lengths[number])
                 rows = [Rows(plan.moves, at * plan.moves.shape[1] + start, stop - start) for at in range(4)]
-                evicts = pool.rule is not None and counts[2, pool.tables].any()
+                evicts = cache_group.rule is not None and counts[2, cache_group.tables].any()
                 arrivals.append(Arrival(number, plan, values, rows[LEAVING] if evicts else None))
                 self._inward.copy(self._hosts[number], jax.block_until_ready(values), rows[MISSING])
                 returning.append((self._hosts[number], values, rows[RETURNING]))
@@ -122,9 +129,9 @@ class PinnedMover(Mover):
         finally:
             self._outward.wait()
 
-    def _buffers(self, pool: Pool, length: int) -> list[jax.Array]:
+    def _buffers(self, cache_group: CacheGroup, length: int) -> list[jax.Array]:
         with jax.default_device(self._device):
-            return _unset(pool.columns, length)
+            return _unset(cache_group.columns, length)
 
     def _allocate(self, rows: int, column: Column, first_row: int) -> Pinned:
         memory = mmap.mmap(-1, max(rows * column.bytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -143,14 +150,16 @@ class PinnedMover(Mover):
             ) from error
         return Pinned(flat[: rows * column.bytes].reshape(rows, column.bytes), address, first_row)
 
-    def _fill(self, pool: Pool, hosts: list[Pinned]) -> None:
+    def _fill(self, cache_group: CacheGroup, hosts: list[Pinned]) -> None:
         """Gives every row its first values."""
-        firsts = self._geometry.first_rows[pool.tables.start : pool.tables.stop + 1]
+        firsts = self._geometry.first_rows[cache_group.tables.start : cache_group.tables.stop + 1]
         first, stop = int(firsts[0]), int(firsts[-1])
-        length = min(max(_FILL_BYTES // pool.row_bytes, 1), _buffer_length(stop - first))
-        maker = self._makers[pool.first_table]
+        length = min(max(_FILL_BYTES // cache_group.row_bytes, 1), _buffer_length(stop - first))
+        maker = self._makers[cache_group.first_table]
         for start in range(first, stop, length):
-            rows, values = _first_values(pool.rule, pool.columns[0], length, maker, firsts, start)
+            rows, values = _first_values(
+                cache_group.rule, cache_group.columns[0], length, maker, firsts, start
+            )
             self._send_back([(hosts, values, Rows(rows, 0, min(length, stop - start)))])
 
 
@@ -171,12 +180,12 @@ def _swap(
     tables: range,
     first_slot: int,
     arrays: list[jax.Array],
-    plan: Plan,
+    plan: LoadPlan,
     values: list[jax.Array],
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     misses, at = plan.counts[1], jnp.arange(len(values[0]))
     slots = plan.moves[SLOTS].at[misses[: tables.start].sum() + at].get(mode="clip") - first_slot
-    return pools.swap(
+    return cache_groups.swap(
         starts, arrays, jnp.where(at < misses[tables.start : tables.stop].sum(), slots, -1), values
     )
 
@@ -187,4 +196,4 @@ def _first_values(
 ) -> tuple[jax.Array, list[jax.Array]]:
     rows = start + jnp.minimum(jnp.arange(length, dtype=jnp.int32), firsts[-1] - 1 - start)
     tables = jnp.searchsorted(firsts, rows, side="right", method="scan_unrolled") - 1
-    return rows, pools.first_values(rule, weights, maker, tables, rows - firsts[tables])
+    return rows, cache_groups.first_values(rule, weights, maker, tables, rows - firsts[tables])

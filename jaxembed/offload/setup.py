@@ -11,16 +11,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxembed import implementations
-from jaxembed.offload.directory import Geometry
-from jaxembed.offload.pools import Pool, columns_of, make_pools
+from jaxembed.backends import registry
+from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.validation import names_of
+from jaxembed.offload.cache_groups import CacheGroup, columns_of, make_groups
 from jaxembed.offload.sizing import Budget
+from jaxembed.offload.slot_maps import Geometry
 from jaxembed.offload.store import Store
 from jaxembed.offload.transfers import Mover
 from jaxembed.optim.assignment import PerTable, as_per_table
 from jaxembed.tables.cached import STAMP_ROWS, CachedLayout, SlotsSpec
 from jaxembed.tables.initializers import FreshRows, Initializer
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, names_of
+from jaxembed.tables.layout import Layout
 
 _SAMPLE = 4  # numbers of a table's first row that a store on disk keeps
 
@@ -34,7 +36,7 @@ def make_layout(
     resident: Iterable[str],
     policy: str,
     on_disk: bool,
-) -> tuple[CachedLayout, tuple[Pool, ...], Budget]:
+) -> tuple[CachedLayout, tuple[CacheGroup, ...], Budget]:
     """`specs` have their dtypes."""
     whole = Layout.build(specs.values(), features, [x.dtype for x in specs.values()])
     kept = {whole.position("resident", name)[0] for name in names_of("resident", resident)}
@@ -64,7 +66,7 @@ def make_layout(
     cached = [x if x in kept else SlotsSpec(x.name, slots[x.name], x.dim, x) for x in whole.tables]
     plain = Layout.build(cached, whole.features, [(x in kept, specs[x.name].dtype) for x in whole.tables])
     layout = CachedLayout(plain.tables, plain.features, plain.stack_of, offloaded, policy, on_disk, stamped)
-    return layout, make_pools(layout, rules, columns), budget
+    return layout, make_groups(layout, rules, columns), budget
 
 
 def make_mover(
@@ -72,23 +74,26 @@ def make_mover(
     key: jax.Array,
     init: Initializer,
     geometry: Geometry,
-    pools: Sequence[Pool],
+    groups: Sequence[CacheGroup],
     directory: str | os.PathLike[str] | None,
     existing: str,
     pin_memory: Any,
 ) -> Mover:
     @functools.cache
     def makers(by_row: frozenset[str]) -> list[FreshRows]:
-        return [FreshRows.of(key, [specs[name] for name in pool.names], init, by_row) for pool in pools]
+        return [
+            FreshRows.of(key, [specs[name] for name in cache_group.names], init, by_row)
+            for cache_group in groups
+        ]
 
     if directory is None and existing == "open":
         raise ValueError('`existing` is "open", but there is no `directory`; pass the store\'s folder.')
     if _pins(pin_memory, directory is not None, *key.devices()):
         from jaxembed.offload.pinned import PinnedMover  # needs Triton
 
-        return PinnedMover(geometry, pools, makers(frozenset()))
-    store = _make_store(specs, pools, makers, directory, existing)
-    return Mover(store, geometry, pools, makers(store.init_by_row))
+        return PinnedMover(geometry, groups, makers(frozenset()))
+    store = _make_store(specs, groups, makers, directory, existing)
+    return Mover(store, geometry, groups, makers(store.init_by_row))
 
 
 def _pins(pin_memory: Any, on_disk: bool, device: Any) -> bool:
@@ -96,16 +101,16 @@ def _pins(pin_memory: Any, on_disk: bool, device: Any) -> bool:
         raise TypeError(f"`pin_memory` must be True, False or None, but got {pin_memory!r:.80}.")
     if pin_memory and on_disk:
         raise ValueError("`pin_memory` is True, but with `directory` the rows lie on disk; pass only one.")
-    platform = implementations.platform_of(device)
+    platform = registry.platform_of(device)
     if pin_memory is False or (pin_memory is None and (on_disk or platform != "cuda")):
         return False
-    if (reason := implementations.obstacle("triton", platform)) is None:
+    if (reason := registry.obstacle("triton", platform)) is None:
         return True
     if platform != "cuda":
         raise ValueError(f"`pin_memory` is True, which needs an NVIDIA GPU, not {platform}; leave it out.")
     if pin_memory:
         raise ValueError(f"`pin_memory` is True, which needs Triton, but {reason}. Or leave it out.")
-    if not implementations.unfit_gpu("Ampere or later", 8):
+    if not registry.unfit_gpu("Ampere or later", 8):
         warnings.warn(
             f"TableCache copies rows with threads, which is slow, because {reason}. To accept that, pass "
             "pin_memory=False.",
@@ -116,12 +121,12 @@ def _pins(pin_memory: Any, on_disk: bool, device: Any) -> bool:
 
 def _make_store(
     specs: Mapping[str, TableSpec],
-    pools: Sequence[Pool],
+    groups: Sequence[CacheGroup],
     makers: Callable[[frozenset[str]], list[FreshRows]],
     directory: str | os.PathLike[str] | None,
     existing: str,
 ) -> Store:
-    contents = {specs[name]: pool.columns for pool in pools for name in pool.names}
+    contents = {specs[name]: cache_group.columns for cache_group in groups for name in cache_group.names}
     if directory is None:
         return Store.in_memory(contents)
     if (
@@ -134,11 +139,11 @@ def _make_store(
 
     def sample(by_row: frozenset[str]) -> dict[str, list[float]]:
         samples: dict[str, list[float]] = {}
-        for pool, maker in zip(pools, makers(by_row), strict=True):
-            tables = np.arange(len(pool.names), dtype=np.int32)
+        for cache_group, maker in zip(groups, makers(by_row), strict=True):
+            tables = np.arange(len(cache_group.names), dtype=np.int32)
             first = np.asarray(jax.jit(FreshRows.make)(maker, tables, np.zeros_like(tables)))
-            samples |= zip(pool.names, first[:, :_SAMPLE].tolist(), strict=True)
+            samples |= zip(cache_group.names, first[:, :_SAMPLE].tolist(), strict=True)
         return samples
 
-    read_only = existing == "open" and all(pool.rule is None for pool in pools)
+    read_only = existing == "open" and all(cache_group.rule is None for cache_group in groups)
     return DiskStore(directory, contents, sample, existing, read_only)

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.offload.pools import Pool
+from jaxembed.data.validation import abridge
+from jaxembed.offload.cache_groups import CacheGroup
 from jaxembed.optim.state import fused_states, groups_in
-from jaxembed.tables.specs import abridge
 
 type Records = Mapping[str, dict[str, Any] | None]
 
@@ -26,19 +26,19 @@ class _Places(NamedTuple):
     fields: dict[str, int]
 
 
-def records_of(pools: Sequence[Pool], tree: Any) -> Records:
+def records_of(cache_groups: Sequence[CacheGroup], tree: Any) -> Records:
     """For the tables whose optimizer state `tree` holds."""
     leaves, records = jax.tree.leaves(tree), dict[str, Any]()
-    for names, step, fields in _places(pools, tree):
+    for names, step, fields in _places(cache_groups, tree):
         record = {"step": int(leaves[step]), "fields": {x: _encode(leaves[at]) for x, at in fields.items()}}
         records |= dict.fromkeys(names, record)
     return records
 
 
-def resumed(pools: Sequence[Pool], tree: Any, records: Records) -> dict[int, jax.Array]:
+def resumed(cache_groups: Sequence[CacheGroup], tree: Any, records: Records) -> dict[int, jax.Array]:
     """The leaves of `tree` that must change for its optimizer to go on from `records`."""
     leaves, new = jax.tree.leaves(tree), {}
-    places = [(x, [y for name in x.names if (y := records.get(name))]) for x in _places(pools, tree)]
+    places = [(x, [y for name in x.names if (y := records.get(name))]) for x in _places(cache_groups, tree)]
     for (names, step, fields), saved in places:
         if not saved:
             continue
@@ -70,10 +70,10 @@ def resumed(pools: Sequence[Pool], tree: Any, records: Records) -> dict[int, jax
     return new
 
 
-def check_counted(pools: Sequence[Pool], tree: Any, unknown: Collection[str]) -> None:
+def check_counted(cache_groups: Sequence[CacheGroup], tree: Any, unknown: Collection[str]) -> None:
     """Refuses to count steps from 0 for trained rows whose own count is `unknown`."""
     leaves = jax.tree.leaves(tree)
-    for names, _, fields in _places(pools, tree):
+    for names, _, fields in _places(cache_groups, tree):
         counts = [name for name, at in fields.items() if leaves[at].dtype == jnp.int32]
         if set(names) & set(unknown) and counts and not any(leaves[fields[name]].any() for name in counts):
             raise ValueError(
@@ -83,13 +83,13 @@ def check_counted(pools: Sequence[Pool], tree: Any, unknown: Collection[str]) ->
             )
 
 
-def _places(pools: Sequence[Pool], tree: Any) -> Iterator[_Places]:
+def _places(cache_groups: Sequence[CacheGroup], tree: Any) -> Iterator[_Places]:
     steps = {path: leaf for path, leaf, _ in fused_states(tree)}
     for path, group, leaves in groups_in(tree):
-        for pool in pools:
-            if (group.span.layout, group.span.tables) == (pool.span.layout, pool.span.tables):
+        for cache_group in cache_groups:
+            if (group.span.layout, group.span.tables) == (cache_group.span.layout, cache_group.span.tables):
                 fields = {name: leaves[at] for at, name in enumerate(group.names) if at not in group.by_row}
-                yield _Places(pool.names, steps[path], fields)
+                yield _Places(cache_group.names, steps[path], fields)
 
 
 def _is_key(leaf: Any) -> bool:

@@ -7,9 +7,9 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxembed.offload.directory import bookkeeping_bytes
-from jaxembed.packing import whole_number
-from jaxembed.tables.specs import TableSpec, abridge
+from jaxembed.data.specs import TableSpec
+from jaxembed.data.validation import abridge, whole_number
+from jaxembed.offload.slot_maps import bookkeeping_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,14 +55,14 @@ class Budget:
         worst = max(short, key=lambda table: needed[table.name])
         level = needed[worst.name]
         if self.memory is not None:
-            cure = f"memory={self._bytes(level):_}"
+            hint = f"memory={self._bytes(level):_}"
         elif isinstance(self.fraction, Mapping):
-            cure = f"`fraction` { ({x.name: _rounded_up(needed[x.name] / x.rows) for x in short}) }"
+            hint = f"`fraction` { ({x.name: _rounded_up(needed[x.name] / x.rows) for x in short}) }"
         else:
-            cure = f"fraction={_rounded_up(self._slots(level) / self._rows)}"
+            hint = f"fraction={_rounded_up(self._slots(level) / self._rows)}"
         return ValueError(
             f"`batch` has {level:,} distinct rows of table {worst.name!r}, whose cache holds "
-            f"{slots[worst.name]:,}. Use smaller batches, or a cache with {cure} or more."
+            f"{slots[worst.name]:,}. Use smaller batches, or a cache with {hint} or more."
         )
 
     @property

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol, Self
 import humanize
 import numpy as np
 
-from jaxembed import host_memory
-from jaxembed.offload.pools import Column
-from jaxembed.tables.specs import TableSpec
+from jaxembed.data.specs import TableSpec
+from jaxembed.host import memory
+from jaxembed.offload.cache_groups import Column
 
 type Contents = Mapping[TableSpec, Sequence[Column]]
 
@@ -62,7 +62,7 @@ class Store:
     @classmethod
     def in_memory(cls, contents: Contents) -> Self:
         needed = sum(x.rows * (1 + sum(y.bytes for y in columns)) for x, columns in contents.items())
-        if needed > (have := host_memory.total_bytes()):
+        if needed > (have := memory.total_bytes()):
             raise MemoryError(
                 f"The offloaded tables and their state take {size(needed)}, but this host has {size(have)} "
                 "of memory. Pass `directory` to keep them on disk."

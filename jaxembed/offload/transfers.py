@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.offload import pools
-from jaxembed.offload.directory import RETURNING, Geometry, Plan
-from jaxembed.offload.pools import Pool
+from jaxembed.data.packing import offsets_of
+from jaxembed.offload import cache_groups
+from jaxembed.offload.cache_groups import CacheGroup
+from jaxembed.offload.slot_maps import RETURNING, Geometry, LoadPlan
 from jaxembed.offload.store import Store
-from jaxembed.packing import offsets_of
 from jaxembed.tables.initializers import FreshRows
 
 _CHUNK_BYTES = 2**23
@@ -27,7 +27,7 @@ _THREADS = 8  # each way
 class Chunk(NamedTuple):
     """Rows of one pool, on the device and padded, that wait for their slots."""
 
-    pool: int
+    cache_group: int
     slots: jax.Array  # counted from the pool's first
     values: list[jax.Array]
     fresh: jax.Array | None  # as `pools.with_fresh` takes it
@@ -43,18 +43,18 @@ class Mover:
     """Rows and slots are numbered as in the directory. The store is changed only through this."""
 
     def __init__(
-        self, store: Store, geometry: Geometry, all_pools: Sequence[Pool], makers: Sequence[FreshRows]
+        self, store: Store, geometry: Geometry, groups: Sequence[CacheGroup], makers: Sequence[FreshRows]
     ) -> None:
-        self.store, self._geometry, self._pools = store, geometry, all_pools
+        self.store, self._geometry, self._groups = store, geometry, groups
         (self._device,) = makers[0].key.devices()
-        self._makers = {x.first_table: self._to_device(y) for x, y in zip(all_pools, makers, strict=True)}
+        self._makers = {x.first_table: self._to_device(y) for x, y in zip(groups, makers, strict=True)}
         threads = min(os.cpu_count() or 1, _THREADS)
         self._stager, self._readers, self._writers = (
             futures.ThreadPoolExecutor(count, "jaxembed") for count in (1, threads, threads)
         )
         self._writes: list[futures.Future[None]] = []  # of the last batch
 
-    def stage(self, plan: Plan) -> futures.Future[Staged]:
+    def stage(self, plan: LoadPlan) -> futures.Future[Staged]:
         """Starts bringing a plan's missing rows to the device."""
         return self._stager.submit(self._stage, plan.counts, _in_pieces(plan.moves), list(self._writes))
 
@@ -65,12 +65,14 @@ class Mover:
         """
         self._writes = []
         for number, slots, values, fresh, leaving in chunks:
-            pool = self._pools[number]
+            cache_group = self._groups[number]
             if fresh is not None:
-                values = pools.with_fresh(pool, self._makers[pool.first_table], fresh, values)
-            new, old = pools.swap(pool.starts, arrays[number], slots, values)
+                values = cache_groups.with_fresh(
+                    cache_group, self._makers[cache_group.first_table], fresh, values
+                )
+            new, old = cache_groups.swap(cache_group.starts, arrays[number], slots, values)
             self._replace(arrays, number, new)
-            if pool.rule is not None and (leaving >= 0).any():
+            if cache_group.rule is not None and (leaving >= 0).any():
                 self._writes.append(self._writers.submit(only_if, is_current, self._write, leaving, old))
 
     def wait(self) -> None:
@@ -88,28 +90,32 @@ class Mover:
         """Returns when no batch is being fetched, even one that is no longer wanted."""
         self._stager.submit(lambda: None).result()
 
-    def write_back(self, pool: Pool, arrays: list[jax.Array], rows: np.ndarray, slots: np.ndarray) -> None:
+    def write_back(
+        self, cache_group: CacheGroup, arrays: list[jax.Array], rows: np.ndarray, slots: np.ndarray
+    ) -> None:
         """Copies cached rows to the store."""
 
         def copy(part: slice, length: int) -> None:
             padded = self._to_device(
-                _padded(slots[part] - self._geometry.first_slots[pool.first_table], length)
+                _padded(slots[part] - self._geometry.first_slots[cache_group.first_table], length)
             )
-            self._write(rows[part], pools.take(pool.starts, arrays, padded))
+            self._write(rows[part], cache_groups.take(cache_group.starts, arrays, padded))
 
-        list(self._writers.map(lambda x: copy(*x), _chunks(pool, len(rows))))
+        list(self._writers.map(lambda x: copy(*x), _chunks(cache_group, len(rows))))
 
-    def read(self, pool: Pool, rows: np.ndarray) -> list[np.ndarray]:
+    def read(self, cache_group: CacheGroup, rows: np.ndarray) -> list[np.ndarray]:
         """Every column of `rows` as the store has it, or will once they are used."""
 
         def fetch(part: slice, length: int) -> list[np.ndarray]:
-            values, fresh = self._gather(pool, rows[part], length)
+            values, fresh = self._gather(cache_group, rows[part], length)
             if fresh is not None:
-                maker = self._makers[pool.first_table]
-                values = jax.device_get(pools.with_fresh(pool, maker, *self._to_device((fresh, values))))
+                maker = self._makers[cache_group.first_table]
+                values = jax.device_get(
+                    cache_groups.with_fresh(cache_group, maker, *self._to_device((fresh, values)))
+                )
             return [x[: part.stop - part.start] for x in values]
 
-        parts = self._readers.map(lambda x: fetch(*x), _chunks(pool, len(rows)))
+        parts = self._readers.map(lambda x: fetch(*x), _chunks(cache_group, len(rows)))
         return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
     def write(self, rows: np.ndarray, values: Sequence[np.ndarray]) -> None:
@@ -124,8 +130,8 @@ class Mover:
     def _replace(self, arrays: list[list[jax.Array]], number: int, new: list[jax.Array]) -> None:
         """Sets one pool's arrays. Others may share its weights."""
         arrays[number] = new
-        for other, its in zip(self._pools, arrays, strict=True):
-            if other.span.stack == self._pools[number].span.stack:
+        for other, its in zip(self._groups, arrays, strict=True):
+            if other.span.stack == self._groups[number].span.stack:
                 its[0] = new[0]
 
     def _fits(self, counts: np.ndarray) -> bool:
@@ -142,10 +148,10 @@ class Mover:
 
         # A row that the last batch evicted may still be on its way to the store. Such rows go last, and wait.
         started, held_back = [], []
-        for number, pool in enumerate(self._pools):
-            own = moves[:, edges[pool.tables.start] : edges[pool.tables.stop]]
+        for number, cache_group in enumerate(self._groups):
+            own = moves[:, edges[cache_group.tables.start] : edges[cache_group.tables.stop]]
             own = own.take(np.argsort(own[RETURNING] >= 0, kind="stable"), axis=1)
-            for part, length in _chunks(pool, own.shape[1]):
+            for part, length in _chunks(cache_group, own.shape[1]):
                 job = functools.partial(self._send, number, own[:, part], length)
                 if own[RETURNING, part.stop - 1] >= 0:
                     held_back.append(job)
@@ -157,20 +163,20 @@ class Mover:
         return Staged(counts, [x.result() for x in started])
 
     def _send(self, number: int, moves: np.ndarray, length: int) -> Chunk:
-        pool, (rows, slots, leaving, _) = self._pools[number], moves
-        slots = _padded(slots - self._geometry.first_slots[pool.first_table], length)
-        values, fresh = self._gather(pool, rows, length)
+        cache_group, (rows, slots, leaving, _) = self._groups[number], moves
+        slots = _padded(slots - self._geometry.first_slots[cache_group.first_table], length)
+        values, fresh = self._gather(cache_group, rows, length)
         slots, values, fresh = self._to_device((slots, values, fresh))
         return Chunk(number, slots, values, fresh, leaving)
 
     def _gather(
-        self, pool: Pool, rows: np.ndarray, length: int
+        self, cache_group: CacheGroup, rows: np.ndarray, length: int
     ) -> tuple[list[np.ndarray], np.ndarray | None]:
-        values = [np.empty((length, *column.shape), column.dtype) for column in pool.columns]
+        values = [np.empty((length, *column.shape), column.dtype) for column in cache_group.columns]
         fresh = np.full((2, length), -1, np.int32)
         for table, part, own in self._by_table(rows):
             written = self.store.tables[table].read(own, [x[part] for x in values])
-            fresh[:, part] = np.where(written, -1, table - pool.first_table), own
+            fresh[:, part] = np.where(written, -1, table - cache_group.first_table), own
         return values, fresh if (fresh[0] >= 0).any() else None
 
     def _write(self, rows: np.ndarray, values: Sequence[jax.Array]) -> None:
@@ -211,9 +217,9 @@ def _in_pieces(moves: jax.Array) -> list[jax.Array]:
     return jnp.split(moves, [_FIRST_PIECE << at for at in range(doublings)], axis=1)
 
 
-def _chunks(pool: Pool, count: int) -> Iterator[tuple[slice, int]]:
+def _chunks(cache_group: CacheGroup, count: int) -> Iterator[tuple[slice, int]]:
     """Cuts `count` rows into parts, each with the length that it is padded to."""
-    most = padded_length(_CHUNK_BYTES // pool.row_bytes // 2)
+    most = padded_length(_CHUNK_BYTES // cache_group.row_bytes // 2)
     for start in range(0, count, most):
         stop = min(start + most, count)
         yield slice(start, stop), padded_length(stop - start)

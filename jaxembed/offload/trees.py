@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxembed.jagged import KeyedJagged
-from jaxembed.packing import is_traced
+from jaxembed.data.jagged import KeyedJagged
+from jaxembed.data.specs import TableSpec
+from jaxembed.data.validation import abridge, is_traced
 from jaxembed.tables.cached import CachedLayout, Homes, SlotIds
-from jaxembed.tables.specs import TableSpec, abridge
 
 
-class Batch(NamedTuple):
+class BatchIds(NamedTuple):
     nodes: list[Any]
     structure: Any
     # For each node of ids and each buffer to be made of it, the table whose slots each key gets.
@@ -56,7 +56,7 @@ def tables_by_key(layout: CachedLayout) -> dict[str, list[TableSpec]]:
     return {key: list(tables) for key, tables in readers.items()}
 
 
-def find_ids(batch: Any, tables: Mapping[str, Sequence[TableSpec]]) -> Batch:
+def find_ids(batch: Any, tables: Mapping[str, Sequence[TableSpec]]) -> BatchIds:
     """Chooses each `KeyedJagged` of integers that has a key in `tables`, which is from `tables_by_key`."""
     nodes, structure = jax.tree.flatten(batch, is_leaf=lambda x: isinstance(x, KeyedJagged))
     chosen = {}
@@ -78,7 +78,7 @@ def find_ids(batch: Any, tables: Mapping[str, Sequence[TableSpec]]) -> Batch:
             f"{batch!r:.80}. Pack ids with a Packer, KeyedJagged.from_dict, or KeyedJagged(names, values, "
             "offsets)."
         )
-    return Batch(nodes, structure, chosen)
+    return BatchIds(nodes, structure, chosen)
 
 
 def _check_ids(ids: KeyedJagged) -> None:

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import faults
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged
+from jaxembed.data.jagged import Jagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import take_repeatedly
 
@@ -67,7 +66,7 @@ def histogram_binning_calibration(
             "[number of segments + 1, bins]."
         )
     checks.check_shape("bin_num_positives", positives, *examples.shape)
-    if not packing.is_traced(positive_weight) and not np.all(np.asarray(positive_weight) > 0):
+    if not validation.is_traced(positive_weight) and not np.all(np.asarray(positive_weight) > 0):
         raise ValueError(
             f"`positive_weight` must be above 0, but got {positive_weight!r}; 1 changes nothing."
         )
@@ -100,7 +99,7 @@ def _bin_of(
     predicted: jax.Array, count: int, lower: Any, upper: Any, boundaries: Any
 ) -> tuple[jax.Array, Fault]:
     if boundaries is None:
-        if not packing.is_traced(lower, upper) and not float(lower) < float(upper):
+        if not validation.is_traced(lower, upper) and not float(lower) < float(upper):
             raise ValueError(f"`lower_bound` is {lower}, but must be below `upper_bound`, which is {upper}.")
         bins = jnp.ceil((predicted - lower) * (count / (upper - lower))) - 1
         fault = faults.found(~jnp.less(lower, upper), "`lower_bound` must be below `upper_bound`.")
@@ -108,7 +107,7 @@ def _bin_of(
     edges = _as_reals("bin_boundaries", boundaries, predicted.dtype)
     checks.check_shape("bin_boundaries", edges, count - 1)
     rises = edges[1:] >= edges[:-1]
-    if not packing.is_traced(rises) and not rises.all():
+    if not validation.is_traced(rises) and not rises.all():
         raise ValueError(f"`bin_boundaries` does not rise after position {rises.argmin()}; sort it.")
     fault = faults.found(~rises, "`bin_boundaries` does not rise; sort it.")
     return jnp.searchsorted(edges, predicted, method="scan_unrolled"), fault

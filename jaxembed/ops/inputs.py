@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import packing
-from jaxembed.data import buffers, faults
+from jaxembed.data import buffers, faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged
+from jaxembed.data.jagged import Jagged
+from jaxembed.data.packing import Capacity
 from jaxembed.ops.segments import row_of_each
-from jaxembed.packing import Capacity
 
 _MOST = 2**31 - 1
 
@@ -57,9 +56,9 @@ def bounds_check_indices(
     """
     if replacement not in (-1, 0):
         raise ValueError(f"`replacement` must be -1 or 0, but got {replacement!r}.")
-    heights, indices = _saturated("rows_per_table", rows_per_table), _saturated("indices", indices)
+    row_counts, indices = _saturated("rows_per_table", rows_per_table), _saturated("indices", indices)
     offsets = _saturated("offsets", offsets)
-    features, bags = len(heights), len(offsets) - 1
+    features, bags = len(row_counts), len(offsets) - 1
     if features == 0 or bags < 0 or (batch_sizes is None and bags % features):
         raise ValueError(
             f"`offsets` has {bags + 1} entries for the {features} features of `rows_per_table`. "
@@ -71,7 +70,7 @@ def bounds_check_indices(
     moved = repaired != closed
     bad_bags = moved[1:].sum() + (moved[0] & ~moved[1:2].any()) + (closed[-1] != offsets[-1])
     feature = row_of_each(repaired[edges], count)
-    bad = (feature < features) & ((indices < -1) | (indices >= heights.at[feature].get(mode="clip")))
+    bad = (feature < features) & ((indices < -1) | (indices >= row_counts.at[feature].get(mode="clip")))
     indices = faults.spoil(jnp.where(bad, replacement, indices), fault)
     return Repaired(indices, faults.spoil_offsets(repaired, count, fault), bad.sum(), bad_bags)
 
@@ -160,7 +159,7 @@ def _combine(
                 "pass one weight per id, or None."
             )
         factors.append(given if given is not None and given.size else None)
-    if capacity is not None and not packing.is_traced(*(part.offsets for part in parts)):
+    if capacity is not None and not validation.is_traced(*(part.offsets for part in parts)):
         capacity = packing.choose_capacity(
             sum(int(np.ptp(np.asarray(part.offsets))) for part in parts), capacity
         )
@@ -183,7 +182,7 @@ def _with_bags(part: Jagged, at: int, batch_size: int | None) -> Jagged:
     if batch_size is None:
         return part
     bags = len(part.offsets) - 1
-    if packing.whole_number("batch_size", batch_size, 0) < bags:
+    if validation.whole_number("batch_size", batch_size, 0) < bags:
         raise ValueError(f"`batch_size` is {batch_size}, but input {at} has {bags} bags; pass at least that.")
     return Jagged.tree_unflatten(None, (part.values, jnp.pad(part.offsets, (0, batch_size - bags), "edge")))
 
@@ -207,7 +206,7 @@ def _saturated(name: str, data: Any) -> jax.Array:
 
 def checked_batch_sizes(batch_sizes: Any, features: int, bags: int) -> Any:
     """The sizes as `[features, ranks]`: a NumPy array, unless they are traced."""
-    traced = packing.is_traced(*jax.tree.leaves(batch_sizes))
+    traced = validation.is_traced(*jax.tree.leaves(batch_sizes))
     try:
         sizes = jnp.asarray(batch_sizes) if traced else np.asarray(batch_sizes)
     except (TypeError, ValueError) as error:

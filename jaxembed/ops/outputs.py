@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import faults
-from jaxembed.jagged import Jagged
+from jaxembed.data import faults, packing, validation
+from jaxembed.data.jagged import Jagged
 from jaxembed.ops.jagged import checks
 from jaxembed.ops.varying import vary_like
 
@@ -22,10 +21,12 @@ def clip_gradient[T](x: T, max_gradient: Any = 1.0) -> T:
     >>> jax.grad(lambda x: clip_gradient(x, 2.0) @ jnp.array([1.0, -5.0]))(jnp.ones(2))
     Array([ 1., -2.], dtype=float32)
     """
-    if jnp.ndim(max_gradient) != 0 or not (packing.is_traced(max_gradient) or np.asarray(max_gradient) > 0):
+    if jnp.ndim(max_gradient) != 0 or not (
+        validation.is_traced(max_gradient) or np.asarray(max_gradient) > 0
+    ):
         raise ValueError(f"`max_gradient` must be one positive number, but got {max_gradient!r}.")
 
-    if packing.is_traced(max_gradient):
+    if validation.is_traced(max_gradient):
         max_gradient = jnp.where(max_gradient > 0, max_gradient, jnp.nan)
 
     def clip(leaf: Any) -> Any:
@@ -72,7 +73,7 @@ def write_blocks(output: jax.Array, blocks: Jagged, starts: Any) -> jax.Array:
             "make both one-dimensional, and of one dtype."
         )
     packing.choose_capacity(len(output), None)
-    traced = packing.is_traced(*jax.tree.leaves(starts))
+    traced = validation.is_traced(*jax.tree.leaves(starts))
     starts = (jnp.asarray(starts) if traced else packing.as_numbers("starts", starts)).ravel()
     packing.check_index_vector("starts", starts)
     if len(starts) != count:
@@ -80,7 +81,7 @@ def write_blocks(output: jax.Array, blocks: Jagged, starts: Any) -> jax.Array:
             f"`starts` has {len(starts)} entries, but `blocks` has {count} rows; pass one per row."
         )
     if not traced:
-        known = not packing.is_traced(blocks.offsets)
+        known = not validation.is_traced(blocks.offsets)
         _check_fit(
             starts, np.diff(np.asarray(blocks.offsets)) if known else np.zeros(count, int), len(output)
         )

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import packing
-from jaxembed.keyed_array import KeyedArray, as_columns, check_same_rows
+from jaxembed.data import packing, validation
+from jaxembed.data.keyed_array import KeyedArray, as_columns, check_same_rows
 from jaxembed.ops.jagged import checks, layout
 
 _MOST_BLOCKS = 128  # that are copied whole; each adds to the time to compile, so more are gathered by column
@@ -27,8 +27,10 @@ def permute_pooled_embs(pooled: Any, dims: Sequence[int], permute: Sequence[int]
     >>> permute_pooled_embs([[1, 2, 3]], [2, 1], [1, 0, 1]).tolist()
     [[3, 1, 2, 3]]
     """
-    dims = packing.as_sizes("dims", dims)
-    order = checks.as_rows("permute", packing.as_sizes("permute", permute), len(dims), "blocks")[0].tolist()
+    dims = validation.as_sizes("dims", dims)
+    order = checks.as_rows("permute", validation.as_sizes("permute", permute), len(dims), "blocks")[
+        0
+    ].tolist()
     pooled = as_columns("pooled", pooled, sum(dims))
     if not order:
         return pooled[..., :0]
@@ -54,11 +56,11 @@ def regroup_keyed_tensor(arrays: Sequence[KeyedArray], groups: Sequence[Sequence
                 "tables.by_feature(pooled) or KeyedArray(keys, values, dims)."
             )
     check_same_rows({f"arrays[{at}].values": x.values for at, x in enumerate(arrays)})
-    keys = packing.as_keys("arrays", [key for x in arrays for key in x.keys])
+    keys = validation.as_keys("arrays", [key for x in arrays for key in x.keys])
     checks.check_list("groups", groups, "lists of keys")
     for at, group in enumerate(groups):
         checks.check_list(f"groups[{at}]", group, "keys")
-    chosen = [packing.find_keys(group, keys) for group in groups]
+    chosen = [validation.find_keys(group, keys) for group in groups]
     return _regroup([x.values for x in arrays], [x.dims for x in arrays], chosen)
 
 

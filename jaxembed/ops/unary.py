@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import implementations, packing
-from jaxembed.data import faults
+from jaxembed.backends import registry
+from jaxembed.backends.descriptors import Divisor, FeatureLayout, LookupPlan
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.ops import lookup, update, varying
 from jaxembed.ops.jagged import checks
 from jaxembed.ops.segments import row_of_each
-from jaxembed.plan import Divisor, Plan, Slot
 
 
 def batched_unary_embeddings(
@@ -38,7 +38,7 @@ def batched_unary_embeddings(
     >>> batched_unary_embeddings(weight, [0, 2, 3], Jagged.from_lists([[0, 1], [0]]))
     Array([[[ 3., 30.]]], dtype=float32)
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     weight = jnp.asarray(weight)
     if (
         weight.ndim < 2
@@ -66,23 +66,23 @@ def batched_unary_embeddings(
     local, table = packing.narrow_ids(ids.values), row_of_each(ids.offsets[::batch], ids.capacity)
     first, stop = (edges.at[table + side].get(mode="clip") for side in (0, 1))
     inside = (local >= 0) & (local < stop - first)
-    bad, cure = (
+    bad, hint = (
         ~inside & (local != -1) & (table < tables),
         "Pass row numbers within each table, or -1 for padding",
     )
-    if not packing.is_traced(bad) and bad.any():
+    if not validation.is_traced(bad) and bad.any():
         at = bad.argmax()
         raise ValueError(
             f"`ids.values[{at}]` is {ids.values[at]}, but table {table[at]} has {stop[at] - first[at]} rows. "
-            f"{cure}."
+            f"{hint}."
         )
-    fault |= faults.found(bad, f"`ids` has an id outside its table. {cure}.")
+    fault |= faults.found(bad, f"`ids` has an id outside its table. {hint}.")
     if rows == 0:
         return faults.spoil(jnp.zeros((tasks, batch, tables), weight.dtype), fault)
 
     # The tasks become the columns of one table, which one feature reads.
     joint, weight = jnp.where(inside, first + local, -1), faults.guard(weight, fault)
-    plan = Plan((Slot(0, 0, rows, 0, Divisor.ONE),), ((rows, tasks),), tasks, pooled=True)
+    plan = LookupPlan((FeatureLayout(0, 0, rows, 0, Divisor.ONE),), ((rows, tasks),), tasks, pooled=True)
     operands = (
         weight.reshape(tasks, rows).T.astype(jnp.float32),
         joint,
@@ -94,7 +94,7 @@ def batched_unary_embeddings(
 
 def _checked_edges(table_offsets: Any, rows: int, bags: int) -> tuple[jax.Array, Fault]:
     edges = packing.as_indices("table_offsets", table_offsets)
-    traced = packing.is_traced(edges)
+    traced = validation.is_traced(edges)
     edges = edges if traced else np.asarray(edges)
     if len(edges) < 2 or not (
         traced or (edges[0] >= 0 and (edges[1:] >= edges[:-1]).all() and edges[-1] == rows)
@@ -112,7 +112,7 @@ def _checked_edges(table_offsets: Any, rows: int, bags: int) -> tuple[jax.Array,
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _pool(
-    plan: Plan, implementation: str | None, table: jax.Array, ids: jax.Array, offsets: jax.Array
+    plan: LookupPlan, implementation: str | None, table: jax.Array, ids: jax.Array, offsets: jax.Array
 ) -> jax.Array:
     return lookup.pool(
         [table], ids, offsets, None, None, None, plan=plan, dtype=table.dtype, implementation=implementation
@@ -120,13 +120,13 @@ def _pool(
 
 
 def _pool_forward(
-    plan: Plan, implementation: str | None, table: jax.Array, *bags: jax.Array
+    plan: LookupPlan, implementation: str | None, table: jax.Array, *bags: jax.Array
 ) -> tuple[Any, Any]:
     return _pool(plan, implementation, table, *bags), bags
 
 
 def _pool_backward(
-    plan: Plan, implementation: str | None, bags: Any, cotangent: jax.Array
+    plan: LookupPlan, implementation: str | None, bags: Any, cotangent: jax.Array
 ) -> tuple[Any, ...]:
     entries = update.sort_entries(
         lookup.locate(*bags, None, None, None, None, plan=plan, implementation=implementation)

@@ -8,23 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxembed import program
-from jaxembed.arithmetic.rounding import random_bits, round_stochastically
-from jaxembed.ops.dispatch import op
+from jaxembed.backends import optimizer_ir
+from jaxembed.backends.arithmetic.rounding import random_bits, round_stochastically
+from jaxembed.backends.descriptors import Entries
+from jaxembed.backends.dispatch import op
+from jaxembed.backends.optimizer_ir import OptimizerIR, Rule
 from jaxembed.ops.lookup import read_places
 from jaxembed.ops.segments import pieces, run_ends, segment_sum, sort_with_order
-from jaxembed.plan import Entries
-from jaxembed.program import RowProgram, Rule
-from jaxembed.spread import Spread
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class RowGradient:
-    """The gradient of a stack, or of adjacent rows of one, not yet summed: the entries with their keys.
-
-    With a `spread`, the arrays are those of all devices end to end, and the rest describes one device's.
-    """
+    """The gradient of a stack, or of adjacent rows of one, not yet summed: the entries with their keys."""
 
     entries: Entries  # sorted by key
     cotangent: jax.Array
@@ -35,7 +31,6 @@ class RowGradient:
         default=1
     )  # about how many gradients share the list; a hint for the kernel
     first_row: int = jax.tree.static(default=0)  # within the stack
-    spread: Spread | None = dataclasses.field(default=None, metadata={"static": True})
 
     def of_rows(self, first_row: int, rows: int, sharers: int) -> "RowGradient":
         return dataclasses.replace(
@@ -49,12 +44,14 @@ class RowGradient:
 
 def sort_entries(entries: Entries) -> Entries:
     """Brings equal keys together. The sort is stable, which fixes the order of every later sum."""
-    if entries.factors is None:
-        return Entries(*lax.sort_key_val(entries.keys, entries.places), None)
+    if entries.id_weights is None:
+        return Entries(*lax.sort_key_val(entries.keys, entries.output_offsets), None)
     # XLA has its fast radix sort for pairs only.
     keys, order = sort_with_order(entries.keys)
-    places, factors = (x.at[order].get(mode="promise_in_bounds") for x in (entries.places, entries.factors))
-    return Entries(keys, places, factors)
+    output_offsets, id_weights = (
+        x.at[order].get(mode="promise_in_bounds") for x in (entries.output_offsets, entries.id_weights)
+    )
+    return Entries(keys, output_offsets, id_weights)
 
 
 def apply_rule(
@@ -77,10 +74,10 @@ def apply_rule(
     if not len(gradient.entries.keys):
         return list(arrays)
     try:
-        row_program, scalars = program.translate(program.trace(rule, gradient.shape[1], arrays))
-    except program.Untranslatable:
+        ir, scalars = optimizer_ir.translate(optimizer_ir.trace(rule, gradient.shape[1], arrays))
+    except optimizer_ir.Untranslatable:
         return apply_unfused(gradient, rule, arrays, seed, implementation)
-    return apply_program(gradient, row_program, scalars, arrays, seed, implementation)
+    return apply_program(gradient, ir, scalars, arrays, seed, implementation)
 
 
 def apply_unfused(
@@ -98,7 +95,7 @@ def apply_unfused(
 
 def apply_program(
     gradient: RowGradient,
-    row_program: RowProgram,
+    ir: OptimizerIR,
     scalars: Sequence[jax.Array],
     arrays: Sequence[jax.Array],
     seed: jax.Array | None,
@@ -110,8 +107,8 @@ def apply_program(
         gradient.entries,
         gradient.cotangent,
         list(scalars),
-        seed if any(program.is_narrow(x.dtype) for x in arrays) else None,
-        rule=row_program,
+        seed if any(optimizer_ir.is_narrow(x.dtype) for x in arrays) else None,
+        rule=ir,
         shape=gradient.shape,
         unit=gradient.unit,
         first_key=gradient.first_key,
@@ -153,7 +150,7 @@ def update_rows(
     scalars: Sequence[jax.Array],
     seed: jax.Array | None,
     *,
-    rule: RowProgram,
+    rule: OptimizerIR,
     shape: tuple[int, int],
     unit: int,
     first_key: int,
@@ -161,18 +158,18 @@ def update_rows(
     sharers: int,
 ) -> list[jax.Array]:
     """Runs a translated rule on the touched rows."""
-    height, dim = shape
+    num_rows, dim = shape
 
     def terms(entries: Entries) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The distinct rows; and for each entry, which of them it adds to, and what."""
-        rows, runs = _number_runs(entries.keys, height)
-        gradients = read_places(cotangent, entries.places, dim, unit)
-        if entries.factors is not None:
-            gradients *= entries.factors[:, None]
+        rows, runs = _number_runs(entries.keys, num_rows)
+        gradients = read_places(cotangent, entries.output_offsets, dim, unit)
+        if entries.id_weights is not None:
+            gradients *= entries.id_weights[:, None]
         return rows, jnp.where(runs < 0, len(rows), runs), gradients
 
     def rewrite(arrays: Sequence[jax.Array], rows: jax.Array, sums: jax.Array) -> list[jax.Array]:
-        return _rewrite(arrays, rows, first_row, height, lambda *x: rule.run(scalars, sums, *x), seed)
+        return _rewrite(arrays, rows, first_row, num_rows, lambda *x: rule.run(scalars, sums, *x), seed)
 
     def update_piece(carry: Any, piece: tuple[Entries, jax.Array]) -> tuple[Any, None]:
         """A row that goes on in the next piece is left to it, with its sum so far."""
@@ -180,26 +177,26 @@ def update_rows(
         rows, runs, gradients = terms(entries)
         sums = jnp.zeros_like(gradients).at[0].set(begun).at[runs].add(gradients, mode="drop")
         begun = jnp.where(entries.keys[-1] == next_row, sums.at[runs[-1]].get(mode="fill", fill_value=0), 0)
-        return (rewrite(arrays, jnp.where(rows == next_row, height, rows), sums), begun), None
+        return (rewrite(arrays, jnp.where(rows == next_row, num_rows, rows), sums), begun), None
 
     entries = entries._replace(keys=entries.keys - first_key)
-    if (cut := pieces(entries, height, dim)) is None:
+    if (cut := pieces(entries, num_rows, dim)) is None:
         rows, runs, gradients = terms(entries)
         return rewrite(arrays, rows, segment_sum(gradients, runs, len(rows)))
-    next_rows = jnp.append(cut.keys[1:, 0], height)
+    next_rows = jnp.append(cut.keys[1:, 0], num_rows)
     return lax.scan(update_piece, (list(arrays), jnp.zeros(dim, jnp.float32)), (cut, next_rows))[0][0]
 
 
-def _number_runs(rows: jax.Array, height: int) -> tuple[jax.Array, jax.Array]:
+def _number_runs(rows: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
     """The distinct valid rows of a sorted list, padded with `height`, and where each entry's row is in them.
 
     The second result is sorted too: it is -1 before the valid entries and `len(rows)` after them.
     """
     count = len(rows)
-    valid = (rows >= 0) & (rows < height)
+    valid = (rows >= 0) & (rows < num_rows)
     ends = (run_ends(rows) & valid).astype(jnp.int32)
     runs = jnp.where(valid, jnp.cumsum(ends) - ends, jnp.where(rows < 0, -1, count))
-    return jnp.full(count, height, jnp.int32).at[jnp.where(ends, runs, count)].set(rows, mode="drop"), runs
+    return jnp.full(count, num_rows, jnp.int32).at[jnp.where(ends, runs, count)].set(rows, mode="drop"), runs
 
 
 def _by_run(gradient: RowGradient) -> tuple[jax.Array, RowGradient]:
@@ -215,18 +212,18 @@ def _rewrite(
     arrays: Sequence[jax.Array],
     rows: jax.Array,
     first_row: int,
-    height: int,
+    num_rows: int,
     rule: Rule,
     seed: jax.Array | None,
 ) -> list[jax.Array]:
     """Passes `rows`, padded with `height`, through `rule`. In the stack they lie `first_row` further on."""
-    indices = [jnp.where(rows < height, rows + first_row, len(arrays[0])), *(rows for _ in arrays[1:])]
+    indices = [jnp.where(rows < num_rows, rows + first_row, len(arrays[0])), *(rows for _ in arrays[1:])]
     old = [x.at[index].get(mode="clip") for x, index in zip(arrays, indices, strict=True)]
     # Every read comes before every write, or XLA copies an array whose new rows do not depend on its old.
-    new = lax.optimization_barrier(rule(*(x.astype(program.widened(x.dtype)) for x in old)))
+    new = lax.optimization_barrier(rule(*(x.astype(optimizer_ir.widened(x.dtype)) for x in old)))
     written = []
     for at, (x, index, value) in enumerate(zip(arrays, indices, new, strict=True)):
-        if seed is not None and program.is_narrow(x.dtype) and x.shape[1:] == arrays[0].shape[1:]:
+        if seed is not None and optimizer_ir.is_narrow(x.dtype) and x.shape[1:] == arrays[0].shape[1:]:
             # The noise depends on the seed, the array, the row and the column, not on the batch's order.
             columns = lax.iota(jnp.uint32, x.shape[1]) + at * x.shape[1]
             noise = random_bits(rows.astype(jnp.uint32)[:, None], columns, seed)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxembed.packing import is_traced
+from jaxembed.data.validation import is_traced
 
 
 def varying_axes(x: Any) -> frozenset[Any]:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxembed.data.validation import one_of
 from jaxembed.optim import rowwise
 
 
@@ -56,7 +57,7 @@ def rowwise_adagrad(
         `weight_decay * w` to `g`. For FBGEMM's other modes, see `counter_adagrad`, `cowclip_adagrad`
         and `with_lazy_decay`.
     """
-    rowwise.check_choice("decay_mode", decay_mode, ("decoupled", "l2"))
+    one_of("decay_mode", decay_mode, ("decoupled", "l2"))
     rowwise.check_range(eps=eps, weight_decay=weight_decay)
 
     def init(params: optax.Params) -> RowwiseAdagradState:

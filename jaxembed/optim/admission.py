@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxembed import program
+from jaxembed.backends import optimizer_ir
 from jaxembed.optim import dataflow
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import leaf_names
@@ -21,7 +21,7 @@ _PER_TABLE = "give tables different rules with jaxembed.optim.per_table"
 
 def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
     """Raises a TypeError if the rule needs arguments that `extra` lacks, and otherwise a ValueError."""
-    rows = program.probe(dim)
+    rows = optimizer_ir.probe(dim)
     try:
         whole = _trace_from_start(tx, rows, extra)
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -29,7 +29,7 @@ def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
             f"jaxembed.fused cannot run this transform on one [rows, dim] array: {error!r:.300}. If it has a "
             f"mask or labels, {_PER_TABLE}. If it needs more arguments, pass them to `update`."
         ) from error
-    if mixing := next(program.mixing_primitives(whole), None):
+    if mixing := next(optimizer_ir.mixing_primitives(whole), None):
         raise ValueError(
             f"{_CANNOT} it mixes rows (through `{mixing}`), as Optax's LAMB, LARS, Adafactor and norm "
             "clipping do. Use one that treats rows alone, such as jaxembed.optim.lamb; to clip, put "
@@ -48,7 +48,7 @@ def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
             "and would lose the rows that the nth batch does not touch. Accumulate before the optimizer, "
             "with jaxembed.optim.accumulate or jaxembed.optim.mean_gradient."
         )
-    if narrow := [x for x in step.consts if jnp.ndim(x) == 0 and program.is_narrow(jax.typeof(x).dtype)]:
+    if narrow := [x for x in step.consts if jnp.ndim(x) == 0 and optimizer_ir.is_narrow(jax.typeof(x).dtype)]:
         raise ValueError(
             f"{_CANNOT} it has a {jax.typeof(narrow[0]).dtype} hyperparameter, in which 0.999 or 1e-8 is "
             "lost. optax.inject_hyperparams rounds them to the dtype of 16-bit tables: put it inside the "
@@ -59,7 +59,7 @@ def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
 
 def check_float16_state(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
     """float16 rounds the square of a gradient below 2e-4 to 0, and a step that divides by it is too long."""
-    state = jax.eval_shape(tx.init, program.probe(dim))
+    state = jax.eval_shape(tx.init, optimizer_ir.probe(dim))
     is_float16 = [x.dtype == jnp.float16 for x in jax.tree.leaves(state)]
     if not any(is_float16):
         return
@@ -78,7 +78,7 @@ def check_ignores_names(tx: Rule, dim: int, paths: Iterable[Sequence[str]], extr
     """Refuses a rule that would act otherwise on rows at one of `paths`, as a mask by name does."""
     if not _reads_names(tx, dim, extra):
         return
-    rows = program.probe(dim)
+    rows = optimizer_ir.probe(dim)
     unnamed = dataflow.outline(_trace_from_start(tx, rows, extra))
     for path in paths:
         named: Any = rows
@@ -99,15 +99,16 @@ def _trace_from_start(tx: Rule, rows: Any, extra: dict[str, Any]) -> Any:
 
 def _trace_step(tx: Rule, dim: int, extra: dict[str, Any]) -> Any:
     """The jaxpr of `(gradient, weights, *state) -> (update, *state)`, with 16-bit state widened."""
-    rows = program.probe(dim)
+    rows = optimizer_ir.probe(dim)
     state = jax.eval_shape(lambda w: refresh_largest_count(tx.init(w)), rows)
-    wide = jax.tree.map(lambda x: x.update(dtype=program.widened(x.dtype)), state)
+    wide = jax.tree.map(lambda x: x.update(dtype=optimizer_ir.widened(x.dtype)), state)
     return jax.make_jaxpr(lambda g, w, s: tx.update(g, s, w, **extra))(rows, rows, wide)
 
 
 def _numbers_rows(jaxpr: Any) -> bool:
     return any(
-        each.primitive.name == "iota" and each.params["shape"][each.params["dimension"]] == program.PROBE_ROWS
+        each.primitive.name == "iota"
+        and each.params["shape"][each.params["dimension"]] == optimizer_ir.PROBE_ROWS
         for each in dataflow.equations(jaxpr)
     )
 
@@ -141,5 +142,5 @@ def _reads_names(tx: Rule, dim: int, extra: dict[str, Any]) -> bool:
             tx.update(tree, refresh_largest_count(tx.init(tree)), tree, **extra)
 
     with contextlib.suppress(AttributeError, TypeError):  # a rule that is written for one array has no names
-        jax.eval_shape(run, program.probe(dim))
+        jax.eval_shape(run, optimizer_ir.probe(dim))
     return bool(asked)

@@ -7,7 +7,7 @@ from typing import Any
 
 import optax
 
-from jaxembed.tables.specs import abridge
+from jaxembed.data.validation import abridge
 
 type Choice = optax.GradientTransformation | None
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxembed.data.validation import is_traced, one_of, whole_number
 from jaxembed.optim import rowwise
-from jaxembed.packing import is_traced, whole_number
 
 _RATE_MODES = ("equal", "tail_increase", "tail_decrease", "counter_sgd")
 
@@ -81,8 +81,8 @@ def counter_adagrad(
       threshold_is_ratio: whether the threshold is `floor(tail_threshold * C)`.
       refresh_every: steps between updates of `C`, which read every row's count.
     """
-    rowwise.check_choice("decay_mode", decay_mode, ("decoupled", "l2", "adagradw"))
-    rowwise.check_choice("rate_mode", rate_mode, _RATE_MODES)
+    one_of("decay_mode", decay_mode, ("decoupled", "l2", "adagradw"))
+    one_of("rate_mode", rate_mode, _RATE_MODES)
     rowwise.check_range(weight_decay=weight_decay, adjustment_ub=adjustment_ub, tail_threshold=tail_threshold)
     whole_number("halflife", halflife, -2)
     whole_number("adjustment_iter", adjustment_iter, -1)
@@ -144,7 +144,7 @@ def cowclip_adagrad(
     of those two must be positive. `decay_mode` is as in `rowwise_adagrad`, and `halflife` is that of the
     counts, in steps; by default they never fade.
     """
-    rowwise.check_choice("decay_mode", decay_mode, ("decoupled", "l2"))
+    one_of("decay_mode", decay_mode, ("decoupled", "l2"))
     rowwise.check_range(norm_coefficient=norm_coefficient, lower_bound=lower_bound)
     whole_number("halflife", halflife, -1)
     if rowwise.is_zero(norm_coefficient) and rowwise.is_zero(lower_bound):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxembed.program import CALLS, PROBE_ROWS
+from jaxembed.backends.optimizer_ir import CALLS, PROBE_ROWS
 
 type Tags = frozenset[Any]
 type Spread = Callable[[Any, list[Tags]], Tags]  # from an equation and its operands' tags, to its results'

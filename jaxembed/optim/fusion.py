@@ -11,18 +11,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxembed import implementations
-from jaxembed.arithmetic.rounding import scramble
+from jaxembed.autodiff import gradient
+from jaxembed.backends import registry
+from jaxembed.backends.arithmetic.rounding import scramble
+from jaxembed.data.validation import whole_number
 from jaxembed.ops.update import RowGradient
 from jaxembed.optim import admission, lifting
 from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import FusedState, Group
-from jaxembed.packing import whole_number
-from jaxembed.tables import gradient
 from jaxembed.tables.guards import Advising
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.search import find_quantized, find_stacks, path_name
-from jaxembed.tables.specs import Layout
 from jaxembed.tables.storage import HoldsStack, Tables
 
 _ONLY_TABLES = "send only tables to it, as jaxembed.optimizer(sparse=..., dense=...) does"
@@ -83,7 +83,7 @@ def fused(
       seed: for stochastic rounding.
       implementation: "xla", "triton" or "pallas"; None picks the fastest that can run.
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     seed = whole_number("seed", seed, 0) % 2**32
     assignment = as_per_table("tx", tx)
     rules = [optax.with_extra_args_support(rule) for rule in assignment.rules]
@@ -278,7 +278,7 @@ def _row_gradients(
         stacks += own
     leaves, enabled = gradient.all_or_none(leaves)
     found = [
-        (gradient.layout_of(x), rows) for x in leaves for rows in gradient.row_gradients(x, implementation)
+        (gradient.layout_of(x), rows) for x in leaves for _, rows in gradient.row_gradients(x, implementation)
     ]
     return found, stacks, enabled
 

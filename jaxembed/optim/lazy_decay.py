@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxembed.data.validation import whole_number
 from jaxembed.optim import rowwise
 from jaxembed.optim.assignment import check_is_rule
 from jaxembed.optim.state import fused_states
-from jaxembed.packing import whole_number
-from jaxembed.spread import on_devices
+from jaxembed.sharding.placement import on_devices
 from jaxembed.tables.cached import refuse_offloaded
 from jaxembed.tables.decay import Backlog, PendingDecay
 from jaxembed.tables.search import find_stacks

@@ -6,30 +6,30 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxembed import program
-from jaxembed.ops.spread_update import apply_rule
+from jaxembed.backends import optimizer_ir
 from jaxembed.ops.update import RowGradient
 from jaxembed.optim.state import Group, leaf_names
-from jaxembed.spread import constrain
-from jaxembed.tables.sharding import shards
+from jaxembed.sharding import shards
+from jaxembed.sharding.placement import constrain
+from jaxembed.sharding.update import apply_rule
 
 
 def describe_state(tx: optax.GradientTransformation, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
     """The `names` and `by_row` of a `Group`."""
-    state = jax.eval_shape(tx.init, program.probe(dim))
-    by_row = [at for at, x in enumerate(jax.tree.leaves(state)) if x.shape[:1] == (program.PROBE_ROWS,)]
+    state = jax.eval_shape(tx.init, optimizer_ir.probe(dim))
+    by_row = [at for at, x in enumerate(jax.tree.leaves(state)) if x.shape[:1] == (optimizer_ir.PROBE_ROWS,)]
     return leaf_names(state), tuple(by_row)
 
 
 def is_elementwise(tx: optax.GradientTransformation, dim: int) -> bool:
     """Whether a rule is known to fuse, and to treat each number of a row alone."""
-    rows = program.probe(dim)
+    rows = optimizer_ir.probe(dim)
     state = jax.eval_shape(tx.init, rows)
     try:
         jaxpr = jax.make_jaxpr(tx.update)(rows, state, rows)
     except TypeError:  # it needs extra arguments
         return False
-    return program.is_elementwise(jaxpr)
+    return optimizer_ir.is_elementwise(jaxpr)
 
 
 def init_group(tx: optax.GradientTransformation, group: Group, stack: jax.Array) -> Any:
@@ -69,9 +69,11 @@ def update_group(
         return [w, *(new[at] for at in group.by_row)]
 
     arrays = [stack, *(leaves[at] for at in group.by_row)]
-    new_stack, *new_by_row = apply_rule(rows, rule, arrays, seed=seed, implementation=implementation)
+    new_stack, *new_by_row = apply_rule(
+        group.span.spread, rows, rule, arrays, seed=seed, implementation=implementation
+    )
     # Shared state cannot depend on the rows, so a blank row advances it.
-    blanks = [jnp.zeros((1, *x.shape[1:]), program.widened(x.dtype)) for x in arrays]
+    blanks = [jnp.zeros((1, *x.shape[1:]), optimizer_ir.widened(x.dtype)) for x in arrays]
     _, shared = step(blanks[0], *blanks)
     updated = dict(zip(group.by_row, new_by_row, strict=True))
     return new_stack, [updated.get(at, x) for at, x in enumerate(shared)]

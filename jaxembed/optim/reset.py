@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxembed.data.validation import abridge, check_key
 from jaxembed.optim.state import per_row_state
-from jaxembed.packing import check_key
 from jaxembed.tables.cached import refuse_offloaded
 from jaxembed.tables.initializers import FreshRows, Initializer, scaled_normal
 from jaxembed.tables.rows import checked_ids, read_rows, write_rows
 from jaxembed.tables.search import find_stacks
-from jaxembed.tables.specs import abridge
 
 
 def reset_rows(

@@ -72,11 +72,6 @@ def check_rate(lr: Any) -> None:
         raise TypeError(f"`lr` must be a number, such as 0.01, or an Optax schedule, but got {lr!r:.80}.")
 
 
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"`{name}` must be one of {choices}, but got {value!r}.")
-
-
 def is_zero(value: Any) -> bool:
     """Whether a hyperparameter is known to be zero, so that its term can be left out."""
     return not isinstance(value, jax.Array) and value == 0

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxembed.tables.layout import Span
 from jaxembed.tables.rows import by_table
-from jaxembed.tables.search import Stack, find_stacks, path_name
-from jaxembed.tables.specs import Span
+from jaxembed.tables.search import TableLeaf, find_stacks, path_name
 
 
 class Group(NamedTuple):
@@ -64,9 +64,11 @@ def groups_in(tree: Any) -> Iterator[tuple[str, Group, range]]:
             leaf += len(group.names)
 
 
-def per_row_state(state: Any) -> list[Stack]:
+def per_row_state(state: Any) -> list[TableLeaf]:
     """The arrays of any optimizer's state, fused or dense, that have a row for each row of some tables."""
-    fused = [Stack(leaves[at], group.span) for _, group, leaves in groups_in(state) for at in group.by_row]
+    fused = [
+        TableLeaf(leaves[at], group.span) for _, group, leaves in groups_in(state) for at in group.by_row
+    ]
     return fused + find_stacks(state)
 
 

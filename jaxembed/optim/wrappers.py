@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxembed import program
+from jaxembed.backends import optimizer_ir
 from jaxembed.optim import admission, rowwise
 from jaxembed.optim.assignment import check_is_rule
 from jaxembed.optim.state import leaf_names
@@ -46,10 +46,10 @@ def with_state_dtype(
       fields: the names of the state to narrow, such as `["mu"]`. By default, all that is per element.
     """
     check_is_rule("tx", tx)
-    if dtype is None or not program.is_narrow(jnp.dtype(dtype)):
+    if dtype is None or not optimizer_ir.is_narrow(jnp.dtype(dtype)):
         raise TypeError(f"`dtype` must be bfloat16 or float16, but got {dtype!r}.")
     inner = optax.with_extra_args_support(tx)
-    rows = program.probe(2)
+    rows = optimizer_ir.probe(2)
     probed = jax.eval_shape(inner.init, rows)
     pairs = list(zip(leaf_names(probed), jax.tree.leaves(probed), strict=True))
     offered = [name for name, x in pairs if (x.shape, x.dtype) == (rows.shape, rows.dtype)]
@@ -68,7 +68,7 @@ def with_state_dtype(
         return jax.tree.map(cast, narrowed, inner.init(params))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        wide = jax.tree.map(lambda x: x.astype(program.widened(x.dtype)), state)
+        wide = jax.tree.map(lambda x: x.astype(optimizer_ir.widened(x.dtype)), state)
         changes, new = inner.update(grads, wide, params, **extra)
         # `fused` passes float32, and rounds what comes back itself.
         leaves = [x.astype(old.dtype) for x, old in zip(*map(jax.tree.leaves, (new, state)), strict=True)]

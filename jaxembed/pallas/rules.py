@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxembed.backends.optimizer_ir import ELEMENTWISE, REDUCTIONS, OptimizerIR
 from jaxembed.pallas.tile import Tile
-from jaxembed.program import ELEMENTWISE, REDUCTIONS, RowProgram
 
 
 def _floor(x: jax.Array) -> jax.Array:
@@ -27,7 +27,7 @@ _ELEMENTWISE: dict[str, Callable[..., jax.Array]] = ELEMENTWISE | {
 
 
 def run_rule(
-    rule: RowProgram, tile: Tile, dim: int, scalars: Sequence[jax.Array], inputs: Sequence[jax.Array]
+    rule: OptimizerIR, tile: Tile, dim: int, scalars: Sequence[jax.Array], inputs: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """The new rows, given the gradient and the old. Each is whole, or a number per row, as the old one is."""
     values: list[jax.Array] = []

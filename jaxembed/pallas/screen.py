@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxembed.backends.descriptors import PADDING_ID, LookupPlan, Screening, VariableBatch
 from jaxembed.ops.lookup import is_disordered
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.search import last_where
 from jaxembed.pallas.tile import Tile
-from jaxembed.plan import PADDING_ID, Placement, Plan, Screening
 
 
 def screen_ids(
-    program: jax.Array, *, ids: Any, offsets: Any, starts: Any, heights: Any, has_bad_id: Any, tile: Tile
+    program: jax.Array, *, ids: Any, offsets: Any, starts: Any, row_counts: Any, has_bad_id: Any, tile: Tile
 ) -> None:
-    position = program * tile.height + tile.rows()
+    position = program * tile.num_rows + tile.rows()
     exists = position < ids.shape[0]
     row = tile.take(ids, position, exists, PADDING_ID)
 
@@ -25,8 +25,8 @@ def screen_ids(
         count = edges.shape[0] - 1
         return last_where(lambda probe: tile.take(edges, probe, exists) <= position, count, tile.per_row(0))
 
-    height = tile.take(heights, owner(starts), exists)
-    is_bad = (height > 0) & ((row < PADDING_ID) | (row >= height))
+    num_rows = tile.take(row_counts, owner(starts), exists)
+    is_bad = (num_rows > 0) & ((row < PADDING_ID) | (row >= num_rows))
 
     @pl.when(tile.warp_any(is_bad))
     def _() -> None:
@@ -35,16 +35,20 @@ def screen_ids(
         tile.put(has_bad_id, bag, is_bad & (start <= position) & (position < end), tile.per_row(1))
 
 
-def screen(ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, plan: Plan) -> Screening:
+def screen(
+    ids: jax.Array, offsets: jax.Array, variable_batch: VariableBatch | None, *, plan: LookupPlan
+) -> Screening:
     bags, tile = len(offsets) - 1, tuning.FOR_LOCATING
     (has_bad_id,) = launch(
         screen_ids,
-        pl.cdiv(len(ids), tile.height),
+        pl.cdiv(len(ids), tile.num_rows),
         reads={
             "ids": ids,
             "offsets": offsets,
-            "starts": offsets[:: bags // len(plan.slots)] if placement is None else offsets[placement.edges],
-            "heights": jnp.array([slot.rows for slot in plan.slots], jnp.int32),
+            "starts": offsets[:: bags // len(plan.features)]
+            if variable_batch is None
+            else offsets[variable_batch.edges],
+            "row_counts": jnp.array([feature.rows for feature in plan.features], jnp.int32),
         },
         writes={"has_bad_id": jnp.zeros(bags, jnp.int32)},
         tile=tile,

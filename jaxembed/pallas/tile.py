@@ -37,12 +37,12 @@ class Tile:
         return cls(team, vector, pl.cdiv(dim, team * vector) * team * vector, repeats)
 
     @property
-    def height(self) -> int:
+    def num_rows(self) -> int:
         return THREADS // self.team * self.repeats
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.height, self.width
+        return self.num_rows, self.width
 
     def layout(self, ndim: int = 2) -> Any:
         # Mosaic GPU wants a tiling with no level that divides nothing.
@@ -57,7 +57,7 @@ class Tile:
 
     def rows(self) -> jax.Array:
         """Counts the rows."""
-        return self.pin(lax.iota(jnp.int32, self.height))
+        return self.pin(lax.iota(jnp.int32, self.num_rows))
 
     def columns(self) -> jax.Array:
         """The column of each number."""
@@ -71,7 +71,7 @@ class Tile:
 
     def per_row(self, x: Any) -> jax.Array:
         """A scalar, repeated for each row."""
-        return self.pin(jnp.broadcast_to(x, (self.height,)))
+        return self.pin(jnp.broadcast_to(x, (self.num_rows,)))
 
     def spread(self, x: jax.Array) -> jax.Array:
         """A scalar or a number per row, repeated in each column."""

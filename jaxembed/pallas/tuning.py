@@ -18,7 +18,7 @@ class Walk(NamedTuple):
 
 
 class Product(NamedTuple):
-    height: int
+    num_rows: int
     width: int
     depth: int  # of each step
 

@@ -21,14 +21,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxembed import shares
-from jaxembed.arithmetic.rounding import random_bits, round_stochastically
+from jaxembed.backends import partitions
+from jaxembed.backends.arithmetic.rounding import random_bits, round_stochastically
+from jaxembed.backends.descriptors import Entries
+from jaxembed.backends.optimizer_ir import OptimizerIR, is_narrow
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.rules import run_rule
 from jaxembed.pallas.tile import WARP, Tile
-from jaxembed.plan import Entries
-from jaxembed.program import RowProgram, is_narrow
 
 _GROUP = 32  # chunks
 _WAYS = 16  # of each round of a search
@@ -56,7 +56,7 @@ class _Rewrite:
 
     scalars: list[Any]
     seed: Any
-    rule: RowProgram = dataclasses.field(metadata={"static": True})
+    rule: OptimizerIR = dataclasses.field(metadata={"static": True})
     dim: int = dataclasses.field(metadata={"static": True})
     first_row: int = dataclasses.field(metadata={"static": True})  # of the stack, which is the first array
 
@@ -89,7 +89,7 @@ class _Rewrite:
 
 
 def find_cut(
-    _: jax.Array, *, keys: Any, cut: Any, first_key: int, height: int, shortest: int, most: int
+    _: jax.Array, *, keys: Any, cut: Any, first_key: int, num_rows: int, shortest: int, most: int
 ) -> None:
     def narrow(stride: int, count: jax.Array, key: int) -> jax.Array:
         probes = [
@@ -104,7 +104,7 @@ def find_cut(
     for power in reversed(range(math.ceil(keys.shape[0].bit_length() / math.log2(_WAYS)))):
         skipped, stop = (
             narrow(_WAYS**power, skipped, first_key),
-            narrow(_WAYS**power, stop, first_key + height),
+            narrow(_WAYS**power, stop, first_key + num_rows),
         )
     count = stop - skipped
     length = jnp.maximum(pl.cdiv(count, most) + 7, shortest) & -8  # a multiple of every unrolling
@@ -127,29 +127,29 @@ def update_chunks(
 ) -> None:
     tile, unroll = walk
     cut, rewrite = _Cut(cut, entries.keys, first_key, tile), how.prepare(tile, arrays)
-    chunk = program * tile.height + tile.rows()
+    chunk = program * tile.num_rows + tile.rows()
     start = jnp.minimum(chunk, cut.chunks) * cut.length
     inherited, first = cut.row_at(start - 1), cut.row_at(start)
 
     def entries_from(position: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
         """The places of the next entries, and the row of the entry *after* each."""
         following = [cut.row_at(position + u + 1) for u in range(unroll)]
-        return [cut.take(entries.places, position + u) for u in range(unroll)], following
+        return [cut.take(entries.output_offsets, position + u) for u in range(unroll)], following
 
     def add_entries(turn: jax.Array, state: Any) -> Any:
         # All loads are issued before any is used, the next turn's entries among them.
-        (total, row, (places, following)), position = state, start + turn * unroll
+        (total, row, (output_offsets, following)), position = state, start + turn * unroll
         rows = [row, *following]
         ends = [rows[u] != rows[u + 1] for u in range(unroll)]
         finishes = [ends[u] & (rows[u] != inherited) for u in range(unroll)]
-        gradients = [tile.load(cotangent, places[u], rows[u] >= 0, how.dim) for u in range(unroll)]
+        gradients = [tile.load(cotangent, output_offsets[u], rows[u] >= 0, how.dim) for u in range(unroll)]
         old = [how.load(tile, arrays, rows[u], finishes[u]) for u in range(unroll)]
-        if entries.factors is not None:
-            factors = [cut.take(entries.factors, position + u) for u in range(unroll)]
+        if entries.id_weights is not None:
+            id_weights = [cut.take(entries.id_weights, position + u) for u in range(unroll)]
         upcoming = entries_from(position + unroll)
         for u in range(unroll):
             gradient = gradients[u].astype(jnp.float32)
-            total += gradient if entries.factors is None else gradient * tile.spread(factors[u])
+            total += gradient if entries.id_weights is None else gradient * tile.spread(id_weights[u])
 
             @pl.when(tile.warp_any(ends[u]))
             def _(u: int = u, total: jax.Array = total) -> None:
@@ -159,7 +159,7 @@ def update_chunks(
             total = jnp.where(tile.spread(ends[u]), 0.0, total)
         return total, rows[-1], upcoming
 
-    turns = jnp.where(program * tile.height < cut.chunks, lax.div(cut.length, unroll), 0)
+    turns = jnp.where(program * tile.num_rows < cut.chunks, lax.div(cut.length, unroll), 0)
     total, row, _ = lax.fori_loop(0, turns, add_entries, (tile.zeros(), first, entries_from(start)))
     goes_on = (row >= 0) & (row == cut.row_at(start + cut.length - 1))
     tile.store(heads, chunk, goes_on & (row == inherited), total, how.dim)
@@ -190,7 +190,7 @@ def fold_heads(
     program: jax.Array, *, keys: Any, cut: Any, heads: Any, groups: Any, first_key: int, walk: tuning.Walk
 ) -> None:
     tile, unroll = walk
-    cut, group = _Cut(cut, keys, first_key, tile), program * tile.height + tile.rows()
+    cut, group = _Cut(cut, keys, first_key, tile), program * tile.num_rows + tile.rows()
     first = jnp.minimum(group * _GROUP, cut.chunks)
     row = cut.row_at(first * cut.length)
     row = jnp.where(row == cut.row_at(first * cut.length - 1), row, -1)
@@ -213,7 +213,7 @@ def finish_runs(
 ) -> None:
     tile, unroll = walk
     cut, rewrite = _Cut(cut, keys, first_key, tile), how.prepare(tile, arrays)
-    chunk = jnp.minimum(program * tile.height + tile.rows(), cut.chunks)
+    chunk = jnp.minimum(program * tile.num_rows + tile.rows(), cut.chunks)
     start, end = chunk * cut.length, (chunk + 1) * cut.length
     row = cut.row_at(end)
     has_tail = (row >= 0) & (row == cut.row_at(end - 1)) & (row != cut.row_at(start - 1))
@@ -234,14 +234,14 @@ def update_rows(
     scalars: Sequence[jax.Array],
     seed: jax.Array | None,
     *,
-    rule: RowProgram,
+    rule: OptimizerIR,
     shape: tuple[int, int],
     unit: int,
     first_key: int,
     first_row: int,
     sharers: int,
 ) -> list[jax.Array]:
-    (height, dim), count = shape, len(entries.keys)
+    (num_rows, dim), count = shape, len(entries.keys)
     if dim > tuning.MAX_UPDATE_DIM:
         raise NotImplementedError(
             f"the Pallas update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}."
@@ -249,8 +249,8 @@ def update_rows(
     if any(x.dtype == bool for x in arrays):
         raise NotImplementedError("the Pallas update takes no optimizer state of dtype bool.")
     updating, summing = tuning.for_updating(dim), tuning.for_summing(dim)
-    shortest = shares.chunk_length(dim, count // sharers)
-    chunks = shares.most_chunks(count, sharers, shortest, WARP // updating.tile.team)
+    shortest = partitions.chunk_length(dim, count // sharers)
+    chunks = partitions.most_chunks(count, sharers, shortest, WARP // updating.tile.team)
     group_count = pl.cdiv(chunks, _GROUP)
 
     def sums(rows: int) -> jax.ShapeDtypeStruct:
@@ -258,7 +258,7 @@ def update_rows(
 
     def over(kernel: Any, rows: int, walk: tuning.Walk) -> Any:
         return functools.partial(
-            launch, kernel, pl.cdiv(rows, walk.tile.height), first_key=first_key, walk=walk
+            launch, kernel, pl.cdiv(rows, walk.tile.num_rows), first_key=first_key, walk=walk
         )
 
     (cut,) = launch(
@@ -267,7 +267,7 @@ def update_rows(
         reads={"keys": entries.keys},
         writes={"cut": jax.ShapeDtypeStruct((4,), jnp.int32)},
         first_key=first_key,
-        height=height,
+        num_rows=num_rows,
         shortest=shortest,
         most=chunks,
     )

@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.display import arrays, markup, text
-from jaxembed.display import tables as views
-from jaxembed.formats import PackedRows
-from jaxembed.keyed_array import KeyedArray
-from jaxembed.packing import FLOATS, as_array, as_keys, check_not_donated, find_keys
+from jaxembed.backends.formats import PackedRows
+from jaxembed.data.display import arrays, markup, text
+from jaxembed.data.display import tables as views
+from jaxembed.data.keyed_array import KeyedArray
+from jaxembed.data.packing import as_array
+from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.validation import FLOATS, as_keys, check_not_donated, find_keys
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.rows import checked_ids
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
 
 
 class TableSet:

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import packing
+from jaxembed.backends.descriptors import VariableBatch
+from jaxembed.data import packing, validation
 from jaxembed.ops.inputs import checked_batch_sizes
-from jaxembed.plan import Placement
 
 
 def check(batch_sizes: Any, dims: tuple[int, ...], bags: int, capacity: Any) -> tuple[jax.Array, int]:
     """The sizes as `[features, ranks]`, and the size of the output."""
     sizes = checked_batch_sizes(batch_sizes, len(dims), bags)
-    if not packing.is_traced(sizes):
+    if not validation.is_traced(sizes):
         needed = int(sizes.sum(1, np.int64) @ np.array(dims))
     elif capacity is None or isinstance(capacity, str):
         raise ValueError(
@@ -29,9 +29,9 @@ def check(batch_sizes: Any, dims: tuple[int, ...], bags: int, capacity: Any) -> 
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def place(
+def lay_out(
     sizes: jax.Array, dims: tuple[int, ...], unit: int, bags: int, capacity: int
-) -> tuple[Placement, jax.Array, jax.Array]:
+) -> tuple[VariableBatch, jax.Array, jax.Array]:
     """Where each bag goes, the offsets of the output's blocks, and whether the sizes fit.
 
     Any sizes give places inside the output. Sizes that do not fit give a last offset past its capacity.
@@ -46,12 +46,20 @@ def place(
 
     bag = jnp.arange(bags, dtype=jnp.int32)
     block = jnp.searchsorted(first_bags[1:-1], bag, side="right", method="scan_unrolled").astype(jnp.int32)
-    slot, rank = block // ranks, block % ranks
-    places = first_places[rank * features + slot] + (bag - first_bags[block]) * widths[slot]
-    fits = (bag < first_bags[-1]) & (places >= 0) & (places <= capacity // unit - widths[slot])
+    feature, rank = block // ranks, block % ranks
+    output_offsets = first_places[rank * features + feature] + (bag - first_bags[block]) * widths[feature]
+    fits = (
+        (bag < first_bags[-1])
+        & (output_offsets >= 0)
+        & (output_offsets <= capacity // unit - widths[feature])
+    )
     are_valid = (given == sizes).all() & (jnp.diff(first_bags) == sizes.ravel()).all()
     blocks = (first_places * unit).at[-1].max(jnp.where(are_valid, 0, capacity + 1))
-    return Placement(first_bags[::ranks], slot, jnp.where(fits, places, -1)), blocks, blocks[-1] <= capacity
+    return (
+        VariableBatch(first_bags[::ranks], feature, jnp.where(fits, output_offsets, -1)),
+        blocks,
+        blocks[-1] <= capacity,
+    )
 
 
 def _offsets(lengths: jax.Array, most: int) -> jax.Array:

@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import GetAttrKey
 
-from jaxembed.jagged import KeyedJagged
-from jaxembed.packing import narrow_ids
-from jaxembed.tables.specs import Block, FeatureSpec, Layout, TableSpec, abridge
+from jaxembed.data.jagged import KeyedJagged
+from jaxembed.data.packing import narrow_ids
+from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.validation import abridge
+from jaxembed.tables.layout import Block, Layout
 
 # For each key, the table whose slots it holds; or None if it holds ids.
 type Homes = tuple[TableSpec | None, ...]
@@ -60,11 +62,11 @@ class CachedLayout(Layout):
             x.name: (x, stack, firsts[x.name]) for x, stack in zip(self.tables, self.stack_of, strict=True)
         }
 
-    def height(self, tables: Sequence[TableSpec]) -> int:
+    def num_rows(self, tables: Sequence[TableSpec]) -> int:
         return sum(table.rows + STAMP_ROWS * (table.name in self.stamped) for table in tables)
 
     def blocks(self, tables: Sequence[TableSpec]) -> list[Block]:
-        starts = itertools.accumulate((self.height([table]) for table in tables), initial=0)
+        starts = itertools.accumulate((self.num_rows([table]) for table in tables), initial=0)
         return [Block(table, 0, table.rows, at) for table, at in zip(tables, starts, strict=False)]
 
 
@@ -73,11 +75,11 @@ def offloaded(layout: Layout, name: str) -> TableSpec | None:
     return layout.whole.get(name) if isinstance(layout, CachedLayout) else None
 
 
-def refuse_offloaded(layout: Layout, names: Iterable[str], cure: str) -> None:
+def refuse_offloaded(layout: Layout, names: Iterable[str], hint: str) -> None:
     """For work that would take slots for rows."""
     if found := [name for name in names if offloaded(layout, name)]:
         raise TypeError(
-            f"The tables {abridge(found)} are offloaded, and only a cache of them is here; {cure}."
+            f"The tables {abridge(found)} are offloaded, and only a cache of them is here; {hint}."
         )
 
 

@@ -9,13 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import implementations, packing
-from jaxembed.formats import Stack
+from jaxembed.backends import registry
+from jaxembed.backends.formats import Stack
+from jaxembed.data import packing, validation
+from jaxembed.data.specs import TableSpec
+from jaxembed.data.validation import abridge
 from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.ops.quantize.checks import format_name
 from jaxembed.tables import ranges
 from jaxembed.tables.base import TableSet
-from jaxembed.tables.specs import Layout, TableSpec, abridge
+from jaxembed.tables.layout import Layout
 
 _BLOCK = 2**24  # numbers quantized at a time
 
@@ -29,7 +32,7 @@ class Fields(NamedTuple):
 
 
 def from_tables(tables: TableSet, formats: Any, keep: Any, implementation: str | None) -> Fields:
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     layout = tables.layout
     present = {name: str(tables.stacks[stack].dtype) for name, (_, stack, _) in layout.positions.items()}
     formats = present | _formats(layout, formats)
@@ -60,7 +63,7 @@ def from_tables(tables: TableSet, formats: Any, keep: Any, implementation: str |
                 return f"Row {row} of table {name!r}", tables.stacks[source][start + row]
 
             lost.append(ranges.check(table.name, sizes[first : first + table.rows], format, describe))
-        if packing.is_traced(sizes):
+        if validation.is_traced(sizes):
             stack = stacking.spoil(stack, jnp.concatenate(lost))
         stacks.append(stack)
     remappings = {name: np.where(x, np.cumsum(x, dtype=np.int32) - 1, -1) for name, x in masks.items()}
@@ -90,7 +93,7 @@ def _copy(
         # Of tables on the host, only a block at a time goes to the device.
         values = source[rows[block]] if isinstance(source, np.ndarray) else _take(source, rows[block])
         stack, sizes = _put(stack, sizes, values, places[block], format, implementation)
-        if not packing.is_traced(sizes):
+        if not validation.is_traced(sizes):
             sizes.block_until_ready()  # or the blocks of many calls would be alive at once
     return stack, sizes
 
@@ -123,16 +126,16 @@ def from_fbgemm(layout: Layout, rows: Any, formats: Any, remappings: Any, alignm
         name, format = table.name, formats[table.name]
         array = rows[name] = packing.as_numbers(f"rows[{name!r}]", rows[name])
         width = stacking.row_bytes(format, table.dim, alignment)
-        height = len(np.atleast_1d(array)) if name in remappings else table.rows
-        if (array.dtype, array.shape) != (np.uint8, (height, width)):
+        num_rows = len(np.atleast_1d(array)) if name in remappings else table.rows
+        if (array.dtype, array.shape) != (np.uint8, (num_rows, width)):
             raise ValueError(
-                f"`rows[{name!r}]` is {array.dtype}{list(array.shape)}, but {height} rows of {table.dim} in "
-                f"{format} are uint8{[height, width]} with row_alignment={alignment}. Check the spec, the "
-                "format and the alignment, which is 16 on a GPU, and pass `remappings` for pruned tables."
+                f"`rows[{name!r}]` is {array.dtype}{list(array.shape)}, but {num_rows} rows of {table.dim} "
+                f"in {format} are uint8{[num_rows, width]} with row_alignment={alignment}. Check the spec, "
+                "the format and the alignment, which is 16 on a GPU, and pass `remappings` if it is pruned."
             )
         if name in remappings:
-            remappings[name] = _remapping(table, remappings[name], height)
-            rows[name] = array if height else np.zeros((1, width), np.uint8)  # no stack is empty
+            remappings[name] = _remapping(table, remappings[name], num_rows)
+            rows[name] = array if num_rows else np.zeros((1, width), np.uint8)  # no stack is empty
     stored, stacks = _stored(layout, formats, {name: len(rows[name]) for name in remappings}), []
     for members in stored.members:
         parts = [stacking.from_bytes(rows[t.name], formats[t.name], t.dim) for t in members]
@@ -141,7 +144,7 @@ def from_fbgemm(layout: Layout, rows: Any, formats: Any, remappings: Any, alignm
     return _fields(stacks, remappings, layout, stored)
 
 
-def _remapping(table: TableSpec, data: Any, height: int) -> np.ndarray:
+def _remapping(table: TableSpec, data: Any, num_rows: int) -> np.ndarray:
     argument = f"remappings[{table.name!r}]"
     remapping = np.asarray(packing.as_indices(argument, data))
     if len(remapping) != table.rows:
@@ -149,21 +152,21 @@ def _remapping(table: TableSpec, data: Any, height: int) -> np.ndarray:
             f"`{argument}` has {len(remapping)} entries, but the table's spec has {table.rows} rows. "
             "Give the spec its height before pruning, and leave out tables that are not pruned."
         )
-    if (bad := (remapping < -1) | (remapping >= height)).any():
+    if (bad := (remapping < -1) | (remapping >= num_rows)).any():
         raise ValueError(
-            f"`{argument}[{bad.argmax()}]` is {remapping[bad.argmax()]}, but {height} rows are stored. "
+            f"`{argument}[{bad.argmax()}]` is {remapping[bad.argmax()]}, but {num_rows} rows are stored. "
             "Each entry must be one of those, or -1."
         )
     return remapping
 
 
 def _mask(layout: Layout, name: str, data: Any) -> np.ndarray:
-    if packing.is_traced(data):
+    if validation.is_traced(data):
         raise TypeError(f"`keep[{name!r}]` is traced, but decides the table's size; prune outside jit.")
-    mask, height = packing.as_numbers(f"keep[{name!r}]", data), layout.positions[name][0].rows
-    if (mask.dtype, mask.shape) != (bool, (height,)):
+    mask, num_rows = packing.as_numbers(f"keep[{name!r}]", data), layout.positions[name][0].rows
+    if (mask.dtype, mask.shape) != (bool, (num_rows,)):
         raise ValueError(
-            f"`keep[{name!r}]` is {mask.dtype}{list(mask.shape)}, but must be bool[{height}], with a flag "
+            f"`keep[{name!r}]` is {mask.dtype}{list(mask.shape)}, but must be bool[{num_rows}], with a flag "
             "for each row, as in `counts > 5`."
         )
     return mask
@@ -182,8 +185,10 @@ def _formats(layout: Layout, formats: Any) -> dict[str, str]:
     return {name: format_name(f"formats[{name!r}]", x, stacking.LARGEST) for name, x in given.items()}
 
 
-def _stored(layout: Layout, formats: Mapping[str, str], heights: Mapping[str, int]) -> Layout:
-    specs = [dataclasses.replace(table, rows=heights.get(table.name, table.rows)) for table in layout.tables]
+def _stored(layout: Layout, formats: Mapping[str, str], row_counts: Mapping[str, int]) -> Layout:
+    specs = [
+        dataclasses.replace(table, rows=row_counts.get(table.name, table.rows)) for table in layout.tables
+    ]
     return Layout.build(specs, layout.features, [formats[table.name] for table in specs])
 
 
@@ -191,6 +196,6 @@ def _fields(stacks: list[Stack], remappings: Mapping[str, Any], layout: Layout, 
     pruned = tuple(table for table in layout.tables if table.name in remappings)
     parts = [remappings[table.name].astype(np.int32) for table in pruned]
     first = jax.tree.leaves(stacks)[0]
-    device = first.device if not packing.is_traced(first) and first.committed else None
+    device = first.device if not validation.is_traced(first) and first.committed else None
     remapping = jnp.array(np.concatenate(parts), device=device) if pruned else None
     return Fields(tuple(stacks), remapping, Layout.build(layout.tables, layout.features), stored, pruned)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxembed.tables.layout import Layout, Span
 from jaxembed.tables.request import Request
-from jaxembed.tables.specs import Layout, Span
 
 
 class Backlog(NamedTuple):

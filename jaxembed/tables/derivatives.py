@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxembed.formats import PackedRows
+from jaxembed.backends.formats import PackedRows
 from jaxembed.ops import lookup as ops
 from jaxembed.ops import varying
-from jaxembed.ops.spread_update import densify
-from jaxembed.tables import tape
-from jaxembed.tables.parts import Part, part_of, sorted_gradients
+from jaxembed.sharding.update import densify
+from jaxembed.tables import gradient_log
+from jaxembed.tables.lookup_gradients import LookupGradient, lookup_gradient, sorted_gradients
 from jaxembed.tables.request import Request
 
 
@@ -45,15 +45,15 @@ class _Wanted:
 
 
 def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: str | None) -> jax.Array:
-    """The output of `request`, from stacks that are arrays, `PackedRows` or `Taped`."""
+    """The output of `request`, from stacks that are arrays, `PackedRows` or `LoggedStack`."""
     if request.is_empty:
         return jnp.full(request.output_shape, jnp.where(request.is_faulty, jnp.nan, 0), dtype)
     request = varying.as_device_values(request)
     source, owner = _Source(tuple(stacks), None), None
-    if taped := [stack for stack in stacks if isinstance(stack, tape.Taped)]:
-        tape.expire_traces()
+    if taped := [stack for stack in stacks if isinstance(stack, gradient_log.LoggedStack)]:
+        gradient_log.expire_traces()
         source, owner = _Source(tuple(stack.unwrap() for stack in taped), taped[0].token), taped[0].owner
-        request = dataclasses.replace(request, offsets=tape.force_mapped(request.offsets))
+        request = dataclasses.replace(request, offsets=gradient_log.force_mapped(request.offsets))
     source, request = varying.vary_alike((source, request))
     dtypes = tuple(None if isinstance(stack, PackedRows) else stack.dtype for stack in stacks)
     return _read(_How(dtype, dtypes, implementation, owner), source, request)
@@ -66,11 +66,13 @@ def _read(how: _How, source: _Source, request: Request) -> jax.Array:
 
 def _output(stacks: Sequence[Any], request: Request, **settings: Any) -> jax.Array:
     if request.plan.pooled:
-        operands = request.ids, request.offsets, request.factors, request.divisors, request.placement
+        operands = request.ids, request.offsets, request.id_weights, request.divisors, request.variable_batch
         return ops.pool(stacks, *operands, plan=request.plan, **settings)
     entries = request.entries(settings["implementation"])
     if (marks := request.divisors) is not None:  # each is 1 or NaN
-        entries = entries._replace(factors=marks if entries.factors is None else entries.factors * marks)
+        entries = entries._replace(
+            id_weights=marks if entries.id_weights is None else entries.id_weights * marks
+        )
     return ops.gather(stacks, entries, plan=request.plan, **settings)
 
 
@@ -84,7 +86,7 @@ def _read_backward(how: _How, residuals: Any, cotangent: Any) -> tuple[Any, Any]
     wanted, source, request = residuals
     if isinstance(cotangent, SymbolicZero):
         return (None, None), None
-    for_source, logs = _source_gradient(how, wanted, Part(cotangent, request))
+    for_source, logs = _source_gradient(how, wanted, LookupGradient(cotangent, request))
     for_weights = None
     if wanted.operand:
         for_weights = _weight_gradient(how, source, dataclasses.replace(request, weights=None), cotangent)
@@ -112,7 +114,7 @@ def _weight_gradient_backward(how: _How, residuals: Any, weights: Any) -> tuple[
     if isinstance(weights, SymbolicZero):
         return (None, None, None), None
     request = dataclasses.replace(request, weights=weights)
-    for_source, logs = _source_gradient(how, wanted, Part(cotangent, request))
+    for_source, logs = _source_gradient(how, wanted, LookupGradient(cotangent, request))
     return (for_source, None, _read(how, source, request) if wanted.operand else None), logs
 
 
@@ -120,14 +122,14 @@ def _wanted(how: _How, source: Any, operand: Any) -> _Wanted:
     # The key is made here because `cond` traces a backward rule twice, and needs the same key both times.
     return _Wanted(
         tuple(not isinstance(stack, PackedRows) and stack.perturbed for stack in source.stacks),
-        tape.new_log_key(how.owner) if how.owner is not None and source.token.perturbed else None,
+        gradient_log.new_log_key(how.owner) if how.owner is not None and source.token.perturbed else None,
         operand is not None and operand.perturbed,
     )
 
 
-def _source_gradient(how: _How, wanted: _Wanted, part: Part) -> tuple[_Source, Any]:
-    part = part_of(*part)
-    receipt, logs = (None, None) if wanted.log_key is None else tape.make_log(wanted.log_key, part)
+def _source_gradient(how: _How, wanted: _Wanted, part: LookupGradient) -> tuple[_Source, Any]:
+    part = lookup_gradient(*part)
+    receipt, logs = (None, None) if wanted.log_key is None else gradient_log.make_log(wanted.log_key, part)
     dense: list[Any] = [None] * len(wanted.stacks)
     if any(wanted.stacks):
         gradients = sorted_gradients(
@@ -135,7 +137,9 @@ def _source_gradient(how: _How, wanted: _Wanted, part: Part) -> tuple[_Source, A
         )
         for stack in part.request.plan.stacks_read:
             if wanted.stacks[stack]:
-                total = densify(gradients[stack], how.implementation, part.request.is_faulty)
+                total = densify(
+                    part.request.spread, gradients[stack], how.implementation, part.request.is_faulty
+                )
                 dense[stack] = total.astype(how.stack_dtypes[stack])
     return _Source(tuple(dense), receipt), logs
 

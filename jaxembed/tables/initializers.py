@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxembed.data.specs import EXPECTED_INIT, Initializer, TableSpec, check_initializer
 from jaxembed.tables.recipes import NotByRow, Recipe, for_one_row
-from jaxembed.tables.specs import EXPECTED_INIT, Initializer, TableSpec, check_initializer
 
 _BLOCK = 2**22  # numbers initialised at a time
 
@@ -82,14 +82,14 @@ def initial_rows(keys: jax.Array, rows: jax.Array, dim: int, init: Initializer) 
 
 def fill(shape: tuple[int, int], dtype: Any, dim: int, make: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """An array whose rows are `make(their numbers)`, asked for a few at a time as befits rows of `dim`."""
-    height = shape[0]
-    block = min(max(_BLOCK // dim, 1), height)
+    num_rows = shape[0]
+    block = min(max(_BLOCK // dim, 1), num_rows)
 
     def step(index: jax.Array, stack: jax.Array) -> jax.Array:
-        first = jnp.minimum(index * block, height - block)  # the last block overlaps the one before
+        first = jnp.minimum(index * block, num_rows - block)  # the last block overlaps the one before
         return lax.dynamic_update_slice_in_dim(stack, make(first + jnp.arange(block)).astype(dtype), first, 0)
 
-    return lax.fori_loop(0, -(-height // block), step, jnp.zeros(shape, dtype))
+    return lax.fori_loop(0, -(-num_rows // block), step, jnp.zeros(shape, dtype))
 
 
 def _recipe(table: TableSpec, init: Initializer, trace: Callable[..., Recipe | None]) -> Recipe | None:

@@ -6,8 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxembed.jagged import Jagged, KeyedJagged
-from jaxembed.packing import Capacity, float_dtype
+from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.packing import Capacity
+from jaxembed.data.validation import float_dtype
+from jaxembed.sharding import routing
+from jaxembed.sharding.layout import ShardedLayout
 from jaxembed.tables.decay import PendingDecay, with_decay
 from jaxembed.tables.derivatives import read
 from jaxembed.tables.matching import Ids
@@ -16,8 +19,6 @@ from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.reporting import report_faults
 from jaxembed.tables.request import Request, make_variable_request
 from jaxembed.tables.screening import Checks, Policy
-from jaxembed.tables.sharding import routing
-from jaxembed.tables.sharding.layout import ShardedLayout
 from jaxembed.tables.storage import Tables
 
 

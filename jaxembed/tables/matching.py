@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxembed import packing
-from jaxembed.jagged import Jagged, KeyedJagged
-from jaxembed.tables.specs import FeatureSpec, Layout, abridge
+from jaxembed.data import packing
+from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.specs import FeatureSpec
+from jaxembed.data.validation import abridge
+from jaxembed.tables.layout import Layout
 
 type Ids = Jagged | KeyedJagged
 type Inputs = tuple[FeatureSpec | None, ...]  # in the order of the ids; None for a key that is not read

@@ -10,7 +10,7 @@ from jaxembed.tables.request import Request
 
 def as_stored(request: Request, tables: QuantizedTables) -> Request:
     """A pruned id becomes -1, and reads no row. The divisors, which are already known, still count it."""
-    slots, starts = list(request.plan.slots), [-1] * len(request.inputs)
+    slots, starts = list(request.plan.features), [-1] * len(request.inputs)
     pruned = first_rows(tables.pruned)
     for at, feature in enumerate(request.inputs):
         if feature is not None:
@@ -22,8 +22,10 @@ def as_stored(request: Request, tables: QuantizedTables) -> Request:
         positions = jnp.arange(len(ids), dtype=jnp.int32)
         edges = request.feature_offsets()[:-1]
         slot = jnp.maximum(jnp.searchsorted(edges, positions, side="right", method="scan_unrolled") - 1, 0)
-        start, height = jnp.array([starts, [each.rows for each in request.plan.slots]], jnp.int32)[:, slot]
+        start, num_rows = jnp.array([starts, [each.rows for each in request.plan.features]], jnp.int32)[
+            :, slot
+        ]
         rows = jnp.asarray(tables.remapping).at[start + ids].get(mode="clip")
-        ids = jnp.where(start < 0, ids, jnp.where((ids >= 0) & (ids < height), rows, -1))
-    plan = dataclasses.replace(request.plan, slots=tuple(slots), shapes=tables.stored.shapes)
+        ids = jnp.where(start < 0, ids, jnp.where((ids >= 0) & (ids < num_rows), rows, -1))
+    plan = dataclasses.replace(request.plan, features=tuple(slots), shapes=tables.stored.shapes)
     return dataclasses.replace(request, ids=ids, plan=plan)

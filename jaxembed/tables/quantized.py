@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.arithmetic.limits import NAN_WORD
-from jaxembed.data import faults
-from jaxembed.display.tables import Entry
-from jaxembed.formats import PackedRows, format_of
+from jaxembed.backends.arithmetic.limits import NAN_WORD
+from jaxembed.backends.formats import PackedRows, format_of
+from jaxembed.data import faults, validation
+from jaxembed.data.display.tables import Entry
+from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.tables import converting, ranges
 from jaxembed.tables.base import TableSet
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.rows import put_rows
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec
 
 
 @jax.tree_util.register_dataclass
@@ -62,7 +62,7 @@ class QuantizedTables(TableSet):
 
     def to_fbgemm(self, row_alignment: int = 1) -> dict[str, np.ndarray]:
         """Each table's rows on the host, as `from_fbgemm` takes them. Pruned ones go with `remappings`."""
-        packing.check_not_donated("tables", self)
+        validation.check_not_donated("tables", self)
         alignment = _alignment(row_alignment)
         rows: dict[str, np.ndarray] = {}
         for stack, tables in zip(self.stacks, self.stored.members, strict=True):
@@ -81,7 +81,7 @@ class QuantizedTables(TableSet):
 
     def to_arrays(self) -> dict[str, jax.Array]:
         """Each table as lookups see it: in float32, at its original height."""
-        packing.check_not_donated("tables", self)
+        validation.check_not_donated("tables", self)
         arrays, remappings = {}, self.remappings
         for name, (table, stack, first) in self.stored.positions.items():
             rows = remappings.get(name, jnp.arange(table.rows))
@@ -143,7 +143,7 @@ def first_rows(tables: Iterable[TableSpec]) -> dict[str, int]:
 
 
 def _alignment(row_alignment: Any) -> int:
-    if (alignment := packing.whole_number("row_alignment", row_alignment, 1)) > 4096:
+    if (alignment := validation.whole_number("row_alignment", row_alignment, 1)) > 4096:
         raise ValueError(
             f"`row_alignment` is {alignment}, past the limit of 4096 bytes; pass FBGEMM's, as 16."
         )

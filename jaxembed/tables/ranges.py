@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import faults
-from jaxembed.formats import Stack, format_of
+from jaxembed.backends.formats import Stack, format_of
+from jaxembed.data import faults, validation
 from jaxembed.ops.quantize import stacks as stacking
 
 ZERO, FITTING, SMALL, LARGE = np.arange(4, dtype=np.int8)
@@ -61,11 +60,11 @@ def check(
         f"Most rows of table {table!r} have no value as large as {stacking.SMALLEST[format]:.2g}, below "
         f"which {format} loses its precision, or gives zeros. Choose {better} for it, or prune those rows."
     )
-    if not packing.is_traced(large) and large.any():
+    if not validation.is_traced(large) and large.any():
         where, worst = _worst(*describe(int(large.argmax())))
-        cure = 'choose "bfloat16" for this table' if np.isfinite(worst) else "check the training that made it"
-        raise ValueError(f"{where} holds {worst:g}, but {limit}. Mend or prune the row, or {cure}.")
-    if not packing.is_traced(small) and small.any():
+        hint = 'choose "bfloat16" for this table' if np.isfinite(worst) else "check the training that made it"
+        raise ValueError(f"{where} holds {worst:g}, but {limit}. Mend or prune the row, or {hint}.")
+    if not validation.is_traced(small) and small.any():
         where, worst = _worst(*describe(int(small.argmax())))
         raise ValueError(f"{where} reaches only {worst:g}. {too_small}")
     faults.found(large, f"A row of table {table!r} cannot be quantized: {limit}.")

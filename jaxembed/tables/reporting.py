@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxembed.data.validation import is_traced
 from jaxembed.ops.lookup import is_outside
 from jaxembed.ops.segments import row_of_each
-from jaxembed.packing import is_traced
-from jaxembed.spread import drop_axis, on_devices
+from jaxembed.sharding.layout import ShardedLayout
+from jaxembed.sharding.placement import drop_axis, on_devices
 from jaxembed.tables.cached import offloaded
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.request import Request
 from jaxembed.tables.screening import Fault, Policy
-from jaxembed.tables.sharding.layout import ShardedLayout
-from jaxembed.tables.specs import Layout
 
 _MESSAGES = {
     Fault.OVERFLOW: (
@@ -52,29 +52,29 @@ def report_faults(request: Request, policy: Policy, layout: Layout) -> Request:
         is_traced(request.faults) or not np.asarray(request.faults).any()
     ):
         return request
-    heights = tuple(
+    row_counts = tuple(
         0 if f is None else (offloaded(layout, f.table) or layout.positions[f.table][0]).rows
         for f in request.inputs
     )
     bare = dataclasses.replace(request, weights=None, divisors=None)
     if not isinstance(layout, ShardedLayout):
-        return dataclasses.replace(request, offsets=_check(bare, _count(bare), policy, heights))
+        return dataclasses.replace(request, offsets=_check(bare, _count(bare), policy, row_counts))
     mesh = layout.plan.mesh
     spec = jax.P(mesh.axis_names) if request.ids.ndim > 1 else jax.P()
     counts = on_devices(mesh, _count_shard, (bare,), spec, jax.P(), axes=mesh.axis_names)
     if is_traced(counts):
         offsets = on_devices(
-            mesh, _check, (bare, counts), (spec, jax.P()), spec, policy=policy, heights=heights
+            mesh, _check, (bare, counts), (spec, jax.P()), spec, policy=policy, row_counts=row_counts
         )
     else:
-        offsets = _check(bare, counts, policy, heights)
+        offsets = _check(bare, counts, policy, row_counts)
     return dataclasses.replace(request, offsets=offsets)
 
 
-def _check(request: Request, counts: jax.Array, policy: Policy, heights: tuple[int, ...]) -> jax.Array:
+def _check(request: Request, counts: jax.Array, policy: Policy, row_counts: tuple[int, ...]) -> jax.Array:
     """The request's offsets, once the counts have been reported."""
     names = [None if feature is None else feature.name for feature in request.inputs]
-    report = functools.partial(_report, policy, names, heights)
+    report = functools.partial(_report, policy, names, row_counts)
     if not is_traced(counts):
         report(counts, raises=True)
     elif policy == "warn":
@@ -101,21 +101,21 @@ def _count(request: Request) -> jax.Array:
     assert request.faults is not None
     ids = request.ids
     edges = jnp.clip(request.feature_offsets(), 0, len(ids))
-    heights = jnp.array([slot.rows for slot in request.plan.slots]).at[row_of_each(edges, len(ids))]
-    bad = is_outside(ids, heights.get(mode="clip")).astype(jnp.int32)
+    row_counts = jnp.array([slot.rows for slot in request.plan.features]).at[row_of_each(edges, len(ids))]
+    bad = is_outside(ids, row_counts.get(mode="clip")).astype(jnp.int32)
     found = jnp.minimum(jnp.array([*map(int, _MESSAGES)], jnp.int32) & request.faults, 1)
     return jnp.concatenate([found, jnp.diff(jnp.cumulative_sum(bad, include_initial=True)[edges])])
 
 
 def _report(
-    policy: Policy, names: list[str | None], heights: tuple[int, ...], counts: jax.Array, *, raises: bool
+    policy: Policy, names: list[str | None], row_counts: tuple[int, ...], counts: jax.Array, *, raises: bool
 ) -> None:
     found, bad_ids = np.split(np.asarray(counts), [len(_MESSAGES)])
     if found.any():
         message = " ".join(text for text, count in zip(_MESSAGES.values(), found, strict=True) if count)
     elif features := [
-        f"feature {name!r} has {count} outside [0, {height})"
-        for name, height, count in zip(names, heights, bad_ids, strict=True)
+        f"feature {name!r} has {count} outside [0, {num_rows})"
+        for name, num_rows, count in zip(names, row_counts, bad_ids, strict=True)
         if name is not None and count > 0
     ]:
         raises &= policy != "warn"

@@ -9,22 +9,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.formats import PackedRows
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.backends.descriptors import (
+    PADDING_ID,
+    UNREAD,
+    Divisor,
+    Entries,
+    FeatureLayout,
+    LookupPlan,
+    VariableBatch,
+)
+from jaxembed.backends.formats import PackedRows
+from jaxembed.data import packing, validation
+from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.packing import narrow_ids
+from jaxembed.data.specs import FeatureSpec
+from jaxembed.data.validation import float_dtype
 from jaxembed.ops import lookup as ops
 from jaxembed.ops.jagged.layout import packed, without_padding
 from jaxembed.ops.segments import row_of_each, segment_sum, spread
-from jaxembed.packing import float_dtype, narrow_ids
-from jaxembed.plan import PADDING_ID, UNREAD, Divisor, Entries, Placement, Plan, Slot
-from jaxembed.spread import Spread
+from jaxembed.sharding.placement import Spread
 from jaxembed.tables import batch_sizes as sizing
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.cached import SlotIds, is_stale, refuse_offloaded, stamp_of_ids, values_for
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.matching import Ids, Inputs, match, only_reader, repeat_keys
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.screening import Checks, Fault, Given, screen
-from jaxembed.tables.specs import FeatureSpec, Layout
 from jaxembed.tables.storage import Tables
 
 _DIVISORS = {
@@ -44,9 +54,9 @@ class Request:
     ids: jax.Array
     offsets: jax.Array
     weights: jax.Array | None
-    plan: Plan = dataclasses.field(metadata={"static": True})
+    plan: LookupPlan = dataclasses.field(metadata={"static": True})
     inputs: Inputs = dataclasses.field(metadata={"static": True})
-    placement: Placement | None = None  # for variable batch sizes
+    variable_batch: VariableBatch | None = None  # for variable batch sizes
     # What each bag's sum is divided by, or in a sequence lookup, each id's row. A fault makes it NaN.
     divisors: jax.Array | None = None
     faults: jax.Array | None = None  # [1]: every `Fault` that was found
@@ -72,7 +82,7 @@ class Request:
         return 0 in (self.bags, self.ids.size, self.output_shape[0])
 
     @property
-    def factors(self) -> jax.Array | None:
+    def id_weights(self) -> jax.Array | None:
         """What each id's row is multiplied by, before its bag's divisor."""
         if self.decay is None:
             return self.weights
@@ -84,18 +94,18 @@ class Request:
 
     def feature_offsets(self) -> jax.Array:
         """Where each input's ids start, and where the last one's stop."""
-        if self.placement is None:
+        if self.variable_batch is None:
             return self.offsets[:: self.bags // len(self.inputs)]
-        return self.offsets[self.placement.edges]
+        return self.offsets[self.variable_batch.edges]
 
     def entries(self, implementation: str | None, unless_faulty: bool = False) -> Entries:
         divisors = self.divisors if self.plan.divides else None
         operands = (
             self.ids,
             self.offsets,
-            self.factors,
+            self.id_weights,
             divisors,
-            self.placement,
+            self.variable_batch,
             self.faults if unless_faulty else None,
         )
         return ops.locate(*operands, plan=self.plan, implementation=implementation)
@@ -171,18 +181,18 @@ def make_variable_request(
         tables.layout, (f.table for f in outputs), "pad their features to one batch size, and call lookup"
     )
     plan = _plan(tables.layout, inputs, outputs, True, weights is not None)
-    dims, bags = tuple(plan.shapes[slot.stack][1] for slot in plan.slots), len(ids.offsets) - 1
+    dims, bags = tuple(plan.shapes[slot.stack][1] for slot in plan.features), len(ids.offsets) - 1
     sizes, capacity = sizing.check(batch_sizes, dims, bags, capacity)
-    placement, blocks, sizes_fit = sizing.place(sizes, dims, plan.unit, bags, capacity)
-    slots = tuple(slot._replace(column=0) for slot in plan.slots)
-    plan = dataclasses.replace(plan, slots=slots, width=plan.unit, flat_rows=-(-capacity // plan.unit))
+    variable_batch, blocks, sizes_fit = sizing.lay_out(sizes, dims, plan.unit, bags, capacity)
+    slots = tuple(slot._replace(column=0) for slot in plan.features)
+    plan = dataclasses.replace(plan, features=slots, width=plan.unit, flat_rows=-(-capacity // plan.unit))
     # The bags after the last are emptied, so that their ids and weights are ordinary padding.
-    kept = jnp.minimum(jnp.arange(bags + 1), placement.edges[-1])
+    kept = jnp.minimum(jnp.arange(bags + 1), variable_batch.edges[-1])
     flat = None if weights is None else flat_weights(weights, ids)
     offsets, weight_offsets = jax.tree.map(
         lambda x: jnp.asarray(x, jnp.int32)[kept], (ids.offsets, _own_offsets(weights, ids))
     )
-    request = Request(narrow_ids(ids.values), offsets, None, plan, inputs, placement)
+    request = Request(narrow_ids(ids.values), offsets, None, plan, inputs, variable_batch)
     given = Given(offsets, weight_offsets, Fault.BATCH_SIZES.where(~sizes_fit))
     return _with_weights(_screened(request, given, (), ids.capacity, checks), flat), blocks, capacity
 
@@ -192,7 +202,7 @@ def _screened(
 ) -> Request:
     if not request.bags:
         return request
-    operands = request.ids, request.offsets, request.placement, given
+    operands = request.ids, request.offsets, request.variable_batch, given
     divisors, faults = screen(*operands, plan=request.plan, keys=keys, capacity=capacity, checks=checks)
     return dataclasses.replace(request, divisors=divisors, faults=faults)
 
@@ -227,7 +237,7 @@ def check_tables(tables: Any) -> None:
             f"`tables` must be a Tables, but got {type(tables).__name__}; "
             "make one with Tables.create or Tables.from_arrays, or for NNX, pass bags.tables."
         )
-    packing.check_not_donated("tables", tables.stacks)
+    validation.check_not_donated("tables", tables.stacks)
     shapes = tuple(stack.shape for stack in tables.stacks)
     expected = (tables.layout if isinstance(tables, Tables) else tables.stored).shapes
     if shapes != expected:
@@ -268,16 +278,16 @@ def _check_ids(ids: Any) -> None:
 @functools.lru_cache(maxsize=256)
 def _plan(
     layout: Layout, inputs: Inputs, outputs: tuple[FeatureSpec, ...], pooled: bool, weighted: bool
-) -> Plan:
-    slots: dict[FeatureSpec | None, Slot] = {None: UNREAD}
+) -> LookupPlan:
+    slots: dict[FeatureSpec | None, FeatureLayout] = {None: UNREAD}
     width = 0
     for feature in outputs:
         table, stack, first_row = layout.positions[feature.table]
         divides = pooled and not (weighted and feature.pooling in _DIVIDED_BY_WEIGHTS)
         divisor = _DIVISORS[feature.pooling] if divides else Divisor.ONE
-        slots[feature] = Slot(stack, first_row, table.rows, width if pooled else 0, divisor)
+        slots[feature] = FeatureLayout(stack, first_row, table.rows, width if pooled else 0, divisor)
         width = width + table.dim if pooled else max(width, table.dim)
-    return Plan(tuple(slots[feature] for feature in inputs), layout.shapes, width, pooled)
+    return LookupPlan(tuple(slots[feature] for feature in inputs), layout.shapes, width, pooled)
 
 
 def flat_weights(weights: Any, ids: Ids) -> jax.Array:
@@ -291,7 +301,7 @@ def flat_weights(weights: Any, ids: Ids) -> jax.Array:
         if (
             same
             and weights.offsets is not ids.offsets
-            and not packing.is_traced(weights.offsets, ids.offsets)
+            and not validation.is_traced(weights.offsets, ids.offsets)
         ):
             same = np.array_equal(weights.offsets, ids.offsets)
         if not same:
@@ -315,9 +325,9 @@ def _normalize(weights: jax.Array, request: Request) -> jax.Array:
 
     def bags_with(pooling: str) -> jax.Array:
         slots = jnp.array([f is not None and f.pooling == pooling for f in inputs])
-        if request.placement is None:
+        if request.variable_batch is None:
             return jnp.repeat(slots, bags // len(inputs))
-        return slots[request.placement.slots]
+        return slots[request.variable_batch.features]
 
     by_norm = bags_with("sqrtn")
     divided = by_norm | bags_with("weighted_mean")

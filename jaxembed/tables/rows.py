@@ -7,19 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import packing
+from jaxembed.data import packing, validation
+from jaxembed.data.specs import TableSpec
 from jaxembed.ops.segments import run_starts, sort_with_order
-from jaxembed.spread import on_devices
+from jaxembed.sharding import shards
+from jaxembed.sharding.layout import ShardedLayout
+from jaxembed.sharding.placement import on_devices
 from jaxembed.tables.cached import refuse_offloaded
-from jaxembed.tables.sharding import shards
-from jaxembed.tables.sharding.layout import ShardedLayout
-from jaxembed.tables.specs import Span, TableSpec
+from jaxembed.tables.layout import Span
 
 
 def checked_ids(argument: str, ids: Any, table: TableSpec) -> jax.Array:
     """Row numbers as int32, with -1 for padding and, where they cannot be read, for bad ids."""
     ids = packing.as_indices(argument, ids)
-    if not packing.is_traced(ids):
+    if not validation.is_traced(ids):
         known = np.asarray(ids)
         if (bad := (known < -1) | (known >= table.rows)).any():
             raise ValueError(

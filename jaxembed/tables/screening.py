@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import implementations
+from jaxembed.backends import registry
+from jaxembed.backends.descriptors import Divisor, LookupPlan, VariableBatch
+from jaxembed.data.validation import one_of
 from jaxembed.ops import lookup as ops
-from jaxembed.plan import Divisor, Placement, Plan
 
 type Policy = Literal["skip", "warn", "error"] | None
 
@@ -44,9 +45,8 @@ class Checks:
     implementation: str | None
 
     def __post_init__(self) -> None:
-        implementations.check_name(self.implementation)
-        if self.bad_ids not in (None, "skip", "warn", "error"):
-            raise ValueError(f'`bad_ids` must be None, "skip", "warn" or "error", but got {self.bad_ids!r}.')
+        registry.check_name(self.implementation)
+        one_of("bad_ids", self.bad_ids, (None, "skip", "warn", "error"))
 
     @property
     def skips(self) -> bool:
@@ -65,10 +65,10 @@ class Given(NamedTuple):
 def screen(
     ids: jax.Array,
     offsets: jax.Array,
-    placement: Placement | None,
+    variable_batch: VariableBatch | None,
     given: Given,
     *,
-    plan: Plan,
+    plan: LookupPlan,
     keys: tuple[int, ...],
     capacity: int,
     checks: Checks,
@@ -84,30 +84,30 @@ def screen(
     """
     found = None
     if plan.pooled and len(ids) and (plan.divides or not checks.skips):
-        found = ops.screen(ids, offsets, placement, plan=plan, implementation=checks.implementation)
+        found = ops.screen(ids, offsets, variable_batch, plan=plan, implementation=checks.implementation)
     has_own_offsets = len(ids) == capacity  # unless features share a key
     faults = _faults_of_bags(given, capacity)
     # Offsets out of order spoil every bag, since no id's bag is then certain.
     faults |= Fault.DISORDER.where(
         found.is_disordered if found and has_own_offsets else ops.is_disordered(given.offsets)
     )
-    if placement is None:
-        bags_each = (len(offsets) - 1) // len(plan.slots) if plan.pooled else len(faults) // len(keys)
+    if variable_batch is None:
+        bags_each = (len(offsets) - 1) // len(plan.features) if plan.pooled else len(faults) // len(keys)
         faults = faults.reshape(-1, bags_each)
         faults = faults if keys == tuple(range(len(faults))) else faults[np.array(keys)]
         faults = faults.ravel() if plan.pooled else _union(faults, 1)
 
     def of_bags(facts: list[Any]) -> jax.Array:
         """A fact about each slot, repeated for each of its bags."""
-        if placement is None:
+        if variable_batch is None:
             return lax.broadcast_in_dim(
                 jnp.array(facts), (len(facts), len(faults) // len(facts)), [0]
             ).ravel()
-        return jnp.array(facts)[placement.slots]
+        return jnp.array(facts)[variable_batch.features]
 
     if found and not checks.skips:
         faults |= Fault.BAD_ID.where(found.has_bad_id)
-    is_read = [slot.rows > 0 for slot in plan.slots]
+    is_read = [feature.rows > 0 for feature in plan.features]
     faults = faults if all(is_read) else jnp.where(of_bags(is_read), faults, 0)
     divisors: Any = jnp.float32(1)
     if not plan.pooled:
@@ -115,7 +115,7 @@ def screen(
         return jnp.where(of_ids != 0, jnp.nan, divisors), _union(faults)[None] | _union(of_ids)
     if found and found.padding is not None:
         count = jnp.maximum(jnp.diff(offsets) - found.padding, 1).astype(jnp.float32)
-        kind = of_bags([int(slot.divisor) for slot in plan.slots])
+        kind = of_bags([int(feature.divisor) for feature in plan.features])
         divisors = jnp.where(kind == Divisor.ROOT_OF_LENGTH.value, jnp.sqrt(count), count)
         divisors = jnp.where(kind == Divisor.ONE.value, 1, divisors)
     return jnp.where(faults != 0, jnp.nan, divisors), _union(faults)[None]
@@ -130,19 +130,19 @@ def _faults_of_bags(given: Given, capacity: int) -> jax.Array:
 
 
 def _faults_of_ids(
-    ids: jax.Array, edges: jax.Array, of_slots: jax.Array, plan: Plan, checks: Checks
+    ids: jax.Array, edges: jax.Array, of_features: jax.Array, plan: LookupPlan, checks: Checks
 ) -> jax.Array:
     """For each position of a sequence lookup, in which each slot has the ids between two `edges`."""
     position = lax.iota(jnp.int32, len(ids))
-    slot = (
+    feature = (
         jnp.searchsorted(edges[1:-1], position, side="right", method="scan_unrolled") if len(edges) > 2 else 0
     )
-    rows = jnp.array([each.rows for each in plan.slots], jnp.int32)[slot]
-    faults = of_slots[slot] | (
+    rows = jnp.array([each.rows for each in plan.features], jnp.int32)[feature]
+    faults = of_features[feature] | (
         0 if checks.skips else Fault.BAD_ID.where((rows > 0) & ops.is_outside(ids, rows))
     )
     inside = (position >= edges[0]) & (position < edges[-1])
-    return jnp.where(inside, faults, _union(of_slots) & Fault.DISORDER.value)
+    return jnp.where(inside, faults, _union(of_features) & Fault.DISORDER.value)
 
 
 def _union(faults: jax.Array, axis: int = 0) -> jax.Array:

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxembed.tables.layout import Layout, Span
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.specs import Layout, Span
 from jaxembed.tables.storage import Tables
 
 
-class Stack(NamedTuple):
+class TableLeaf(NamedTuple):
     """An array with a row for each row of some tables."""
 
     leaf: int  # its index in `jax.tree.leaves` of the tree
@@ -27,7 +27,7 @@ def path_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def find_stacks(tree: Any) -> list[Stack]:
+def find_stacks(tree: Any) -> list[TableLeaf]:
     """The stacks in `tree`, in order. Dense optimizer state that mirrors tables counts too."""
     stacks, leaf = [], 0
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: _layout(x) is not None):
@@ -38,7 +38,7 @@ def find_stacks(tree: Any) -> list[Stack]:
             for at, array in enumerate(arrays):
                 span = layout.span(at if whole else node.get_metadata("stack"), owner)
                 if getattr(array, "shape", ())[:1] == (span.rows,):
-                    stacks.append(Stack(leaf + at, span))
+                    stacks.append(TableLeaf(leaf + at, span))
         leaf += len(arrays)
     return stacks
 
@@ -58,9 +58,9 @@ def find_quantized(tree: Any) -> list[QuantizedArray]:
     return arrays
 
 
-def find_all(tree: Any) -> list[Stack]:
+def find_all(tree: Any) -> list[TableLeaf]:
     """The arrays of `find_stacks`, and then those of `find_quantized`."""
-    return find_stacks(tree) + [Stack(x.leaf, x.span) for x in find_quantized(tree)]
+    return find_stacks(tree) + [TableLeaf(x.leaf, x.span) for x in find_quantized(tree)]
 
 
 def _layout(node: Any) -> Layout | None:

@@ -9,19 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.display import text
-from jaxembed.display.tables import Entry
-from jaxembed.packing import check_key, check_not_donated, is_traced
+from jaxembed.data.display import text
+from jaxembed.data.display.tables import Entry
+from jaxembed.data.specs import FeatureSpec, TableSpec, with_dtypes
+from jaxembed.data.validation import check_key, check_not_donated, is_traced
+from jaxembed.sharding import shards
+from jaxembed.sharding.layout import ShardedLayout, with_sharding
+from jaxembed.sharding.plan import ShardingPlan
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet, as_table
 from jaxembed.tables.cached import COPY_THEM, CachedLayout, offloaded, refuse_offloaded
 from jaxembed.tables.initializers import FreshRows, Initializer, fill, scaled_normal
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.rows import by_table, write_rows
-from jaxembed.tables.sharding import shards
-from jaxembed.tables.sharding.layout import ShardedLayout, with_sharding
-from jaxembed.tables.sharding.plan import ShardingPlan
-from jaxembed.tables.specs import FeatureSpec, Layout, TableSpec, with_dtypes
 
 
 class HoldsStack:
@@ -193,8 +194,8 @@ class Tables(TableSet):
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _create_stack(fresh: FreshRows, heights: tuple[int, ...], dtype: Any) -> jax.Array:
-    starts = np.cumsum([0, *heights], dtype=np.int32)
+def _create_stack(fresh: FreshRows, row_counts: tuple[int, ...], dtype: Any) -> jax.Array:
+    starts = np.cumsum([0, *row_counts], dtype=np.int32)
 
     def make(rows: jax.Array) -> jax.Array:
         table = jnp.searchsorted(starts, rows, side="right") - 1

@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from jaxembed.implementations import triton_is_interpreted
+from jaxembed.backends.registry import triton_is_interpreted
 from jaxembed.triton import launch
 from jaxembed.triton.driver import Driver, Handle
 

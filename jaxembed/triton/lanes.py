@@ -14,10 +14,10 @@ def lanes_from(first: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def within(row: tl.tensor, height: tl.tensor) -> tl.tensor:
+def within(row: tl.tensor, num_rows: tl.tensor) -> tl.tensor:
     """`0 <= row < height` in one comparison: as unsigned numbers, negative rows are huge."""
     # Without the leading True, the interpreter broadcasts a scalar comparison as integers.
-    return tl.full((), True, tl.int1) & (row.to(tl.uint32) < tl.cast(height, tl.uint32))
+    return tl.full((), True, tl.int1) & (row.to(tl.uint32) < tl.cast(num_rows, tl.uint32))
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import triton.language as tl
 
-from jaxembed.implementations import triton_is_interpreted
+from jaxembed.backends.registry import triton_is_interpreted
 from jaxembed.triton.compat import BACKEND_OPTIONS, triton_call
 
 # The interpreter keeps the current program's index in a global, so it has one thread. That must not start

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.plan import Entries, Placement, Plan
+from jaxembed.backends.descriptors import Entries, LookupPlan, VariableBatch
 from jaxembed.triton.launch import launch
 from jaxembed.triton.search import PROBES, rows_of_block, top_stride
 
@@ -13,11 +13,11 @@ _BLOCK = 256
 
 
 @triton.jit
-def _describe(slots: tl.tensor, slot: tl.tensor, batch: int, BLOCK: tl.constexpr) -> tl.tuple:
+def _describe(features: tl.tensor, feature: tl.tensor, batch: int, BLOCK: tl.constexpr) -> tl.tuple:
     """The first bag, first key, height and column of `slot`, for each position."""
-    about = slots + slot * 3
+    about = features + feature * 3
     each = tl.zeros((BLOCK,), tl.int32)
-    return each + slot * batch, each + tl.load(about), each + tl.load(about + 1), each + tl.load(about + 2)
+    return each + feature * batch, each + tl.load(about), each + tl.load(about + 1), each + tl.load(about + 2)
 
 
 @triton.jit
@@ -26,8 +26,8 @@ def locate_entries(
     offsets: tl.tensor,
     weights: tl.tensor,
     divisors: tl.tensor,
-    slots: tl.tensor,
-    bag_slots: tl.tensor,
+    features: tl.tensor,
+    bag_features: tl.tensor,
     bag_places: tl.tensor,
     faults: tl.tensor,
     capacity: int,
@@ -36,8 +36,8 @@ def locate_entries(
     no_key: int,
     first_stride: int,
     keys: tl.tensor,
-    places: tl.tensor,
-    factors: tl.tensor,
+    output_offsets: tl.tensor,
+    id_weights: tl.tensor,
     ROW_UNITS: tl.constexpr,
     POOLED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -50,33 +50,33 @@ def locate_entries(
     bag, low, high = rows_of_block(offsets, first, position, bags, first_stride, BLOCK, PROBES)
     start = tl.load(offsets + bag)
     end = tl.load(offsets + bag + 1)
-    if bag_slots is not None:
-        slot = tl.load(bag_slots + bag)
-        first_bag, first_key, height, column = _describe(slots, slot, batch, BLOCK)
-        place = tl.load(bag_places + bag)
+    if bag_features is not None:
+        feature = tl.load(bag_features + bag)
+        first_bag, first_key, num_rows, column = _describe(features, feature, batch, BLOCK)
+        output_offset = tl.load(bag_places + bag)
     else:
-        slot = bag // batch
+        feature = bag // batch
         # Nearly always one feature has the whole block, which saves a division and three loads per position.
         if low // batch == high // batch:
-            first_bag, first_key, height, column = _describe(slots, low // batch, batch, BLOCK)
+            first_bag, first_key, num_rows, column = _describe(features, low // batch, batch, BLOCK)
         else:
-            first_bag, first_key, height, column = _describe(slots, slot, batch, BLOCK)
+            first_bag, first_key, num_rows, column = _describe(features, feature, batch, BLOCK)
         if POOLED:
-            place = (bag - first_bag) * ROW_UNITS + column
+            output_offset = (bag - first_bag) * ROW_UNITS + column
         else:
-            place = position * ROW_UNITS
+            output_offset = position * ROW_UNITS
     if faults is not None:
-        height = tl.where(tl.load(faults) == 0, height, 0)
-    valid = (start <= position) & (position < end) & (row >= 0) & (row < height) & (place >= 0)
+        num_rows = tl.where(tl.load(faults) == 0, num_rows, 0)
+    valid = (start <= position) & (position < end) & (row >= 0) & (row < num_rows) & (output_offset >= 0)
     tl.store(keys + position, tl.where(valid, first_key + row, no_key), exists)
-    tl.store(places + position, tl.where(valid, place, 0), exists)
-    if factors is not None:
-        factor = valid.to(tl.float32)
+    tl.store(output_offsets + position, tl.where(valid, output_offset, 0), exists)
+    if id_weights is not None:
+        id_weight = valid.to(tl.float32)
         if weights is not None:
-            factor = tl.load(weights + position, valid, 0.0)
+            id_weight = tl.load(weights + position, valid, 0.0)
         if divisors is not None:
-            factor /= tl.load(divisors + bag, valid, 1.0)
-        tl.store(factors + position, factor, exists)
+            id_weight /= tl.load(divisors + bag, valid, 1.0)
+        tl.store(id_weights + position, id_weight, exists)
 
 
 def locate(
@@ -84,10 +84,10 @@ def locate(
     offsets: jax.Array,
     weights: jax.Array | None,
     divisors: jax.Array | None,
-    placement: Placement | None,
+    variable_batch: VariableBatch | None,
     faults: jax.Array | None,
     *,
-    plan: Plan,
+    plan: LookupPlan,
 ) -> Entries:
     capacity, bags = len(ids), len(offsets) - 1
     reads = {
@@ -95,22 +95,22 @@ def locate(
         "offsets": offsets,
         "weights": weights,
         "divisors": divisors,
-        "slots": jnp.asarray(plan.slot_table()),
-        "bag_slots": placement and placement.slots,
-        "bag_places": placement and placement.places,
+        "features": jnp.asarray(plan.key_table()),
+        "bag_features": variable_batch and variable_batch.features,
+        "bag_places": variable_batch and variable_batch.output_offsets,
         "faults": faults,
         "capacity": capacity,
         "bags": bags,
-        "batch": bags // len(plan.slots),
+        "batch": bags // len(plan.features),
         "no_key": plan.no_key,
         "first_stride": top_stride(bags),
     }
-    writes = dict.fromkeys(("keys", "places"), jax.ShapeDtypeStruct((capacity,), jnp.int32))
+    writes = dict.fromkeys(("keys", "output_offsets"), jax.ShapeDtypeStruct((capacity,), jnp.int32))
     if weights is not None or divisors is not None:
-        writes["factors"] = jax.ShapeDtypeStruct((capacity,), jnp.float32)
+        writes["id_weights"] = jax.ShapeDtypeStruct((capacity,), jnp.float32)
     else:
-        reads["factors"] = None
-    keys, places, *factors = launch(
+        reads["id_weights"] = None
+    keys, output_offsets, *id_weights = launch(
         locate_entries,
         triton.cdiv(capacity, _BLOCK),
         reads=reads,
@@ -121,4 +121,4 @@ def locate(
         BLOCK=_BLOCK,
         PROBES=PROBES,
     )
-    return Entries(keys, places, factors[0] if factors else None)
+    return Entries(keys, output_offsets, id_weights[0] if id_weights else None)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.shares import PARTITION_CHUNK
+from jaxembed.backends.partitions import PARTITION_CHUNK
 from jaxembed.triton.jagged.offsets import running_totals
 from jaxembed.triton.lanes import within
 from jaxembed.triton.launch import launch

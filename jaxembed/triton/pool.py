@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.formats import Stack
-from jaxembed.plan import Placement, Plan
+from jaxembed.backends.descriptors import LookupPlan, VariableBatch
+from jaxembed.backends.formats import Stack
 from jaxembed.triton import tuning
 from jaxembed.triton.lanes import exists, lanes_from, within
 from jaxembed.triton.launch import launch
@@ -35,7 +35,7 @@ def pool_bags(
     divisors: tl.tensor,
     features: tl.tensor,
     edges: tl.tensor,
-    places: tl.tensor,
+    output_offsets: tl.tensor,
     capacity: int,
     batch: int,
     output: tl.tensor,
@@ -67,7 +67,7 @@ def pool_bags(
         first_row = tl.load(about + 1)
     else:
         table = stack + tl.load(about + 1).to(tl.int64) * DIM + column
-    height = tl.load(about + 2)
+    num_rows = tl.load(about + 2)
     target = output + tl.load(about + 3).to(tl.int64) * UNIT + column
 
     for turn in range(turns):
@@ -85,9 +85,9 @@ def pool_bags(
         for done in range(0, longest, UNROLL):
             # All loads are issued before any is used, the next round's ids among them.
             rows = ()
-            factors = ()
+            id_weights = ()
             for u in tl.static_range(UNROLL):
-                valid = within(upcoming[u], height)
+                valid = within(upcoming[u], num_rows)
                 if BITS:
                     row = first_row + upcoming[u]
                     rows = rows + (
@@ -96,13 +96,13 @@ def pool_bags(
                 else:
                     rows = rows + (tl.load(table + upcoming[u].to(tl.int64) * DIM, valid & in_row, 0.0),)
                 if weights is not None:
-                    factors = factors + (tl.load(weights + start + done + u, valid, 0.0),)
+                    id_weights = id_weights + (tl.load(weights + start + done + u, valid, 0.0),)
             upcoming = _load_ids(ids + start + done + UNROLL, length - done - UNROLL, UNROLL)
             for u in tl.static_range(UNROLL):
                 if BITS:
-                    total += decode_packed(rows[u], None if weights is None else factors[u], BITS)
+                    total += decode_packed(rows[u], None if weights is None else id_weights[u], BITS)
                 elif weights is not None:
-                    total += rows[u].to(tl.float32) * factors[u]
+                    total += rows[u].to(tl.float32) * id_weights[u]
                 else:
                     total += rows[u].to(tl.float32)
 
@@ -114,8 +114,8 @@ def pool_bags(
         if edges is None:
             tl.store(target + sample.to(tl.int64) * WIDTH, result, within(sample, size) & in_row)
         else:
-            place = tl.load(places + first + sample, sample < size, -1)
-            tl.store(target + place.to(tl.int64) * UNIT, result, exists(place) & in_row)
+            output_offset = tl.load(output_offsets + first + sample, sample < size, -1)
+            tl.store(target + output_offset.to(tl.int64) * UNIT, result, exists(output_offset) & in_row)
 
 
 def pool(
@@ -124,15 +124,15 @@ def pool(
     offsets: jax.Array,
     weights: jax.Array | None,
     divisors: jax.Array | None,
-    placement: Placement | None,
+    variable_batch: VariableBatch | None,
     *,
-    plan: Plan,
+    plan: LookupPlan,
     dtype: Any,
 ) -> jax.Array:
     bags = len(offsets) - 1
-    batch = triton.cdiv(bags, len(plan.slots))
+    batch = triton.cdiv(bags, len(plan.features))
     output: Any = jax.ShapeDtypeStruct((batch, plan.width), dtype)
-    if placement is not None:
+    if variable_batch is not None:
         output = jnp.zeros((plan.flat_rows, plan.width), dtype)
     for index in plan.stacks_read:  # each launch fills its own columns
         (operands, bits), dim = stack_operands(stacks[index]), stacks[index].shape[1]
@@ -154,8 +154,8 @@ def pool(
                 "weights": weights,
                 "divisors": divisors,
                 "features": jnp.asarray(features),
-                "edges": placement and placement.edges,
-                "places": placement and placement.places,
+                "edges": variable_batch and variable_batch.edges,
+                "output_offsets": variable_batch and variable_batch.output_offsets,
                 "capacity": len(ids),
                 "batch": batch,
             },

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jaxembed.backends.partitions import PARTITION_CHUNK, bucket_buffer
 from jaxembed.data import faults
-from jaxembed.shares import PARTITION_CHUNK, bucket_buffer
 from jaxembed.triton.launch import launch
 from jaxembed.triton.search import PROBES, rows_of_block, top_stride
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.formats import Stack
-from jaxembed.plan import Entries, Plan
+from jaxembed.backends.descriptors import Entries, LookupPlan
+from jaxembed.backends.formats import Stack
 from jaxembed.triton import tuning
 from jaxembed.triton.launch import launch
 from jaxembed.triton.quantize.codes import decode_packed, load_packed, stack_operands
@@ -17,12 +17,12 @@ from jaxembed.triton.quantize.codes import decode_packed, load_packed, stack_ope
 
 @triton.jit
 def _rows_of_block(
-    keys: tl.tensor, capacity: int, first_key: int, height: int, ROWS: tl.constexpr
+    keys: tl.tensor, capacity: int, first_key: int, num_rows: int, ROWS: tl.constexpr
 ) -> tl.tuple:
     """This program's positions, their rows in the stack, and which of those are in it."""
     position = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     row = tl.load(keys + position, position < capacity, -1) - first_key
-    return position, row.to(tl.int64), (row >= 0) & (row < height)
+    return position, row.to(tl.int64), (row >= 0) & (row < num_rows)
 
 
 @triton.jit
@@ -51,10 +51,10 @@ def gather_rows(
     stack: tl.tensor,
     scales: tl.tensor,
     keys: tl.tensor,
-    factors: tl.tensor,
+    id_weights: tl.tensor,
     capacity: int,
     first_key: int,
-    height: int,
+    num_rows: int,
     output: tl.tensor,
     DIM: tl.constexpr,
     BITS: tl.constexpr,
@@ -63,11 +63,11 @@ def gather_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    position, row, mine = _rows_of_block(keys, capacity, first_key, height, ROWS)
+    position, row, mine = _rows_of_block(keys, capacity, first_key, num_rows, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     value = _read(stack, scales, row, mine, tl.program_id(1), DIM, BITS, COLUMNS)
-    if factors is not None:
-        value *= tl.load(factors + position, position < capacity, 0.0)
+    if id_weights is not None:
+        value *= tl.load(id_weights + position, position < capacity, 0.0)
     written = (mine | CLEARS) & (position < capacity) & (column < WIDTH)
     tl.store(output + position.to(tl.int64) * WIDTH + column, value.to(output.dtype.element_ty), written)
 
@@ -77,12 +77,12 @@ def dot_rows(
     stack: tl.tensor,
     scales: tl.tensor,
     keys: tl.tensor,
-    places: tl.tensor,
-    factors: tl.tensor,
+    output_offsets: tl.tensor,
+    id_weights: tl.tensor,
     cotangent: tl.tensor,
     capacity: int,
     first_key: int,
-    height: int,
+    num_rows: int,
     output: tl.tensor,
     DIM: tl.constexpr,
     BITS: tl.constexpr,
@@ -91,26 +91,33 @@ def dot_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    position, row, mine = _rows_of_block(keys, capacity, first_key, height, ROWS)
-    place = tl.load(places + position, mine, 0).to(tl.int64) * UNIT
+    position, row, mine = _rows_of_block(keys, capacity, first_key, num_rows, ROWS)
+    output_offset = tl.load(output_offsets + position, mine, 0).to(tl.int64) * UNIT
     products = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in range((DIM + COLUMNS - 1) // COLUMNS):
         column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         value = _read(stack, scales, row, mine, tile, DIM, BITS, COLUMNS)
-        products += value * tl.load(cotangent + place + column, mine & (column < DIM), 0.0).to(tl.float32)
+        products += value * tl.load(cotangent + output_offset + column, mine & (column < DIM), 0.0).to(
+            tl.float32
+        )
     total = tl.sum(products, 1, keep_dims=True)
-    if factors is not None:
-        total *= tl.load(factors + position, mine, 0.0)
+    if id_weights is not None:
+        total *= tl.load(id_weights + position, mine, 0.0)
     tl.store(output + position, total, (mine | CLEARS) & (position < capacity))
 
 
 def _each_stack(
-    kernel: Any, stacks: Sequence[Stack], plan: Plan, output: Any, reads: dict[str, Any], **constants: Any
+    kernel: Any,
+    stacks: Sequence[Stack],
+    plan: LookupPlan,
+    output: Any,
+    reads: dict[str, Any],
+    **constants: Any,
 ) -> jax.Array:
     """Launches `kernel` once per stack. The first launch also clears the positions that are not its own."""
     capacity, *width = output.shape
     for index in plan.stacks_read:
-        height, dim = stacks[index].shape
+        num_rows, dim = stacks[index].shape
         operands, bits = stack_operands(stacks[index])
         columns = min(tuning.power_of_two(width[0] if width else dim), 256)
         columns = max(columns, 32 // bits) if bits else columns
@@ -122,7 +129,7 @@ def _each_stack(
                 **operands,
                 "capacity": capacity,
                 "first_key": plan.first_keys[index],
-                "height": height,
+                "num_rows": num_rows,
                 **reads,
             },
             writes={"output": output},
@@ -137,13 +144,13 @@ def _each_stack(
     return output
 
 
-def gather(stacks: Sequence[Stack], entries: Entries, *, plan: Plan, dtype: Any) -> jax.Array:
+def gather(stacks: Sequence[Stack], entries: Entries, *, plan: LookupPlan, dtype: Any) -> jax.Array:
     output = jax.ShapeDtypeStruct((len(entries.keys), plan.width), dtype)
-    reads = {"keys": entries.keys, "factors": entries.factors}
+    reads = {"keys": entries.keys, "id_weights": entries.id_weights}
     return _each_stack(gather_rows, stacks, plan, output, reads, WIDTH=plan.width)
 
 
-def dots(stacks: Sequence[Stack], entries: Entries, cotangent: jax.Array, *, plan: Plan) -> jax.Array:
+def dots(stacks: Sequence[Stack], entries: Entries, cotangent: jax.Array, *, plan: LookupPlan) -> jax.Array:
     output = jax.ShapeDtypeStruct((len(entries.keys),), jnp.float32)
     return _each_stack(
         dot_rows, stacks, plan, output, {**entries._asdict(), "cotangent": cotangent}, UNIT=plan.unit

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from jax import lax
 
-from jaxembed.program import RowProgram, Step
+from jaxembed.backends.optimizer_ir import OptimizerIR, Step
 
 _EXPRESSIONS = {
     "abs": "tl.abs({0})",
@@ -58,7 +58,7 @@ def pack_scalars(scalars: Sequence[jax.Array]) -> jax.Array | None:
 
 
 @functools.cache
-def as_function(program: RowProgram) -> Any:
+def as_function(program: OptimizerIR) -> Any:
     """`rule(inputs, scalars, in_row) -> new rows`, where `in_row` masks the columns past the dim."""
     body = [f"    v{at} = {_expression(step)}\n" for at, step in enumerate(program.steps)]
     body.append(f"    return ({''.join(f'v{at}, ' for at in program.outputs)})\n")

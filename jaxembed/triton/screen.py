@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.plan import Placement, Plan, Screening
+from jaxembed.backends.descriptors import LookupPlan, Screening, VariableBatch
 from jaxembed.triton.launch import launch
 from jaxembed.triton.search import PROBES, bracket, rows_between, top_stride
 
@@ -18,13 +18,13 @@ def screen_ids(
     ids: tl.tensor,
     offsets: tl.tensor,
     starts: tl.tensor,
-    heights: tl.tensor,
-    bag_slots: tl.tensor,
+    row_counts: tl.tensor,
+    bag_features: tl.tensor,
     capacity: int,
     bags: int,
-    slots: int,
+    features: int,
     spacing: int,
-    slot_stride: int,
+    feature_stride: int,
     bag_stride: int,
     marks: tl.tensor,
     padding: tl.tensor,
@@ -40,22 +40,24 @@ def screen_ids(
     first = tl.program_id(0) * BLOCK
     each = first + tl.arange(0, BLOCK)
     block = tl.load(ids + each, each < capacity, 0)
-    slot, last_slot = bracket(starts, first, first + BLOCK - 1, slots, slot_stride, PROBES, spacing)
+    feature, last_feature = bracket(
+        starts, first, first + BLOCK - 1, features, feature_stride, PROBES, spacing
+    )
     least = -1 if padding is None else 0
-    is_in_last = each >= tl.load(starts + last_slot * spacing)
-    limit = tl.where(is_in_last, tl.load(heights + last_slot), tl.load(heights + slot))
-    if (tl.max(((block < least) | (block >= limit)).to(tl.int32)) > 0) | (last_slot > slot + 1):
+    is_in_last = each >= tl.load(starts + last_feature * spacing)
+    limit = tl.where(is_in_last, tl.load(row_counts + last_feature), tl.load(row_counts + feature))
+    if (tl.max(((block < least) | (block >= limit)).to(tl.int32)) > 0) | (last_feature > feature + 1):
         low, high = bracket(offsets, first, first + BLOCK - 1, bags, bag_stride, PROBES)
         for piece in range(0, BLOCK, PIECE):
             position = first + piece + tl.arange(0, PIECE)
             row = tl.load(ids + position, position < capacity, 0)
             bag = rows_between(offsets, position, low, high)
-            if bag_slots is None:
-                height = tl.load(heights + bag // spacing)
+            if bag_features is None:
+                num_rows = tl.load(row_counts + bag // spacing)
             else:
-                height = tl.load(heights + tl.load(bag_slots + bag))
+                num_rows = tl.load(row_counts + tl.load(bag_features + bag))
             inside = (tl.load(offsets + bag) <= position) & (position < tl.load(offsets + bag + 1))
-            tl.store(marks + bag, 1, inside & ((row < -1) | (row >= height)))
+            tl.store(marks + bag, 1, inside & ((row < -1) | (row >= num_rows)))
             if padding is not None:
                 tl.atomic_add(padding + bag, 1, inside & (row == -1), sem="relaxed")
     if first < bags:
@@ -65,24 +67,26 @@ def screen_ids(
             tl.store(marks + bags, 1)
 
 
-def screen(ids: jax.Array, offsets: jax.Array, placement: Placement | None, *, plan: Plan) -> Screening:
-    bags, slots = len(offsets) - 1, len(plan.slots)
+def screen(
+    ids: jax.Array, offsets: jax.Array, variable_batch: VariableBatch | None, *, plan: LookupPlan
+) -> Screening:
+    bags, features = len(offsets) - 1, len(plan.features)
     # No id is too large for a slot that is not read, which keeps its blocks on the quick path.
-    heights = [slot.rows or 2**31 - 1 for slot in plan.slots]
+    row_counts = [feature.rows or 2**31 - 1 for feature in plan.features]
     marks, padding = launch(
         screen_ids,
         triton.cdiv(max(len(ids), bags), _BLOCK),
         reads={
             "ids": ids,
             "offsets": offsets,
-            "starts": offsets if placement is None else offsets[placement.edges],
-            "heights": jnp.array(heights, jnp.int32),
-            "bag_slots": placement and placement.slots,
+            "starts": offsets if variable_batch is None else offsets[variable_batch.edges],
+            "row_counts": jnp.array(row_counts, jnp.int32),
+            "bag_features": variable_batch and variable_batch.features,
             "capacity": len(ids),
             "bags": bags,
-            "slots": slots,
-            "spacing": bags // slots if placement is None else 1,
-            "slot_stride": top_stride(slots),
+            "features": features,
+            "spacing": bags // features if variable_batch is None else 1,
+            "feature_stride": top_stride(features),
             "bag_stride": top_stride(bags),
         },
         writes={

@@ -91,7 +91,7 @@ def find_cut(
     keys: tl.tensor,
     capacity: int,
     first_key: int,
-    height: int,
+    num_rows: int,
     first_stride: int,
     shortest: int,
     most: int,
@@ -103,10 +103,10 @@ def find_cut(
     stride = low + first_stride
     while stride > 0:
         low = narrow(keys, first_key - 1, low, stride, capacity, PROBES)
-        high = narrow(keys, first_key + height - 1, high, stride, capacity, PROBES)
+        high = narrow(keys, first_key + num_rows - 1, high, stride, capacity, PROBES)
         stride = stride // PROBES
     skipped = low + (tl.load(keys + low) < first_key).to(tl.int32)
-    count = high + (tl.load(keys + high) < first_key + height).to(tl.int32) - skipped
+    count = high + (tl.load(keys + high) < first_key + num_rows).to(tl.int32) - skipped
     length = tl.maximum(tl.cdiv(count, most) + 7, shortest) // 8 * 8  # a multiple of every unrolling
     tl.store(cut, skipped)
     tl.store(cut + 1, count)
@@ -120,9 +120,9 @@ def read_cut(cut: tl.tensor) -> tl.tuple:
     return tl.load(cut), tl.load(cut + 1), tl.load(cut + 2), tl.load(cut + 3)
 
 
-def cut_entries(keys: jax.Array, first_key: int, height: int, shortest: int, most: int) -> jax.Array:
+def cut_entries(keys: jax.Array, first_key: int, num_rows: int, shortest: int, most: int) -> jax.Array:
     """Cuts the sorted keys of `height` rows into at most `most` chunks, no shorter than `shortest`."""
-    reads = {"keys": keys, "capacity": len(keys), "first_key": first_key, "height": height}
+    reads = {"keys": keys, "capacity": len(keys), "first_key": first_key, "num_rows": num_rows}
     reads |= {"first_stride": top_stride(len(keys)), "shortest": shortest, "most": most}
     writes = {"cut": jax.ShapeDtypeStruct((4,), jnp.int32)}
     return launch(find_cut, 1, reads=reads, writes=writes, warps=1, PROBES=PROBES)[0]

@@ -19,9 +19,9 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed import shares
-from jaxembed.plan import Entries
-from jaxembed.program import RowProgram, is_narrow
+from jaxembed.backends import partitions
+from jaxembed.backends.descriptors import Entries
+from jaxembed.backends.optimizer_ir import OptimizerIR, is_narrow
 from jaxembed.triton import rules, tuning
 from jaxembed.triton.lanes import exists, lanes_from
 from jaxembed.triton.launch import launch
@@ -101,22 +101,27 @@ def _update_rows(
 
 @triton.jit
 def _load_entries(
-    keys: tl.tensor, places: tl.tensor, position: tl.tensor, count: int, first_key: int, UNROLL: tl.constexpr
+    keys: tl.tensor,
+    output_offsets: tl.tensor,
+    position: tl.tensor,
+    count: int,
+    first_key: int,
+    UNROLL: tl.constexpr,
 ) -> tl.tuple:
     """The places of the next entries, and the row of the entry *after* each."""
     following = ()
     at = ()
     for u in tl.static_range(UNROLL):
         following = following + (tl.load(keys + position + u + 1, position + u + 1 < count, -1) - first_key,)
-        at = at + (tl.load(places + position + u, position + u < count, 0),)
+        at = at + (tl.load(output_offsets + position + u, position + u < count, 0),)
     return following, at
 
 
 @triton.jit
 def update_chunks(
     keys: tl.tensor,
-    places: tl.tensor,
-    factors: tl.tensor,
+    output_offsets: tl.tensor,
+    id_weights: tl.tensor,
     cotangent: tl.tensor,
     scalars: tl.tensor,
     seed: tl.tensor,
@@ -138,9 +143,9 @@ def update_chunks(
 ) -> None:
     skipped, count, length, chunks = read_cut(cut)
     keys += skipped
-    places += skipped
-    if factors is not None:
-        factors += skipped
+    output_offsets += skipped
+    if id_weights is not None:
+        id_weights += skipped
     arrays = _from_row(arrays, first_row, DIM)
 
     if tl.program_id(0) * LANES >= chunks:
@@ -151,7 +156,7 @@ def update_chunks(
     inherited = _row_at(keys, start - 1, count, first_key)
     row = _row_at(keys, start, count, first_key)
     has_head = exists(row) & (row == inherited)
-    following, at = _load_entries(keys, places, start, count, first_key, UNROLL)
+    following, at = _load_entries(keys, output_offsets, start, count, first_key, UNROLL)
     total = tl.zeros((LANES, COLUMNS), tl.float32)
     head = tl.zeros((LANES, COLUMNS), tl.float32)
 
@@ -168,15 +173,15 @@ def update_chunks(
             # Each id of a bag reads the same cotangent, so that should outlast table rows in the cache.
             gradient = tl.load(source, mine & (column < DIM), 0.0, eviction_policy="evict_last")
             gradients = gradients + (gradient,)
-            if factors is not None:
-                scales = scales + (tl.load(factors + start + done + u, mine, 0.0),)
+            if id_weights is not None:
+                scales = scales + (tl.load(id_weights + start + done + u, mine, 0.0),)
             finishes = finishes + (mine & (rows[u] != rows[u + 1]) & (rows[u] != inherited),)
             olds = olds + (_load_rows(arrays, rows[u], finishes[u], column, DIM, WIDE),)
-        following, at = _load_entries(keys, places, start + done + UNROLL, count, first_key, UNROLL)
+        following, at = _load_entries(keys, output_offsets, start + done + UNROLL, count, first_key, UNROLL)
         row = rows[UNROLL]
 
         for u in tl.static_range(UNROLL):
-            if factors is not None:
+            if id_weights is not None:
                 total += gradients[u].to(tl.float32) * scales[u]
             else:
                 total += gradients[u].to(tl.float32)
@@ -322,22 +327,22 @@ def update_rows(
     scalars: Sequence[jax.Array],
     seed: jax.Array | None,
     *,
-    rule: RowProgram,
+    rule: OptimizerIR,
     shape: tuple[int, int],
     unit: int,
     first_key: int,
     first_row: int,
     sharers: int,
 ) -> list[jax.Array]:
-    height, dim = shape
+    num_rows, dim = shape
     if dim > tuning.MAX_UPDATE_DIM:
         raise NotImplementedError(
             f"the Triton update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}."
         )
     count, columns = len(entries.keys), tuning.power_of_two(dim)
-    config, shortest = tuning.update_config(dim), shares.chunk_length(dim, count // sharers)
-    chunks = shares.most_chunks(count, sharers, shortest, config.lanes)
-    cut = cut_entries(entries.keys, first_key, height, shortest, chunks)
+    config, shortest = tuning.update_config(dim), partitions.chunk_length(dim, count // sharers)
+    chunks = partitions.most_chunks(count, sharers, shortest, config.lanes)
+    cut = cut_entries(entries.keys, first_key, num_rows, shortest, chunks)
     group_count = triton.cdiv(chunks, _GROUP)
 
     def sums(rows: int) -> jax.ShapeDtypeStruct:
@@ -368,8 +373,8 @@ def update_rows(
         reads={
             **reads,
             **rule_reads,
-            "places": entries.places,
-            "factors": entries.factors,
+            "output_offsets": entries.output_offsets,
+            "id_weights": entries.id_weights,
             "cotangent": cotangent,
         },
         writes={"arrays": tuple(arrays), "heads": sums(chunks), "tails": sums(chunks)},

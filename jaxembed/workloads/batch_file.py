@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.tables.specs import abridge
+from jaxembed.data import packing, validation
+from jaxembed.data.validation import abridge
 from jaxembed.workloads import checks, files
 from jaxembed.workloads.batches import Batch, HostBatch, used_bags
 
@@ -77,8 +77,8 @@ def _files(path: pathlib.Path) -> list[pathlib.Path]:
     if found := [x for x in inside if x.suffix.lower() == ".npz" and x.is_file()]:
         return found
     folders = [x.name for x in inside if x.is_dir()]
-    cure = f"pass one of its folders, {abridge(folders)}" if folders else "record with keep_batches=True"
-    raise FileNotFoundError(f"{path} holds no .npz file; {cure}.")
+    hint = f"pass one of its folders, {abridge(folders)}" if folders else "record with keep_batches=True"
+    raise FileNotFoundError(f"{path} holds no .npz file; {hint}.")
 
 
 def _by_numbers(path: pathlib.Path) -> tuple[list[Any], str]:
@@ -102,7 +102,9 @@ def load(path: pathlib.Path) -> HostBatch:
         checks.count("len(ids)", len(ids))
         packing.check_offsets(offsets, len(ids))
         weights, sizes = arrays.get("weights"), arrays.get("batch_sizes")
-        keys = packing.as_keys("keys", np.atleast_1d(arrays["keys"]).tolist()) if "keys" in arrays else None
+        keys = (
+            validation.as_keys("keys", np.atleast_1d(arrays["keys"]).tolist()) if "keys" in arrays else None
+        )
         features = len(keys) if keys else len(sizes) if sizes is not None and sizes.ndim else 1
         bags, sizes = used_bags(checks.count("len(offsets) - 1", len(offsets) - 1), features, sizes)
         start, stop = int(offsets[0]), int(offsets[bags])

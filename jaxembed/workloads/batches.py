@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.data import packing, validation
+from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.specs import FeatureSpec
+from jaxembed.data.validation import abridge
 from jaxembed.ops.inputs import checked_batch_sizes
 from jaxembed.tables.cached import SlotIds
 from jaxembed.tables.request import flat_weights
-from jaxembed.tables.specs import FeatureSpec, abridge
 
 
 class Batch(NamedTuple):
@@ -64,11 +65,11 @@ class HostBatch(NamedTuple):
 def check_readable(ids: Any, weights: Any, batch_sizes: Any) -> None:
     """The checks of a live batch that do not wait for the device."""
     if not isinstance(ids, Jagged | KeyedJagged):
-        cure = "write record(*batch)" if isinstance(ids, Batch) else "pack it with KeyedJagged.from_dict"
-        raise TypeError(f"`ids` must be a Jagged or a KeyedJagged, but got {type(ids).__name__}; {cure}.")
+        hint = "write record(*batch)" if isinstance(ids, Batch) else "pack it with KeyedJagged.from_dict"
+        raise TypeError(f"`ids` must be a Jagged or a KeyedJagged, but got {type(ids).__name__}; {hint}.")
     if isinstance(ids, SlotIds):
         raise TypeError("`ids` holds a cache's slots. Record the batch before TableCache.load, not after it.")
-    if packing.is_traced(*jax.tree.leaves((ids, weights, batch_sizes))):
+    if validation.is_traced(*jax.tree.leaves((ids, weights, batch_sizes))):
         raise TypeError(
             "The batch is traced, or lies partly on other hosts, so it cannot be read. Record it in the "
             "input pipeline: outside jit, and before it is split over devices."
@@ -101,7 +102,9 @@ def to_host(
                 f"`ids` has no key for the features {abridge(missing)}; its keys are {abridge(ids.keys)}. "
                 "Add them, or name fewer in `features`."
             )
-        spans = [(at * ids.batch_size, (at + 1) * ids.batch_size) for at in packing.find_keys(keys, ids.keys)]
+        spans = [
+            (at * ids.batch_size, (at + 1) * ids.batch_size) for at in validation.find_keys(keys, ids.keys)
+        ]
     else:
         bags, batch_sizes = used_bags(len(offsets) - 1, len(keys), batch_sizes)
         spans = [(0, bags)]

@@ -39,13 +39,6 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def choice[T](name: str, value: T, allowed: Sequence[str | None]) -> T:
-    if not isinstance(value, str | None) or value not in allowed:
-        names = ", ".join(repr(x) for x in allowed if x is not None)
-        raise ValueError(f"`{name}` must be one of {names}, but got {value!r:.80}.")
-    return value
-
-
 def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxembed.jagged import KeyedJagged
+from jaxembed.data.jagged import KeyedJagged
 
 USERS, ITEMS, TOPICS, DENSE_FEATURES = 10_000, 2_000, 8, 4
 LONGEST_HISTORY = 12

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from jaxembed.tables.specs import FeatureSpec, TableSpec, checked_specs
+from jaxembed.data.specs import FeatureSpec, TableSpec, checked_specs
+from jaxembed.data.validation import one_of
 from jaxembed.workloads import checks, files
 from jaxembed.workloads.popularity import UNIFORM, Zipf
 
@@ -81,13 +82,13 @@ class Config:
             batch_size=checks.per_feature("batch_size", batch_size, checks.number, names),
             bag_size=checks.per_feature("bag_size", bag_size, checks.number, names),
             bag_spread=checks.per_feature("bag_spread", bag_spread, checks.number, names),
-            bag_distribution=checks.choice("bag_distribution", bag_distribution, checks.DISTRIBUTIONS),
+            bag_distribution=one_of("bag_distribution", bag_distribution, checks.DISTRIBUTIONS),
             ids=checks.per_feature("ids", ids, _check_zipf, names),
             reuse=checks.per_feature("reuse", reuse, functools.partial(checks.number, most=1), names),
             weighted=checks.flag("weighted", weighted),
             ranks=None if ranks is None else checks.count("ranks", ranks, 1, checks.MAX_RANKS),
             batch_spread=checks.per_feature("batch_spread", batch_spread, checks.number, names),
-            batch_distribution=checks.choice("batch_distribution", batch_distribution, checks.DISTRIBUTIONS),
+            batch_distribution=one_of("batch_distribution", batch_distribution, checks.DISTRIBUTIONS),
         )
         if ranks is None and (any(self.batch_spread) or len(set(self.batch_size)) > 1):
             vars(self).update(ranks=1)

@@ -12,7 +12,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from jaxembed.tables.specs import FeatureSpec, Pooling, TableSpec
+from jaxembed.data.specs import FeatureSpec, Pooling, TableSpec
+from jaxembed.data.validation import one_of
 from jaxembed.workloads import checks, estimates, files, popularity, sizes
 from jaxembed.workloads.config import Config, tables_read
 from jaxembed.workloads.popularity import Zipf
@@ -77,8 +78,8 @@ class _Object:
         for key in data:
             if key not in known.values():
                 close = difflib.get_close_matches(key[:80].strip().lower(), known, 1, 0.75)
-                cure = f"did you mean `{known[close[0]]}`?" if close else f"the keys are {' '.join(keys)}."
-                raise ValueError(f"`{self.prefix}{key:.80}` is not a key of a TBEDataConfig; {cure}")
+                hint = f"did you mean `{known[close[0]]}`?" if close else f"the keys are {' '.join(keys)}."
+                raise ValueError(f"`{self.prefix}{key:.80}` is not a key of a TBEDataConfig; {hint}")
         for key in keys[0].split():
             if data.get(key) is None:
                 raise ValueError(f"`{self.prefix}{key}` is missing or null; give it a value.")
@@ -172,7 +173,7 @@ def _read_shape(name: str, pair: Any) -> tuple[int, int]:
 def _read_ids(name: str, data: Any) -> Zipf:
     params = _Object(name, data, _INDICES)
     for key in _INDICES[1].split():
-        params.get(key, checks.choice, _DTYPES)
+        params.get(key, one_of, _DTYPES)
     exponent = params.get("zipf_s", popularity.check_exponent)
     return Zipf(
         0 if exponent == _FLAT else exponent,
@@ -216,7 +217,7 @@ def _read_spread(
 ) -> tuple[Sequence[float], Sequence[float], str]:
     """Each feature's mean size and spread, and their distribution. `counts` is how many sizes each has."""
     mean, sigma = params.get(key, checks.number), params.get(f"sigma_{key}", checks.number, default=0)
-    kind, each = params.get(kind_key, checks.choice, checks.DISTRIBUTIONS), len(counts)
+    kind, each = params.get(kind_key, one_of, checks.DISTRIBUTIONS), len(counts)
     if means:
         return means, _within_features(sigma, means, counts) if kind != "uniform" else [0] * each, "normal"
     if kind != "uniform" or not sigma:
@@ -265,7 +266,7 @@ def _read_extras(name: str, data: Any, fields: dict[str, Any], table_of: Sequenc
             f"`{name}.tables` has {len(tables)} names for {len(specs)} tables; give one for each."
         )
     names = extras.get("features", checks.each, _read_name, count, default=[x.name for x in features])
-    mode = functools.partial(checks.choice, allowed=get_args(Pooling.__value__))
+    mode = functools.partial(one_of, choices=get_args(Pooling.__value__))
     pooling = extras.get("pooling", checks.each, mode, count, default=["sum"] * count)
     laws = extras.get("ids", checks.each, functools.partial(_Object, keys=_LAW), count)
     return {

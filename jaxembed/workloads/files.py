@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from jaxembed import drafts
+from jaxembed.host import drafts
 
 type Path = str | os.PathLike[str]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.jagged import Jagged, KeyedJagged
-from jaxembed.plan import PADDING_ID
-from jaxembed.tables.specs import FeatureSpec, TableSpec
+from jaxembed.backends.descriptors import PADDING_ID
+from jaxembed.data import packing
+from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.workloads import estimates
 from jaxembed.workloads.batches import Batch, HostBatch, to_host
 from jaxembed.workloads.config import Config, checked_workload, tables_read

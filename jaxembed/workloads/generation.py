@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxembed import packing
+from jaxembed.data import validation
 from jaxembed.workloads import popularity, sizes
 from jaxembed.workloads.batches import Batch, HostBatch
 from jaxembed.workloads.config import Config, check_batch, tables_read
@@ -29,7 +29,7 @@ def generate(config: Config, count: int, *, seed: int = 0) -> Iterator[Batch]:
         raise TypeError(
             f"`config` must be a Config, but got {config!r:.80}; Config.load reads one from a file."
         )
-    count, seed = packing.whole_number("count", count, 0), packing.whole_number("seed", seed, 0)
+    count, seed = validation.whole_number("count", count, 0), validation.whole_number("seed", seed, 0)
     bags, capacity = _largest(config, count, seed)
     return (batch.padded(bags, capacity) for batch in _draw(config, count, seed))
 

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jaxembed.jagged import Jagged, KeyedJagged
-from jaxembed.packing import whole_number
-from jaxembed.tables.specs import FeatureSpec, TableSpec
+from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.validation import whole_number
 from jaxembed.workloads import batch_file, checks, files
 from jaxembed.workloads.batches import check_readable, to_host
 from jaxembed.workloads.config import Config, checked_workload

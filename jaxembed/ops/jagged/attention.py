@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import implementations, packing
-from jaxembed.data import faults
+from jaxembed.backends import registry
+from jaxembed.backends.descriptors import Attention
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged
+from jaxembed.data.jagged import Jagged
+from jaxembed.data.validation import as_flag
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.flash import attend
-from jaxembed.packing import as_flag
-from jaxembed.plan import Attention
 
 _HEADS, _ONE_HEAD = "[capacity, heads, dim]", "[capacity, dim]"
 
@@ -141,7 +141,7 @@ def jagged_dense_flash_attention(
     >>> jagged_dense_flash_attention(q, [[[1.0]]], v).tolist()
     [[[6.0]]]
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     fault = checks.check_jagged("q", q, _ONE_HEAD)
     checks.check_jagged("v", v, _ONE_HEAD)
     fault |= checks.check_packed_alike("q", q, "v", v)
@@ -156,8 +156,8 @@ def jagged_dense_flash_attention(
         checks.check_shape("bias", bias, rows, "max_length" if max_length is None else limit, targets)
         limit = bias.shape[1]
         if max_length is None:
-            cure = f"Widen it, or pass max_length={limit} to leave out later values"
-            fault |= checks.check_fits("q", q.offsets, limit, "the width of `bias`", cure)
+            hint = f"Widen it, or pass max_length={limit} to leave out later values"
+            fault |= checks.check_fits("q", q.offsets, limit, "the width of `bias`", hint)
     # In the usual terms, the columns of `k` are the queries and `q` holds the keys.
     how = Attention(targets, limit, 1.0, 1.0, "none", False, checks.as_precision(precision))
     queries = k.swapaxes(1, 2).reshape(packing.choose_capacity(rows * targets, None), 1, dim)
@@ -188,7 +188,7 @@ def _check_dim(q: jax.Array) -> None:
 
 
 def _as_scale(scale: Any) -> float:
-    if packing.is_traced(scale):
+    if validation.is_traced(scale):
         raise TypeError(
             "`scale` must be known while tracing, but is traced. Multiply `q` by it, and pass scale=1."
         )
@@ -200,7 +200,7 @@ def _as_scale(scale: Any) -> float:
 def _over(max_length: int | None) -> float:
     if max_length is None:
         raise ValueError("`max_length` is None, but this form of attention divides by it; pass an int.")
-    return 1 / packing.whole_number("max_length", max_length, 1)
+    return 1 / validation.whole_number("max_length", max_length, 1)
 
 
 def _as_in_fbgemm(max_length: int, use_mask: bool, precision: Any) -> Attention:
@@ -213,11 +213,11 @@ def _as_in_fbgemm(max_length: int, use_mask: bool, precision: Any) -> Attention:
 def _run(
     q: Jagged, k: Jagged, v: Jagged, how: Attention, fault: Fault, truncate: bool, implementation: str | None
 ) -> Jagged:
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     if not as_flag("truncate", truncate):
-        cure = "Raise it, or pass truncate=True to leave out later values"
+        hint = "Raise it, or pass truncate=True to leave out later values"
         for name, x in {"q": q, "k": k}.items():
-            fault |= checks.check_fits(name, x.offsets, how.key_limit, "`max_length`", cure)
+            fault |= checks.check_fits(name, x.offsets, how.key_limit, "`max_length`", hint)
     arrays = checks.as_floats(q=q.values, k=k.values, v=v.values)
     queries, keys, values = (x if x.ndim == 3 else x[:, None] for x in arrays)
     if (sharers := queries.shape[1] // keys.shape[1]) != 1:

@@ -6,15 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxembed import packing
-from jaxembed.data import faults
+from jaxembed.backends.dispatch import op
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged
-from jaxembed.ops.dispatch import op
+from jaxembed.data.jagged import Jagged
+from jaxembed.data.packing import Capacity
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.matmul import Product, multiply
 from jaxembed.ops.jagged.tiles import Fold, Rows, Tiles, sweep
-from jaxembed.packing import Capacity
 
 
 def jagged_jagged_bmm_jagged_out(
@@ -85,7 +84,7 @@ def array_jagged_bmm_jagged_out(
     left, right = checks.as_floats(blocks=blocks.values, y=y.values)
     how = Product.of(max_length, precision, implementation)
     offsets, fault = _result_offsets(blocks, y, offsets, fault)
-    traced = packing.is_traced(offsets)
+    traced = validation.is_traced(offsets)
     needed = y.capacity if traced else int(offsets[-1])
     size = packing.choose_capacity(
         needed, max(y.capacity, needed) if capacity is None else capacity, may_overflow=traced
@@ -105,24 +104,24 @@ def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any, fault: Fault) -> tu
     xp = layout.namespace(blocks.offsets, widths)
     sizes = xp.diff(xp.asarray(blocks.offsets))
     if offsets is None:
-        heights = xp.where(widths > 0, sizes // xp.maximum(widths, 1), 0)
-        offsets = xp.cumsum(xp.concatenate([xp.asarray(y.offsets)[:1], heights]), dtype="int32")
+        row_counts = xp.where(widths > 0, sizes // xp.maximum(widths, 1), 0)
+        offsets = xp.cumsum(xp.concatenate([xp.asarray(y.offsets)[:1], row_counts]), dtype="int32")
     else:
         offsets, wrong = checks.as_offsets("offsets", offsets)
         fault |= wrong
         checks.check_row_counts(y=len(widths), offsets=len(offsets) - 1)
-        heights = offsets[1:] - offsets[:-1]
-    wrong, cure = (
-        layout.areas(heights, widths) != sizes,
+        row_counts = offsets[1:] - offsets[:-1]
+    wrong, hint = (
+        layout.areas(row_counts, widths) != sizes,
         "Give each block one column for each value in its row of `y`.",
     )
-    if not packing.is_traced(wrong) and wrong.any():
+    if not validation.is_traced(wrong) and wrong.any():
         at = wrong.argmax()
         raise ValueError(
-            f"Row {at} of `blocks` has {sizes[at]} values, but should be a {heights[at]} by {widths[at]} "
-            f"matrix. {cure}"
+            f"Row {at} of `blocks` has {sizes[at]} values, but should be a {row_counts[at]} by {widths[at]} "
+            f"matrix. {hint}"
         )
-    return offsets, fault | faults.found(wrong, f"A row of `blocks` has the wrong size. {cure}")
+    return offsets, fault | faults.found(wrong, f"A row of `blocks` has the wrong size. {hint}")
 
 
 def _elements(blocks: Rows, down: Tiles, across: Tiles, side: jax.Array) -> jax.Array:

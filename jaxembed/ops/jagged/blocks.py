@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import implementations, packing
-from jaxembed.data import faults
+from jaxembed.backends import registry
+from jaxembed.backends.descriptors import Squares
+from jaxembed.backends.dispatch import op
+from jaxembed.data import faults, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged
-from jaxembed.ops.dispatch import op
+from jaxembed.data.jagged import Jagged
+from jaxembed.data.packing import Capacity
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.dense import as_fill
 from jaxembed.ops.jagged.gather import take_repeatedly
-from jaxembed.packing import Capacity
-from jaxembed.plan import Squares
 
 
 def jagged2_to_padded_dense(
@@ -30,9 +30,9 @@ def jagged2_to_padded_dense(
     >>> jagged2_to_padded_dense(Jagged.from_lists([[1, 2, 3, 4], [5]]), 2).tolist()
     [[[1, 2], [3, 4]], [[5, 0], [0, 0]]]
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     (squares, fault), fill = squares_of(blocks), as_fill(padding_value, blocks.values.dtype)
-    length = packing.whole_number("max_length", max_length, 0)
+    length = validation.whole_number("max_length", max_length, 0)
     fill = faults.spoil(faults.guard(fill, fault), fault)
     if layout.is_empty(blocks.offsets, blocks.capacity, length):
         return jnp.full((checks.row_count(blocks), length, length), fill)
@@ -51,9 +51,9 @@ def jagged_dense_elementwise_mul_jagged_out(
     >>> jagged_dense_elementwise_mul_jagged_out(blocks, [[1, 0], [1, 1]]).to_lists()
     [[1, 0, 3, 4], [5]]
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     limit, matrix = checks.as_limit(max_length), checks.as_dense("matrix", matrix)
-    checks.check_shape("matrix", matrix, "height", "width")
+    checks.check_shape("matrix", matrix, "num_rows", "width")
     squares, fault = squares_of(blocks, min(matrix.shape) if min(matrix.shape) < limit else None)
     dtype = jnp.result_type(blocks.values, matrix)
     dense, factors = matrix[None, :limit, :limit].astype(dtype), blocks.values.astype(dtype)
@@ -79,7 +79,7 @@ def jagged_self_substraction_jagged_out(
     >>> jagged_self_substraction_jagged_out(Jagged.from_lists([[1, 10, 100], [5]])).to_lists()
     [[-9, -99, 0, -90], []]
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     fault = checks.check_jagged("x", x, "[capacity]")
     limit, lengths = checks.as_limit(max_length), layout.lengths_of(x)
     sides = lengths - (lengths > 0)
@@ -97,16 +97,16 @@ def jagged_self_substraction_jagged_out(
 def squares_of(blocks: Jagged, matrix_side: int | None = None) -> tuple[Squares, Fault]:
     """Checks that the blocks are square, and no larger than a matrix that has to cover them."""
     fault, sizes = checks.check_jagged("blocks", blocks, "[capacity]"), layout.lengths_of(blocks)
-    xp, cure = layout.namespace(sizes), "pass flat L by L blocks"
+    xp, hint = layout.namespace(sizes), "pass flat L by L blocks"
     sides = xp.round(xp.sqrt(sizes.astype("float32"))).astype("int32")
     wrong = sides * sides != sizes
     if xp is np and wrong.any():
         at = wrong.argmax()
-        raise ValueError(f"Row {at} of `blocks` has {sizes[at]} values, which is not a square; {cure}.")
-    fault |= faults.found(wrong, f"A row of `blocks` is not a square; {cure}.")
+        raise ValueError(f"Row {at} of `blocks` has {sizes[at]} values, which is not a square; {hint}.")
+    fault |= faults.found(wrong, f"A row of `blocks` is not a square; {hint}.")
     if matrix_side is not None:
-        cure = f"Enlarge it, or pass max_length={matrix_side} to give zeros outside it"
-        fault |= checks.check_fits("blocks", blocks.offsets, matrix_side**2, "the square in `matrix`", cure)
+        hint = f"Enlarge it, or pass max_length={matrix_side} to give zeros outside it"
+        fault |= checks.check_fits("blocks", blocks.offsets, matrix_side**2, "the square in `matrix`", hint)
     return _squares(blocks.offsets, sides, fault), fault
 
 
@@ -137,10 +137,10 @@ def corners(
 
     The XLA version can be differentiated, and `adding` is the implementation that then adds up gradients.
     """
-    (count, height, width), fault = dense.shape, faults.is_void(squares.offsets)
+    (count, num_rows, width), fault = dense.shape, faults.is_void(squares.offsets)
     dense = faults.guard(dense, fault)
     block, down, across, inside = locate_elements(squares, capacity)
-    live = inside & (down < height) & (across < width)
+    live = inside & (down < num_rows) & (across < width)
     if count == 1:
         values = take_repeatedly(dense.ravel(), down * width + across, live, adding)
     else:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import packing
-from jaxembed.data import faults
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.ops.varying import check_not_split
 
 
@@ -31,23 +30,23 @@ def check_jagged(name: str, x: Any, *layouts: str) -> Fault:
             f"`{name}.offsets` has shape {x.offsets.shape}; map over a stack of Jagged with jax.vmap."
         )
     check_not_split(f"{name}.values", x.values)
-    if not packing.is_traced(x.offsets):
+    if not validation.is_traced(x.offsets):
         packing.check_made_soundly(name, np.asarray(x.offsets), x.capacity)
     if layouts and x.values.ndim not in [layout.count(",") + 1 for layout in layouts]:
         raise ValueError(f"`{name}.values` has shape {x.values.shape}; reshape it to {' or '.join(layouts)}.")
     return faults.in_offsets(name, x.offsets, x.capacity)
 
 
-def check_fits(name: str, offsets: Any, most: int, bound: str, cure: str) -> Fault:
+def check_fits(name: str, offsets: Any, most: int, bound: str, hint: str) -> Fault:
     """Checks that no row is longer than `most`, which is the size that `bound` names."""
-    if packing.is_traced(offsets):
+    if validation.is_traced(offsets):
         longer = jnp.diff(offsets, prepend=offsets[:1]) > min(most, packing.MAX_VALUES)
-        return faults.found(longer, f"A row of `{name}` is longer than {bound}, which is {most}. {cure}.")
+        return faults.found(longer, f"A row of `{name}` is longer than {bound}, which is {most}. {hint}.")
     lengths = np.diff(np.asarray(offsets, np.int64))
     if lengths.max(initial=0) > most:
         raise ValueError(
             f"Row {lengths.argmax()} of `{name}` has a length of {lengths.max()}, but {bound} is {most}. "
-            f"{cure}."
+            f"{hint}."
         )
     return False
 
@@ -75,22 +74,22 @@ def _check_counts(what: str, counts: dict[str, int]) -> None:
 
 def check_packed_alike(name: str, x: Jagged, other_name: str, other: Jagged) -> Fault:
     check_row_counts(**{name: row_count(x), other_name: row_count(other)})
-    cure = f"pack both alike, as in Jagged({other_name}_values, {name}.offsets)"
+    hint = f"pack both alike, as in Jagged({other_name}_values, {name}.offsets)"
     if x.capacity != other.capacity:
         raise ValueError(
-            f"`{other_name}` has capacity {other.capacity}, but `{name}` has {x.capacity}; {cure}."
+            f"`{other_name}` has capacity {other.capacity}, but `{name}` has {x.capacity}; {hint}."
         )
     if x.offsets is other.offsets:
         return False
-    if packing.is_traced(x.offsets, other.offsets):
+    if validation.is_traced(x.offsets, other.offsets):
         return faults.found(
-            x.offsets != other.offsets, f"`{other_name}` has other offsets than `{name}`; {cure}."
+            x.offsets != other.offsets, f"`{other_name}` has other offsets than `{name}`; {hint}."
         )
     ours, theirs = np.asarray(x.offsets), np.asarray(other.offsets)
     if (ours != theirs).any():
         at = (ours != theirs).argmax()
         raise ValueError(
-            f"`{other_name}.offsets[{at}]` is {theirs[at]}, but that of `{name}` is {ours[at]}; {cure}."
+            f"`{other_name}.offsets[{at}]` is {theirs[at]}, but that of `{name}` is {ours[at]}; {hint}."
         )
     return False
 
@@ -167,13 +166,13 @@ def as_limit(max_length: int | None, name: str = "max_length") -> int:
     """How many values of a row count."""
     if max_length is None:
         return packing.MAX_VALUES
-    return min(packing.whole_number(name, max_length, 0), packing.MAX_VALUES)
+    return min(validation.whole_number(name, max_length, 0), packing.MAX_VALUES)
 
 
 def as_lengths(name: str, data: Any) -> tuple[Any, Fault]:
     """Checked NumPy lengths; or traced ones, with 0 for a negative one."""
     lengths = packing.as_indices(name, data)
-    if packing.is_traced(lengths):
+    if validation.is_traced(lengths):
         lengths = packing.narrow_ids(lengths)
         problem = f"`{name}` has a negative entry; each length must count the values of its row."
         return jnp.maximum(lengths, 0), faults.found(lengths < 0, problem)
@@ -184,7 +183,7 @@ def as_lengths(name: str, data: Any) -> tuple[Any, Fault]:
 def as_rows(name: str, data: Any, count: int, what: str = "rows") -> tuple[Any, Fault]:
     """Checked NumPy numbers below `count`; or traced ones, with -1 for those out of range."""
     indices = packing.as_indices(name, data)
-    if packing.is_traced(indices):
+    if validation.is_traced(indices):
         indices = packing.narrow_ids(indices)
         wrong = (indices < 0) | (indices >= count)
         problem = f"`{name}` has an entry outside the {count} {what}; pass numbers from 0 up, below that."
@@ -210,7 +209,7 @@ def as_offsets(name: str, data: Any) -> tuple[Any, Fault]:
     offsets = packing.as_indices(name, data)
     if len(offsets) == 0:
         raise ValueError(f"`{name}` is empty, but has one entry more than there are rows; pass [0].")
-    if packing.is_traced(offsets):
+    if validation.is_traced(offsets):
         offsets = packing.narrow_ids(offsets)
         return offsets, faults.in_offsets(name, offsets)
     packing.check_offsets(np.asarray(offsets), packing.MAX_VALUES, name)

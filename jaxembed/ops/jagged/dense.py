@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import implementations, packing
-from jaxembed.data import faults
+from jaxembed.backends import registry
+from jaxembed.backends.dispatch import op
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged, KeyedJagged, rows_of_key
-from jaxembed.ops.dispatch import op
+from jaxembed.data.jagged import Jagged, KeyedJagged, rows_of_key
+from jaxembed.data.packing import Capacity
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.tiles import Rows
-from jaxembed.packing import Capacity
 
 _FUSED = "xla"  # for arithmetic: XLA fuses it with the copy, which beats a kernel and a second pass
 
@@ -68,7 +68,7 @@ def jagged_to_padded_dense(
         )
     values, fill = x.values, as_fill(padding_value, x.values.dtype)
     for offsets, length in zip(levels[::-1], lengths[::-1], strict=True):
-        length = packing.whole_number("max_length", length, 0)
+        length = validation.whole_number("max_length", length, 0)
         values = pad(values, faults.void(offsets, fault), length, fill, implementation)
     return values
 
@@ -97,7 +97,7 @@ def dense_to_jagged(
     [[1], [3, 4]]
     """
     offsets, fault = checks.as_offsets("offsets", offsets)
-    traced = packing.is_traced(offsets)
+    traced = validation.is_traced(offsets)
     size = layout.required(capacity) if traced else packing.choose_capacity(int(offsets[-1]), capacity)
     (levels, fault), dense = _levels(outer_offsets, offsets, fault), checks.as_dense("dense", dense)
     fault |= _check_padded("offsets", dense, levels, dense.shape[len(levels) + 1 :], truncate)
@@ -191,7 +191,7 @@ def as_fill(padding_value: Any, dtype: Any) -> Any:
     value = packing.as_array("padding_value", padding_value)
     if value.ndim:
         raise ValueError(f"`padding_value` has shape {value.shape}; pass one number.")
-    if packing.is_traced(value):
+    if validation.is_traced(value):
         fill = value.astype(dtype)
         if jnp.issubdtype(dtype, jnp.inexact):
             return fill
@@ -222,7 +222,7 @@ def _levels(outer_offsets: Sequence[Any], offsets: Any, fault: Fault) -> tuple[l
     ]
     for at, outer in enumerate(levels[:-1]):
         fault |= faults.in_offsets(f"outer_offsets[{at}]", outer, len(levels[at + 1]) - 1)
-        if not packing.is_traced(outer) and outer[-1] >= len(levels[at + 1]):
+        if not validation.is_traced(outer) and outer[-1] >= len(levels[at + 1]):
             raise ValueError(
                 f"`outer_offsets[{at}]` ends at {outer[-1]}, but the next level has "
                 f"{len(levels[at + 1]) - 1} rows. Each level counts the rows of the next; list them "
@@ -237,10 +237,10 @@ def _is_vector(x: Any) -> bool:
 
 def check_width(name: str, offsets: Any, dense_name: str, width: int, truncate: bool) -> Fault:
     """Checks that a padded array has room for every row, unless the caller chose to `truncate` them."""
-    if packing.as_flag("truncate", truncate):
+    if validation.as_flag("truncate", truncate):
         return False
-    cure = "Widen it, or pass truncate=True if what lies past the width should count as zero"
-    return checks.check_fits(name, offsets, width, f"the width of `{dense_name}`", cure)
+    hint = "Widen it, or pass truncate=True if what lies past the width should count as zero"
+    return checks.check_fits(name, offsets, width, f"the width of `{dense_name}`", hint)
 
 
 def _check_padded(
@@ -275,7 +275,7 @@ def _unpad_levels(
 
 def pad(values: jax.Array, offsets: Any, length: int, fill: Any, implementation: str | None) -> jax.Array:
     """`[capacity, ...]` to `[rows, length, ...]`. `fill` is from `as_fill`."""
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     shape = (len(offsets) - 1, length, *values.shape[1:])
     if layout.is_empty(offsets, values.size, length):
         return faults.spoil(jnp.full(shape, fill), faults.is_void(offsets))
@@ -287,7 +287,7 @@ def pad(values: jax.Array, offsets: Any, length: int, fill: Any, implementation:
 
 def unpad(dense: jax.Array, offsets: Any, capacity: int, implementation: str | None) -> jax.Array:
     """`[rows, length, ...]` to `[capacity, ...]`."""
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     shape = (capacity, *dense.shape[2:])
     if layout.is_empty(offsets, dense.size, capacity):
         return faults.blank(shape, dense.dtype, offsets)

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxembed.backends.descriptors import Attention
+from jaxembed.backends.dispatch import op
 from jaxembed.data import faults
-from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import layout
 from jaxembed.ops.jagged.matmul import multiply
 from jaxembed.ops.jagged.tiles import Fold, Rows, Tiles, sweep
-from jaxembed.plan import Attention
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import implementations, packing
-from jaxembed.data import faults
+from jaxembed.backends import registry
+from jaxembed.backends.descriptors import Entries
+from jaxembed.backends.dispatch import op
+from jaxembed.data import faults, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged
+from jaxembed.data.jagged import Jagged
+from jaxembed.data.packing import Capacity
 from jaxembed.ops import update
-from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import layout
-from jaxembed.packing import Capacity
-from jaxembed.plan import Entries
 
 
 class Selection(NamedTuple):
@@ -27,11 +27,11 @@ class Selection(NamedTuple):
 
     def copy(self, values: jax.Array, implementation: str | None, fault: Fault = False) -> jax.Array:
         """The values of the result. Only single numbers have a kernel; XLA is good at wider values."""
-        implementations.check_name(implementation)
+        registry.check_name(implementation)
         shape = (self.capacity, *values.shape[1:])
         if layout.is_empty(self.offsets, values.size, self.capacity):
             return faults.spoil(jnp.zeros(shape, values.dtype), fault)
-        if values.size > len(values) or not (values.dtype.kind in "iu" or values.dtype in packing.FLOATS):
+        if values.size > len(values) or not (values.dtype.kind in "iu" or values.dtype in validation.FLOATS):
             positions, live = sources(*self)
             return faults.through(
                 fault, lambda x: take_repeatedly(x, positions, live, implementation), values
@@ -55,9 +55,9 @@ def choose_rows(
     Under `jit`, the capacity of `x` is the default if no row is seen to repeat, or they are `distinct`.
     """
     lengths = layout.lengths_of(x)
-    if not packing.is_traced(rows):
+    if not validation.is_traced(rows):
         distinct = not (np.bincount(rows[rows >= 0]) > 1).any()
-    if packing.is_traced(lengths, rows):
+    if validation.is_traced(lengths, rows):
         lengths = layout.take(jnp.asarray(lengths), rows)
     else:
         lengths = np.append(lengths, 0)[rows]
@@ -109,7 +109,7 @@ def take_repeatedly(
     values: jax.Array, positions: jax.Array, live: Any, implementation: str | None
 ) -> jax.Array:
     """`layout.take` for positions that repeat. Their gradients are added in float32, in a fixed order."""
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     if values.size == 0 or not jnp.issubdtype(values.dtype, jnp.floating) or values.dtype.itemsize > 4:
         return layout.take(values, positions, live)
     keys = _keys(positions, live, len(values))

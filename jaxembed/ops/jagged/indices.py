@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import packing
-from jaxembed.data import faults
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.data import faults, packing, validation
+from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.packing import Capacity
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.segments import run_starts, segment_sum, sort_with_order
-from jaxembed.packing import Capacity
 
 
 def repeat_arange(lengths: Any, capacity: Capacity = None) -> Jagged:
@@ -88,7 +87,7 @@ def _numbered(groups: Any, count: int) -> np.ndarray:
     if groups is None:
         return np.arange(count, dtype=np.int32)
     if (
-        packing.is_traced(*jax.tree.leaves(groups))
+        validation.is_traced(*jax.tree.leaves(groups))
         or isinstance(groups, str | dict)
         or not hasattr(groups, "__len__")
     ):
@@ -141,7 +140,7 @@ def jagged_acc_weights_and_counts(
     fault = checks.check_jagged("weights", weights, "[capacity]")
     inverse, count = (
         packing.as_indices("inverse", inverse),
-        packing.whole_number("num_unique_indices", num_unique_indices, 0),
+        validation.whole_number("num_unique_indices", num_unique_indices, 0),
     )
     checks.check_shape("inverse", inverse, weights.capacity)
     inverse = packing.narrow_ids(checks.as_dense("inverse", inverse))

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import faults
+from jaxembed.backends.dispatch import op
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.packing import MAX_VALUES, Capacity
 from jaxembed.ops import varying
-from jaxembed.ops.dispatch import op
-from jaxembed.packing import MAX_VALUES, Capacity
 
 
 def packed(values: jax.Array, offsets: Any, fault: Fault = False) -> Jagged:
@@ -66,22 +65,22 @@ def wide(dtype: Any) -> Any:
 
 def namespace(*arrays: Any) -> Any:
     """NumPy if the arrays can be read, which keeps sizes known even under `jit`; else jax.numpy."""
-    return jnp if packing.is_traced(*arrays) else np
+    return jnp if validation.is_traced(*arrays) else np
 
 
 def lengths_of(x: Jagged) -> Any:
     """The lengths of the rows, as NumPy if they can be read."""
-    if packing.is_traced(x.offsets):
+    if validation.is_traced(x.offsets):
         return jnp.maximum(jnp.diff(jnp.clip(x.offsets, 0, x.capacity)), 0)
     return np.diff(np.asarray(x.offsets, np.int64))
 
 
-def areas(heights: Any, widths: Any) -> Any:
+def areas(row_counts: Any, widths: Any) -> Any:
     """Products of lengths. A traced one that int32 cannot hold becomes too large for any capacity."""
-    if not packing.is_traced(heights, widths):
-        return heights * widths
+    if not validation.is_traced(row_counts, widths):
+        return row_counts * widths
     return jnp.where(
-        jnp.float32(heights) * jnp.float32(widths) > MAX_VALUES, MAX_VALUES + 1, heights * widths
+        jnp.float32(row_counts) * jnp.float32(widths) > MAX_VALUES, MAX_VALUES + 1, row_counts * widths
     )
 
 
@@ -106,7 +105,7 @@ def lay_out(
       enough: a size that the result cannot exceed, if one is known. It is the default under `jit`.
       implementation: the caller's, if it takes one.
     """
-    if not packing.is_traced(lengths):
+    if not validation.is_traced(lengths):
         offsets = packing.offsets_of(np.asarray(lengths))
         size = packing.choose_capacity(int(offsets[-1]), capacity)
         return jnp.asarray(offsets, jnp.int32), size

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxembed import implementations
+from jaxembed.backends import registry
+from jaxembed.backends.dispatch import op
 from jaxembed.data import faults
-from jaxembed.jagged import Jagged
-from jaxembed.ops.dispatch import op
+from jaxembed.data.jagged import Jagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.tiles import Rows
 
@@ -90,7 +90,7 @@ class Product(NamedTuple):
 
     @classmethod
     def of(cls, max_length: int | None, precision: Any, implementation: str | None) -> "Product":
-        implementations.check_name(implementation)
+        registry.check_name(implementation)
         return cls(checks.as_limit(max_length), checks.as_precision(precision), implementation)
 
 

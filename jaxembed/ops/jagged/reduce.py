@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxembed import implementations
+from jaxembed.backends import registry
+from jaxembed.backends.dispatch import op
 from jaxembed.data import faults
-from jaxembed.jagged import Jagged
-from jaxembed.ops.dispatch import op
+from jaxembed.data.jagged import Jagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.dense import check_width, unpad
 from jaxembed.ops.jagged.tiles import Rows
@@ -101,7 +101,7 @@ def _checked_offsets(x: Jagged) -> Any:
 
 def _reduce(values: jax.Array, offsets: Any, maximum: bool, implementation: str | None) -> jax.Array:
     """Floats come out widened. The maximum of an empty row is the lowest value of the type."""
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     values, shape = layout.as_matrix(values), (len(offsets) - 1, *values.shape[1:])
     if jnp.issubdtype(values.dtype, jnp.complexfloating):
         raise TypeError(f"`x` has dtype {values.dtype}; reduce its real and imaginary parts separately.")

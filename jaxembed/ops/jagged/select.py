@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import faults
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.packing import Capacity
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import choose_rows, sources
-from jaxembed.packing import Capacity
 
 
 def jagged_index_select(
@@ -98,7 +97,7 @@ def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capa
     packing.check_index_vector("start", start if start.ndim else start[None])
     if start.ndim:
         checks.check_row_counts(x=checks.row_count(x), start=len(start))
-    if not packing.is_traced(start):
+    if not validation.is_traced(start):
         start = np.asarray(start, np.int64).clip(-packing.MAX_VALUES, packing.MAX_VALUES)
     lengths = layout.lengths_of(x)
     xp = layout.namespace(start, lengths)

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxembed import implementations
+from jaxembed.backends import registry
+from jaxembed.backends.descriptors import Squares
+from jaxembed.backends.dispatch import op
 from jaxembed.data import faults
-from jaxembed.jagged import Jagged
-from jaxembed.ops.dispatch import op
+from jaxembed.data.jagged import Jagged
+from jaxembed.data.validation import as_flag
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.blocks import locate_elements, squares_of
 from jaxembed.ops.jagged.reduce import row_totals, spread
-from jaxembed.packing import as_flag
-from jaxembed.plan import Squares
 
 
 def jagged_softmax(x: Jagged, max_length: int | None = None, *, implementation: str | None = None) -> Jagged:
@@ -62,7 +62,7 @@ class _How(NamedTuple):
 
 
 def _apply(how: _How, x: jax.Array, rows: Any) -> jax.Array:
-    implementations.check_name(how.implementation)
+    registry.check_name(how.implementation)
     offsets = rows if how.transposed is None else rows.offsets
     if layout.is_empty(offsets, x.size, how.limit):
         return faults.blank(x.shape, x.dtype, offsets)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.arithmetic.floats import MAGNITUDE, ONE, bits_of, float_of
+from jaxembed.backends.arithmetic.floats import MAGNITUDE, ONE, bits_of, float_of
 from jaxembed.ops.varying import vary_like
 
 

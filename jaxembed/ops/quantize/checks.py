@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import packing
-from jaxembed.arithmetic.limits import ROUNDED_UP
-from jaxembed.data import faults
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.backends.arithmetic.limits import ROUNDED_UP
+from jaxembed.data import faults, packing, validation
+from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.ops.varying import check_not_split
 
 
@@ -22,7 +21,7 @@ def as_values(name: str, data: Any) -> jax.Array:
     array = _as_array(name, data)
     if array.dtype.kind == "c":
         raise TypeError(f"`{name}` has dtype {array.dtype}; only real numbers can be quantized.")
-    return jnp.asarray(array, array.dtype if array.dtype in packing.FLOATS else jnp.float32)
+    return jnp.asarray(array, array.dtype if array.dtype in validation.FLOATS else jnp.float32)
 
 
 def as_bytes(name: str, data: Any) -> jax.Array:
@@ -47,7 +46,7 @@ def _as_array(name: str, data: Any) -> Any:
 
 def refuse(name: str, x: jax.Array, wrong: jax.Array, problem: str) -> None:
     """Raises, where that is possible, if any value of `x` is `wrong`. `problem` follows "but"."""
-    if not packing.is_traced(x, wrong) and wrong.any():
+    if not validation.is_traced(x, wrong) and wrong.any():
         at = np.unravel_index(int(wrong.argmax()), wrong.shape)
         raise ValueError(f"`{name}[{', '.join(map(str, at))}]` is {float(x[at]):g}, but {problem}.")
     faults.found(wrong, f"`{name}` has a value that cannot be quantized: {problem}.")
@@ -63,16 +62,11 @@ def check_decodable(decode: Callable[[Any], jax.Array], packed: jax.Array, dtype
         faults.found((size > ROUNDED_UP) & jnp.isfinite(size), problem)
 
 
-def one_of[T](name: str, value: T, choices: Collection[T]) -> T:
-    if packing.is_traced(value) or not isinstance(value, str | numbers.Integral) or value not in choices:
-        static = "; make it a static argument of jit" if packing.is_traced(value) else ""
-        raise ValueError(f"`{name}` must be one of {tuple(choices)}, but got {value!r}{static}.")
-    return next(choice for choice in choices if choice == value)
-
-
 def format_name(name: str, value: Any, choices: Collection[str]) -> str:
     """A format given by its name, or as the dtype of that name."""
-    return one_of(name, jnp.dtype(value).name if isinstance(value, type | np.dtype) else value, choices)
+    return validation.one_of(
+        name, jnp.dtype(value).name if isinstance(value, type | np.dtype) else value, choices
+    )
 
 
 def positive_number(name: str, value: Any) -> float:
@@ -85,7 +79,7 @@ def decoded_dim(dim: Any, width: int, most: int, size_of: Callable[[int], int]) 
     """`dim`, checked against rows of `width` bytes that hold `most` values; by default, all of those."""
     if dim is None:
         return most
-    dim = packing.whole_number("dim", dim, 0)
+    dim = validation.whole_number("dim", dim, 0)
     if size_of(dim) != width:
         raise ValueError(
             f"`dim` is {dim}, which takes {size_of(dim)} bytes, but the last axis of `packed` has {width}. "

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxembed import implementations, packing
-from jaxembed.arithmetic.limits import narrow
+from jaxembed.backends import registry
+from jaxembed.backends.arithmetic.limits import narrow
+from jaxembed.data import validation
+from jaxembed.data.validation import one_of
 from jaxembed.ops.quantize import checks, floats, mx4, rowwise
 
 _CASTS = ("float32", "bfloat16", "float16")
@@ -44,12 +46,12 @@ class Codec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "format", checks.format_name("format", self.format, FORMATS))
-        checks.one_of("rounding", self.rounding, ("even", "nearest", "floor", "ceil"))
-        implementations.check_name(self.implementation)
+        one_of("rounding", self.rounding, ("even", "nearest", "floor", "ceil"))
+        registry.check_name(self.implementation)
         if self.format == "mx4":
             mx4.as_mx4(self.row_dim, "e2m1", "row_dim")
         elif self.row_dim is not None or self.format not in (*_CASTS, "fp8"):
-            packing.whole_number("row_dim", self.row_dim, 1)
+            validation.whole_number("row_dim", self.row_dim, 1)
         if self.loss_scale is not None:
             object.__setattr__(self, "loss_scale", checks.positive_number("loss_scale", self.loss_scale))
             if self.format not in _CASTS[1:]:
@@ -62,7 +64,7 @@ class Codec:
 
     def encoded_size(self, dim: int) -> int:
         """The last dim of the encoding of `dim` values."""
-        values = jax.ShapeDtypeStruct((packing.whole_number("dim", dim, 0),), jnp.float32)
+        values = jax.ShapeDtypeStruct((validation.whole_number("dim", dim, 0),), jnp.float32)
         return jax.eval_shape(self.encode, values).shape[0]
 
     def encode(self, x: Any) -> jax.Array:
@@ -76,8 +78,8 @@ class Codec:
             values, most = x.astype(jnp.float32), float(jnp.finfo(self.dtype).max)
             scaled = values * (self.loss_scale or 1)
             lost = jnp.isfinite(values) & (abs(scaled) > most)
-            cure = "lower `loss_scale`, or use another format"
-            checks.refuse("x", x, lost, f"this codec ends at {most / (self.loss_scale or 1):g}; {cure}")
+            hint = "lower `loss_scale`, or use another format"
+            checks.refuse("x", x, lost, f"this codec ends at {most / (self.loss_scale or 1):g}; {hint}")
             return jnp.where(lost, jnp.nan, scaled).astype(self.dtype)
         if self.row_dim is None:
             return floats.SCALED["e4m3"].encode_or_nan(
@@ -97,7 +99,7 @@ class Codec:
     def decode(self, encoded: Any, dim: int, dtype: Any = jnp.float32) -> jax.Array:
         """The inverse of `encode`, for an original whose last dim was `dim`."""
         encoded = (checks.as_values if self.format in _CASTS else checks.as_bytes)("encoded", encoded)
-        dtype, size = packing.float_dtype("dtype", dtype), self.encoded_size(dim)
+        dtype, size = validation.float_dtype("dtype", dtype), self.encoded_size(dim)
         if (encoded.dtype, encoded.shape[-1]) != (self.dtype, size):
             raise ValueError(
                 f"`encoded` is {encoded.dtype}{list(encoded.shape)}, but {dim} values are {size} of "

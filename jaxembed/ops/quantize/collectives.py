@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxembed.data.validation import one_of
 from jaxembed.ops import varying
 from jaxembed.ops.quantize import checks
 from jaxembed.ops.quantize.codec import Codec, as_codec
@@ -85,7 +86,7 @@ def _checked(x: Any, axis_name: Hashable) -> jax.Array:
 
 
 def _axis(name: str, axis: Any, x: jax.Array, split_among: Hashable = ()) -> int:
-    axis = checks.one_of(name, axis, range(-x.ndim, x.ndim)) % x.ndim
+    axis = one_of(name, axis, range(-x.ndim, x.ndim)) % x.ndim
     if x.shape[axis] % (devices := lax.axis_size(split_among)):
         raise ValueError(
             f"`x` has shape {x.shape}, whose `{name}`, {axis}, cannot be split among {devices} devices; "

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import packing
-from jaxembed.arithmetic.floats import bits_of, float_of
-from jaxembed.arithmetic.limits import narrow
-from jaxembed.data import faults
+from jaxembed.backends.arithmetic.floats import bits_of, float_of
+from jaxembed.backends.arithmetic.limits import narrow
+from jaxembed.data import faults, validation
+from jaxembed.data.validation import one_of
 from jaxembed.ops.quantize import bits, checks
 
 
@@ -26,12 +26,12 @@ class Hfp8(NamedTuple):
             2 - 1.5 * 2.0 ** (self.exponent_bits - 7)
         )
 
-    def encode_or_nan(self, x: jax.Array, cure: str | None) -> jax.Array:
+    def encode_or_nan(self, x: jax.Array, hint: str | None) -> jax.Array:
         """Values past `most` are cut off, unless there is a `cure` to name. Then they are a mistake."""
         size = abs(x.astype(jnp.float32))
         lost = ~jnp.isfinite(size)
-        if cure is not None:
-            checks.refuse("x", x, ~lost & (size > self.most), f"these floats end at {self.most:g}; {cure}")
+        if hint is not None:
+            checks.refuse("x", x, ~lost & (size > self.most), f"these floats end at {self.most:g}; {hint}")
             lost |= size > self.most
         if not self.has_nan:
             checks.refuse("x", x, lost, "this `max_value` leaves no code for NaN; lower it")
@@ -80,9 +80,9 @@ def quantize_hfp8(x: Any, exponent_bits: int = 4, bias: int = 7, max_value: floa
     >>> dequantize_hfp8(quantize_hfp8(jnp.array([0.3, -1000.0]), max_value=240))
     Array([   0.3125, -240.    ], dtype=float32)
     """
-    cure = "lower `bias`, or pass `max_value` to cut values off" if max_value is None else None
+    hint = "lower `bias`, or pass `max_value` to cut values off" if max_value is None else None
     return _hfp8(exponent_bits, bias, max_value).encode_or_nan(
-        lax.stop_gradient(checks.as_values("x", x)), cure
+        lax.stop_gradient(checks.as_values("x", x)), hint
     )
 
 
@@ -95,15 +95,15 @@ def dequantize_hfp8(
     max_value: float | None = None,
 ) -> jax.Array:
     """The inverse of `quantize_hfp8`. It needs the same `max_value` if that rounds to the last code."""
-    packed, dtype = checks.as_bytes("packed", packed), packing.float_dtype("dtype", dtype)
+    packed, dtype = checks.as_bytes("packed", packed), validation.float_dtype("dtype", dtype)
     values = _hfp8(exponent_bits, bias, max_value).decode_or_nan(packed)
     checks.check_decodable(values.astype, packed, dtype)
     return narrow(values, dtype)
 
 
 def _hfp8(exponent_bits: Any, bias: Any, max_value: Any) -> Hfp8:
-    exponent_bits = checks.one_of("exponent_bits", exponent_bits, range(1, 7))
-    if (bias := packing.whole_number("bias", bias, 0)) > 120:
+    exponent_bits = one_of("exponent_bits", exponent_bits, range(1, 7))
+    if (bias := validation.whole_number("bias", bias, 0)) > 120:
         raise ValueError(f"`bias` is {bias}, but float32 cannot hold the values of one above 120; lower it.")
     largest = 2.0 ** (2**exponent_bits - 1 - bias) * (2 - 2.0 ** (exponent_bits - 7))
     most = largest / 2 if max_value is None else checks.positive_number("max_value", max_value)
@@ -127,7 +127,7 @@ def quantize_fp8_rowwise(x: Any, format: str = "e4m3", *, row_dim: int | None = 
     >>> dequantize_fp8_rowwise(quantize_fp8_rowwise(jnp.array([7.5, 1.0, -0.3])), dim=3)
     Array([ 7.5   ,  1.    , -0.3125], dtype=float32)
     """
-    x, kind = checks.as_values("x", x), SCALED[checks.one_of("format", format, SCALED)]
+    x, kind = checks.as_values("x", x), SCALED[one_of("format", format, SCALED)]
     dim = x.shape[-1]
     size = -(-dim // 4) * 4 if row_dim is None else _row_dim(row_dim)
     count = 1 if row_dim is None else -(-dim // size)
@@ -170,8 +170,8 @@ def dequantize_fp8_rowwise(
       dim: the last dim of the original, to drop the padding. With `row_dim` it is read from `packed`,
         except under `jit`, where it is required.
     """
-    packed, kind = checks.as_bytes("packed", packed), SCALED[checks.one_of("format", format, SCALED)]
-    dtype, width = packing.float_dtype("dtype", dtype), packed.shape[-1]
+    packed, kind = checks.as_bytes("packed", packed), SCALED[one_of("format", format, SCALED)]
+    dtype, width = validation.float_dtype("dtype", dtype), packed.shape[-1]
     size = max(width - _TRAILER, 0) // 4 * 4 if row_dim is None else _row_dim(row_dim)
     count, extra = divmod(width, size + _TRAILER)
     if extra or (row_dim is None and count != 1):
@@ -192,10 +192,10 @@ def _without_padding(values: jax.Array, marks: jax.Array, size: int, dim: Any) -
     count = marks.shape[-2]
     pads = jnp.clip(marks.ravel()[:count], 0, size) if marks.size else jnp.zeros(count, jnp.int32)
     ends = jnp.cumsum(size - pads)
-    stored = None if packing.is_traced(ends) or not marks.size else int(ends[-1])
-    if dim is None and packing.is_traced(marks):
+    stored = None if validation.is_traced(ends) or not marks.size else int(ends[-1])
+    if dim is None and validation.is_traced(marks):
         raise ValueError("Under jit, `dim` is required with `row_dim`; pass the last dim of the original.")
-    dim = stored if dim is None else packing.whole_number("dim", dim, 0)
+    dim = stored if dim is None else validation.whole_number("dim", dim, 0)
     if dim is not None and (dim > count * size or stored not in (None, dim)):
         holds = f"at most {count * size}" if stored is None else stored
         raise ValueError(f"`dim` is {dim}, but `packed` holds {holds} values; pass the original's last dim.")
@@ -211,7 +211,7 @@ def _without_padding(values: jax.Array, marks: jax.Array, size: int, dim: Any) -
 
 
 def _row_dim(row_dim: Any) -> int:
-    if (size := packing.whole_number("row_dim", row_dim, 4)) % 4:
+    if (size := validation.whole_number("row_dim", row_dim, 4)) % 4:
         raise ValueError(f"`row_dim` must be a multiple of 4, but got {size}.")
     return size
 
@@ -226,9 +226,9 @@ def fake_quantize_msfp(x: Any, box_size: int, fraction_bits: int, bias: int, max
     >>> fake_quantize_msfp(jnp.array([4.3, 0.6, 0.6, 0.1]), 2, 2, 15, 100.0)
     Array([4.   , 1.   , 0.625, 0.125], dtype=float32)
     """
-    x, box_size = checks.as_values("x", x), packing.whole_number("box_size", box_size, 1)
-    fraction_bits = checks.one_of("fraction_bits", fraction_bits, range(1, 24))
-    bias, dim = min(packing.whole_number("bias", bias, 0), 128), x.shape[-1]
+    x, box_size = checks.as_values("x", x), validation.whole_number("box_size", box_size, 1)
+    fraction_bits = one_of("fraction_bits", fraction_bits, range(1, 24))
+    bias, dim = min(validation.whole_number("bias", bias, 0), 128), x.shape[-1]
     most = min(checks.positive_number("max_value", max_value), float(jnp.finfo(x.dtype).max))
 
     def simulate(rows: jax.Array) -> jax.Array:

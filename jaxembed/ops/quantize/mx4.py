@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxembed import implementations, packing
-from jaxembed.arithmetic.floats import MAGNITUDE, ONE, bits_of
-from jaxembed.arithmetic.limits import mx4_value
-from jaxembed.arithmetic.mx4 import code_of, scale_of
-from jaxembed.arithmetic.rounding import random_bits
-from jaxembed.formats import Mx4, Mx4Rounding
-from jaxembed.ops.dispatch import op
+from jaxembed.backends import registry
+from jaxembed.backends.arithmetic.floats import MAGNITUDE, ONE, bits_of
+from jaxembed.backends.arithmetic.limits import mx4_value
+from jaxembed.backends.arithmetic.mx4 import code_of, scale_of
+from jaxembed.backends.arithmetic.rounding import random_bits
+from jaxembed.backends.dispatch import op
+from jaxembed.backends.formats import Mx4, Mx4Rounding
+from jaxembed.data import validation
+from jaxembed.data.validation import one_of
 from jaxembed.ops.quantize import bits, checks
 
 _FRACTION_BITS = {"e2m1": 1, "e3m0": 0}
@@ -50,13 +52,13 @@ def quantize_mx4(
     >>> quantize_mx4(jnp.array([0.5, 1, 1.5, 2, 3, 4, 6, -6]), 8).tobytes().hex(" ")
     '21 43 65 f7 7f'
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     x, mx4 = checks.as_values("x", x), as_mx4(group_size, format)
-    random_values = packing.as_flag("stochastic_casting", stochastic_casting) and key is not None
+    random_values = validation.as_flag("stochastic_casting", stochastic_casting) and key is not None
     how = _rounding(rounding, mx4, random_values)
     if how.random_scale and key is None:
         raise ValueError('rounding="stochastic" needs a `key`; pass key=jax.random.key(seed).')
-    seeds = jax.random.bits(packing.check_key(key), (2,), jnp.uint32) if any(how[1:]) else None
+    seeds = jax.random.bits(validation.check_key(key), (2,), jnp.uint32) if any(how[1:]) else None
 
     def encode(rows: jax.Array) -> jax.Array:
         return encode_mx4(rows, seeds, mx4=mx4, how=how, implementation=implementation)
@@ -84,9 +86,9 @@ def dequantize_mx4(
     >>> dequantize_mx4(quantize_mx4(jnp.array([1.0, 2.9, -12.0])), dim=3)
     Array([  1.,   3., -12.], dtype=float32)
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     packed, mx4 = checks.as_bytes("packed", packed), as_mx4(group_size, format)
-    dtype, width = packing.float_dtype("dtype", dtype), packed.shape[-1]
+    dtype, width = validation.float_dtype("dtype", dtype), packed.shape[-1]
     if width % mx4.group_bytes:
         raise ValueError(
             f"The last axis of `packed` has {width} bytes, which is no multiple of the {mx4.group_bytes} "
@@ -127,10 +129,10 @@ def fake_quantize_mx4(
 
 
 def as_mx4(group_size: Any, format: Any, name: str = "group_size") -> Mx4:
-    group_size = packing.whole_number(name, group_size, 1)
+    group_size = validation.whole_number(name, group_size, 1)
     if group_size % 2 or not 8 <= group_size <= 128:
         raise ValueError(f"`{name}` must be an even number from 8 to 128 for MX4, but got {group_size}.")
-    return Mx4(group_size, _FRACTION_BITS[checks.one_of("format", format, _FRACTION_BITS)])
+    return Mx4(group_size, _FRACTION_BITS[one_of("format", format, _FRACTION_BITS)])
 
 
 def _rounding(name: Any, mx4: Mx4, random_values: bool) -> Mx4Rounding:
@@ -141,7 +143,7 @@ def _rounding(name: Any, mx4: Mx4, random_values: bool) -> Mx4Rounding:
         "ceil": ONE - 1,
         "stochastic": 0,
     }
-    increment = increments[checks.one_of("rounding", name, increments)]
+    increment = increments[one_of("rounding", name, increments)]
     if random_values and mx4.fraction_bits:  # e2m1 ends at 1.5 times a power of two; e3m0 has room to spare
         increment = max(increment, ONE // 2 - 1)
     return Mx4Rounding(increment, name == "stochastic", random_values)

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed import implementations, packing
-from jaxembed.arithmetic.limits import narrow
-from jaxembed.data import faults
-from jaxembed.formats import NARROWEST_RANGE, Rowwise
-from jaxembed.ops.dispatch import op
+from jaxembed.backends import registry
+from jaxembed.backends.arithmetic.limits import narrow
+from jaxembed.backends.dispatch import op
+from jaxembed.backends.formats import NARROWEST_RANGE, Rowwise
+from jaxembed.data import faults, validation
+from jaxembed.data.validation import one_of
 from jaxembed.ops.quantize import checks
 from jaxembed.ops.quantize.bits import divide, encode_float, pack, pad_to, unpack
 
@@ -48,7 +49,7 @@ def quantize_rowwise(
     >>> quantize_rowwise(jnp.array([0, 1, 2.5, 15]), 4).tobytes().hex(" ")
     '10 f2 00 3c 00 00'
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     x, layout = checks.as_values("x", x), _layout(bits, scale_dtype, scale_first, alignment)
     if min_max is not None:
         min_max = checks.as_values("min_max", min_max)
@@ -92,9 +93,9 @@ def dequantize_rowwise(
     >>> dequantize_rowwise(quantize_rowwise(jnp.array([1.0, 2.2, 4.0]), 2), 2, dim=3)
     Array([1., 2., 4.], dtype=float32)
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     packed, layout = checks.as_bytes("packed", packed), _layout(bits, scale_dtype, scale_first, alignment)
-    dtype, width = packing.float_dtype("dtype", dtype), packed.shape[-1]
+    dtype, width = validation.float_dtype("dtype", dtype), packed.shape[-1]
 
     def decode(part: jax.Array, dim: int, dtype: Any = dtype) -> jax.Array:
         checks.check_decodable(functools.partial(decode, part, dim), part, dtype)
@@ -102,7 +103,7 @@ def dequantize_rowwise(
         return checks.by_rows(functools.partial(decode_rowwise, **options), part, dim, dtype)
 
     if isinstance(dim, Sequence) or jnp.ndim(0 if dim is None else dim):
-        dims = [packing.whole_number("dim", each, 0) for each in dim]  # type: ignore[union-attr]
+        dims = [validation.whole_number("dim", each, 0) for each in dim]  # type: ignore[union-attr]
         edges = [0, *itertools.accumulate(map(layout.row_bytes, dims))]
         if not dims or edges[-1] != width:
             raise ValueError(
@@ -121,20 +122,20 @@ def dequantize_rowwise(
 
 
 def _layout(bits: Any, scale_dtype: Any, scale_first: Any, alignment: Any) -> Rowwise:
-    bits = checks.one_of("bits", bits, (8, 4, 2))
+    bits = one_of("bits", bits, (8, 4, 2))
     if scale_dtype is None:
         scale_dtype = jnp.float32 if bits == 8 else jnp.float16
-    scale_dtype = packing.float_dtype("scale_dtype", scale_dtype, (jnp.float32, jnp.float16))
-    alignment = checks.one_of("alignment", alignment, (1, 2, 4, 8, 16))
-    return Rowwise(bits, scale_dtype.itemsize, packing.as_flag("scale_first", scale_first), alignment)
+    scale_dtype = validation.float_dtype("scale_dtype", scale_dtype, (jnp.float32, jnp.float16))
+    alignment = one_of("alignment", alignment, (1, 2, 4, 8, 16))
+    return Rowwise(bits, scale_dtype.itemsize, validation.as_flag("scale_first", scale_first), alignment)
 
 
 def _check_ranges(x: jax.Array, min_max: jax.Array | None, layout: Rowwise) -> None:
     x = x.astype(jnp.float32)
     low, high = (x.min(-1), x.max(-1)) if min_max is None else min_max.T.reshape(2, *x.shape[:-1])
     lost = jnp.isfinite(low) & jnp.isfinite(high) & ~_fits(low, high, layout)
-    cure = "pass scale_dtype=jnp.float32" if layout.field_bytes == 2 else "scale the values down"
-    problem = f"the range of its row overflows a float{8 * layout.field_bytes} scale or bias; {cure}"
+    hint = "pass scale_dtype=jnp.float32" if layout.field_bytes == 2 else "scale the values down"
+    problem = f"the range of its row overflows a float{8 * layout.field_bytes} scale or bias; {hint}"
     checks.refuse("x", x, lost[..., None] & (abs(x) == abs(x).max(-1, keepdims=True)), problem)
 
 

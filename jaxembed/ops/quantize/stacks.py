@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.arithmetic.limits import NAN_WORD
+from jaxembed.backends.arithmetic.limits import NAN_WORD
+from jaxembed.backends.formats import CODE_BITS, PackedRows, Stack
 from jaxembed.data import faults
-from jaxembed.formats import CODE_BITS, PackedRows, Stack
 from jaxembed.ops.quantize import bits, rowwise
 from jaxembed.ops.quantize.floats import Hfp8
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxembed import implementations, packing
-from jaxembed.data import faults
-from jaxembed.ops.dispatch import op
+from jaxembed.backends import registry
+from jaxembed.backends.dispatch import op
+from jaxembed.data import faults, packing, validation
 from jaxembed.ops.inputs import feature_edges
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.segments import sort_with_order
@@ -80,13 +80,13 @@ def block_bucketize_sparse_features(
     >>> result.lengths.tolist(), result.indices.tolist(), result.unbucketize_permute.tolist()
     ([1, 1, 2, 0], [1, 2, 2, 0], [2, 0, 3, 1])
     """
-    implementations.check_name(implementation)
+    registry.check_name(implementation)
     lengths = packing.as_array("lengths", lengths)
     flat = layout.namespace(lengths).asarray(lengths).ravel() if lengths.ndim == 2 else lengths
     x, fault = from_lengths("indices", indices, *checks.as_lengths("lengths", flat), implementation)
     packing.check_index_vector("indices", x.values)
     ids = x.values if x.values.dtype.itemsize >= 4 else x.values.astype(jnp.int32)
-    count, bags = packing.whole_number("num_buckets", num_buckets, 1), len(flat)
+    count, bags = validation.whole_number("num_buckets", num_buckets, 1), len(flat)
     if count * max(bags, 1) > packing.MAX_VALUES:
         raise ValueError(
             f"`num_buckets` is {count:,}, which for {bags:,} bags makes more than {packing.MAX_VALUES:,} "
@@ -101,7 +101,7 @@ def block_bucketize_sparse_features(
         )
     edges, wrong_sizes = feature_edges(features, bags, batch_sizes)
     fault |= wrong | wrong_sizes
-    if not packing.is_traced(x.offsets, edges) and x.offsets[int(edges[-1])] != x.offsets[-1]:
+    if not validation.is_traced(x.offsets, edges) and x.offsets[int(edges[-1])] != x.offsets[-1]:
         raise ValueError(
             f"`batch_sizes` add up to {edges[-1]}, but later bags have ids too; give every bag a feature."
         )
@@ -109,9 +109,9 @@ def block_bucketize_sparse_features(
         later = jnp.asarray(x.offsets)[edges[-1]] != x.offsets[-1]
         fault |= faults.found(later, "Bags after those of `batch_sizes` have ids; give every bag a feature.")
     flags = {"positions": return_positions, "permute": return_permute, "buckets": return_buckets}
-    wanted = tuple(packing.as_flag(f"return_{name}", flag) for name, flag in flags.items())
+    wanted = tuple(validation.as_flag(f"return_{name}", flag) for name, flag in flags.items())
     weights = None if weights is None else faults.guard(checks.as_weights(weights, len(ids)), fault)
-    wrap = packing.as_flag("wrap_ids", wrap_ids)
+    wrap = validation.as_flag("wrap_ids", wrap_ids)
     if not wrap and faults.can_raise(ids, x.offsets, edges, *routing):
         _check_held(ids, jnp.asarray(x.offsets)[edges], routing, count)
     result = _bucketize(ids, x.offsets, edges, routing, weights, count, wrap, wanted, implementation)
@@ -122,12 +122,12 @@ def block_bucketize_sparse_features(
 
 def _check_held(ids: jax.Array, starts: jax.Array, routing: Routing, count: int) -> None:
     outside = routing.buckets(ids, starts, count, False, "xla")[1] == faults.marker(ids.dtype)
-    cure = "Correct the ids or the shards' sizes, or pass wrap_ids=True to deal them out as FBGEMM does"
-    if not packing.is_traced(outside, ids) and outside.any():
+    hint = "Correct the ids or the shards' sizes, or pass wrap_ids=True to deal them out as FBGEMM does"
+    if not validation.is_traced(outside, ids) and outside.any():
         raise ValueError(
-            f"`indices[{outside.argmax()}]` is {ids[outside.argmax()]}, which no shard holds. {cure}."
+            f"`indices[{outside.argmax()}]` is {ids[outside.argmax()]}, which no shard holds. {hint}."
         )
-    faults.found(outside, f"`indices` has an id that no shard holds. {cure}.")
+    faults.found(outside, f"`indices` has an id that no shard holds. {hint}.")
 
 
 @jax.jit(static_argnums=(5, 6, 7, 8))

@@ -7,25 +7,26 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
+from jaxembed.data import packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged, KeyedJagged
+from jaxembed.data.jagged import KEYED_OPS, Jagged, KeyedJagged
+from jaxembed.data.packing import Capacity
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import Selection
-from jaxembed.packing import Capacity
+from jaxembed.ops.jagged.select import keyed_jagged_index_select_dim1
 
 
 def select(
     x: KeyedJagged, keys: Iterable[str], capacity: Capacity, implementation: str | None
 ) -> KeyedJagged:
-    names = packing.as_keys("keys", keys)
+    names = validation.as_keys("keys", keys)
     return _join(names, [(x, names)], 0, capacity, implementation)
 
 
 def split(
     x: KeyedJagged, sizes: Sequence[int], capacity: Any, implementation: str | None
 ) -> list[KeyedJagged]:
-    sizes = packing.as_sizes("sizes", sizes, 1)
+    sizes = validation.as_sizes("sizes", sizes, 1)
     if sum(sizes) != len(x.keys):
         raise ValueError(
             f"`sizes` add up to {sum(sizes)}, but there are {len(x.keys)} keys; to omit some, use select."
@@ -56,7 +57,7 @@ def concatenate(
     if axis == 1:
         return _join(parts[0].keys, [(part, parts[0].keys) for part in parts], 1, capacity, implementation)
     checks.check_row_counts(**{f"parts[{at}]": part.batch_size for at, part in enumerate(parts)})
-    keys = packing.as_keys("parts", [key for part in parts for key in part.keys])
+    keys = validation.as_keys("parts", [key for part in parts for key in part.keys])
     return _join(keys, [(part, part.keys) for part in parts], 0, capacity, implementation)
 
 
@@ -69,19 +70,22 @@ def _join(
 ) -> KeyedJagged:
     """Joins the chosen keys of some parts, along an axis of their `[keys, batch]` lengths."""
     xp = layout.namespace(*(part.offsets for part, _ in chosen))
-    parts, lengths, starts, heights, before = [], [], [], [], 0
+    parts, lengths, starts, row_counts, before = [], [], [], [], 0
     fault: Fault = False
     for part, names in chosen:
         parts.append(rows := Jagged.tree_unflatten(None, (part.values, part.offsets)))
         fault |= checks.check_jagged("x" if len(chosen) == 1 else f"parts[{len(parts) - 1}]", rows)
-        at, batch = np.array(packing.find_keys(names, part.keys)), part.batch_size
+        at, batch = np.array(validation.find_keys(names, part.keys)), part.batch_size
         lengths.append(layout.lengths_of(rows).reshape(len(part.keys), batch)[at])
         starts.append(xp.asarray(part.offsets)[at * batch] + before)
-        heights.append(np.full(len(at), batch))
+        row_counts.append(np.full(len(at), batch))
         before = packing.choose_capacity(before + part.capacity, None)
     offsets, size = layout.lay_out(xp.concatenate(lengths, axis).ravel(), capacity, before, implementation)
     if axis == 1:
-        starts, heights = [xp.stack(starts, 1).ravel()], [np.stack(heights, 1).ravel()]
-    runs = Selection(jnp.concatenate(starts), offsets[packing.offsets_of(np.concatenate(heights))], size)
+        starts, row_counts = [xp.stack(starts, 1).ravel()], [np.stack(row_counts, 1).ravel()]
+    runs = Selection(jnp.concatenate(starts), offsets[packing.offsets_of(np.concatenate(row_counts))], size)
     values = runs.result(jnp.concatenate([part.values for part in parts]), implementation, fault)
     return layout.keyed(keys, layout.packed(values, offsets, fault))
+
+
+KEYED_OPS.update(select=select, split=split, concatenate=concatenate, take=keyed_jagged_index_select_dim1)

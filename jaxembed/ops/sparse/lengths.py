@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import faults
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged
+from jaxembed.data.jagged import Jagged
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.dense import jagged_to_padded_dense
 from jaxembed.ops.jagged.reduce import jagged_sum
@@ -25,13 +24,13 @@ def offsets_range(offsets: Any, range_size: int) -> jax.Array:
     >>> offsets_range([0, 3, 3], 5).tolist()
     [0, 1, 2, 0, 1]
     """
-    size = packing.choose_capacity(packing.whole_number("range_size", range_size, 0), None)
+    size = packing.choose_capacity(validation.whole_number("range_size", range_size, 0), None)
     offsets = packing.as_indices("offsets", offsets)
     fault: Fault = False
     if len(offsets):
         offsets = checks.as_offsets("offsets", offsets)[0]
         fault = faults.in_offsets("offsets", offsets, size)
-        if not packing.is_traced(offsets) and offsets[-1] > size:
+        if not validation.is_traced(offsets) and offsets[-1] > size:
             raise ValueError(
                 f"`offsets` ends at {offsets[-1]}, but `range_size` is {size}; pass at least that."
             )
@@ -49,9 +48,9 @@ def segment_sum_csr(
     >>> segment_sum_csr(2, [0, 1, 3], [0, 1, 2, 3, 4, 5]).tolist()
     [1, 14]
     """
-    batch, values = packing.whole_number("batch_size", batch_size, 0), checks.as_values("values", values)
+    batch, values = validation.whole_number("batch_size", batch_size, 0), checks.as_values("values", values)
     segments = checks.as_offsets("csr_seg", csr_seg)[0]
-    if not packing.is_traced(segments) and int(segments[-1]) * batch > len(values):
+    if not validation.is_traced(segments) and int(segments[-1]) * batch > len(values):
         raise ValueError(
             f"`csr_seg` ends at {segments[-1]}, which times a `batch_size` of {batch} is past the "
             f"{len(values)} `values`; it counts batches, not values."
@@ -83,7 +82,7 @@ def pack_segments(
     x, fault = from_lengths("values", values, *checks.as_lengths("lengths", lengths), implementation)
     x = layout.packed(x.values, x.offsets, fault)
     packed = jagged_to_padded_dense(x, max_length, padding_value, implementation=implementation)
-    if not packing.as_flag("return_presence_mask", return_presence_mask):
+    if not validation.as_flag("return_presence_mask", return_presence_mask):
         return packed
     return packed, faults.spoil(jnp.arange(max_length) < layout.lengths_of(x)[:, None], fault)
 
@@ -93,7 +92,7 @@ def from_lengths(
 ) -> tuple[Jagged, Fault]:
     """The rows of the argument `name` and their fault, given the results of `checks.as_lengths`."""
     values = checks.as_values(name, data)
-    if packing.is_traced(lengths):
+    if validation.is_traced(lengths):
         offsets = layout.lay_out(lengths, len(values), None, implementation)[0]
         problem = f"`lengths` add up to more than the {len(values)} that `{name}` holds; pass them all."
         return layout.packed(values, offsets), fault | faults.found(offsets[-1] > len(values), problem)

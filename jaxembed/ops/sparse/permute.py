@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import faults
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.jagged import Jagged
+from jaxembed.data.jagged import Jagged
+from jaxembed.data.packing import MAX_VALUES, Capacity
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import choose_rows, sources
 from jaxembed.ops.sparse.lengths import from_lengths
-from jaxembed.packing import MAX_VALUES, Capacity
 
 type Permuted = tuple[jax.Array, jax.Array, jax.Array | None]
 
@@ -74,7 +73,7 @@ def permute_2d_sparse_data(
     given = packing.as_array("lengths", lengths)
     shape = given.shape
     if batch_size is not None:
-        shape = (given.size // packing.whole_number("batch_size", batch_size, 1), batch_size)
+        shape = (given.size // validation.whole_number("batch_size", batch_size, 1), batch_size)
     if len(shape) != 2 or given.shape not in (shape, (shape[0] * shape[1],)):
         raise ValueError(
             f"`lengths` has shape {given.shape} and `batch_size` is {batch_size}; pass [features, batch] "
@@ -99,7 +98,7 @@ def _permute(
 ) -> Permuted:
     """All the values of a feature move as one row, so single bags need no offsets."""
     totals = lengths.sum(1, dtype=lengths.dtype)
-    if packing.is_traced(totals):
+    if validation.is_traced(totals):
         totals = jnp.where(lengths.sum(1, dtype=jnp.float32) > MAX_VALUES, MAX_VALUES + 1, totals)
     x, fault = from_lengths("values", values, totals, fault, how)
     rows, outside = checks.as_rows("permute", permute, len(lengths), what)
@@ -142,7 +141,7 @@ def invert_permute(permute: Any) -> jax.Array:
     permute = packing.as_indices("permute", permute)
     count = len(permute)
     rows = checks.as_rows("permute", permute, count, "entries")[0]
-    if not packing.is_traced(rows) and (times := np.bincount(rows)).max(initial=0) > 1:
+    if not validation.is_traced(rows) and (times := np.bincount(rows)).max(initial=0) > 1:
         raise ValueError(
             f"`permute` holds {times.argmax()} {times.max()} times, so has no inverse; pass each once."
         )
@@ -177,10 +176,10 @@ def reorder_batched_ad_indices(
     >>> reorder_batched_ad_indices(x, [0, 2, 3], 3).to_lists()
     [[1], [2], [3], [10], [20], [30]]
     """
-    fault, broadcast = checks.check_jagged("x", x), packing.as_flag("broadcast", broadcast)
+    fault, broadcast = checks.check_jagged("x", x), validation.as_flag("broadcast", broadcast)
     offsets, wrong = checks.as_offsets("batch_offsets", batch_offsets)
-    ads, count = packing.whole_number("num_ads_in_batch", num_ads_in_batch, 0), checks.row_count(x)
-    if not packing.is_traced(offsets) and (offsets[0] != 0 or offsets[-1] > ads):
+    ads, count = validation.whole_number("num_ads_in_batch", num_ads_in_batch, 0), checks.row_count(x)
+    if not validation.is_traced(offsets) and (offsets[0] != 0 or offsets[-1] > ads):
         raise ValueError(
             f"`batch_offsets` runs from {offsets[0]} to {offsets[-1]}; make it run from 0 to at most "
             f"`num_ads_in_batch`, which is {ads}."

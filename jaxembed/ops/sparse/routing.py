@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import faults
+from jaxembed.backends.dispatch import op
+from jaxembed.backends.partitions import bucket_buffer
+from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
-from jaxembed.ops.dispatch import op
 from jaxembed.ops.jagged import checks, layout
-from jaxembed.shares import bucket_buffer
 
 
 class Routing(NamedTuple):
@@ -106,7 +105,7 @@ def as_routing(
         blocks, wrong = _as_unsigned("total_num_blocks", total_num_blocks, unsigned)
         checks.check_shape("total_num_blocks", blocks, len(sizes))
         total_num_blocks, bad = blocks, (blocks == 0) | (blocks % count != 0)
-        if not packing.is_traced(bad) and bad.any():
+        if not validation.is_traced(bad) and bad.any():
             raise ValueError(
                 f"`total_num_blocks[{bad.argmax()}]` is {blocks[bad.argmax()]}; make it a positive multiple "
                 f"of `num_buckets`, which is {count}."
@@ -116,7 +115,7 @@ def as_routing(
         boundaries, wrong = _as_unsigned("boundaries", boundaries, unsigned)
         checks.check_shape("boundaries", boundaries, len(sizes), count + 1)
         bad = (boundaries[:, 1:] < boundaries[:, :-1]).any(1)
-        if not packing.is_traced(bad) and bad.any():
+        if not validation.is_traced(bad) and bad.any():
             raise ValueError(
                 f"`boundaries[{bad.argmax()}]` is {boundaries[bad.argmax()].tolist()!r:.80}, which falls; "
                 "pass where each shard starts, and then where the last ends."
@@ -131,7 +130,7 @@ def as_routing(
 def _as_unsigned(name: str, data: Any, dtype: np.dtype) -> tuple[Any, Fault]:
     array = packing.as_array(name, data)
     packing.check_index_vector(name, array.ravel())
-    if packing.is_traced(array):
+    if validation.is_traced(array):
         narrow = jnp.maximum(array, 0).astype(dtype)
         problem = f"`{name}` must hold numbers from 0 up that fit in {8 * dtype.itemsize} bits."
         return narrow, faults.found(narrow.astype(array.dtype) != array, problem)

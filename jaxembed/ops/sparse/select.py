@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed import packing
-from jaxembed.data import faults
+from jaxembed.data import faults, packing, validation
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.gather import take_repeatedly
 
@@ -35,7 +34,7 @@ def group_index_select_dim0(
         array = checks.as_values(f"arrays[{at}]", array)
         rows, fault = checks.as_rows(f"indices[{at}]", chosen, len(array))
         taken = take_repeatedly(faults.guard(array, fault), jnp.asarray(rows), True, implementation)
-        results.append(faults.spoil(taken, packing.is_traced(rows) and rows < 0))
+        results.append(faults.spoil(taken, validation.is_traced(rows) and rows < 0))
     return results
 
 
@@ -66,26 +65,26 @@ def batch_index_select_dim0(
     >>> batch_index_select_dim0([1, 2, 30, 40, 50, 60], [1, 0, 0, 1], [2, 2], [2, 2], [1, 2], True).tolist()
     [2, 30, 40, 1, 50, 60]
     """
-    counts = packing.as_sizes("input_num_indices", input_num_indices)
+    counts = validation.as_sizes("input_num_indices", input_num_indices)
     checks.check_list("input_num_indices", counts, "counts")
-    heights, widths = (
-        packing.as_sizes("input_rows", input_rows),
-        packing.as_sizes("input_columns", input_columns),
+    row_counts, widths = (
+        validation.as_sizes("input_rows", input_rows),
+        validation.as_sizes("input_columns", input_columns),
     )
     checks.check_entry_counts(
-        input_num_indices=len(counts), input_rows=len(heights), input_columns=len(widths)
+        input_num_indices=len(counts), input_rows=len(row_counts), input_columns=len(widths)
     )
-    side_by_side = packing.as_flag("permute_output_dim_0_1", permute_output_dim_0_1)
+    side_by_side = validation.as_flag("permute_output_dim_0_1", permute_output_dim_0_1)
     if side_by_side and len(set(counts)) > 1:
         raise ValueError(
             f"`input_num_indices` is {list(counts)!r:.80}, but `permute_output_dim_0_1` needs them all equal."
         )
     inputs, indices = checks.as_values("inputs", inputs), packing.as_indices("indices", indices)
-    sizes = np.multiply(heights, widths, dtype=np.int64)
+    sizes = np.multiply(row_counts, widths, dtype=np.int64)
     checks.check_shape("inputs", inputs, int(sizes.sum()))
     checks.check_shape("indices", indices, sum(counts))
     flat = jnp.split(inputs, np.cumsum(sizes)[:-1])
-    matrices = [x.reshape(shape) for x, *shape in zip(flat, heights, widths, strict=True)]
+    matrices = [x.reshape(shape) for x, *shape in zip(flat, row_counts, widths, strict=True)]
     xp = layout.namespace(indices)
     rows = xp.split(xp.asarray(indices), np.cumsum(counts)[:-1])
     chosen = group_index_select_dim0(matrices, rows, implementation=implementation)

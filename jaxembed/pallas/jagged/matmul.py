@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxembed import implementations, shares
+from jaxembed.backends import partitions, registry
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.search import last_where
@@ -26,8 +26,8 @@ def _shared(shape: tuple[int, int], dtype: Any) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def _tile(height: int, width: int) -> Tile:
-    return Tile(8, 8, width, repeats=height * 8 // THREADS)
+def _tile(num_rows: int, width: int) -> Tile:
+    return Tile(8, 8, width, repeats=num_rows * 8 // THREADS)
 
 
 def _read(ref: Any, shape: tuple[int, int], start: jax.Array, count: jax.Array, column: Any) -> jax.Array:
@@ -52,7 +52,7 @@ def multiply_by_dense(
     transposed: bool,
     product: tuning.Product,
 ) -> None:
-    (height, width, depth), (capacity, k), rows = product, x.shape, dense.shape[0]
+    (num_rows, width, depth), (capacity, k), rows = product, x.shape, dense.shape[0]
     across = output.shape[1] // width
     number, column = lax.div(program, across), lax.rem(program, across) * width
 
@@ -63,10 +63,10 @@ def multiply_by_dense(
 
     def first_tile(stretch: jax.Array) -> jax.Array:
         """Leaves each stretch enough numbers for its tiles, and at most one to spare."""
-        return lax.div(start_of(stretch), height) + stretch
+        return lax.div(start_of(stretch), num_rows) + stretch
 
     stretch = last_where(lambda probe: first_tile(probe) <= number, rows + 2, jnp.int32(0))
-    done = (number - first_tile(stretch)) * height
+    done = (number - first_tile(stretch)) * num_rows
     start = start_of(stretch) + done
     count = start_of(stretch + 1) - start
     kept = jnp.where((stretch == 0) | (stretch > rows), 0, jnp.minimum(count, limit - done))
@@ -86,13 +86,13 @@ def multiply_by_dense(
     def accumulate(total: Any) -> jax.Array:
         right = _shared((width, depth) if transposed else (depth, width), x.dtype)
         pl.run_scoped(
-            functools.partial(multiply, total), _shared((height, depth), x.dtype), right, plgpu.Barrier()
+            functools.partial(multiply, total), _shared((num_rows, depth), x.dtype), right, plgpu.Barrier()
         )
         return total[...]
 
     @pl.when(count > 0)
     def _() -> None:
-        total, tile = pl.run_scoped(accumulate, plgpu.ACC((height, width))), _tile(height, width)
+        total, tile = pl.run_scoped(accumulate, plgpu.ACC((num_rows, width))), _tile(num_rows, width)
 
         def write(buffer: Any) -> None:
             buffer[...] = total.astype(x.dtype)
@@ -101,22 +101,22 @@ def multiply_by_dense(
             )
             tile.store(output, start + tile.rows(), tile.rows() < count, values, output.shape[1], column)
 
-        pl.run_scoped(write, _shared((height, width), x.dtype))
+        pl.run_scoped(write, _shared((num_rows, width), x.dtype))
 
 
 def multiply_into_dense(
     program: jax.Array, *, x: Any, y: Any, offsets: Any, output: Any, limit: int, product: tuning.Product
 ) -> None:
-    (height, width, depth), (parts, _, k, m), capacity = product, output.shape, x.shape[0]
-    down, across = k // height, m // width
-    line, column = lax.rem(lax.div(program, across), down) * height, lax.rem(program, across) * width
+    (num_rows, width, depth), (parts, _, k, m), capacity = product, output.shape, x.shape[0]
+    down, across = k // num_rows, m // width
+    line, column = lax.rem(lax.div(program, across), down) * num_rows, lax.rem(program, across) * width
     part, row = lax.rem(lax.div(program, down * across), parts), lax.div(program, down * across * parts)
     start = jnp.clip(offsets[row], 0, capacity)
     end = start + jnp.clip(jnp.clip(offsets[row + 1], 0, capacity) - start, 0, limit)
 
     def read(step: Any) -> tuple[jax.Array, jax.Array]:
         at = start + (step * parts + part) * depth
-        return _read(x, (depth, height), at, end - at, line), _read(y, (depth, width), at, end - at, column)
+        return _read(x, (depth, num_rows), at, end - at, line), _read(y, (depth, width), at, end - at, column)
 
     def multiply(total: Any, left: Any, right: Any) -> None:
         def add_step(step: jax.Array, blocks: Any) -> Any:
@@ -130,25 +130,25 @@ def multiply_into_dense(
         lax.fori_loop(0, pl.cdiv(end - start - part * depth, parts * depth), add_step, read(0))
 
     def accumulate(total: Any) -> jax.Array:
-        buffers = _shared((depth, height), x.dtype), _shared((depth, width), x.dtype)
+        buffers = _shared((depth, num_rows), x.dtype), _shared((depth, width), x.dtype)
         pl.run_scoped(functools.partial(multiply, total), *buffers)
         return total[...]
 
-    total = pl.run_scoped(accumulate, plgpu.ACC((height, width)))
+    total = pl.run_scoped(accumulate, plgpu.ACC((num_rows, width)))
 
     def write(buffer: Any) -> None:
         buffer[...] = (total + _blank(offsets)).astype(output.dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(buffer, output.at[part, row, pl.ds(line, height), pl.ds(column, width)])
+        plgpu.copy_smem_to_gmem(buffer, output.at[part, row, pl.ds(line, num_rows), pl.ds(column, width)])
         plgpu.wait_smem_to_gmem(0)
 
-    pl.run_scoped(write, _shared((height, width), output.dtype))
+    pl.run_scoped(write, _shared((num_rows, width), output.dtype))
 
 
 def _check(dtype: Any) -> None:
     if dtype not in (jnp.bfloat16, jnp.float16):
         raise NotImplementedError(f"the Pallas products take bfloat16 and float16, but got {dtype}.")
-    if reason := implementations.unfit_gpu("Hopper", 9, 10):
+    if reason := registry.unfit_gpu("Hopper", 9, 10):
         raise NotImplementedError(f"the Pallas products {reason}.")
 
 
@@ -165,7 +165,7 @@ def times_dense(
     product = tuning.for_times_dense(x.shape[1], dense.shape[axis])
     (output,) = launch(
         multiply_by_dense,
-        (len(x) // product.height + len(dense) + 2) * (dense.shape[axis] // product.width),
+        (len(x) // product.num_rows + len(dense) + 2) * (dense.shape[axis] // product.width),
         reads={"x": x, "dense": dense, "offsets": offsets},
         writes={"output": jax.ShapeDtypeStruct((len(x), dense.shape[axis]), x.dtype)},
         barriers=True,
@@ -182,8 +182,8 @@ def outer_sums(x: jax.Array, y: jax.Array, offsets: jax.Array, *, limit: int, pr
     k, m = left.shape[1], right.shape[1]
     mean = min(len(x) / rows, limit)
     product = tuning.for_outer_sums(m, mean, limit)
-    programs = rows * (k // product.height) * (m // product.width)
-    parts = shares.parts_per_row(programs, mean)
+    programs = rows * (k // product.num_rows) * (m // product.width)
+    parts = partitions.parts_per_row(programs, mean)
     (sums,) = launch(
         multiply_into_dense,
         programs * parts,

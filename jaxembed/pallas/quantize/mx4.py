@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxembed.arithmetic.floats import MAGNITUDE, bits_of
-from jaxembed.arithmetic.limits import mx4_value
-from jaxembed.arithmetic.mx4 import code_of, scale_of
-from jaxembed.arithmetic.rounding import random_bits
-from jaxembed.formats import Mx4, Mx4Rounding
+from jaxembed.backends.arithmetic.floats import MAGNITUDE, bits_of
+from jaxembed.backends.arithmetic.limits import mx4_value
+from jaxembed.backends.arithmetic.mx4 import code_of, scale_of
+from jaxembed.backends.arithmetic.rounding import random_bits
+from jaxembed.backends.formats import Mx4, Mx4Rounding
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.tile import Tile
@@ -21,7 +21,7 @@ MAX_GROUPS = 2**31 - 2**16  # so that int32 counts them, in whole tiles
 def encode_groups(
     program: jax.Array, *, x: Any, seeds: Any, packed: Any, mx4: Mx4, how: Mx4Rounding, tile: Tile
 ) -> None:
-    group, pairs = program * tile.height + tile.rows(), mx4.group_size // 2
+    group, pairs = program * tile.num_rows + tile.rows(), mx4.group_size // 2
     exists, number = group < x.shape[0], group.astype(jnp.uint32)
     values = [bits_of(half) for half in tile.load_interleaved(x, group, exists, pairs, 0, 2)]
     largest = jnp.maximum(values[0] & MAGNITUDE, values[1] & MAGNITUDE).max(1)
@@ -38,7 +38,7 @@ def encode_groups(
 
 
 def decode_groups(program: jax.Array, *, packed: Any, output: Any, mx4: Mx4, tile: Tile) -> None:
-    group, pairs = program * tile.height + tile.rows(), mx4.group_size // 2
+    group, pairs = program * tile.num_rows + tile.rows(), mx4.group_size // 2
     exists = group < packed.shape[0]
     codes, scale = tile.load(packed, group, exists, pairs), tile.take(packed, group, exists, column=pairs)
     codes, scale = codes.astype(jnp.int32), tile.spread(scale.astype(jnp.int32))
@@ -50,7 +50,7 @@ def _launch(kernel: Any, groups: int, mx4: Mx4, **arguments: Any) -> jax.Array:
     if groups > MAX_GROUPS:
         raise NotImplementedError(f"the Pallas kernels take up to {MAX_GROUPS:,} groups, but got {groups:,}.")
     tile = tuning.for_mx4(mx4.group_size)
-    return launch(kernel, pl.cdiv(groups, tile.height), mx4=mx4, tile=tile, **arguments)[0]
+    return launch(kernel, pl.cdiv(groups, tile.num_rows), mx4=mx4, tile=tile, **arguments)[0]
 
 
 def encode_mx4(x: jax.Array, seeds: jax.Array | None, *, mx4: Mx4, how: Mx4Rounding) -> jax.Array:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jaxembed.backends.descriptors import Attention
 from jaxembed.data import faults
-from jaxembed.plan import Attention
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import arithmetic, dot, read, write
 from jaxembed.triton.jagged.tiles import bounds, clamp, clear_padding, clear_tail, find_tile, tiling
@@ -341,7 +341,7 @@ def _run(
         arithmetic=kind,
         light=kernel is attend_forward and reads["bias"] is None,
     )
-    tiles, rows = tiling(*mine, tile.height, how.key_limit if kernel is attend_to_keys else how.query_limit)
+    tiles, rows = tiling(*mine, tile.num_rows, how.key_limit if kernel is attend_to_keys else how.query_limit)
     return launch(
         kernel,
         (tiles, heads),

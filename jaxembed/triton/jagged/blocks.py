@@ -153,7 +153,7 @@ def to_blocks(
 ) -> jax.Array:
     how = arithmetic(x.dtype, precision)
     tile = tuning.for_to_blocks(len(x) / (len(offsets) - 1), x.shape[1], how)
-    tiles, rows = tiling(offsets, len(x), tile.height, limit)
+    tiles, rows = tiling(offsets, len(x), tile.num_rows, limit)
     return launch(
         multiply_into_blocks,
         tiles,
@@ -179,7 +179,7 @@ def blocks_times(
 ) -> jax.Array:
     how, m = arithmetic(y.dtype, precision), y.shape[1]
     tile = tuning.for_blocks_times(capacity / (len(offsets) - 1), m, how)
-    tiles, rows = tiling(offsets, capacity, tile.height, limit)
+    tiles, rows = tiling(offsets, capacity, tile.num_rows, limit)
     return launch(
         multiply_by_blocks,
         tiles * triton.cdiv(m, tile.width),

@@ -77,7 +77,7 @@ def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length:
     tile = tuning.for_copying(length * width, values.dtype.itemsize)
     return launch(
         pad_rows,
-        triton.cdiv(rows, tile.height) * triton.cdiv(length * width, tile.width),
+        triton.cdiv(rows, tile.num_rows) * triton.cdiv(length * width, tile.width),
         reads={
             "values": values,
             "offsets": offsets,
@@ -89,7 +89,7 @@ def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length:
         writes={"output": jax.ShapeDtypeStruct((rows, length, width), values.dtype)},
         warps=tile.warps,
         WIDTH=width,
-        ROWS=tile.height,
+        ROWS=tile.num_rows,
         RUN=tile.width,
     )[0]
 
@@ -100,12 +100,12 @@ def from_padded(dense: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.A
     tile = tuning.for_copying(width, dense.dtype.itemsize)
     return launch(
         unpad_rows,
-        (triton.cdiv(capacity, tile.height), triton.cdiv(width, tile.width)),
+        (triton.cdiv(capacity, tile.num_rows), triton.cdiv(width, tile.width)),
         reads={"dense": dense, "offsets": offsets, "rows": rows, "capacity": capacity, "length": length},
         writes={"output": jax.ShapeDtypeStruct((capacity, width), dense.dtype)},
         warps=tile.warps,
         WIDTH=width,
         ROUNDS=(rows - 1).bit_length(),
-        TILE=tile.height,
+        TILE=tile.num_rows,
         COLUMNS=tile.width,
     )[0]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed import shares
+from jaxembed.backends import partitions
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import arithmetic, dot, read, write
 from jaxembed.triton.jagged.tiles import blank, bounds, clear_padding, clear_tail, find_tile, tiling
@@ -91,7 +91,7 @@ def times_dense(
     (capacity, k), m = x.shape, dense.shape[1 if transposed else 2]
     how = arithmetic(x.dtype, precision)
     tile = tuning.for_times_dense(capacity / len(dense), k, m, how)
-    tiles, rows = tiling(offsets, capacity, tile.height, limit)
+    tiles, rows = tiling(offsets, capacity, tile.num_rows, limit)
     return launch(
         multiply_by_dense,
         tiles * triton.cdiv(m, tile.width),
@@ -109,8 +109,8 @@ def outer_sums(x: jax.Array, y: jax.Array, offsets: jax.Array, *, limit: int, pr
     (capacity, k), m, rows = x.shape, y.shape[1], len(offsets) - 1
     how = arithmetic(x.dtype, precision)
     tile = tuning.for_outer_sums(capacity / rows, k, m, how)
-    programs = rows * triton.cdiv(k, tile.height) * triton.cdiv(m, tile.width)
-    parts = shares.parts_per_row(programs, min(capacity / rows, limit))
+    programs = rows * triton.cdiv(k, tile.num_rows) * triton.cdiv(m, tile.width)
+    parts = partitions.parts_per_row(programs, min(capacity / rows, limit))
     (sums,) = launch(
         multiply_into_dense,
         (programs, parts),

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from jax import lax
 
-from jaxembed.implementations import triton_is_interpreted
+from jaxembed.backends.registry import triton_is_interpreted
 
 _INTERPRETED = tl.constexpr(triton_is_interpreted())
 _FOR_FLOAT32 = {

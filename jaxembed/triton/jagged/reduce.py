@@ -60,7 +60,7 @@ def row_totals(x: jax.Array, offsets: jax.Array, *, maximum: bool) -> jax.Array:
         warps=tile.warps,
         DIM=dim,
         MAXIMUM=maximum,
-        HEIGHT=tile.height,
+        HEIGHT=tile.num_rows,
         WIDTH=tile.width,
         STAGES=tile.stages,
     )[0]

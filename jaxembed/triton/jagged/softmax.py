@@ -7,7 +7,7 @@ import jax
 import triton
 import triton.language as tl
 
-from jaxembed.plan import Squares
+from jaxembed.backends.descriptors import Squares
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import check_float
 from jaxembed.triton.jagged.tiles import bounds, clear_padding, find_tile, tiling
@@ -136,7 +136,7 @@ def softmax_of_rows(
         writes={"output": jax.ShapeDtypeStruct(x.shape, x.dtype)},
         warps=tile.warps,
         DIM=dim,
-        HEIGHT=tile.height,
+        HEIGHT=tile.num_rows,
         WIDTH=tile.width,
         STAGES=tile.stages,
     )[0]
@@ -167,6 +167,6 @@ def softmax_of_blocks(
         writes={"output": jax.ShapeDtypeStruct(x.shape, x.dtype)},
         warps=tile.warps,
         TRANSPOSED=transposed,
-        HEIGHT=tile.height,
+        HEIGHT=tile.num_rows,
         WIDTH=tile.width,
     )[0]

@@ -6,7 +6,7 @@ import jax
 import triton
 import triton.language as tl
 
-from jaxembed.plan import Squares
+from jaxembed.backends.descriptors import Squares
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.dense import check_number
 from jaxembed.triton.jagged.tiles import bounds, clear_padding, find_tile, tiling
@@ -36,7 +36,7 @@ def fill_blocks(
     block_capacity: int,
     stride: int,
     per_row: int,
-    height: int,
+    num_rows: int,
     width: int,
     output: tl.tensor,
     SHARED: tl.constexpr,
@@ -53,12 +53,12 @@ def fill_blocks(
             start, length = bounds(x_offsets, row, x_capacity)
             left = _load(x + start + down, down < length)
         elif not SHARED:
-            dense += row.to(tl.int64) * height * width
+            dense += row.to(tl.int64) * num_rows * width
         for column in range(0, side, WIDTH):
             across = column + tl.arange(0, WIDTH)[None, :]
             at = down * side + across
             stored = (down < side) & (across < side) & within(at, size)
-            live = stored & (down < height) & (across < width)
+            live = stored & (down < num_rows) & (across < width)
             if x is not None:
                 value = tl.where(live, left - _load(x + start + across + 1, across + 1 < length), 0)
             else:
@@ -74,7 +74,7 @@ def _fill(squares: Squares, capacity: int, dtype: Any, shared: bool, **reads: An
     tile = tuning.for_filling(lines / (len(squares.lines) - 1))
     unused = {"dense": None, "factors": None, "x": None, "x_offsets": None, "x_capacity": 0}
     blocks = {"block_offsets": squares.offsets, "block_capacity": capacity}
-    tiles, rows = tiling(squares.lines, lines, tile.height, lines)
+    tiles, rows = tiling(squares.lines, lines, tile.num_rows, lines)
     return launch(
         fill_blocks,
         tiles,
@@ -82,15 +82,22 @@ def _fill(squares: Squares, capacity: int, dtype: Any, shared: bool, **reads: An
         writes={"output": jax.ShapeDtypeStruct((capacity,), dtype)},
         warps=tile.warps,
         SHARED=shared,
-        HEIGHT=tile.height,
+        HEIGHT=tile.num_rows,
         WIDTH=tile.width,
     )[0]
 
 
 def corners(dense: jax.Array, factors: jax.Array | None, squares: Squares, *, capacity: int) -> jax.Array:
-    count, height, width = dense.shape
+    count, num_rows, width = dense.shape
     return _fill(
-        squares, capacity, dense.dtype, count == 1, dense=dense, factors=factors, height=height, width=width
+        squares,
+        capacity,
+        dense.dtype,
+        count == 1,
+        dense=dense,
+        factors=factors,
+        num_rows=num_rows,
+        width=width,
     )
 
 
@@ -105,6 +112,6 @@ def differences(
         x=x,
         x_offsets=offsets,
         x_capacity=len(x),
-        height=limit,
+        num_rows=limit,
         width=limit,
     )

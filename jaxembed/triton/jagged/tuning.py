@@ -14,7 +14,7 @@ SHORT = 32  # a mean up to which one warp per program is fastest
 
 
 class Tile(NamedTuple):
-    height: int
+    num_rows: int
     width: int
     depth: int = 1  # of each step of a product
     warps: int = 4
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
     @property
     def settings(self) -> dict[str, int]:
         """As arguments of `launch`, for a kernel that multiplies."""
-        sizes = {"HEIGHT": self.height, "WIDTH": self.width, "DEPTH": self.depth}
+        sizes = {"HEIGHT": self.num_rows, "WIDTH": self.width, "DEPTH": self.depth}
         return sizes | {"warps": self.warps, "stages": self.stages}
 
 
@@ -47,8 +47,10 @@ def for_softmax(mean: float, dim: int, read_far_ahead: bool = False) -> Tile:
         width = min(power_of_two(dim), 64)
         return Tile(min(512 // width, 32), width, warps=1)
     width = min(power_of_two(dim), 32)
-    height = min(power_of_two(mean), 2048 // width, 512)
-    return Tile(height, width, warps=min(max(height * width // 256, 1), 4), stages=6 if read_far_ahead else 3)
+    num_rows = min(power_of_two(mean), 2048 // width, 512)
+    return Tile(
+        num_rows, width, warps=min(max(num_rows * width // 256, 1), 4), stages=6 if read_far_ahead else 3
+    )
 
 
 def for_block_softmax(transposed: bool) -> Tile:

@@ -5,8 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from jaxembed.arithmetic.limits import NAN_WORD, ROUNDED_UP
-from jaxembed.formats import CODE_BITS, PackedRows, Stack
+from jaxembed.backends.arithmetic.limits import NAN_WORD, ROUNDED_UP
+from jaxembed.backends.formats import CODE_BITS, PackedRows, Stack
 
 _INTEGRAL = tl.constexpr(2.0**23)  # floats from here on have integers in their last bits
 _NAN_WORD = tl.constexpr(NAN_WORD - 2**32)  # as an int32

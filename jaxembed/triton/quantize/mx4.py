@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.formats import Mx4, Mx4Rounding
+from jaxembed.backends.formats import Mx4, Mx4Rounding
 from jaxembed.triton.launch import launch
 from jaxembed.triton.quantize import tuning
 from jaxembed.triton.quantize.codes import cut_off, pack

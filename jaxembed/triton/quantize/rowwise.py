@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.formats import NARROWEST_RANGE, Rowwise
+from jaxembed.backends.formats import NARROWEST_RANGE, Rowwise
 from jaxembed.triton.launch import launch
 from jaxembed.triton.quantize import tuning
 from jaxembed.triton.quantize.codes import cut_off, halves, nearest_integer, pack, unpack

@@ -23,8 +23,8 @@ def for_streaming(dim: int, rows: int) -> Tile:
     if rows >= 2**31:  # the kernels take it as a 32-bit argument
         raise NotImplementedError(f"the Triton kernel takes under 2**31 rows or groups, but got {rows:,}.")
     columns = min(max(power_of_two(dim), 4), WIDEST_ROW)
-    height = min(max(1024 // columns, 1), power_of_two(rows))
-    return Tile(height, columns, max(height * columns // (32 * WARP), 1))
+    num_rows = min(max(1024 // columns, 1), power_of_two(rows))
+    return Tile(num_rows, columns, max(num_rows * columns // (32 * WARP), 1))
 
 
 def for_pooling(dim: int, bits: int, ids_per_bag: float) -> PoolConfig:

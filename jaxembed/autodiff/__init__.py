@@ -1,0 +1,1 @@
+"""Sparse gradients of tables: `value_and_grad` and `SparseGrad`."""

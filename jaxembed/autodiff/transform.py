@@ -1,0 +1,191 @@
+"""`value_and_grad` with sparse gradients for tables. `tape` explains the mechanism."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxembed.autodiff import gradient
+from jaxembed.data.validation import is_traced
+from jaxembed.ops.varying import vary_like, varying_axes
+from jaxembed.tables import gradient_log
+from jaxembed.tables.lookup_gradients import LookupGradient
+from jaxembed.tables.quantized import QuantizedTables
+from jaxembed.tables.storage import HoldsStack, Tables
+
+_LOST = (
+    "Part of a table's gradient did not reach jaxembed.value_and_grad. If a lookup runs inside your own "
+    f"jax.custom_vjp, move it out and pass its result in. Also, {gradient_log.DENSE_USE}."
+)
+
+
+def refusing_argnums[**P, R](transform: Callable[P, R]) -> Callable[P, R]:
+    """Gives advice to a caller who passes the `argnums` of JAX and Flax."""
+
+    @functools.wraps(transform)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        if given := ([kwargs["argnums"]] if "argnums" in kwargs else args[1:]):
+            raise TypeError(
+                f"value_and_grad takes no `argnums`, but got {given[0]!r:.80}. It "
+                "differentiates the first argument, so put all that is trained there, as a tuple or a dict; "
+                "for NNX, choose its variables with `wrt`."
+            )
+        return transform(*args, **kwargs)
+
+    return checked
+
+
+@refusing_argnums
+def value_and_grad(fun: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+    """Like `jax.value_and_grad`, but the gradient of each `Tables` is a `SparseGrad`.
+
+    Differentiates with respect to the first argument, a pytree that may hold `Tables` anywhere. `fun`
+    may read those through `lookup` and `lookup_sequence` only, any number of times, also under `jit`,
+    `vmap`, `scan`, `cond`, `checkpoint` and `shard_map`. Other uses raise. Where that cannot be seen
+    while tracing, the loss is NaN, as it is if a lookup's batch is faulty. Whenever the loss is NaN,
+    `jaxembed.optimizer` leaves the parameters and its state as they were.
+
+    Args:
+      fun: returns a scalar loss, or with `has_aux`, a pair of the loss and anything else.
+      has_aux: as in JAX.
+    """
+
+    @functools.wraps(fun)
+    def run(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        leaves, tree = jax.tree.flatten(params, is_leaf=_is_tables)
+        _check_differentiable(params)
+
+        def loss_of(primals: list[Any]) -> tuple[Any, Any]:
+            taped = [_tape(*pair, owner) for owner, pair in enumerate(zip(leaves, primals, strict=True))]
+            return split_result(fun(jax.tree.unflatten(tree, taped), *args, **kwargs), has_aux)
+
+        tokens = [vary_like(jnp.ones((), jnp.float32), *x.stacks) if _is_tables(x) else x for x in leaves]
+        loss, aux, grads, logs = _differentiate(loss_of, tokens)
+        loss, aux, grads, logs = _finish_reading((loss, aux, grads, logs))
+        found = {
+            owner: _parts(gradient_log.logs_of(owner, logs), grads[owner])
+            for owner, leaf in enumerate(leaves)
+            if _is_tables(leaf)
+        }
+        if found:
+            is_sound = _on_all_shards(
+                functools.reduce(operator.and_, (x for _, x in found.values()), ~jnp.isnan(loss))
+            )
+            loss = jnp.where(is_sound, loss, jnp.nan)
+            for owner, (parts, _) in found.items():
+                grads[owner] = gradient.from_parts(parts, leaves[owner], is_sound)
+        return ((loss, aux) if has_aux else loss), jax.tree.unflatten(tree, grads)
+
+    return run
+
+
+def _is_tables(x: Any) -> bool:
+    return isinstance(x, Tables)
+
+
+def _check_differentiable(params: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(
+        params, is_leaf=lambda x: isinstance(x, gradient_log.LoggedStack | HoldsStack | QuantizedTables)
+    ):
+        if isinstance(leaf, QuantizedTables):
+            raise TypeError(
+                f"`params{jax.tree_util.keystr(path)}` is a QuantizedTables, which cannot be trained. "
+                "Pass it as a later argument."
+            )
+        if isinstance(leaf, HoldsStack):
+            raise TypeError(
+                "`params` holds NNX variables; differentiate the model with jaxembed.nnx.value_and_grad."
+            )
+        if isinstance(leaf, gradient_log.LoggedStack):
+            raise TypeError(
+                "jaxembed.value_and_grad cannot be nested over the same tables; use jax.grad for both."
+            )
+        if not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+            raise TypeError(
+                f"`params{jax.tree_util.keystr(path)}` has dtype {jnp.result_type(leaf)} and cannot be "
+                "differentiated. Pass it as a later argument, or make it a float."
+            )
+
+
+def _tape(leaf: Any, primal: Any, owner: int) -> Any:
+    return (
+        jax.tree.map(lambda stack: gradient_log.LoggedStack.wrap(stack, primal, owner), leaf)
+        if _is_tables(leaf)
+        else primal
+    )
+
+
+def split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    """The loss and the aux, or None, of what a loss function returned."""
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(
+            f"With has_aux=True the function must return (loss, aux), but it returned {result!r:.80}."
+        )
+    loss, aux = result if has_aux else (result, None)
+    if (
+        isinstance(loss, tuple | list | dict)
+        or jnp.shape(loss)
+        or not jnp.issubdtype(jnp.result_type(loss), jnp.floating)
+    ):
+        raise TypeError(
+            f"The loss must be a float scalar, but got {loss!r:.80}. Take its mean or sum, and return other "
+            "values with has_aux=True."
+        )
+    return loss, aux
+
+
+def _differentiate(loss_of: Callable[..., Any], primals: list[Any]) -> tuple[Any, ...]:
+    """The loss, its aux, the gradients and the logs."""
+
+    def forward() -> tuple[Any, ...]:
+        return jax.vjp(loss_of, primals, has_aux=True)
+
+    def backward(loss: jax.Array, pullback: Any, aux: Any) -> tuple[Any, ...]:
+        with gradient_log.watching() as written:
+            (grads,), logs = pullback.with_logs(jnp.ones_like(loss))
+        if not written <= logs.keys():
+            raise TypeError(_LOST)
+        return loss, aux, grads, logs
+
+    traced = forward()
+    try:
+        return backward(*traced)
+    except ValueError:
+        # Most likely a key was logged twice (see `tape.retracing`). Any other fault will recur below.
+        pass
+    with gradient_log.retracing():
+        return backward(*forward())
+
+
+def _finish_reading(results: Any) -> Any:
+    """Orders every read of the tables before their update. Otherwise XLA may copy a whole table."""
+    leaves, tree = jax.tree.flatten(results)
+    arrays = {at: x for at, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
+    arrays = lax.optimization_barrier(arrays)
+    return jax.tree.unflatten(tree, [arrays.get(at, x) for at, x in enumerate(leaves)])
+
+
+def _parts(logs: list[gradient_log.Log], receipts: jax.Array) -> tuple[list[LookupGradient], jax.Array]:
+    """The parts of one gradient, and whether they account for all of it and come from sound batches."""
+
+    def gather(log: gradient_log.Log) -> gradient_log.Log:
+        # Tables that `shard_map` replicates get every shard's part, as dense parameters get a sum.
+        axes = tuple(sorted(varying_axes(log.receipt) - varying_axes(receipts)))
+        return lax.all_gather(log, axes, to="invarying") if axes else log
+
+    logs = [gather(log) for log in logs]
+    whole = receipts == sum(log.receipt.sum() for log in logs)
+    if not is_traced(whole) and not whole:
+        raise TypeError(_LOST)
+    sound = (~log.part.request.is_faulty for log in logs)
+    return [log.part for log in logs], functools.reduce(operator.and_, sound, whole)
+
+
+def _on_all_shards(condition: jax.Array) -> jax.Array:
+    """Inside `shard_map`, all shards must take a step or skip it, or their replicas would drift apart."""
+    axes = tuple(sorted(varying_axes(condition)))
+    return lax.pmin(condition.astype(jnp.int32), axes) > 0 if axes else condition

@@ -1,0 +1,1 @@
+"""The registry of backends, dispatch to them, and what their kernels share."""

@@ -1,0 +1,144 @@
+"""Teaches `flax.serialization` the library's pytrees."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import serialization
+
+from jaxembed.backends.formats import PackedRows
+from jaxembed.optim.state import FusedState
+from jaxembed.sharding.layout import ShardedLayout
+from jaxembed.tables.cached import refuse_offloaded
+from jaxembed.tables.quantized import QuantizedTables
+from jaxembed.tables.storage import Tables
+
+_FORMATS = {"about": 1, "sharding": 1, "layout": 2}  # of the entries that describe the arrays
+_AS_THEY_WERE = (
+    "flax.serialization goes by position, so give it the tables and features as they were. After that, "
+    "jaxembed.checkpoint can move them by name"
+)
+_FIELDS = {
+    Tables: ("stacks",),
+    QuantizedTables: ("stacks", "remapping"),
+    PackedRows: ("codes", "scales"),
+    FusedState: ("step", "rounding_seed", "inner"),
+}
+
+
+def register() -> None:
+    for kind in _FIELDS:
+        serialization.register_serialization_state(kind, _to_state_dict, _from_state_dict)
+
+
+def _to_state_dict(node: Any) -> dict[str, Any]:
+    _refuse_cache(node)
+    fields = _FIELDS[type(node)]
+    state: dict[str, Any] = {field: serialization.to_state_dict(getattr(node, field)) for field in fields}
+    if isinstance(node, QuantizedTables):  # whose codes would pass for those of another format
+        state["about"] = _encode("about", _describe(node))
+    if placed := _describe_sharding(node):  # whose rows would pass for those of another plan
+        state["sharding"] = _encode("sharding", placed)
+    if not isinstance(node, PackedRows):  # whose rows would pass for those of other tables
+        state["layout"] = _encode("layout", _describe_layout(node))
+    return state
+
+
+def _from_state_dict(target: Any, state: dict[str, Any]) -> Any:
+    _refuse_cache(target)
+    fields = _FIELDS[type(target)]
+    if not isinstance(state, Mapping) or state.keys() - {*_FORMATS, "remapping"} != {*fields} - {"remapping"}:
+        raise ValueError(
+            f"The target has a {type(target).__name__} at {serialization.current_path()!r}, but something "
+            "else was saved there, or the bytes are damaged."
+        )
+    if (_decode(state, "sharding") if "sharding" in state else []) != _describe_sharding(target):
+        raise ValueError(
+            "The tables were saved under another sharding plan than the target's, or only one is sharded. "
+            "Restore them as they were; jaxembed.checkpoint can then move them to any plan."
+        )
+    if ("about" in state and "remapping" in state) != isinstance(target, QuantizedTables):
+        raise ValueError(
+            f"The tables were saved {'' if 'about' in state else 'un'}quantized, but the target is a "
+            f"{type(target).__name__}; restore into the kind that was saved."
+        )
+    if isinstance(target, QuantizedTables):
+        _check(_decode(state, "about"), _describe(target), "quantize it as that was")
+    if "layout" in state:  # which version 0.1.0 did not write
+        _check(_decode(state, "layout"), _describe_layout(target), _AS_THEY_WERE)
+    values = {field: serialization.from_state_dict(getattr(target, field), state[field]) for field in fields}
+    restored = dataclasses.replace(target, **values)
+    if "layout" not in state and not isinstance(target, PackedRows):
+        saved, ours = ([np.shape(x) for x in jax.tree.leaves(tree)] for tree in (restored, target))
+        if len(saved) == len(ours):  # a target may have placeholders for arrays
+            _check(saved, [new or old for old, new in zip(saved, ours, strict=True)], _AS_THEY_WERE)
+    return restored
+
+
+def _refuse_cache(node: Any) -> None:
+    if isinstance(node, Tables):
+        refuse_offloaded(
+            node.layout, node.layout.positions, "use jaxembed.checkpoint, and pass it the `cache`"
+        )
+
+
+def _describe(tables: QuantizedTables) -> list[dict[str, Any]]:
+    formats = tables.formats
+    kept = {table.name: tables.stored.positions[table.name][0].rows for table in tables.pruned}
+    return [
+        {"name": x.name, "format": formats[x.name], "rows": x.rows, "dim": x.dim, "kept": kept.get(x.name)}
+        for x in tables.specs
+    ]
+
+
+def _describe_sharding(node: Any) -> list[list[Any]]:
+    """For each sharded table: its name, height, placement, first device and rows on a device."""
+    layouts = [group.span.layout for group in getattr(node, "groups", ())] or [getattr(node, "layout", None)]
+    return [
+        [table.name, table.rows, *layout.plan._homes[table.name]]
+        for layout in dict.fromkeys(layouts)
+        if isinstance(layout, ShardedLayout)
+        for table in layout.tables
+    ]
+
+
+def _describe_layout(node: Any) -> list[dict[str, Any]]:
+    """The tables in each array, in order; and the features, whose order is that of the pooled columns."""
+    is_state = isinstance(node, FusedState)
+    arrays = [group.span.tables for group in node.groups] if is_state else node.layout.members
+    tables = [
+        {"table": x.name, "rows": x.rows, "dim": x.dim, "array": at}
+        for at, xs in enumerate(arrays)
+        for x in xs
+    ]
+    features = [] if is_state else node.layout.features
+    return tables + [{"key": x.input_key, "table": x.table, "pooling": x.pooling} for x in features]
+
+
+def _encode(entry: str, tables: list[Any]) -> np.ndarray:
+    """As bytes, so that every leaf is an array."""
+    return np.frombuffer(json.dumps({"format": _FORMATS[entry], "tables": tables}).encode(), np.uint8)
+
+
+def _decode(state: dict[str, Any], entry: str) -> list[Any]:
+    try:
+        about = json.loads(np.asarray(state[entry]).tobytes())
+        if (version := about["format"]) == _FORMATS[entry]:
+            return list(about["tables"])
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise ValueError(
+            f"The tables' entry {entry!r} is damaged ({error!r:.200}); save them again."
+        ) from error
+    raise ValueError(
+        f"The tables have format {version!r}, and this jaxembed reads {_FORMATS[entry]}; upgrade it."
+    )
+
+
+def _check(saved: list[Any], ours: list[Any], hint: str) -> None:
+    for old, new in itertools.zip_longest(saved, ours, fillvalue="nothing"):
+        if old != new:
+            raise ValueError(f"The target has {new} where {old} was saved; {hint}.")

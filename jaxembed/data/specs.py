@@ -1,0 +1,124 @@
+"""How a user describes tables, and the features that read them."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, get_args
+
+from jaxembed.data.validation import abridge, float_dtype, one_of, whole_number
+
+type Pooling = Literal["sum", "mean", "weighted_mean", "sqrtn"]
+type Initializer = Callable[[Any, tuple[int, int], Any], Any]
+
+EXPECTED_INIT = "`init` must be a function of (key, shape, dtype), such as jax.nn.initializers.normal(0.01)"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TableSpec:
+    """A table of `rows` embeddings of size `dim`.
+
+    `init` and `dtype` override, for this table, the arguments of `Tables.create` or `TableCache`. They only
+    say how the table is made, so the `specs` of finished tables leave them out.
+    """
+
+    name: str
+    rows: int
+    dim: int
+    init: Initializer | None = dataclasses.field(default=None, kw_only=True)
+    dtype: Any = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        _check_name("name", self.name, 'TableSpec("item", rows=1000, dim=16)')
+        for field in ("rows", "dim"):
+            object.__setattr__(
+                self, field, whole_number(f"{field} of {self.name!r}", getattr(self, field), 1)
+            )
+        if self.init is not None:
+            check_initializer(self.init)
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", float_dtype(f"dtype of {self.name!r}", self.dtype))
+
+    def __repr__(self) -> str:
+        fields = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in fields if x is not None)})"
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureSpec:
+    """An input whose ids name rows of `table`. Several features may share a table.
+
+    `pooling` says what the sum of a bag's weighted rows is divided by: 1 ("sum"), the number of ids
+    ("mean"), the sum of the weights ("weighted_mean"), or the root of the sum of their squares
+    ("sqrtn"). Without weights, each is 1. A divisor of zero gives zeros.
+
+    `key` is the key of a `KeyedJagged`, and so the column, that the feature reads; by default, its name.
+    Features with one key share their ids and weights, as a wide and a deep table do.
+    """
+
+    name: str
+    table: str
+    pooling: Pooling = "sum"
+    key: str | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for field, value in (("name", self.name), ("table", self.table), ("key", self.input_key)):
+            _check_name(field, value, 'FeatureSpec("clicks", table="item")')
+        one_of(f"pooling of {self.name!r}", self.pooling, get_args(Pooling.__value__))
+
+    @property
+    def input_key(self) -> str:
+        """The key that it reads: `key`, or else its name."""
+        return self.name if self.key is None else self.key
+
+
+def checked_specs(
+    specs: Iterable[TableSpec], features: Iterable[FeatureSpec] | None
+) -> tuple[tuple[TableSpec, ...], tuple[FeatureSpec, ...]]:
+    """The arguments `specs` and `features`. By default each table has a feature of its own name.
+
+    The specs lose their `init` and `dtype`, so that tables match however they were made.
+    """
+    tables = tuple(
+        x if x.init is None and x.dtype is None else dataclasses.replace(x, init=None, dtype=None)
+        for x in _distinct("specs", specs, TableSpec)
+    )
+    names = dict.fromkeys(table.name for table in tables)
+    features = [FeatureSpec(name, name) for name in names] if features is None else features
+    features = _distinct("features", features, FeatureSpec)
+    for feature in features:
+        if feature.table not in names:
+            raise ValueError(
+                f"Feature {feature.name!r} reads table {feature.table!r}, but the tables are "
+                f"{abridge(names)}; name one of those, or add a TableSpec."
+            )
+    return tables, features
+
+
+def with_dtypes(specs: Iterable[TableSpec], dtype: Any) -> tuple[TableSpec, ...]:
+    """The argument `specs`, with the argument `dtype` in those that have none of their own."""
+    dtype, tables = float_dtype("dtype", dtype), _distinct("specs", specs, TableSpec)
+    return tuple(dataclasses.replace(x, dtype=dtype) if x.dtype is None else x for x in tables)
+
+
+def check_initializer(init: Any) -> None:
+    if not callable(init):
+        raise TypeError(
+            f"{EXPECTED_INIT}, but got {init!r:.80}. For existing weights, use Tables.from_arrays."
+        )
+
+
+def _check_name(argument: str, value: Any, example: str) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"`{argument}` must be a name, as a string, but got {value!r}; write {example}.")
+
+
+def _distinct[T: (TableSpec, FeatureSpec)](argument: str, specs: Iterable[T], kind: type[T]) -> tuple[T, ...]:
+    found = tuple(specs) if isinstance(specs, Iterable) else ()
+    if not found or not all(isinstance(spec, kind) for spec in found):
+        raise TypeError(
+            f"`{argument}` must be a list of one or more {kind.__name__}, but got {specs!r:.120}."
+        )
+    name, count = collections.Counter(spec.name for spec in found).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"`{argument}` has the name {name!r} {count} times; give each its own name.")
+    return found

@@ -1,0 +1,1 @@
+"""The command line, the demo, the benchmarks and the memory report."""

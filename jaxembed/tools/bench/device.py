@@ -1,0 +1,72 @@
+"""What the device is, and whether a problem fits on it."""
+
+import importlib.metadata
+from typing import Any, NamedTuple
+
+import humanize
+import jax
+import jax.numpy as jnp
+
+import jaxembed
+from jaxembed.host import memory
+from jaxembed.tools.bench.timing import measure_jax, ms
+
+_SPARE = 0.1  # of the host's memory, for Python, the compiler and the system
+
+
+class Footprint(NamedTuple):
+    """Roughly the most bytes that a problem holds at once."""
+
+    device: float
+    host: float = 0
+
+
+def describe() -> dict[str, Any]:
+    """The device, the versions, and the copy bandwidth, counting bytes read and written."""
+    if jax.default_backend() == "cpu":  # in place, or the time would be that of mapping new pages
+        arrays, copy = [jnp.arange(2**25, dtype="f")], jax.jit(jnp.negative, donate_argnums=0)
+
+        def call(_: int) -> jax.Array:
+            arrays[0] = copy(arrays[0])
+            return arrays[0]
+    else:
+        size = min(2**28, device_bytes() // 32)
+        arrays, copy = [jax.random.normal(jax.random.key(0), (size,))], jax.jit(jnp.negative)
+
+        def call(_: int) -> jax.Array:
+            return copy(arrays[0])
+
+    timing = measure_jax(call, 6)
+    versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in ("jax", "triton")}
+    return {
+        "device": jax.devices()[0].device_kind,
+        "versions": {"jaxembed": jaxembed.__version__, **versions},
+        "copy_gb_per_s": 2 * arrays[0].nbytes / ms(timing) / 1e6,
+    }
+
+
+def host_bytes() -> int:
+    return int(memory.spare_bytes() * (1 - _SPARE))
+
+
+def device_bytes() -> int:
+    return (jax.devices()[0].memory_stats() or {}).get("bytes_limit") or host_bytes()
+
+
+def require(footprint: Footprint) -> None:
+    """Raises `MemoryError` unless so much fits."""
+    on_cpu = jax.default_backend() == "cpu"
+    for needed, limit, whose in [
+        (footprint.host + footprint.device * on_cpu, host_bytes(), "the host's memory"),
+        (footprint.device, device_bytes(), "the device's memory"),
+    ]:
+        if needed > limit:
+            needed_text, limit_text = (humanize.naturalsize(x, binary=True) for x in (needed, limit))
+            raise MemoryError(
+                f"This needs about {needed_text} of {whose}, of which {limit_text} can be used."
+            )
+
+
+def require_program(compiled: Any, footprint: Footprint) -> None:
+    """`require`, now that the scratch of a compiled function is known too."""
+    require(footprint._replace(device=footprint.device + compiled.memory_analysis().temp_size_in_bytes))
