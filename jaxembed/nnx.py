@@ -17,11 +17,11 @@ from jaxembed.data.display import arrays, markup
 from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.data.validation import abridge
 from jaxembed.sharding.plan import ShardingPlan
+from jaxembed.tables.base import check_tables
 from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.matching import Ids
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.request import check_tables
 from jaxembed.tables.storage import HoldsStack, Tables
 
 __all__ = ["EmbeddingBags", "TableParam", "reset_rows", "restore", "value_and_grad"]

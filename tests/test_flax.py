@@ -86,14 +86,14 @@ def test_nnx_matches_its_twin(implementation, sparse):
 
 
 @pytest.mark.parametrize(
-    ("tx", "value_and_grad", "cure"),
+    ("tx", "value_and_grad", "hint"),
     [
         (je.optimizer(RULE, RULE), nnx.value_and_grad, "jaxembed.nnx.value_and_grad"),
         (optax.adam(0.1), je.nnx.value_and_grad, r"jaxembed.optimizer\(sparse"),
         (je.optimizer(RULE, RULE), je.value_and_grad, "jaxembed.nnx.value_and_grad"),
     ],
 )
-def test_nnx_mistakes_name_the_cure(tx, value_and_grad, hint):
+def test_nnx_mistakes_give_a_hint(tx, value_and_grad, hint):
     with pytest.raises((TypeError, ValueError), match=hint):
         train_nnx(NnxModel("xla"), tx, value_and_grad)
 

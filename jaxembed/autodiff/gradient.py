@@ -6,25 +6,21 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxembed.autodiff import occurrences
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.validation import is_traced
-from jaxembed.ops.segments import run_starts, sort_with_order
 from jaxembed.ops.update import RowGradient
-from jaxembed.sharding import routing
-from jaxembed.sharding.placement import Spread
-from jaxembed.sharding.update import densify
-from jaxembed.tables import cached
+from jaxembed.tables import cache_slots, pipeline
 from jaxembed.tables import lookup_gradients as merging
 from jaxembed.tables.guards import Advising, Seal
 from jaxembed.tables.layout import Layout
-from jaxembed.tables.lookup_gradients import LookupGradient, lookup_gradient
+from jaxembed.tables.lookup_gradients import LookupGradient
 from jaxembed.tables.matching import Ids
-from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.reporting import report_faults
-from jaxembed.tables.request import make_variable_request
+from jaxembed.tables.placement import Placement
+from jaxembed.tables.request import Options
 from jaxembed.tables.screening import Checks, Policy
+from jaxembed.tables.search import check_trainable
 from jaxembed.tables.storage import Tables
 
 _ADVICE = (
@@ -49,9 +45,8 @@ class SparseGrad(metaclass=Advising):
 
     _ADVICE: ClassVar[str] = _ADVICE
 
-    _parts: tuple[
-        LookupGradient, ...
-    ]  # with sealed weights and divisors, so that scaling every float leaf scales once
+    # Their weights and divisors are sealed, so that scaling every float leaf scales the gradient once.
+    _lookups: tuple[LookupGradient, ...]
     _enabled: jax.Array  # sealed; when 0, no row is touched
     _stamp: jax.Array | None  # sealed; of the load whose slots it refers to, if tables are offloaded
     _layout: Layout = dataclasses.field(metadata={"static": True})
@@ -89,36 +84,28 @@ class SparseGrad(metaclass=Advising):
         >>> gradient.to_dense().to_arrays()["item"].ravel()
         Array([ 1.,  0., 11.], dtype=float32)
         """
-        if isinstance(tables, QuantizedTables):
-            raise TypeError(
-                "`tables` is a QuantizedTables, which cannot be trained; pass the original Tables."
-            )
-        pooled = not isinstance(cotangent, Jagged | KeyedJagged)
-        values = jnp.asarray(cotangent if pooled else cotangent.values)
-        checks, layout = Checks(bad_ids, implementation), tables.layout
-        if batch_sizes is None:
-            request = routing.home_request(tables, ids, weights, features, pooled, checks)
-        elif values.ndim != 1:
+        check_trainable("tables", tables, "pass the Tables that it was made from")
+        is_jagged, checks = isinstance(cotangent, Jagged | KeyedJagged), Checks(bad_ids, implementation)
+        values = jnp.asarray(cotangent.values if is_jagged else cotangent)
+        values = values if values.dtype in (jnp.bfloat16, jnp.float16) else values.astype(jnp.float32)
+        if batch_sizes is None and getattr(ids, "batch_sizes", None) is None:
+            options = Options("lookup_sequence" if is_jagged else "lookup", features, checks)
+        elif values.ndim != getattr(getattr(ids, "values", None), "ndim", 1):
             raise ValueError(f"With `batch_sizes`, `cotangent` must be flat, but has shape {values.shape}.")
         else:
-            request, _, _ = make_variable_request(
-                tables, ids, batch_sizes, weights, features, len(values), checks
-            )
-            values = jnp.pad(values, (0, -len(values) % request.plan.unit)).reshape(request.output_shape)
-        _check_cotangent(values, routing.output_shape(request))
-        request = report_faults(request, bad_ids, layout)
-        if routing.is_sharded(tables):
-            parts = routing.parts_of(layout, request, values)
-        else:
-            is_narrow = values.dtype in (jnp.bfloat16, jnp.float16)
-            parts = [lookup_gradient(values if is_narrow else values.astype(jnp.float32), request)]
-        is_faulty = jnp.array([request.is_faulty, *(part.request.is_faulty for part in parts)]).any()
-        return from_parts(parts, tables, ~is_faulty)
+            options = Options("lookup_variable_batch", features, checks, values.shape[-1])
+        request = pipeline.prepare(tables, options, ids, weights, batch_sizes)
+        if request.variable_batch is not None:
+            padding = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % request.plan.unit)]
+            values = jnp.pad(values, padding).reshape(request.full_output_shape)
+        _check_cotangent(values, request.full_output_shape)
+        lookups = pipeline.gradients(tables.layout, request, values, implementation)
+        return from_lookups(lookups, tables, ~jnp.array([x.request.is_faulty for x in lookups]).any())
 
     def to_dense(self, *, implementation: str | None = None) -> Any:
         """The same gradient as float32 `Tables`, or for an NNX `TableParam`, as an array."""
         gradients = row_gradients(self, implementation)
-        stacks = tuple(densify(*pair, implementation, ~is_enabled(self)) for pair in gradients)
+        stacks = tuple(at.densify(rows, implementation, ~is_enabled(self)) for at, rows in gradients)
         return Tables(stacks, self._layout) if self._only is None else stacks[0]
 
     def __add__(self, other: Any) -> "SparseGrad":
@@ -128,9 +115,9 @@ class SparseGrad(metaclass=Advising):
             raise TypeError(f"Cannot add {type(other).__name__} and SparseGrad: {_ADVICE}.")
         if (other._layout, other._only) != (self._layout, self._only):
             raise ValueError(f"Cannot add the gradients of different tables: {self!r} and {other!r}.")
-        both = dataclasses.replace(self, _parts=self._parts + other._parts)
+        both = dataclasses.replace(self, _lookups=self._lookups + other._lookups)
         if self._stamp is not None:
-            stamp = cached.common_stamp(_stamp_of(self), _stamp_of(other))
+            stamp = cache_slots.common_stamp(_stamp_of(self), _stamp_of(other))
             _refuse_if_stale((stamp < 0).any())
             both = dataclasses.replace(both, _stamp=_SEAL.close(stamp))
         return enable_if(both, is_enabled(other))
@@ -141,8 +128,8 @@ class SparseGrad(metaclass=Advising):
         if isinstance(factor, SparseGrad) or jnp.ndim(factor) != 0:
             raise TypeError(f"A SparseGrad can be multiplied by a scalar only: {_ADVICE}.")
         factor = jnp.asarray(factor, jnp.float32)
-        parts = tuple(part._replace(cotangent=part.cotangent * factor) for part in self._parts)
-        return dataclasses.replace(self, _parts=parts)
+        lookups = tuple(lookup._replace(cotangent=lookup.cotangent * factor) for lookup in self._lookups)
+        return dataclasses.replace(self, _lookups=lookups)
 
     __rmul__ = __mul__
 
@@ -161,7 +148,7 @@ class SparseGrad(metaclass=Advising):
     __array_ufunc__ = None  # NumPy scalars defer to the methods above
 
     def __repr__(self) -> str:
-        return f"SparseGrad({self._layout!r}, lookups={len(self._parts)})"
+        return f"SparseGrad({self._layout!r}, lookups={sum(not x.request.is_routed for x in self._lookups)})"
 
 
 def _check_cotangent(values: jax.Array, shape: tuple[int, ...]) -> None:
@@ -176,9 +163,9 @@ def is_sparse_grad(x: Any) -> bool:
     return isinstance(x, SparseGrad)
 
 
-def from_parts(parts: Sequence[LookupGradient], tables: Tables, enabled: jax.Array) -> SparseGrad:
-    sealed = tuple(_map_factors(_SEAL.close, part) for part in parts if not part.request.is_empty)
-    stamp = jax.tree.map(_SEAL.close, cached.stamp_of_stacks(tables.layout, tables.stacks))
+def from_lookups(lookups: Sequence[LookupGradient], tables: Tables, enabled: jax.Array) -> SparseGrad:
+    sealed = tuple(_map_weights(_SEAL.close, lookup) for lookup in lookups if not lookup.request.is_empty)
+    stamp = jax.tree.map(_SEAL.close, tables.layout.id_map.stamp(tables.layout, tables.stacks))
     return SparseGrad(sealed, _SEAL.close(jnp.asarray(enabled, jnp.int32)), stamp, tables.layout)
 
 
@@ -213,12 +200,13 @@ def check_belongs(gradient: SparseGrad, params: Any) -> None:
 
 def unless_stale(gradient: SparseGrad, stacks: Sequence[jax.Array]) -> tuple[SparseGrad, list[jax.Array]]:
     """Disables a gradient whose slots are from another load than its `stacks`, and notes that in those."""
-    marked = list(stacks)
+    marked, layout = list(stacks), gradient._layout
     for at, index in enumerate(_stacks(gradient)):
-        if (stamp := cached.stamp_of_stack(gradient._layout, index, stacks[at])) is not None:
-            is_stale = cached.is_stale(_stamp_of(gradient), stamp)
+        alone = [stacks[at] if other == index else None for other in range(len(layout.shapes))]
+        if (stamp := layout.id_map.stamp(layout, alone)) is not None:
+            is_stale = cache_slots.is_stale(_stamp_of(gradient), stamp)
             _refuse_if_stale(is_stale)
-            marked[at] = cached.note_stale_gradient(stacks[at], is_stale)
+            marked[at] = cache_slots.note_stale_gradient(stacks[at], is_stale)
             gradient = enable_if(gradient, ~is_stale)
     return gradient, marked
 
@@ -230,88 +218,62 @@ def _stamp_of(gradient: SparseGrad) -> jax.Array:
 
 def _refuse_if_stale(is_stale: jax.Array) -> None:
     if not is_traced(is_stale) and is_stale:
-        raise ValueError(cached.STALE_GRADIENT)
+        raise ValueError(cache_slots.STALE_GRADIENT)
 
 
-def row_gradients(
-    gradient: SparseGrad, implementation: str | None
-) -> list[tuple[Spread | None, RowGradient]]:
+def row_gradients(gradient: SparseGrad, implementation: str | None) -> list[tuple[Placement, RowGradient]]:
     """The gradient of each stack, in the form that the update op takes."""
     layout, found = gradient._layout, dict[int, RowGradient]()
-    for spread, parts in _by_bank(gradient).items():
-        shapes = tuple(layout.local_shapes[stack] for stack in layout.banks[spread])
-        gradients = merging.sorted_gradients(parts, shapes, spread, implementation)
-        found |= dict(zip(layout.banks[spread], gradients, strict=True))
-    return [(layout.spreads[stack], found[stack]) for stack in _stacks(gradient)]
+    for placement, lookups in _by_placement(gradient).items():
+        stacks = layout.sharding_groups[placement]
+        shapes = tuple(layout.local_shapes[stack] for stack in stacks)
+        found |= zip(
+            stacks, merging.sorted_gradients(lookups, shapes, placement, implementation), strict=True
+        )
+    return [(layout.placements[stack], found[stack]) for stack in _stacks(gradient)]
 
 
 def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
     """Whether the gradient is enabled, and all that reaches a row is finite."""
-    banks = [merging.is_finite(parts, spread, implementation) for spread, parts in _by_bank(gradient).items()]
-    return jnp.stack(banks).all() & is_enabled(gradient)
+    groups = [
+        merging.is_finite(x, placement, implementation) for placement, x in _by_placement(gradient).items()
+    ]
+    return jnp.stack(groups).all() & is_enabled(gradient)
 
 
 def keep_first_occurrences(
     gradient: SparseGrad, features: Container[str] | None, implementation: str | None
 ) -> SparseGrad:
     """Turns into padding all but the first of each row's ids in `features`."""
-    if None not in gradient._layout.banks:
-        raise TypeError(
-            "first_occurrence cannot order the ids of sharded tables; write their rows with Tables.assign."
-        )
-    parts = [_only_features(part, features) for part in gradient._parts]
-    if not parts:
-        return gradient
-    (keys, _, _), _ = merging.merge([_map_factors(lambda _: None, part) for part in parts], implementation)
-    keys, order = sort_with_order(keys)
-    first = jnp.zeros(len(keys), bool).at[order].set(run_starts(keys), unique_indices=True)
-    masks = jnp.split(first, np.cumsum([part.request.ids.size for part in parts[:-1]], dtype=int))
-    kept = [
-        LookupGradient(cotangent, dataclasses.replace(x, ids=jnp.where(mask.reshape(x.ids.shape), x.ids, -1)))
-        for (cotangent, x), mask in zip(parts, masks, strict=True)
-    ]
-    return dataclasses.replace(gradient, _parts=tuple(kept))
+    kept = occurrences.keep_first(_opened(gradient), gradient._layout, features, implementation)
+    return dataclasses.replace(gradient, _lookups=tuple(_map_weights(_SEAL.close, x) for x in kept))
 
 
 def layout_of(gradient: SparseGrad) -> Layout:
     return gradient._layout
 
 
-def _only_features(part: LookupGradient, features: Container[str] | None) -> LookupGradient:
-    """The part in which the ids of other features read no row."""
-    request = part.request
-    slots = tuple(
-        slot
-        if features is None or (feature is not None and feature.name in features)
-        else slot._replace(rows=0)
-        for slot, feature in zip(request.plan.features, request.inputs, strict=True)
-    )
-    return part._replace(
-        request=dataclasses.replace(request, plan=dataclasses.replace(request.plan, features=slots))
-    )
-
-
 def _stacks(gradient: SparseGrad) -> Sequence[int]:
     return range(len(gradient._layout.shapes)) if gradient._only is None else [gradient._only]
 
 
-def _map_factors(function: Any, part: LookupGradient) -> LookupGradient:
-    weights, divisors = jax.tree.map(function, (part.request.weights, part.request.divisors))
-    return part._replace(request=dataclasses.replace(part.request, weights=weights, divisors=divisors))
+def _map_weights(function: Any, lookup: LookupGradient) -> LookupGradient:
+    weights, divisors = jax.tree.map(function, (lookup.request.weights, lookup.request.divisors))
+    return lookup._replace(request=dataclasses.replace(lookup.request, weights=weights, divisors=divisors))
 
 
-def _by_bank(gradient: SparseGrad) -> dict[Spread | None, list[LookupGradient]]:
-    """The opened parts of each bank that the gradient stands for."""
-    parts, spreads = _open_parts(gradient), (gradient._layout.spreads[stack] for stack in _stacks(gradient))
-    return {spread: [part for part in parts if part.request.spread == spread] for spread in spreads}
+def _by_placement(gradient: SparseGrad) -> dict[Placement, list[LookupGradient]]:
+    """The opened lookups of each sharding group that the gradient stands for."""
+    lookups, placements = _opened(gradient), (gradient._layout.placements[at] for at in _stacks(gradient))
+    return {at: [x for x in lookups if x.request.placement == at] for at in placements}
 
 
-def _open_parts(gradient: SparseGrad) -> list[LookupGradient]:
-    """The parts with their factors unsealed, and marked as faulty if the gradient is disabled."""
+def _opened(gradient: SparseGrad) -> list[LookupGradient]:
+    """The lookups with their weights unsealed, and marked as faulty if the gradient is disabled."""
     enabled = is_enabled(gradient)
-    parts = [_map_factors(lambda x: _SEAL.open(x, jnp.float32), part) for part in gradient._parts]
-    faults = jax.tree.map(lambda x: jnp.where(enabled, x, 1), [part.request.faults for part in parts])
+    lookups = [_map_weights(lambda x: _SEAL.open(x, jnp.float32), lookup) for lookup in gradient._lookups]
+    faults = jax.tree.map(lambda x: jnp.where(enabled, x, 1), [lookup.request.faults for lookup in lookups])
     return [
         LookupGradient(x, dataclasses.replace(request, faults=y))
-        for (x, request), y in zip(parts, faults, strict=True)
+        for (x, request), y in zip(lookups, faults, strict=True)
     ]

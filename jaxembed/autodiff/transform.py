@@ -1,4 +1,4 @@
-"""`value_and_grad` with sparse gradients for tables. `tape` explains the mechanism."""
+"""`value_and_grad` with sparse gradients for tables. `tables.gradient_log` explains the mechanism."""
 
 import functools
 import operator
@@ -14,8 +14,8 @@ from jaxembed.data.validation import is_traced
 from jaxembed.ops.varying import vary_like, varying_axes
 from jaxembed.tables import gradient_log
 from jaxembed.tables.lookup_gradients import LookupGradient
-from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.storage import HoldsStack, Tables
+from jaxembed.tables.search import check_trainable, is_tables
+from jaxembed.tables.storage import HoldsStack
 
 _LOST = (
     "Part of a table's gradient did not reach jaxembed.value_and_grad. If a lookup runs inside your own "
@@ -56,46 +56,38 @@ def value_and_grad(fun: Callable[..., Any], *, has_aux: bool = False) -> Callabl
 
     @functools.wraps(fun)
     def run(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        leaves, tree = jax.tree.flatten(params, is_leaf=_is_tables)
+        leaves, tree = jax.tree.flatten(params, is_leaf=is_tables)
         _check_differentiable(params)
 
         def loss_of(primals: list[Any]) -> tuple[Any, Any]:
-            taped = [_tape(*pair, owner) for owner, pair in enumerate(zip(leaves, primals, strict=True))]
-            return split_result(fun(jax.tree.unflatten(tree, taped), *args, **kwargs), has_aux)
+            logged = [_with_log(*pair, owner) for owner, pair in enumerate(zip(leaves, primals, strict=True))]
+            return split_result(fun(jax.tree.unflatten(tree, logged), *args, **kwargs), has_aux)
 
-        tokens = [vary_like(jnp.ones((), jnp.float32), *x.stacks) if _is_tables(x) else x for x in leaves]
+        tokens = [vary_like(jnp.ones((), jnp.float32), *x.stacks) if is_tables(x) else x for x in leaves]
         loss, aux, grads, logs = _differentiate(loss_of, tokens)
         loss, aux, grads, logs = _finish_reading((loss, aux, grads, logs))
         found = {
-            owner: _parts(gradient_log.logs_of(owner, logs), grads[owner])
+            owner: _lookups(gradient_log.logs_of(owner, logs), grads[owner])
             for owner, leaf in enumerate(leaves)
-            if _is_tables(leaf)
+            if is_tables(leaf)
         }
         if found:
             is_sound = _on_all_shards(
                 functools.reduce(operator.and_, (x for _, x in found.values()), ~jnp.isnan(loss))
             )
             loss = jnp.where(is_sound, loss, jnp.nan)
-            for owner, (parts, _) in found.items():
-                grads[owner] = gradient.from_parts(parts, leaves[owner], is_sound)
+            for owner, (lookups, _) in found.items():
+                grads[owner] = gradient.from_lookups(lookups, leaves[owner], is_sound)
         return ((loss, aux) if has_aux else loss), jax.tree.unflatten(tree, grads)
 
     return run
 
 
-def _is_tables(x: Any) -> bool:
-    return isinstance(x, Tables)
-
-
 def _check_differentiable(params: Any) -> None:
+    check_trainable("params", params, "pass it as a later argument")
     for path, leaf in jax.tree.leaves_with_path(
-        params, is_leaf=lambda x: isinstance(x, gradient_log.LoggedStack | HoldsStack | QuantizedTables)
+        params, is_leaf=lambda x: isinstance(x, gradient_log.LoggedStack | HoldsStack)
     ):
-        if isinstance(leaf, QuantizedTables):
-            raise TypeError(
-                f"`params{jax.tree_util.keystr(path)}` is a QuantizedTables, which cannot be trained. "
-                "Pass it as a later argument."
-            )
         if isinstance(leaf, HoldsStack):
             raise TypeError(
                 "`params` holds NNX variables; differentiate the model with jaxembed.nnx.value_and_grad."
@@ -111,10 +103,10 @@ def _check_differentiable(params: Any) -> None:
             )
 
 
-def _tape(leaf: Any, primal: Any, owner: int) -> Any:
+def _with_log(leaf: Any, primal: Any, owner: int) -> Any:
     return (
         jax.tree.map(lambda stack: gradient_log.LoggedStack.wrap(stack, primal, owner), leaf)
-        if _is_tables(leaf)
+        if is_tables(leaf)
         else primal
     )
 
@@ -155,7 +147,7 @@ def _differentiate(loss_of: Callable[..., Any], primals: list[Any]) -> tuple[Any
     try:
         return backward(*traced)
     except ValueError:
-        # Most likely a key was logged twice (see `tape.retracing`). Any other fault will recur below.
+        # Most likely a key was logged twice (see `gradient_log.retracing`). Any other fault will recur below.
         pass
     with gradient_log.retracing():
         return backward(*forward())
@@ -169,11 +161,11 @@ def _finish_reading(results: Any) -> Any:
     return jax.tree.unflatten(tree, [arrays.get(at, x) for at, x in enumerate(leaves)])
 
 
-def _parts(logs: list[gradient_log.Log], receipts: jax.Array) -> tuple[list[LookupGradient], jax.Array]:
-    """The parts of one gradient, and whether they account for all of it and come from sound batches."""
+def _lookups(logs: list[gradient_log.Log], receipts: jax.Array) -> tuple[list[LookupGradient], jax.Array]:
+    """The lookups of one gradient, and whether they account for all of it and come from sound batches."""
 
     def gather(log: gradient_log.Log) -> gradient_log.Log:
-        # Tables that `shard_map` replicates get every shard's part, as dense parameters get a sum.
+        # Tables that `shard_map` replicates get every shard's lookups, as dense parameters get a sum.
         axes = tuple(sorted(varying_axes(log.receipt) - varying_axes(receipts)))
         return lax.all_gather(log, axes, to="invarying") if axes else log
 
@@ -181,8 +173,8 @@ def _parts(logs: list[gradient_log.Log], receipts: jax.Array) -> tuple[list[Look
     whole = receipts == sum(log.receipt.sum() for log in logs)
     if not is_traced(whole) and not whole:
         raise TypeError(_LOST)
-    sound = (~log.part.request.is_faulty for log in logs)
-    return [log.part for log in logs], functools.reduce(operator.and_, sound, whole)
+    sound = (~log.lookup.request.is_faulty for log in logs)
+    return [log.lookup for log in logs], functools.reduce(operator.and_, sound, whole)
 
 
 def _on_all_shards(condition: jax.Array) -> jax.Array:

@@ -10,8 +10,6 @@ import numpy as np
 
 from jaxembed.data.specs import TableSpec
 from jaxembed.optim.state import Group, fused_states, groups_in
-from jaxembed.sharding import shards
-from jaxembed.tables.cached import offloaded
 from jaxembed.tables.layout import Layout, Span
 from jaxembed.tables.search import find_all, find_quantized, find_stacks, path_name
 
@@ -26,7 +24,7 @@ class Entry(NamedTuple):
     group: Group | None = None  # for the state of a fused rule, with
     field: str | None = None  # the name of this part of it; or "scales" or "remapping", of a quantized table
     quantized: tuple[str, int] | None = None  # the format and the dim, for such a table's rows
-    sharded: Span | None = None  # what the leaf covers, if it is sharded; `rows` then only gives the height
+    sharded: Span | None = None  # what the leaf covers, if it is sharded; `rows` then only gives their number
     cached: Layout | None = None  # of the cache, if the leaf holds its slots; `rows` is then as when sharded
 
     @property
@@ -66,12 +64,16 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
         for table, rows in _slices(span)
     ]
     for leaf, span, part, tables in find_quantized(tree):
-        formats, pruned = tables.formats, {table.name for table in tables.pruned}
+        formats, pruned = tables.formats, {table.name for table in tables.layout.id_map.pruned}
         for table, rows in _slices(span):
             quantized = (
                 None if part else ("pruned " * (table.name in pruned) + formats[table.name], table.dim)
             )
-            entries.append(Entry(leaf, span.owner, rows, table.name, field=part, quantized=quantized))
+            entries.append(
+                Entry(
+                    leaf, span.owner, rows, table.name, field=part, quantized=quantized, **_whereabouts(span)
+                )
+            )
     # What a group's tables share, such as Adam's step, is stored with each, so any of them can bring it back.
     entries += [
         Entry(leaf, path, rows, table.name, group, field, **_whereabouts(group.span))
@@ -111,21 +113,23 @@ def _can_be_stored(value: Any) -> bool:
 
 
 def _whereabouts(span: Span) -> dict[str, Any]:
-    if offloaded(span.layout, span.tables[0].name):
+    if span.is_offloaded:
         return {"cached": span.layout}
-    return {"sharded": span} if span.spread else {}
+    return {"sharded": span} if span.placement.kind else {}
 
 
 def _slices(span: Span) -> list[tuple[TableSpec, slice]]:
     if _whereabouts(span):
-        return [(x, slice(0, (offloaded(span.layout, x.name) or x).rows)) for x in span.tables]
+        return [
+            (x, slice(0, (span.layout.whole[x.name] if span.is_offloaded else x).rows)) for x in span.tables
+        ]
     return [(table, slice(at, at + rows)) for table, _, rows, at in span.blocks]
 
 
 def pieces(parts: Sequence[Entry], window: slice) -> Iterator[tuple[str | None, slice, slice]]:
     """What lies in some rows of a leaf with these entries: a table's name, its rows, and where they are."""
     if parts[0].sharded is not None:
-        for table, rows, there in shards.pieces(parts[0].sharded, window.start, window.stop):
+        for table, rows, there in parts[0].sharded.blocks_within(window.start, window.stop):
             yield table.name, rows, there
         return
     for part in parts:

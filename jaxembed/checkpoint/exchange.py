@@ -1,7 +1,6 @@
 """Tables as safetensors files, with one tensor per table."""
 
 import contextlib
-import functools
 import json
 import os
 import pathlib
@@ -13,16 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.checkpoint import quantized, shards, streaming, tensor_files
+from jaxembed.checkpoint import quantized, streaming, tensor_files
 from jaxembed.checkpoint.tensor_files import Source, Tensor
 from jaxembed.data.packing import first_misfit
 from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.data.validation import abridge, check_not_donated
-from jaxembed.sharding.shards import to_host
-from jaxembed.tables.cached import COPY_THEM, refuse_offloaded
-from jaxembed.tables.layout import Block, Layout
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import Tables
+from jaxembed.tables.support import COPY_THEM, check_not_offloaded
 
 type Path = str | os.PathLike[str]
 
@@ -46,7 +44,7 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
         raise TypeError(
             f"`tables` must be a Tables, but got {type(tables).__name__}; for NNX, pass bags.tables."
         )
-    refuse_offloaded(tables.layout, tables.layout.positions, COPY_THEM)
+    check_not_offloaded(tables.layout, tables.layout.positions, COPY_THEM)
     check_not_donated("tables", tables)
     keys, path = _keys(tensor_name, tables.specs), pathlib.Path(path).expanduser()
     if "__metadata__" in keys.values():
@@ -66,18 +64,9 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
 
 
 def _sources(tables: Tables) -> Iterator[tuple[str, Source]]:
-    def windows(stack: Any, blocks: list[Block]) -> Iterator[np.ndarray]:
-        for block in sorted(blocks, key=lambda x: x.first):
-            rows = streaming.windows(stack, block.at, block.at + block.rows)
-            yield from map(functools.partial(streaming.fetch, stack), rows)
-
     for at, stack in enumerate(tables.stacks):
-        stack, span = to_host(stack) if shards.is_global(stack) else stack, tables.layout.span(at)
-        blocks: dict[str, list[Block]] = {table.name: [] for table in span.tables}
-        for block in span.blocks:
-            blocks[block.table.name].append(block)
-        for table in span.tables:
-            yield table.name, Source((table.rows, table.dim), stack.dtype, windows(stack, blocks[table.name]))
+        for table, windows in streaming.by_table(stack, tables.layout.span(at)):
+            yield table.name, Source((table.rows, table.dim), stack.dtype, windows)
 
 
 def load_safetensors(

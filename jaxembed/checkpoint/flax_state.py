@@ -12,10 +12,9 @@ from flax import serialization
 
 from jaxembed.backends.formats import PackedRows
 from jaxembed.optim.state import FusedState
-from jaxembed.sharding.layout import ShardedLayout
-from jaxembed.tables.cached import refuse_offloaded
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import Tables
+from jaxembed.tables.support import check_not_offloaded
 
 _FORMATS = {"about": 1, "sharding": 1, "layout": 2}  # of the entries that describe the arrays
 _AS_THEY_WERE = (
@@ -80,15 +79,15 @@ def _from_state_dict(target: Any, state: dict[str, Any]) -> Any:
 
 
 def _refuse_cache(node: Any) -> None:
-    if isinstance(node, Tables):
-        refuse_offloaded(
+    if isinstance(node, Tables | QuantizedTables):
+        check_not_offloaded(
             node.layout, node.layout.positions, "use jaxembed.checkpoint, and pass it the `cache`"
         )
 
 
 def _describe(tables: QuantizedTables) -> list[dict[str, Any]]:
     formats = tables.formats
-    kept = {table.name: tables.stored.positions[table.name][0].rows for table in tables.pruned}
+    kept = {table.name: tables.layout.positions[table.name][0].rows for table in tables.layout.id_map.pruned}
     return [
         {"name": x.name, "format": formats[x.name], "rows": x.rows, "dim": x.dim, "kept": kept.get(x.name)}
         for x in tables.specs
@@ -96,13 +95,13 @@ def _describe(tables: QuantizedTables) -> list[dict[str, Any]]:
 
 
 def _describe_sharding(node: Any) -> list[list[Any]]:
-    """For each sharded table: its name, height, placement, first device and rows on a device."""
+    """For each sharded table: its name, rows, placement, first device and rows on a device."""
     layouts = [group.span.layout for group in getattr(node, "groups", ())] or [getattr(node, "layout", None)]
     return [
-        [table.name, table.rows, *layout.plan._homes[table.name]]
-        for layout in dict.fromkeys(layouts)
-        if isinstance(layout, ShardedLayout)
+        [table.name, table.rows, shards.placement.kind, shards.first_device, shards.rows_each]
+        for layout in filter(None, dict.fromkeys(layouts))
         for table in layout.tables
+        if (shards := layout.router.shards(table)).placement.kind
     ]
 
 

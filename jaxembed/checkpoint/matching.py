@@ -12,7 +12,7 @@ import numpy as np
 from jaxembed.checkpoint import manifests, streaming
 from jaxembed.checkpoint.entries import Entry, describe, features_of, is_key, is_number, keys_of, pieces
 from jaxembed.data.validation import abridge
-from jaxembed.sharding import shards
+from jaxembed.sharding.mesh import to_host
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _fault(
     if theirs["shape"] != ours["shape"] or len(dtypes) > 1:
         saved, now = (f"{x['dtype'] or 'a number'}{x['shape']}" for x in (theirs, ours))
         if str(theirs["dtype"]).startswith("pruned"):
-            now += f" (any `keep` with {theirs['shape'][0]} rows gives the saved height)"
+            now += f" (any `keep` with {theirs['shape'][0]} rows gives the saved number of rows)"
         return f"{entry} was saved as {saved}, but is {now} in `target`; make them agree, or {hint}"
     return None
 
@@ -139,7 +139,7 @@ def _joined(parts: list[Entry], found: dict[str, Any], old: Any) -> Any:
     """The rows of several tables in one array. Those that `found` lacks keep the values of `old`."""
     span, keys = parts[0].sharded, {part.table: part.key for part in parts}
     kept = next((_kept(part, old) for part in parts if part.key not in found), None)
-    sharding = None if span is None else shards.spread_of(span).sharding(old.shape)
+    sharding = None if span is None else span.placement.sharding(old.shape)
     own = {}
     if sharding is not None and isinstance(kept, jax.Array):
         held = jax.device_put(kept, sharding).addressable_shards
@@ -162,7 +162,7 @@ def _joined(parts: list[Entry], found: dict[str, Any], old: Any) -> Any:
     if sharding is not None:
         return streaming.build(old, sharding, read)
     if isinstance(kept, jax.Array):
-        kept = kept if kept.is_fully_addressable else shards.to_host(kept)
+        kept = kept if kept.is_fully_addressable else to_host(kept)
     return _built(parts[0], old, read)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from jaxembed.checkpoint.entries import Entry
 from jaxembed.checkpoint.shards import Chunk, Stored
-from jaxembed.offload.cache import TableCache
+from jaxembed.offload.cache import TableCache, WholeTables
 
-type Claims = dict[TableCache, dict[str, list[Entry]]]  # the entries of each table of each cache
+type Claims = dict[WholeTables, dict[str, list[Entry]]]  # the entries of each table of each cache
 
 
 def claim(argument: str, entries: Sequence[Entry], cache: Any) -> Claims:
@@ -16,10 +16,10 @@ def claim(argument: str, entries: Sequence[Entry], cache: Any) -> Claims:
     caches = [] if cache is None else list(cache) if isinstance(cache, list | tuple) else [cache]
     if not all(isinstance(x, TableCache) for x in caches):
         raise TypeError(f"`cache` must be a TableCache or a list of them, but got {cache!r:.80}.")
-    claims: Claims = {x: collections.defaultdict(list) for x in caches}
+    claims: Claims = {WholeTables(x): collections.defaultdict(list) for x in caches}
     for entry in (x for x in entries if x.cached):
         assert entry.table is not None
-        owners = [x for x in claims if x._layout == entry.cached]
+        owners = [x for x in claims if x.layout == entry.cached]
         if not owners:
             raise ValueError(
                 f"`{argument}` holds only the cached rows of {entry}; pass the TableCache that made it as "
@@ -34,7 +34,7 @@ def claim(argument: str, entries: Sequence[Entry], cache: Any) -> Claims:
         held.append(entry)
     if unused := [x for x, tables in claims.items() if not tables]:
         raise ValueError(
-            f"`cache` is {unused[0]}, whose tables `{argument}` does not hold; pass its create_tables()."
+            f"`cache` is {unused[0].cache}, whose tables `{argument}` lacks; pass its create_tables()."
         )
     return claims
 
@@ -43,8 +43,7 @@ def chunks(claims: Claims) -> Iterator[Chunk]:
     """Of flushed caches. Rows that were never used get their first values."""
     for cache, tables in claims.items():
         for table, entries in tables.items():
-            for block in cache._blocks(table):
-                values = cache._read(table, block)
+            for block, values in cache.read(table):
                 for entry in entries:
                     rows = values[entry.field]
                     yield entry.key, [(block.start, block.stop), *((0, x) for x in rows.shape[1:])], rows
@@ -64,4 +63,4 @@ def restore(claims: Claims, target: Any, arrays: dict[str, Any], restored: Any) 
         if isinstance(source, Stored):
             source.check()
     for cache, tables in sources.items():
-        cache._replace(target, tables, restored)
+        cache.replace(target, tables, restored)

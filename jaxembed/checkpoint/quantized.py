@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -13,8 +13,10 @@ from jaxembed.checkpoint.tensor_files import Source, Tensor
 from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.data.validation import abridge
 from jaxembed.ops.quantize import stacks as stacking
+from jaxembed.tables.converting import stored_layout
+from jaxembed.tables.id_maps import first_rows
 from jaxembed.tables.layout import Layout
-from jaxembed.tables.quantized import QuantizedTables, first_rows
+from jaxembed.tables.quantized import QuantizedTables, to_fbgemm_rows
 
 _REMAPPING = ".index_remapping"
 
@@ -36,11 +38,16 @@ class Details:
 
 def to_tensors(tables: QuantizedTables, keys: Mapping[str, str]) -> tuple[dict[str, Source], dict[str, Any]]:
     """The tensors, and the details of those that hold rows."""
-    tensors, formats, starts = {}, tables.formats, first_rows(tables.pruned)
-    for name, (table, stack, first) in tables.stored.positions.items():
-        rows = jax.ShapeDtypeStruct((table.rows, stacking.row_bytes(formats[name], table.dim)), np.uint8)
-        tensors[keys[name]] = Source(rows.shape, rows.dtype, _rows(table, tables.stacks[stack], first, rows))
-    for table in tables.pruned:
+    pruned, tensors, formats = tables.layout.id_map.pruned, {}, tables.formats
+    for at, stack in enumerate(tables.stacks):
+        for table, parts in streaming.by_table(stack, tables.layout.span(at)):
+            shape, rows = (
+                (table.rows, stacking.row_bytes(formats[table.name], table.dim)),
+                functools.partial(to_fbgemm_rows, table.name),
+            )
+            tensors[keys[table.name]] = Source(shape, np.dtype(np.uint8), map(rows, parts))
+    starts = first_rows(pruned)
+    for table in pruned:
         if (key := keys[table.name] + _REMAPPING) in tensors:
             raise ValueError(
                 f"The remapping of table {table.name!r} would have the name of another table's tensor; "
@@ -51,13 +58,6 @@ def to_tensors(tables: QuantizedTables, keys: Mapping[str, str]) -> tuple[dict[s
         tensors[key] = Source((table.rows,), np.dtype(np.int32), map(fetch, windows))
     details = {keys[x.name]: Details(formats[x.name], x.rows, x.dim, x.name in starts) for x in tables.specs}
     return tensors, {key: dataclasses.asdict(x) for key, x in details.items()}
-
-
-def _rows(table: TableSpec, stack: Any, first: int, like: Any) -> Iterator[np.ndarray]:
-    for rows in streaming.windows(like, first, first + table.rows):
-        part = jax.tree.map(functools.partial(streaming.fetch, rows=rows), stack)
-        layout = Layout.build([TableSpec(table.name, rows.stop - rows.start, table.dim)], None)
-        yield QuantizedTables((part,), None, layout, layout, ()).to_fbgemm()[table.name]
 
 
 def from_tensors(
@@ -86,8 +86,8 @@ def from_tensors(
         if x.pruned:
             remappings.append(_checked(tensors, keys[name] + _REMAPPING, "I32", x.rows))
             row_counts[remappings[-1].name] = rows[name].shape[0]
-    specs = [TableSpec(name, rows[name].shape[0], x.dim) for name, x in details.items()]
-    stored = Layout.build(specs, layout.features, [x.format for x in details.values()])
+    kept = {name: rows[name].shape[0] for name, x in details.items() if x.pruned}
+    stored = stored_layout(layout, {name: x.format for name, x in details.items()}, kept)
     stacks = [_stack([rows[x.name] for x in xs], details[xs[0].name]) for xs in stored.members]
 
     def in_range(tensor: Tensor, values: np.ndarray) -> np.ndarray:
@@ -95,16 +95,16 @@ def from_tensors(
             raise tensor_files.damage(tensor.file, f"{tensor.name!r} names rows that are not stored")
         return values
 
-    pruned = tuple(table for table in layout.tables if details[table.name].pruned)
+    pruned = stored.id_map.pruned
     like = jax.ShapeDtypeStruct((sum(table.rows for table in pruned),), np.int32)
     remapping = tensor_files.stacked(remappings, like, in_range) if pruned else None
-    return QuantizedTables(tuple(stacks), remapping, layout, stored, pruned)
+    return QuantizedTables(tuple(stacks), remapping, stored)
 
 
 def _checked(
     tensors: Mapping[str, Tensor], key: str, dtype: str, num_rows: int | None, *width: int
 ) -> Tensor:
-    """With a `height` of None, any will do."""
+    """With a `num_rows` of None, any will do."""
     found = tensors.get(key)
     if (
         found is None

@@ -149,7 +149,8 @@ def find(
             places, extents = [], np.zeros((0, len(shape), 2), int)
         elif not _covers(extents, shape):
             raise ValueError(f"part of {entry} is missing")
-        dtype = jnp.dtype(manifest["arrays"][entry.key]["dtype"])
+        # For quantized rows the manifest gives the format, and not the dtype of their codes.
+        dtype = leaf.dtype if entry.quantized else jnp.dtype(manifest["arrays"][entry.key]["dtype"])
         found[entry.key] = Stored(entry, shape, dtype, places, extents, recent, explaining)
     return found
 

@@ -12,7 +12,7 @@ from etils import epath
 
 from jaxembed.checkpoint import streaming
 from jaxembed.checkpoint.entries import Entry, is_key, is_number
-from jaxembed.sharding.shards import to_host
+from jaxembed.sharding.mesh import to_host
 
 _WINDOWS = 4  # Orbax gets arrays of this many windows in all, and makes about two more copies
 

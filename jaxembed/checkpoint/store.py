@@ -61,8 +61,7 @@ def save(
         raise ValueError(f"`directory` is {path}, but Orbax cannot save under a path with {odd}; rename it.")
     threads.wait()
     for each in claims:
-        each.flush(tree)
-        leaves = jax.tree.leaves(tree := each._resumed(tree))
+        leaves = jax.tree.leaves(tree := each.flush(tree))
 
     # Orbax starts threads, which Python may forbid while it exits, so its part is never left for later.
     arrays = small.choose(entries, leaves, fewest=background)

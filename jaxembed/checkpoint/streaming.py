@@ -11,6 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxembed.data.specs import TableSpec
+from jaxembed.sharding.mesh import to_host
+from jaxembed.tables.layout import Block, Span
+
 WINDOW = 2**25  # bytes
 
 type Index = tuple[slice, ...]  # with a start and a stop on every axis
@@ -49,6 +53,21 @@ def fetch(array: Any, rows: slice) -> np.ndarray:
     return values
 
 
+def by_table(stack: Any, span: Span) -> Iterator[tuple[TableSpec, Iterator[Any]]]:
+    """Each table of a stack, with its rows in windows. If several processes hold it, all must call this."""
+    stack = jax.tree.map(lambda x: x if getattr(x, "is_fully_addressable", True) else to_host(x), stack)
+    blocks = collections.defaultdict(list)
+    for block in span.blocks:
+        blocks[block.table].append(block)
+
+    def read(own: list[Block]) -> Iterator[Any]:
+        for block in own:
+            for rows in windows(jax.tree.leaves(stack)[0], block.at, block.at + block.rows):
+                yield jax.tree.map(functools.partial(fetch, rows=rows), stack)
+
+    return ((table, read(own)) for table, own in blocks.items())
+
+
 def _fetch(array: jax.Array, rows: slice) -> np.ndarray:
     """Of an array on one device. JAX keeps what it copies to the host, so this copies a temporary."""
     if array.sharding.memory_kind not in (None, "device"):
@@ -58,7 +77,7 @@ def _fetch(array: jax.Array, rows: slice) -> np.ndarray:
             return np.asarray(jax.device_put(array, may_alias=False))
         if len(array) >= 2**31:
             return np.asarray(lax.slice_in_dim(array, rows.start, rows.stop))
-        # Few sizes are compiled, however many tables of different heights share the array.
+        # Few sizes are compiled, however many tables of different sizes share the array.
         size = min(1 << (rows.stop - rows.start - 1).bit_length(), len(array))
         first = min(rows.start, len(array) - size)
         return np.asarray(_take(array, first, size))[shifted(rows, -first)]
@@ -82,7 +101,7 @@ def build(like: Any, sharding: Any, read: Callable[[Index], np.ndarray]) -> jax.
     with jax.set_mesh(None):
         for rows, by_columns in devices.items():
             num_rows = rows.stop - rows.start
-            # An int32 cannot say where a window of a higher array goes.
+            # An int32 cannot say where a window of a longer array goes.
             for window in windows(like, rows.start, rows.stop) if num_rows < 2**31 else [rows]:
                 for columns, holders in by_columns.items():
                     values = read((window, *columns))

@@ -200,6 +200,9 @@ class KeyedJagged:
     Rows are ordered by key, then by sample: sample `b` of `keys[k]` is row `k * batch_size + b`. `padded` is
     as for `Jagged`.
 
+    With `batch_sizes`, which is `[len(keys)]` or `[len(keys), ranks]`, each key has its own number of rows
+    from each rank, and any after the last are padding. Such a batch is for `lookup_variable_batch`.
+
     >>> x = KeyedJagged.from_dict({"user": [7, 8], "clicks": [[1, 2, 3], []]})
     >>> x.values, x.offsets
     (Array([7, 8, 1, 2, 3], dtype=int32), Array([0, 1, 2, 5, 5], dtype=int32))
@@ -210,10 +213,16 @@ class KeyedJagged:
     keys: tuple[str, ...]
     values: jax.Array  # [capacity, ...]
     offsets: jax.Array  # [len(keys) * batch_size + 1], int32
+    batch_sizes: jax.Array | None = None  # [len(keys), ranks], int32
 
-    def __init__(self, keys: Iterable[str], values: Any, offsets: Any, *, padded: bool = False) -> None:
+    def __init__(
+        self, keys: Iterable[str], values: Any, offsets: Any, *, padded: bool = False, batch_sizes: Any = None
+    ) -> None:
         names, rows = validation.as_keys("keys", keys), Jagged(values, offsets, padded=padded)
-        if (len(rows.offsets) - 1) % len(names):
+        if batch_sizes is not None:
+            sizes = packing.checked_batch_sizes(batch_sizes, len(names), len(rows.offsets) - 1)
+            vars(self).update(batch_sizes=_on_device(sizes.astype(np.int32)))
+        elif (len(rows.offsets) - 1) % len(names):
             raise ValueError(
                 f"`offsets` describes {len(rows.offsets) - 1} rows, which {len(names)} keys cannot share "
                 "equally; it needs len(keys) * batch_size + 1 entries."
@@ -248,6 +257,11 @@ class KeyedJagged:
     @property
     def batch_size(self) -> int:
         """The number of rows of each key."""
+        if self.batch_sizes is not None:
+            raise TypeError(
+                "This KeyedJagged has `batch_sizes`, so its keys share no one batch size. Read it with "
+                "lookup_variable_batch, or take its rows as Jagged(x.values, x.offsets)."
+            )
         return (self.offsets.shape[-1] - 1) // len(self.keys)
 
     @property
@@ -363,13 +377,23 @@ class KeyedJagged:
         return markup.tree_node(self, batches.fields(self), path)
 
     def tree_flatten_with_keys(self) -> tuple[Any, tuple[str, ...]]:
-        return ((GetAttrKey("values"), self.values), (GetAttrKey("offsets"), self.offsets)), self.keys
+        return tuple(
+            (GetAttrKey(x), getattr(self, x)) for x in ("values", "offsets", "batch_sizes")
+        ), self.keys
 
     @classmethod
     def tree_unflatten(cls, keys: tuple[str, ...], children: Sequence[Any]) -> Self:
         self = object.__new__(cls)
-        vars(self).update(keys=keys, values=children[0], offsets=children[1])
+        vars(self).update(zip(("values", "offsets", "batch_sizes"), children, strict=False), keys=keys)
         return self
+
+
+def key_edges(x: KeyedJagged) -> jax.Array:
+    """Where each key's values start, and where the last one's end. The batch may have leading axes."""
+    if x.batch_sizes is None:
+        return x.offsets[..., np.arange(len(x.keys) + 1) * x.batch_size]
+    rows = jnp.cumulative_sum(jnp.maximum(x.batch_sizes, 0).sum(-1), axis=-1, include_initial=True)
+    return jnp.take_along_axis(x.offsets, rows, axis=-1, mode="clip")
 
 
 def rows_of_key(x: KeyedJagged, key: str) -> Jagged:

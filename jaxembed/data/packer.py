@@ -13,9 +13,8 @@ from jaxembed.data.column import Column, check_samples, join_offsets
 from jaxembed.data.hashing import hash_column
 from jaxembed.data.jagged import KeyedJagged, read_column
 from jaxembed.data.packing import Capacity
-from jaxembed.data.specs import FeatureSpec, TableSpec, checked_specs
+from jaxembed.data.specs import FeatureSpec, SlotsSpec, TableSpec, checked_specs
 from jaxembed.data.validation import abridge, names_of
-from jaxembed.tables.cached import SlotsSpec
 
 _MARGIN = 5  # standard deviations of a batch's number of ids that a new capacity leaves room for
 

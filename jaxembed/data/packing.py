@@ -109,6 +109,31 @@ def check_index_vector(name: str, array: Any) -> None:
         raise ValueError(f"`{name}` must be one-dimensional, but has shape {array.shape}; flatten it.")
 
 
+def checked_batch_sizes(batch_sizes: Any, features: int, bags: int) -> Any:
+    """The sizes as `[features, ranks]`: a NumPy array, unless they are traced."""
+    traced = is_traced(*jax.tree.leaves(batch_sizes))
+    try:
+        sizes = jnp.asarray(batch_sizes) if traced else np.asarray(batch_sizes)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`batch_sizes` is {batch_sizes!r:.80}; give each feature a size for every rank, even if 0."
+        ) from error
+    if sizes.ndim not in (1, 2) or len(sizes) != features or sizes.size == 0:
+        raise ValueError(
+            f"`batch_sizes` has shape {sizes.shape}, but there are {features} features. "
+            f"Pass [{features}, ranks] sizes, or one size per feature."
+        )
+    if not np.issubdtype(sizes.dtype, np.integer):
+        raise TypeError(f"`batch_sizes` must be integers, but has dtype {sizes.dtype}; cast it to int32.")
+    sizes = sizes.reshape(features, -1)
+    if not traced and (sizes.min() < 0 or sizes.max() > bags or sizes.sum() > bags):
+        raise ValueError(
+            f"`batch_sizes` is {sizes.tolist()!r:.120}, but there are {bags} bags. "
+            "Sizes start at 0, and add up to the number of bags, or to less if the last bags are padding."
+        )
+    return sizes
+
+
 def check_lengths(lengths: np.ndarray, longest: int | None = None, name: str = "lengths") -> None:
     """Checks that no length is negative or above `longest`."""
     bad = (lengths < 0) | (lengths > (MAX_VALUES if longest is None else longest))

@@ -43,6 +43,13 @@ class TableSpec:
         return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in fields if x is not None)})"
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class SlotsSpec(TableSpec):
+    """The spec of an offloaded table's slots. A `Packer` that is given one packs ids for the whole table."""
+
+    whole: TableSpec
+
+
 @dataclasses.dataclass(frozen=True)
 class FeatureSpec:
     """An input whose ids name rows of `table`. Several features may share a table.

@@ -1,8 +1,10 @@
-"""`TableCache`, which ties a store, a directory and the user's arrays together."""
+"""`TableCache`, which ties a store, a slot map and the user's arrays together."""
 
 import contextlib
+import dataclasses
 import functools
 import os
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -15,17 +17,21 @@ import optax
 
 from jaxembed.data.specs import FeatureSpec, TableSpec, check_initializer, with_dtypes
 from jaxembed.data.validation import abridge, check_key, is_traced, one_of
-from jaxembed.offload import cache_groups, shared_state, stamps, trees
-from jaxembed.offload import slot_maps as slot_maps
+from jaxembed.offload import cache_groups, quantizing, shared_state, slot_maps, stamps, trees
 from jaxembed.offload.lineage import Lineage
-from jaxembed.offload.setup import make_layout, make_mover
+from jaxembed.offload.setup import formats_of, make_layout, make_mover
 from jaxembed.offload.transfers import Staged, padded_length
+from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.optim.assignment import PerTable
+from jaxembed.tables import ranges
 from jaxembed.tables.base import checked_rows
-from jaxembed.tables.initializers import Initializer, scaled_normal
-from jaxembed.tables.rows import by_table
-from jaxembed.tables.search import find_stacks
+from jaxembed.tables.initializers import FreshRows, Initializer, scaled_normal
+from jaxembed.tables.layout import Layout
+from jaxembed.tables.quantized import QuantizedTables
+from jaxembed.tables.rows import by_table, checked_ids
+from jaxembed.tables.search import find_all, find_quantized, find_stacks
 from jaxembed.tables.storage import Tables
+from jaxembed.tables.support import COPY_THEM, refuse
 
 _BLOCK_BYTES = 2**26  # of a whole table, handled at a time
 
@@ -71,6 +77,7 @@ class TableCache:
       specs: as in `Tables.create`, as are `key`, `features`, `dtype` and `init`. A row gets the same first
         values as there, when it is first used.
       rule: what the optimizer gets as `sparse`. None, for serving, never writes a row back.
+      formats: as in `Tables.quantize`, to store and cache quantized rows for serving. See also `quantize`.
       fraction: the share of the offloaded rows that the cache holds. Tables get equally many slots, but no
         more than they have rows. Or a dict with each table's own share.
       memory: in place of `fraction`, the device's bytes for slots, their state and the bookkeeping.
@@ -100,6 +107,7 @@ class TableCache:
         dtype: Any = jnp.float32,
         *,
         rule: optax.GradientTransformation | PerTable | None,
+        formats: Any = None,
         fraction: float | Mapping[str, float] | None = None,
         memory: int | None = None,
         resident: Iterable[str] = (),
@@ -116,10 +124,19 @@ class TableCache:
             raise TypeError("`key` is traced, but a TableCache lives on the host; make it outside jit.")
         self._specs = {x.name: x for x in with_dtypes(specs, dtype)}
         self._key, self._init = key if isinstance(key, jax.Array) else jnp.asarray(key), init
+        self._formats = {} if formats is None else formats_of(self._specs, formats)
         self._layout, self._groups, self._budget = make_layout(
-            self._specs, features, rule, fraction, memory, resident, policy, directory is not None
+            self._specs,
+            features,
+            rule,
+            self._formats,
+            fraction,
+            memory,
+            resident,
+            policy,
+            directory is not None,
         )
-        layout = self._layout
+        layout, self._policy = self._layout, policy
         self._numbers = {
             name: at for at, name in enumerate(x for cache_group in self._groups for x in cache_group.names)
         }
@@ -149,21 +166,27 @@ class TableCache:
         self._saves_on_close, self._is_flushed, self._lock = True, True, threading.RLock()
         self._fault: str | None = None  # why it cannot be used
 
-    def create_tables(self) -> Tables:
-        """The resident tables and the empty slots, to put in the parameters."""
+    def create_tables(self) -> Any:
+        """The resident tables and the empty slots: a `Tables`, or with `formats`, a `QuantizedTables`."""
         if not self._is_empty:
             raise ValueError(
                 "This cache has loaded rows into the tables that it created. Go on with those, or make "
                 "another."
             )
-        layout, stacks = self._layout, []
-        for tables, shape in zip(layout.members, layout.shapes, strict=True):
-            specs = [self._specs[table.name] for table in tables]
-            if tables[0].name in layout.whole:
-                stacks.append(jnp.zeros(shape, specs[0].dtype))
+        layout, stacks = self._layout, list[Any]()
+        columns = {x.span.stack: x.columns for x in self._groups}
+        for at, (tables, (rows, _)) in enumerate(zip(layout.members, layout.shapes, strict=True)):
+            if at in columns:
+                weights = columns[at] if self._formats else columns[at][:1]
+                stacks.append(
+                    cache_groups.as_stack(weights, [jnp.zeros((rows, *x.shape), x.dtype) for x in weights])
+                )
             else:
-                stacks += Tables.create(specs, self._key, init=self._init).stacks
-        return Tables(tuple(stacks), layout)
+                made = Tables.create([self._specs[x.name] for x in tables], self._key, init=self._init)
+                stacks += (made.quantize(self._formats[tables[0].name]) if self._formats else made).stacks
+        return (
+            QuantizedTables(tuple(stacks), None, layout) if self._formats else Tables(tuple(stacks), layout)
+        )
 
     @_exclusive
     def load[T, B](self, tree: T, batch: B) -> tuple[T, B]:
@@ -241,39 +264,103 @@ class TableCache:
 
     @_exclusive
     def to_arrays(self, tree: Any) -> dict[str, np.ndarray]:
-        """Flushes, and copies each whole table to the host, by name."""
+        """Flushes, and copies each whole table to the host, by name. Quantized ones are decoded."""
         self.flush(tree)
-        arrays: dict[str, np.ndarray] = {}
-        leaves = jax.tree.leaves(tree)
-        for leaf, span in find_stacks(tree):
-            if span.layout == self._layout and span.tables[0].name not in self._numbers:
-                arrays |= by_table(np.array(leaves[leaf]), span)
-        for name, table in self._layout.whole.items():
-            arrays[name] = np.empty((table.rows, table.dim), self._specs[name].dtype)
+        arrays = self._resident_arrays(tree)
+        for name in self._numbers:
+            table = self._layout.whole[name]
+            arrays[name] = np.empty(
+                (table.rows, table.dim), np.float32 if self._formats else self._specs[name].dtype
+            )
             for block in self._blocks(name):
-                arrays[name][block] = self._read(name, block)[cache_groups.WEIGHTS]
+                arrays[name][block] = self._read_weights(name, block)
         return self._layout.in_order(arrays)
 
     @_exclusive
     def assign(self, tree: Any, table: str, ids: Any, rows: Any) -> None:
         """`Tables.assign` for an offloaded table. The rows leave the cache, so load a batch afterwards."""
-        arrays, cache_group = self._current_arrays(tree), self._group_of(table)
+        arrays, group = self._current_arrays(tree), self._group_of(table)
         ids, values = map(np.asarray, checked_rows(self._layout.whole[table], ids, rows))
-        ids, firsts = np.unique(ids, return_index=True)
-        if not (real := ids >= 0).any():
-            return
-        numbers, values = ids[real] + self._first_row(table), values[firsts[real]]
-        values = values.astype(self._specs[table].dtype)
-        padding = (0, padded_length(len(numbers)) - len(numbers))
-        padded = np.pad(numbers, padding, constant_values=self._geometry.first_rows[-1])
-        self._mover.store.begin_changes()
-        slots = np.asarray(slot_maps.find(self._slot_map, padded))[: len(numbers)]
-        self._write_back(arrays, numbers, slots)  # for their state
-        with self._changing("assigning rows"):
-            self._outdate()
-            self._slot_map = slot_maps.forget(self._slot_map, padded)
-            state = self._mover.read(cache_group, numbers)[1:] if cache_group.columns[1:] else []
-            self._mover.write(numbers, [values, *state])
+        if not self._formats:
+            return self._overwrite(arrays, table, ids, [values.astype(self._specs[table].dtype)])
+
+        def read(rows: np.ndarray) -> Any:
+            return cache_groups.as_stack(
+                group.columns, self._mover.read(group, rows + self._first_row(table))
+            )
+
+        encoded = ranges.encode_checked(self._layout.whole[table], self._formats[table], read, ids, values)
+        self._overwrite(arrays, table, ids, jax.device_get(jax.tree.leaves(encoded)))
+
+    @_exclusive
+    def reset_rows(self, tree: Any, ids: Mapping[str, Any], key: jax.Array | None = None) -> None:
+        """`optim.reset_rows` for offloaded tables. The rows leave the cache, so load a batch afterwards.
+
+        Args:
+          tree: as in `load`.
+          ids: for a table's name, its rows to reset, with their optimizer state. Entries of -1 are padding.
+          key: the rows become what a cache with this key and the same `init` starts with; without one, zeros.
+        """
+        arrays = self._current_arrays(tree)
+        if not isinstance(ids, Mapping):
+            raise TypeError(f"`ids` must be a dict from table names to row numbers, but got {ids!r:.80}.")
+        groups = {name: self._group_of(name, "ids") for name in ids}
+        chosen = {name: checked_ids(f"ids[{name!r}]", ids[name], self._layout.whole[name]) for name in ids}
+        for name, rows in chosen.items():
+            values = jnp.zeros((len(rows), self._specs[name].dim), jnp.float32)
+            if key is not None:
+                fresh = FreshRows.of(
+                    check_key(key), [self._specs[name]], self._init, self._mover.store.init_by_row
+                )
+                values = fresh.make(jnp.zeros_like(rows), rows)
+            columns = cache_groups.untrained(groups[name].rule, groups[name].columns[0], values)
+            self._overwrite(arrays, name, np.asarray(rows), jax.device_get(columns))
+
+    @_exclusive
+    def quantize(self, tree: Any, formats: Any, **options: Any) -> "TableCache":
+        """Flushes, and returns a cache for serving whose store has every table quantized, resident ones too.
+
+        The rows pass through in blocks, and get the bytes that `Tables.quantize` would give them.
+
+        Args:
+          tree: as in `load`.
+          formats: as in `Tables.quantize`.
+          options: `fraction` or `memory`, and any of `policy`, `directory`, `existing` and `pin_memory`.
+        """
+        if unknown := options.keys() - {
+            "fraction",
+            "memory",
+            "policy",
+            "directory",
+            "existing",
+            "pin_memory",
+        }:
+            if "keep" in unknown:
+                refuse("pruned cache", f"To prune them, {COPY_THEM}.", self._numbers)
+            raise TypeError(f"quantize takes no {abridge(sorted(unknown))}; see its `options`.")
+        one_of("existing", options.get("existing", "error"), ("error", "replace"))
+        self.flush(tree)
+        formats, resident = formats_of(self._specs, formats), self._resident_arrays(tree)
+
+        def read(name: str, block: slice) -> np.ndarray:
+            return resident[name][block] if name in resident else self._read_weights(name, block)
+
+        specs = list(self._layout.whole.values())
+        blocks = {x.name: _blocks_of(x.rows, 4 * x.dim) for x in specs}
+        for name, format in formats.items():
+            quantizing.check_table(name, format, blocks[name], functools.partial(read, name))
+        # With a key that nobody has, a store on disk opens only once every row has been written.
+        key = jax.random.key(secrets.randbits(31))
+        served = TableCache(specs, key, self._layout.features, rule=None, formats=formats, **options)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(served._let_go)
+            served._mover.store.begin_changes()
+            for name, format in formats.items():
+                for block in blocks[name]:
+                    served._write(name, block, quantizing.encode(read(name, block), format))
+            served._mover.commit()
+            on_failure.pop_all()
+        return served
 
     def stats(self, table: str | None = None) -> CacheStats:
         """The counts since the cache was made, for one offloaded table or for all."""
@@ -323,11 +410,10 @@ class TableCache:
         self._let_go()
 
     def __repr__(self) -> str:
-        layout, geometry = self._layout, self._geometry
+        geometry, where = self._geometry, "on disk" if self._groups[0].is_on_disk else "in host memory"
         return (
             f"TableCache({abridge(self._numbers)}, {sum(geometry.slots):,} slots for "
-            f"{sum(geometry.row_counts):,} rows {'on disk' if layout.on_disk else 'in host memory'}, "
-            f"policy={layout.policy!r})"
+            f"{sum(geometry.row_counts):,} rows {where}, policy={self._policy!r})"
         )
 
     @_exclusive
@@ -352,7 +438,7 @@ class TableCache:
         return self._places_and_arrays(tree)
 
     def _places_and_arrays(self, tree: Any) -> tuple[list[list[int]], list[list[jax.Array]]]:
-        """For each column of each pool, its place among the leaves of `tree`, and its array."""
+        """For each column of each group, its place among the leaves of `tree`, and its array."""
         leaves, structure = jax.tree.flatten(tree)
         if structure not in self._places:
             self._places[structure] = cache_groups.locate(self._groups, tree)
@@ -404,6 +490,25 @@ class TableCache:
         if self._trained and self._mover.store.is_kept:
             self._lineage = Lineage(self._layout, tree, is_flushed)
 
+    def _overwrite(
+        self, arrays: list[list[jax.Array]], table: str, ids: np.ndarray, columns: list[Any]
+    ) -> None:
+        """Replaces the first `columns` of a table's rows in the store, and frees their slots."""
+        group, (ids, firsts) = self._group_of(table), np.unique(ids, return_index=True)
+        if not (real := ids >= 0).any():
+            return
+        numbers, columns = ids[real] + self._first_row(table), [x[firsts[real]] for x in columns]
+        padding = (0, padded_length(len(numbers)) - len(numbers))
+        padded = np.pad(numbers, padding, constant_values=self._geometry.first_rows[-1])
+        self._mover.store.begin_changes()
+        slots = np.asarray(slot_maps.find(self._slot_map, padded))[: len(numbers)]
+        self._write_back(arrays, numbers, slots)  # for the other columns
+        with self._changing("assigning rows"):
+            self._outdate()
+            self._slot_map = slot_maps.forget(self._slot_map, padded)
+            others = self._mover.read(group, numbers)[len(columns) :] if group.columns[len(columns) :] else []
+            self._mover.write(numbers, [*columns, *others])
+
     def _write_back(self, arrays: list[list[jax.Array]], rows: np.ndarray, slots: np.ndarray) -> None:
         """Skips entries with no row or no slot."""
         self._mover.wait()
@@ -415,7 +520,7 @@ class TableCache:
                 self._mover.write_back(cache_group, own, rows[chosen], slots[chosen])
 
     def _outdate(self) -> None:
-        """Drops what was worked out from the directory or the store, which are about to change."""
+        """Drops what was worked out from the slot map or the store, which are about to change."""
         for slots, _ in self._handed_out:
             slots.delete()
         self._handed_out, self._ahead = [], None
@@ -427,26 +532,47 @@ class TableCache:
         yield
         self._fault = None
 
-    def _group_of(self, table: Any) -> cache_groups.CacheGroup:
+    def _group_of(self, table: Any, argument: str = "table") -> cache_groups.CacheGroup:
         for cache_group in self._groups:
             if table in cache_group.names:
                 return cache_group
-        raise ValueError(f"`table` is {table!r}, but the offloaded tables are {abridge(self._numbers)}.")
+        raise ValueError(
+            f"`{argument}` names {table!r}, but the offloaded tables are {abridge(self._numbers)}."
+        )
 
     def _first_row(self, table: str) -> int:
         return int(self._geometry.first_rows[self._numbers[table]])
 
-    # The rest reads and writes whole tables, for checkpoints too.
-
-    def _resumed[T](self, tree: T) -> T:
-        """`tree` with the step counts of a reopened store, which it otherwise gets from the first `load`."""
-        self._check_counted(tree)
-        return trees.replace_leaves(tree, self._resumed_leaves(tree))
-
     def _blocks(self, table: str) -> list[slice]:
-        rows = self._layout.whole[table].rows
-        step = max(_BLOCK_BYTES // self._group_of(table).row_bytes, 1)
-        return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+        whole = self._layout.whole[table]
+        return _blocks_of(
+            whole.rows, max(self._group_of(table).row_bytes, 4 * whole.dim * bool(self._formats))
+        )
+
+    def _resident_arrays(self, tree: Any) -> dict[str, np.ndarray]:
+        leaves, stacks = (
+            jax.tree.leaves(tree),
+            {
+                x.span.stack: x.tables.stacks[x.span.stack]
+                for x in find_quantized(tree)
+                if x.span.layout == self._layout
+            },
+        )
+        stacks |= {
+            span.stack: leaves[leaf] for leaf, span in find_stacks(tree) if span.layout == self._layout
+        }
+        arrays: dict[str, np.ndarray] = {}
+        for at, stack in stacks.items():
+            if not (span := self._layout.span(at)).is_offloaded:
+                arrays |= by_table(np.array(stacking.decode(stack) if self._formats else stack), span)
+        return arrays
+
+    def _read_weights(self, table: str, block: slice) -> np.ndarray:
+        stack = cache_groups.as_stack(self._group_of(table).columns, list(self._read(table, block).values()))
+        return np.asarray(stacking.decode(stack) if self._formats else stack)
+
+    def _write(self, table: str, block: slice, columns: list[np.ndarray]) -> None:
+        self._mover.write(np.arange(block.start, block.stop) + self._first_row(table), columns)
 
     def _read(self, table: str, block: slice) -> dict[str | None, np.ndarray]:
         """By field, from the store."""
@@ -486,15 +612,14 @@ class TableCache:
                 for block in self._blocks(name):
                     values = self._read(name, block) if len(given) < len(fields[name]) else {}
                     values |= {field: source[block,] for field, source in given.items()}
-                    rows = np.arange(block.start, block.stop) + self._first_row(name)
                     columns = self._group_of(name).columns
-                    self._mover.write(rows, [np.asarray(values[x.field], x.dtype) for x in columns])
-            self._slot_map, self._is_empty = slot_maps.empty(self._geometry, self._layout.policy), True
+                    self._write(name, block, [np.asarray(values[x.field], x.dtype) for x in columns])
+            self._slot_map, self._is_empty = slot_maps.empty(self._geometry, self._policy), True
             leaves, self._lineage, self._saves_on_close = jax.tree.leaves(tree), None, True
             stacks = [
                 leaves[at]
-                for at, span in find_stacks(tree)
-                if span.layout == self._layout and span.tables[0].name in fields
+                for at, span in find_all(tree)
+                if span.layout == self._layout and span.is_offloaded and np.ndim(leaves[at]) == 2
             ]
             self._checker.reset([x for x in stacks if isinstance(x, jax.Array) and not x.is_deleted()])
             for name in (x for x in self._trained if len(sources.get(x, ())) == len(fields[x])):
@@ -502,6 +627,35 @@ class TableCache:
                 self._mover.store.shared[name] = None
             self._record_shared_state(restored)
             self._mover.commit()
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeTables:
+    """What a checkpoint needs of a cache: reading and replacing its tables whole."""
+
+    cache: TableCache
+
+    @property
+    def layout(self) -> Layout:
+        return self.cache._layout
+
+    def flush[T](self, tree: T) -> T:
+        """Returns `tree` with the step counts of a reopened store, which the first `load` would give it."""
+        self.cache.flush(tree)
+        self.cache._check_counted(tree)
+        return trees.replace_leaves(tree, self.cache._resumed_leaves(tree))
+
+    def read(self, table: str) -> Iterator[tuple[slice, dict[str | None, np.ndarray]]]:
+        """Each block of a flushed table's rows, by field."""
+        return ((block, self.cache._read(table, block)) for block in self.cache._blocks(table))
+
+    def replace(self, tree: Any, sources: Mapping[str, Mapping[str | None, Any]], restored: Any) -> None:
+        self.cache._replace(tree, sources, restored)
+
+
+def _blocks_of(rows: int, row_bytes: int) -> list[slice]:
+    step = max(_BLOCK_BYTES // row_bytes, 1)
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
 def _by_leaf(places: list[list[int]], arrays: list[list[jax.Array]]) -> tuple[dict[int, jax.Array], ...]:

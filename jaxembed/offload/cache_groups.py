@@ -11,31 +11,35 @@ import numpy as np
 import optax
 
 from jaxembed.backends import optimizer_ir
+from jaxembed.backends.formats import CODE_BITS, PackedRows, Stack
 from jaxembed.data.validation import abridge
+from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.optim import lifting
 from jaxembed.optim.counters import LargestCount
 from jaxembed.optim.state import groups_in
-from jaxembed.tables.cached import CachedLayout
 from jaxembed.tables.initializers import FreshRows
-from jaxembed.tables.layout import Span
-from jaxembed.tables.search import find_stacks
+from jaxembed.tables.layout import Layout, Span
+from jaxembed.tables.search import find_all, find_quantized
+from jaxembed.tables.support import refuse
 
 WEIGHTS = None  # in place of a field's name
 
 
 class Column(NamedTuple):
-    """Something that each row has: its weights, or one field of its rule's state."""
+    """Something that each row has: its weights, their scales, or one field of its rule's state."""
 
     field: str | None
     shape: tuple[int, ...]
     dtype: np.dtype
+    quantized: tuple[str, int] | None = None  # the format and the dim, for weights that are quantized
 
     @property
     def bytes(self) -> int:
         return int(np.prod(self.shape, dtype=int)) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.field or 'weights'}: {self.dtype}{list(self.shape)}"
+        dtype, *shape = self.quantized or (self.dtype, *self.shape)
+        return f"{self.field or 'weights'}: {dtype}{shape}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,7 @@ class CacheGroup:
     first_table: int  # among the offloaded ones
     rule: optax.GradientTransformation | None  # None if the rows never change
     columns: tuple[Column, ...]
+    is_on_disk: bool
 
     @property
     def names(self) -> list[str]:
@@ -65,7 +70,17 @@ class CacheGroup:
         return self.span.first_row, *(0 for _ in self.columns[1:])
 
 
-def columns_of(rule: optax.GradientTransformation | None, dim: int, dtype: np.dtype) -> tuple[Column, ...]:
+def columns_of(
+    rule: optax.GradientTransformation | None, dim: int, dtype: np.dtype, format: str | None
+) -> tuple[Column, ...]:
+    if format is not None:
+        if rule is not None:
+            refuse("training quantized", "With `formats`, pass rule=None.")
+        codes, *scales = jax.tree.leaves(
+            jax.eval_shape(lambda: stacking.encode(jnp.zeros((1, dim)), format, None))
+        )
+        weights = Column(WEIGHTS, codes.shape[1:], codes.dtype, (format, dim))
+        return weights, *(Column("scales", (), x.dtype) for x in scales)
     weights = Column(WEIGHTS, (dim,), dtype)
     if rule is None:
         return (weights,)
@@ -73,37 +88,46 @@ def columns_of(rule: optax.GradientTransformation | None, dim: int, dtype: np.dt
     if any(
         isinstance(x, LargestCount) for x in jax.tree.leaves(state, lambda x: isinstance(x, LargestCount))
     ):
-        raise ValueError(
-            "`rule` is a counter_adagrad that reads the largest count of all rows, but a cache holds only "
-            'some. Keep its tables `resident`, or use rate_mode="equal".'
+        refuse(
+            "largest count in a cache", 'Keep the tables of this `rule` `resident`, or use rate_mode="equal".'
         )
     (names, by_row), leaves = lifting.describe_state(rule, dim), jax.tree.leaves(state)
     return weights, *(Column(names[at], leaves[at].shape[1:], leaves[at].dtype) for at in by_row)
 
 
+def as_stack(columns: Sequence[Column], values: Sequence[Any]) -> Stack:
+    """The weights among the `values` of these columns, as a lookup reads them."""
+    if (quantized := columns[0].quantized) is None or quantized[0] not in CODE_BITS:
+        return values[0]
+    return PackedRows(values[0], values[1] if values[1:] else None, *quantized)
+
+
 def make_groups(
-    layout: CachedLayout,
+    layout: Layout,
     rules: Mapping[str, optax.GradientTransformation | None],
     columns: Mapping[str, tuple[Column, ...]],
+    is_on_disk: bool,
 ) -> tuple[CacheGroup, ...]:
     cache_groups, first = [], 0
-    for members in (tables for tables in layout.members if tables[0].name in layout.whole):
+    for members in (tables for tables in layout.members if tables[0].name in layout.id_map.offloaded):
         for _, group in itertools.groupby(members, lambda table: id(rules[table.name])):
             span = Span("", layout, tuple(group))
             name = span.tables[0].name
-            cache_groups.append(CacheGroup(span, first, rules[name], columns[name]))
+            cache_groups.append(CacheGroup(span, first, rules[name], columns[name], is_on_disk))
             first += len(span.tables)
     return tuple(cache_groups)
 
 
 def locate(cache_groups: Sequence[CacheGroup], tree: Any) -> list[list[int]]:
-    """For each column of each pool, the index of its array among the leaves of `tree`."""
+    """For each column of each group, the index of its array among the leaves of `tree`."""
     layout, leaves = cache_groups[0].span.layout, jax.tree.leaves(tree)
-    stacks = [x for x in find_stacks(tree) if x.span.layout == layout]
+    served = {x.leaf: x for x in find_quantized(tree)}
+    stacks = [x for x in find_all(tree) if x.span.layout == layout]
     groups = [(group, at) for _, group, at in groups_in(tree) if group.span.layout == layout]
     found = []
     for cache_group in cache_groups:
-        weights = [leaf for leaf, span in stacks if span.stack == cache_group.span.stack]
+        arrays = [leaf for leaf, span in stacks if span.stack == cache_group.span.stack]
+        weights = [leaf for leaf in arrays if leaf not in served or served[leaf].part is None]
         if not weights:
             raise ValueError(
                 f"`tree` does not hold the tables of this cache, but is {tree!r:.80}. Pass what holds the "
@@ -116,17 +140,22 @@ def locate(cache_groups: Sequence[CacheGroup], tree: Any) -> list[list[int]]:
                 "every row."
             )
         mine = [x for x in groups if set(x[0].span.tables) & set(cache_group.span.tables)]
-        indices = weights + _state_of(cache_group, mine)
-        fields = [WEIGHTS, *(group.names[at] for group, _ in mine for at in group.by_row)]
+        indices = arrays + _state_of(cache_group, mine)
+        fields = [*(WEIGHTS, "scales")[: len(arrays)], *(x.names[at] for x, _ in mine for at in x.by_row)]
+        formats = {
+            x: (served[x].tables.formats[cache_group.names[0]], cache_group.span.dim)
+            for x in weights
+            if x in served
+        }
         held = tuple(
-            Column(field, leaves[at].shape[1:], leaves[at].dtype)
+            Column(field, leaves[at].shape[1:], leaves[at].dtype, formats.get(at))
             for field, at in zip(fields, indices, strict=True)
         )
         if held != cache_group.columns:
             ours, theirs = (", ".join(map(str, x)) for x in (cache_group.columns, held))
             raise ValueError(
                 f"The cache stores ({ours}) for each row of {abridge(cache_group.names)}, but `tree` has "
-                f"({theirs}). Give TableCache the `dtype` of the tables and the `rule` of the optimizer."
+                f"({theirs}). Give TableCache the tables' `dtype` or `formats`, and the optimizer's `rule`."
             )
         found.append(indices)
     return found
@@ -139,7 +168,7 @@ def _state_of(cache_group: CacheGroup, groups: list[Any]) -> list[int]:
             f"`tree` trains {names}, but their `rule` in the cache is None, so what they learn would be "
             "lost. Give TableCache the `rule` of the optimizer."
         )
-    if not groups and (len(cache_group.columns) > 1 or _keeps_shared_state(cache_group)):
+    if not groups and _needs_state(cache_group):
         raise ValueError(
             f"`tree` lacks the optimizer state of {names}, which is kept with the rows. Pass both, as in "
             "(params, state), also to evaluate. For NNX, pass (model, optimizer)."
@@ -152,13 +181,12 @@ def _state_of(cache_group: CacheGroup, groups: list[Any]) -> list[int]:
     return [leaves[at] for group, leaves in groups for at in group.by_row]
 
 
-def _keeps_shared_state(cache_group: CacheGroup) -> bool:
-    """Whether a store on disk needs the rule's state even if no row has any, as for a schedule."""
-    assert isinstance(cache_group.span.layout, CachedLayout)
-    has_state = cache_group.rule is not None and bool(
-        lifting.describe_state(cache_group.rule, cache_group.span.dim)[0]
-    )
-    return cache_group.span.layout.on_disk and has_state
+def _needs_state(cache_group: CacheGroup) -> bool:
+    """A store on disk keeps the rule's state even if no row has any, as with a schedule."""
+    if cache_group.rule is None:
+        return False
+    names, by_row = lifting.describe_state(cache_group.rule, cache_group.span.dim)
+    return bool(names if cache_group.is_on_disk else by_row)
 
 
 @jax.jit(static_argnums=0, donate_argnums=1)
@@ -184,8 +212,15 @@ def take(starts: tuple[int, ...], arrays: list[jax.Array], slots: jax.Array) -> 
 def first_values(
     rule: Any, weights: Column, maker: FreshRows, tables: jax.Array, rows: jax.Array
 ) -> list[jax.Array]:
-    """Every column of rows that have not been used, given each one's table in the pool, and its id."""
-    values = maker.make(tables, rows).astype(weights.dtype)
+    """Every column of rows that have not been used, given each one's table in the group, and its id."""
+    return untrained(rule, weights, maker.make(tables, rows))
+
+
+def untrained(rule: Any, weights: Column, values: jax.Array) -> list[jax.Array]:
+    """Every column of rows that start out with these float32 `values`."""
+    if weights.quantized:
+        return jax.tree.leaves(stacking.encode(values, weights.quantized[0], None))
+    values = values.astype(weights.dtype)
     if rule is None:
         return [values]
     _, by_row = lifting.describe_state(rule, weights.shape[0])
@@ -196,7 +231,7 @@ def first_values(
 def with_fresh(
     cache_group: CacheGroup, maker: FreshRows, fresh: Any, stored: Sequence[Any]
 ) -> list[jax.Array]:
-    """`stored`, with first values for unused rows. `fresh` has their tables in the pool, or -1, and ids."""
+    """`stored`, with first values for unused rows. `fresh` has their tables in the group, or -1, and ids."""
     return _with_fresh(cache_group.rule, cache_group.columns[0], maker, fresh, stored)
 
 

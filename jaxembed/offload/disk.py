@@ -17,7 +17,15 @@ import numpy as np
 from jaxembed.data.specs import TableSpec
 from jaxembed.data.validation import abridge
 from jaxembed.offload.cache_groups import Column
-from jaxembed.offload.disk_table import DiskTable, checksums, files_of, journals_of, map_columns, widths_of
+from jaxembed.offload.disk_table import (
+    DiskTable,
+    checksums,
+    columns_read,
+    files_of,
+    journals_of,
+    map_columns,
+    widths_of,
+)
 from jaxembed.offload.folder import FORMAT, MANIFEST, START_AGAIN, Folder
 from jaxembed.offload.store import Contents, Store, StoredTable, size
 
@@ -222,11 +230,11 @@ class DiskStore(Store):
         rows, saved = (about[numbers[table.name]][key] for key in ("rows", "columns"))
         ours = list(map(_describe, columns))
         # A reader needs the weights alone. A writer that left state behind would make it stale.
-        if (rows, saved[:1] if self._folder.weights_only else saved) != (table.rows, ours):
+        if (rows, columns_read(self._folder, saved)) != (table.rows, ours):
             raise ValueError(
                 f"The store in {self._path} has {rows} rows of {saved} for {table.name!r}, but the cache has "
-                f"{table.rows} of {ours}. Pass the specs, `dtype` and `rule` that it was made with; to "
-                "change them, go through a checkpoint."
+                f"{table.rows} of {ours}. Pass the specs, `dtype`, `formats` and `rule` that it was made "
+                "with; to change them, go through a checkpoint."
             )
 
     def _add_checksums(self, number: int, about: About, table: StoredTable) -> About:
@@ -262,7 +270,8 @@ class DiskStore(Store):
 
 
 def _describe(column: Column) -> dict[str, Any]:
-    return {"field": column.field, "shape": list(column.shape), "dtype": column.dtype.name}
+    about = {"field": column.field, "shape": list(column.shape), "dtype": column.dtype.name}
+    return about | ({"quantized": list(column.quantized)} if column.quantized else {})
 
 
 def _outgrows_float16(about: About, columns: Sequence[Column]) -> bool:

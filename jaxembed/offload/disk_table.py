@@ -39,8 +39,13 @@ def journals_of(number: int) -> tuple[str, str]:
     return f"{number}.added", f"{number}.changed"
 
 
+def columns_read(folder: Folder, columns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A reader needs only a table's weights. Those of a quantized table are all that it has."""
+    return columns[:1] if folder.weights_only and "quantized" not in columns[0] else columns
+
+
 def map_columns(folder: Folder, number: int, about: Mapping[str, Any]) -> list[np.ndarray]:
-    files = list(files_of(number, about).items())[: 1 if folder.weights_only else -1]
+    files = list(files_of(number, about).items())[: len(columns_read(folder, about["columns"]))]
     return [folder.map(*file, scattered=True).reshape(about["rows"], -1) for file in files]
 
 

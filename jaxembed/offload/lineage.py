@@ -15,19 +15,19 @@ import jax.numpy as jnp
 from jaxembed.data.validation import is_traced
 from jaxembed.offload import stamps
 from jaxembed.optim.state import FusedState, fused_states, groups_in
-from jaxembed.tables.cached import CachedLayout
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.storage import Tables
 
 
 class Lineage:
-    def __init__(self, layout: CachedLayout, tree: Any, is_flushed: bool) -> None:
+    def __init__(self, layout: Layout, tree: Any, is_flushed: bool) -> None:
         """`tree` is what `load` returns, or if `is_flushed`, what `flush` was given."""
         self._layout, leaves = layout, jax.tree.leaves(tree)
         self._stacks = {
             span.stack: leaves[leaf]
             for leaf, span in find_stacks(tree)
-            if span.layout == layout and span.tables[0].name in layout.whole
+            if span.layout == layout and span.tables[0].name in layout.id_map.offloaded
         }
         # NNX changes its state in place, so this keeps new containers around the same arrays.
         states = [
@@ -92,7 +92,7 @@ class Lineage:
         ours = [
             [leaves[places[at]] for at in group.by_row]
             for _, group, places in groups_in(state)
-            if group.span.layout == layout and group.span.tables[0].name in layout.whole
+            if group.span.layout == layout and group.span.tables[0].name in layout.id_map.offloaded
         ]
         return [x for arrays in ours for x in arrays] if ours else None
 

@@ -30,7 +30,7 @@ _CURE = "Pass pin_memory=False, which is slower, or `directory` to keep them on 
 
 
 class Arrival(NamedTuple):
-    """The missing rows of one pool, on the device."""
+    """The missing rows of one cache group, on the device."""
 
     cache_group: int
     plan: LoadPlan

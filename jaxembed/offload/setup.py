@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxembed.backends import registry
-from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.specs import FeatureSpec, SlotsSpec, TableSpec
 from jaxembed.data.validation import names_of
 from jaxembed.offload.cache_groups import CacheGroup, columns_of, make_groups
 from jaxembed.offload.sizing import Budget
@@ -20,25 +20,34 @@ from jaxembed.offload.slot_maps import Geometry
 from jaxembed.offload.store import Store
 from jaxembed.offload.transfers import Mover
 from jaxembed.optim.assignment import PerTable, as_per_table
-from jaxembed.tables.cached import STAMP_ROWS, CachedLayout, SlotsSpec
+from jaxembed.tables.cache_slots import STAMP_ROWS, CacheSlots
+from jaxembed.tables.converting import checked_formats
 from jaxembed.tables.initializers import FreshRows, Initializer
 from jaxembed.tables.layout import Layout
 
 _SAMPLE = 4  # numbers of a table's first row that a store on disk keeps
 
 
+def formats_of(specs: Mapping[str, TableSpec], formats: Any) -> dict[str, str]:
+    """The argument `formats`, by table. Those that it does not name keep their dtype."""
+    return {x.name: str(x.dtype) for x in specs.values()} | checked_formats(
+        Layout.build(specs.values(), None), formats
+    )
+
+
 def make_layout(
     specs: Mapping[str, TableSpec],
     features: Iterable[FeatureSpec] | None,
     rule: Any,
+    formats: Mapping[str, str],
     fraction: Any,
     memory: Any,
     resident: Iterable[str],
     policy: str,
     on_disk: bool,
-) -> tuple[CachedLayout, tuple[CacheGroup, ...], Budget]:
-    """`specs` have their dtypes."""
-    whole = Layout.build(specs.values(), features, [x.dtype for x in specs.values()])
+) -> tuple[Layout, tuple[CacheGroup, ...], Budget]:
+    """`specs` have their dtypes. `formats` has every table if they are quantized, and is empty otherwise."""
+    whole = Layout.build(specs.values(), features, [formats.get(x.name, x.dtype) for x in specs.values()])
     kept = {whole.position("resident", name)[0] for name in names_of("resident", resident)}
     if not (offloaded := tuple(table for table in whole.tables if table not in kept)):
         raise ValueError("`resident` names every table; leave one out, or use Tables.create.")
@@ -51,7 +60,8 @@ def make_layout(
     rules = {name: None if at is None else distinct[at] for name, at in own.indices(names).items()}
     describe = functools.cache(columns_of)
     columns = {
-        table.name: describe(rules[table.name], table.dim, specs[table.name].dtype) for table in offloaded
+        table.name: describe(rules[table.name], table.dim, specs[table.name].dtype, formats.get(table.name))
+        for table in offloaded
     }
 
     row_bytes = {name: sum(x.bytes for x in columns[name]) for name in names}
@@ -64,9 +74,13 @@ def make_layout(
     budget = Budget(offloaded, list(row_bytes.values()), stamp_bytes, policy, fraction, memory)
     slots = budget.slots()
     cached = [x if x in kept else SlotsSpec(x.name, slots[x.name], x.dim, x) for x in whole.tables]
-    plain = Layout.build(cached, whole.features, [(x in kept, specs[x.name].dtype) for x in whole.tables])
-    layout = CachedLayout(plain.tables, plain.features, plain.stack_of, offloaded, policy, on_disk, stamped)
-    return layout, make_groups(layout, rules, columns), budget
+    plain = Layout.build(
+        cached, whole.features, [(x in kept, at) for x, at in zip(whole.tables, whole.stack_of, strict=True)]
+    )
+    layout = dataclasses.replace(
+        plain, id_map=CacheSlots(offloaded, policy=policy, on_disk=on_disk, stamped=stamped)
+    )
+    return layout, make_groups(layout, rules, columns, on_disk), budget
 
 
 def make_mover(

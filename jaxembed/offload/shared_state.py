@@ -19,7 +19,7 @@ type Records = Mapping[str, dict[str, Any] | None]
 
 
 class _Places(NamedTuple):
-    """Where a pool's shared state lies among the leaves of a tree."""
+    """Where a cache group's shared state lies among the leaves of a tree."""
 
     names: list[str]  # of the tables
     step: int

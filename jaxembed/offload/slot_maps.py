@@ -14,13 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.data.jagged import KeyedJagged
+from jaxembed.data.jagged import KeyedJagged, key_edges
 from jaxembed.data.packing import narrow_ids, offsets_of
 from jaxembed.ops.segments import run_starts, sort_with_order
-from jaxembed.tables.cached import STAMP_SIZE
+from jaxembed.tables.cache_slots import STAMP_SIZE
 
 ABSENT = -1
-BAD_SLOT = 2**31 - 1  # stands for an id outside its table, and is outside every cache too
 MISSING, SLOTS, LEAVING, RETURNING = range(4)
 
 
@@ -110,9 +109,9 @@ def commit(
     batch: Sequence[KeyedJagged],
     enabled: jax.Array,
 ) -> tuple[SlotMap, list[tuple[jax.Array, jax.Array]]]:
-    """The directory after a plan's moves, and for each of the batch's values, its slots and their stamp.
+    """The slot map after a plan's moves, and for each of the batch's values, its slots and their stamp.
 
-    Unless `enabled`, the directory stays as it is, and the stamps match nothing.
+    Unless `enabled`, the slot map stays as it is, and the stamps match nothing.
     """
     slot_of_row, row_of_slot, last_used, uses, number, stamp = slot_map
     no_row, no_slot = len(slot_of_row), len(row_of_slot)
@@ -129,10 +128,10 @@ def commit(
     for ids in batch:
         rows, table = _rows(geometry, ids)
         slots = slot_of_row.at[rows].get(mode="fill", fill_value=no_slot)
-        own = jnp.where(rows < no_row, slots - jnp.asarray(geometry.first_slots)[table], BAD_SLOT)
+        own = jnp.where(rows < no_row, slots - jnp.asarray(geometry.first_slots)[table], -1)
         values = narrow_ids(ids.values)
         stamps = jnp.broadcast_to(jnp.where(enabled, stamp, -2), (*values.shape[:-1], STAMP_SIZE))
-        rewritten.append((jnp.where((table < 0) | (values == -1), values, own), stamps))
+        rewritten.append((jnp.where(table < 0, values, own), stamps))
         read.append((rows if last_used is None else slots).ravel())
     used = jnp.where(enabled, jnp.concatenate(read), no_row)
     # Equal ids write equal values, so the order of the writes does not matter.
@@ -164,10 +163,9 @@ def _rows(geometry: Geometry, ids: KeyedJagged) -> tuple[jax.Array, jax.Array]:
     """Each value's row, past the last if it has none; and its table, -1 if that is not offloaded."""
     known = {name: at for at, name in enumerate(geometry.names)}
     of_key = jnp.array([*(known.get(key, -1) for key in ids.keys), -1], jnp.int32)
-    starts = np.arange(len(ids.keys) + 1) * ids.batch_size
     positions = jnp.arange(ids.values.shape[-1], dtype=jnp.int32)
-    keys = jnp.vectorize(lambda offsets: _range_of(offsets[starts], positions), signature="(m)->(n)")
-    table, values = of_key[keys(ids.offsets)], narrow_ids(ids.values)
+    keys = jnp.vectorize(lambda edges: _range_of(edges, positions), signature="(m)->(n)")
+    table, values = of_key[keys(key_edges(ids))], narrow_ids(ids.values)
     is_row = (table >= 0) & (values >= 0) & (values < jnp.array(geometry.row_counts, jnp.int32)[table])
     return jnp.where(is_row, jnp.asarray(geometry.first_rows)[table] + values, geometry.first_rows[-1]), table
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxembed.tables.cached import STALE_GRADIENT, STAMP_ROWS, STAMP_SIZE, stamp_rows
+from jaxembed.tables.cache_slots import STALE_GRADIENT, STAMP_ROWS, STAMP_SIZE, stamp_rows
 
 _OUT_OF_DATE = (
     "tables or optimizer state that are not from this TableCache's latest `load`, so their slots hold "

@@ -52,7 +52,9 @@ class Store:
     def __init__(self, tables: list[Table]) -> None:
         self.tables = tables
         self.shared: dict[str, Any] = {}  # for each table on disk, its record from `shared_state`
-        self.init_by_row: frozenset[str] = frozenset()  # the tables whose `init` must not see their height
+        self.init_by_row: frozenset[str] = (
+            frozenset()
+        )  # the tables whose `init` must not see their number of rows
 
     @property
     def is_kept(self) -> bool:

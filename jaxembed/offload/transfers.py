@@ -25,12 +25,12 @@ _THREADS = 8  # each way
 
 
 class Chunk(NamedTuple):
-    """Rows of one pool, on the device and padded, that wait for their slots."""
+    """Rows of one cache group, on the device and padded, that wait for their slots."""
 
     cache_group: int
-    slots: jax.Array  # counted from the pool's first
+    slots: jax.Array  # counted from the group's first
     values: list[jax.Array]
-    fresh: jax.Array | None  # as `pools.with_fresh` takes it
+    fresh: jax.Array | None  # as `cache_groups.with_fresh` takes it
     leaving: np.ndarray  # for each slot the row that is there now, or -1
 
 
@@ -40,7 +40,7 @@ class Staged(NamedTuple):
 
 
 class Mover:
-    """Rows and slots are numbered as in the directory. The store is changed only through this."""
+    """Rows and slots are numbered as in the slot map. The store is changed only through this."""
 
     def __init__(
         self, store: Store, geometry: Geometry, groups: Sequence[CacheGroup], makers: Sequence[FreshRows]
@@ -59,7 +59,7 @@ class Mover:
         return self._stager.submit(self._stage, plan.counts, _in_pieces(plan.moves), list(self._writes))
 
     def swap(self, chunks: Sequence[Any], arrays: list[list[jax.Array]], is_current: jax.Array) -> None:
-        """Replaces each pool's `arrays`, in place on the device, and starts writing back what leaves.
+        """Replaces each group's `arrays`, in place on the device, and starts writing back what leaves.
 
         Nothing is written if the arrays turn out not to be current, which the caller need not wait to learn.
         """
@@ -128,7 +128,7 @@ class Mover:
         self.store.close()
 
     def _replace(self, arrays: list[list[jax.Array]], number: int, new: list[jax.Array]) -> None:
-        """Sets one pool's arrays. Others may share its weights."""
+        """Sets one group's arrays. Others may share its weights."""
         arrays[number] = new
         for other, its in zip(self._groups, arrays, strict=True):
             if other.span.stack == self._groups[number].span.stack:

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 from jaxembed.data.jagged import KeyedJagged
 from jaxembed.data.specs import TableSpec
 from jaxembed.data.validation import abridge, is_traced
-from jaxembed.tables.cached import CachedLayout, Homes, SlotIds
+from jaxembed.tables.cache_slots import SlotIds, SlotTables
+from jaxembed.tables.layout import Layout
 
 
 class BatchIds(NamedTuple):
     nodes: list[Any]
     structure: Any
     # For each node of ids and each buffer to be made of it, the table whose slots each key gets.
-    chosen: dict[int, list[Homes]]
+    chosen: dict[int, list[SlotTables]]
 
     @property
     def sources(self) -> list[KeyedJagged]:
@@ -28,9 +29,9 @@ class BatchIds(NamedTuple):
         """The ids for each buffer to be made, with its table's name, or None, in place of each key."""
         found = []
         for x, buffers in zip(self.sources, self.chosen.values(), strict=True):
-            for homes in buffers:
-                names: Any = tuple(home and home.name for home in homes)
-                found.append(KeyedJagged.tree_unflatten(names, (x.values, x.offsets)))
+            for held in buffers:
+                names: Any = tuple(table and table.name for table in held)
+                found.append(KeyedJagged.tree_unflatten(names, (x.values, x.offsets, x.batch_sizes)))
         return found
 
     def has_sources(self, sources: Sequence[KeyedJagged]) -> bool:
@@ -42,16 +43,20 @@ class BatchIds(NamedTuple):
         nodes, made = list(self.nodes), iter(loaded)
         for at, buffers in self.chosen.items():
             x = nodes[at]
-            homes, slots = (x.homes, x.slots) if isinstance(x, SlotIds) else ((), ())  # from another cache
+            held, slots = (
+                (x.slot_tables, x.slots) if isinstance(x, SlotIds) else ((), ())
+            )  # from another cache
             slots = (*slots, *itertools.islice(made, len(buffers)))
-            nodes[at] = SlotIds.tree_unflatten((x.keys, (*homes, *buffers)), (x.values, x.offsets, slots))
+            nodes[at] = SlotIds.tree_unflatten(
+                (x.keys, (*held, *buffers)), (x.values, x.offsets, x.batch_sizes, slots)
+            )
         return jax.tree.unflatten(self.structure, nodes)
 
 
-def tables_by_key(layout: CachedLayout) -> dict[str, list[TableSpec]]:
+def tables_by_key(layout: Layout) -> dict[str, list[TableSpec]]:
     """For each key that offloaded tables read, those tables."""
     readers: dict[str, dict[TableSpec, None]] = {}
-    for feature in (x for x in layout.features if x.table in layout.whole):
+    for feature in (x for x in layout.features if x.table in layout.id_map.offloaded):
         readers.setdefault(feature.input_key, {})[layout.whole[feature.table]] = None
     return {key: list(tables) for key, tables in readers.items()}
 
@@ -63,8 +68,8 @@ def find_ids(batch: Any, tables: Mapping[str, Sequence[TableSpec]]) -> BatchIds:
     for at, x in enumerate(nodes):
         if not isinstance(x, KeyedJagged) or not jnp.issubdtype(x.values.dtype, jnp.integer):
             continue
-        loaded = (pair for homes in getattr(x, "homes", ()) for pair in zip(x.keys, homes, strict=True))
-        if twice := [key for key, home in loaded if home in tables.get(key, ())]:
+        loaded = (pair for held in getattr(x, "slot_tables", ()) for pair in zip(x.keys, held, strict=True))
+        if twice := [key for key, table in loaded if table in tables.get(key, ())]:
             raise ValueError(
                 f"`batch` has been loaded before, so its keys {abridge(twice)} have slots. Keep the batch "
                 "as it was, and load that each time."
@@ -96,11 +101,14 @@ def replace_leaves(tree: Any, new: Mapping[int, jax.Array]) -> Any:
     nodes, structure = jax.tree.flatten(tree, is_leaf=_is_variable)
     leaf = 0
     for at, node in enumerate(nodes):
-        if _is_variable(node) and leaf in new:
-            node.set_value(new[leaf])
-        elif leaf in new and not _is_variable(node):
-            nodes[at] = new[leaf]
-        leaf += len(jax.tree.leaves(node)) if _is_variable(node) else 1
+        old, shape = jax.tree.flatten(node.get_raw_value() if _is_variable(node) else node)
+        if not new.keys().isdisjoint(range(leaf, leaf + len(old))):
+            value = jax.tree.unflatten(shape, (new.get(number, x) for number, x in enumerate(old, leaf)))
+            if _is_variable(node):
+                node.set_value(value)
+            else:
+                nodes[at] = value
+        leaf += len(old)
     return jax.tree.unflatten(structure, nodes)
 
 

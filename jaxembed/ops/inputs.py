@@ -204,36 +204,11 @@ def _saturated(name: str, data: Any) -> jax.Array:
     return jnp.asarray(array.clip(max(info.min, -_MOST), min(info.max, _MOST)).astype(np.int32))
 
 
-def checked_batch_sizes(batch_sizes: Any, features: int, bags: int) -> Any:
-    """The sizes as `[features, ranks]`: a NumPy array, unless they are traced."""
-    traced = validation.is_traced(*jax.tree.leaves(batch_sizes))
-    try:
-        sizes = jnp.asarray(batch_sizes) if traced else np.asarray(batch_sizes)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"`batch_sizes` is {batch_sizes!r:.80}; give each feature a size for every rank, even if 0."
-        ) from error
-    if sizes.ndim not in (1, 2) or len(sizes) != features or sizes.size == 0:
-        raise ValueError(
-            f"`batch_sizes` has shape {sizes.shape}, but there are {features} features. "
-            f"Pass [{features}, ranks] sizes, or one size per feature."
-        )
-    if not np.issubdtype(sizes.dtype, np.integer):
-        raise TypeError(f"`batch_sizes` must be integers, but has dtype {sizes.dtype}; cast it to int32.")
-    sizes = sizes.reshape(features, -1)
-    if not traced and (sizes.min() < 0 or sizes.max() > bags or sizes.sum() > bags):
-        raise ValueError(
-            f"`batch_sizes` is {sizes.tolist()!r:.120}, but there are {bags} bags. "
-            "Sizes start at 0, and add up to the number of bags, or to less if the last bags are padding."
-        )
-    return sizes
-
-
 def feature_edges(features: int, bags: int, batch_sizes: Any) -> tuple[jax.Array, Fault]:
     """The first bag of each feature, and the one after the last's."""
     if batch_sizes is None:
         return jnp.arange(features + 1) * (bags // features), False
-    sizes = packing.narrow_ids(checked_batch_sizes(batch_sizes, features, bags))
+    sizes = packing.narrow_ids(packing.checked_batch_sizes(batch_sizes, features, bags))
     edges = jnp.cumulative_sum(sizes.sum(1), include_initial=True)
     fault = faults.found(
         (sizes < 0) | (sizes > bags) | (edges[-1] > bags),

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -20,24 +20,29 @@ from jaxembed.optim import admission, lifting
 from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import FusedState, Group
-from jaxembed.tables.guards import Advising
 from jaxembed.tables.layout import Layout
-from jaxembed.tables.search import find_quantized, find_stacks, path_name
+from jaxembed.tables.search import check_trainable, find_stacks, path_name
 from jaxembed.tables.storage import HoldsStack, Tables
 
+_LEAVE_OUT = "keep it out of the optimizer's parameters, or train the Tables that it was made from"
 _ONLY_TABLES = "send only tables to it, as jaxembed.optimizer(sparse=..., dense=...) does"
 
 
-class UpdatedTable(metaclass=Advising):
+_ALREADY_APPLIED = (
+    "jaxembed.fused has already applied this update, so it must go straight to optax.apply_updates, "
+    "in the same jit: move later transforms inside fused, and use jaxembed.optim.apply_if_finite."
+)
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError(_ALREADY_APPLIED)
+
+
+class UpdatedTable:
     """The "update" of a stack: the finished stack, which `optax.apply_updates` takes at no cost.
 
-    It is neither an array nor a pytree, so that no later transform can change it by mistake.
+    Any other use of it raises, so that no later transform can change it by mistake.
     """
-
-    _ADVICE: ClassVar[str] = (
-        "jaxembed.fused has already applied this update, so it must go straight to optax.apply_updates, "
-        "in the same jit: move later transforms inside fused, and use jaxembed.optim.apply_if_finite"
-    )
 
     def __init__(self, old: jax.Array, new: jax.Array) -> None:
         self._old, self._new = old, new
@@ -49,15 +54,13 @@ class UpdatedTable(metaclass=Advising):
             )
         return self._new
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(f"{self._ADVICE}.")
-
     __add__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __pow__ = __neg__ = _refuse
-    __abs__ = __array__ = astype = _refuse
+    __abs__ = __array__ = __jax_array__ = astype = _refuse
+    dtype = property(_refuse)
     __array_ufunc__ = None
 
     def __repr__(self) -> str:
-        return f"UpdatedTable({self._ADVICE})"
+        return f"UpdatedTable({_ALREADY_APPLIED})"
 
 
 def fused(
@@ -139,7 +142,7 @@ def labels(tree: Any) -> Any:
     def is_sparse(x: Any) -> bool:
         return isinstance(x, Tables | gradient.SparseGrad | HoldsStack)
 
-    _refuse_quantized(tree)
+    check_trainable("params", tree, _LEAVE_OUT)
     return jax.tree.map(lambda x: "sparse" if is_sparse(x) else "dense", tree, is_leaf=is_sparse)
 
 
@@ -201,15 +204,6 @@ def _refuse_dense_gradient() -> NoReturn:
     )
 
 
-def _refuse_quantized(params: Any) -> None:
-    if found := find_quantized(params):
-        where = f" at {owner!r}" if (owner := found[0].span.owner) else ""
-        raise TypeError(
-            f"`params` has a QuantizedTables{where}, which cannot be trained; keep it out of the optimizer's "
-            "parameters, or train the Tables that it was made from."
-        )
-
-
 def _nothing_dense(params: Any) -> optax.EmptyState:
     if jax.tree.leaves(params):
         raise ValueError(
@@ -219,7 +213,7 @@ def _nothing_dense(params: Any) -> optax.EmptyState:
 
 
 def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[Group, ...]:
-    _refuse_quantized(params)
+    check_trainable("params", params, _LEAVE_OUT)
     stacks = find_stacks(params)
     for at, leaf in enumerate(jax.tree.leaves(params)):
         if at >= len(stacks) or stacks[at].leaf != at:
@@ -229,7 +223,7 @@ def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[G
         # Such tables take the same rows of different devices, which all run one program.
         first, *others = (table.name for table in span.tables)
         odd = [name for name in others if rule_of[name] != rule_of[first]]
-        if odd and span.spread and span.spread.kind == "table":
+        if odd and span.placement.kind == "table":
             raise ValueError(
                 f"The tables {first!r} and {odd[0]!r} have one dim and are placed whole, so they need one "
                 'rule. Pass the per_table(...) to plan_sharding as `rule`, or place one by "row".'

@@ -14,7 +14,6 @@ from jaxembed.autodiff import gradient
 from jaxembed.autodiff.gradient import is_sparse_grad
 from jaxembed.data.validation import abridge, names_of
 from jaxembed.optim.fusion import unless_skipped
-from jaxembed.sharding.update import squared_norm
 from jaxembed.tables.storage import HoldsStack, Tables
 
 
@@ -23,7 +22,7 @@ def global_norm(grads: Any, *, implementation: str | None = None) -> jax.Array:
     # The sorts are merged with those of the update, which also takes the gradients through `all_or_none`.
     sparse, enabled = gradient.all_or_none([x for x in _leaves(grads) if is_sparse_grad(x)])
     rows = (x for leaf in sparse for x in gradient.row_gradients(leaf, implementation))
-    squares = [squared_norm(*x, implementation) for x in rows]
+    squares = [placement.squared_norm(x, implementation) for placement, x in rows]
     squares += [
         jnp.square(jnp.abs(x).astype(jnp.float32)).sum() for x in _leaves(grads) if not is_sparse_grad(x)
     ]

@@ -11,10 +11,9 @@ from jaxembed.data.validation import whole_number
 from jaxembed.optim import rowwise
 from jaxembed.optim.assignment import check_is_rule
 from jaxembed.optim.state import fused_states
-from jaxembed.sharding.placement import on_devices
-from jaxembed.tables.cached import refuse_offloaded
 from jaxembed.tables.decay import Backlog, PendingDecay
 from jaxembed.tables.search import find_stacks
+from jaxembed.tables.support import check_not_offloaded
 
 
 class LazyDecayState(NamedTuple):
@@ -119,7 +118,7 @@ def apply_pending_decay(params: Any, state: Any) -> tuple[Any, Any]:
     decay, (leaves, tree), stacks = pending_decay(state), jax.tree.flatten(params), find_stacks(params)
     for backlog, last_step, span in zip(decay.backlogs, decay.last_steps, decay.spans, strict=True):
         names = [table.name for table in span.tables]
-        refuse_offloaded(span.layout, names, "read their rows with lookup_sequence(..., decay=)")
+        check_not_offloaded(span.layout, names, "read their rows with lookup_sequence(..., decay=)")
         found = [
             leaf
             for leaf, whole in stacks
@@ -130,13 +129,7 @@ def apply_pending_decay(params: Any, state: Any) -> tuple[Any, Any]:
                 f"`params` holds the tables {names} {len(found)} times; pass just the trained ones."
             )
         arrays = leaves[found[0]], backlog.factor(last_step)
-        if (spread := span.spread) is None:
-            leaves[found[0]] = _scale_rows(*arrays, span.first_row)
-        else:
-            specs = spread.specs(arrays)
-            leaves[found[0]] = on_devices(
-                spread.mesh, _scale_rows, arrays, specs, specs[0], first=span.first_row
-            )
+        leaves[found[0]] = span.placement.map_rows(_scale_rows, *arrays, first=span.first_row)
 
     def settled(x: Any) -> Any:
         if not _is_lazy(x):

@@ -9,9 +9,6 @@ import optax
 from jaxembed.backends import optimizer_ir
 from jaxembed.ops.update import RowGradient
 from jaxembed.optim.state import Group, leaf_names
-from jaxembed.sharding import shards
-from jaxembed.sharding.placement import constrain
-from jaxembed.sharding.update import apply_rule
 
 
 def describe_state(tx: optax.GradientTransformation, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -34,14 +31,12 @@ def is_elementwise(tx: optax.GradientTransformation, dim: int) -> bool:
 
 def init_group(tx: optax.GradientTransformation, group: Group, stack: jax.Array) -> Any:
     """The rule's first state. What has a row for each row lies where those rows do."""
-    span, spread = group.span, group.span.spread
-    if spread is None:
-        return tx.init(stack[span.first_row : span.first_row + span.rows].astype(jnp.float32))
-    rows = shards.local_slice(stack, spread, span.first_row, span.local_rows)
+    span, placement = group.span, group.span.placement
+    bounds = {"start_index": span.first_row, "limit_index": span.first_row + span.local_rows}
+    rows = placement.map_rows(jax.lax.slice_in_dim, stack, **bounds)
     leaves, tree = jax.tree.flatten(tx.init(rows.astype(jnp.float32)))
-    specs = [spread.spec(x.shape) if at in group.by_row else jax.P() for at, x in enumerate(leaves)]
     return jax.tree.unflatten(
-        tree, [constrain(x, spread.mesh, y) for x, y in zip(leaves, specs, strict=True)]
+        tree, [placement.constrain(x, at in group.by_row) for at, x in enumerate(leaves)]
     )
 
 
@@ -69,9 +64,7 @@ def update_group(
         return [w, *(new[at] for at in group.by_row)]
 
     arrays = [stack, *(leaves[at] for at in group.by_row)]
-    new_stack, *new_by_row = apply_rule(
-        group.span.spread, rows, rule, arrays, seed=seed, implementation=implementation
-    )
+    new_stack, *new_by_row = group.span.placement.apply_rule(rows, rule, arrays, seed, implementation)
     # Shared state cannot depend on the rows, so a blank row advances it.
     blanks = [jnp.zeros((1, *x.shape[1:]), optimizer_ir.widened(x.dtype)) for x in arrays]
     _, shared = step(blanks[0], *blanks)

@@ -9,10 +9,10 @@ import optax
 
 from jaxembed.data.validation import abridge, check_key
 from jaxembed.optim.state import per_row_state
-from jaxembed.tables.cached import refuse_offloaded
 from jaxembed.tables.initializers import FreshRows, Initializer, scaled_normal
 from jaxembed.tables.rows import checked_ids, read_rows, write_rows
 from jaxembed.tables.search import find_stacks
+from jaxembed.tables.support import check_not_offloaded
 
 
 def reset_rows(
@@ -46,7 +46,7 @@ def reset_rows(
         if names.count(name) != 1:
             raise ValueError(f"`ids` names {name!r}, which must be just one of the tables: {abridge(names)}.")
         leaf, table, span = places[names.index(name)]
-        refuse_offloaded(span.layout, [name], "give their rows new weights with TableCache.assign")
+        check_not_offloaded(span.layout, [name], "use TableCache.reset_rows")
         chosen[name] = checked_ids(f"ids[{name!r}]", ids[name], table)
         values = jnp.zeros((len(chosen[name]), table.dim), jnp.float32)
         if key is not None:

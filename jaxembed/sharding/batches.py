@@ -1,8 +1,7 @@
 """Deals a batch on the host out to the devices of a mesh."""
 
-import collections
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,89 +9,133 @@ import numpy as np
 from jaxembed.data import packing, validation
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.packing import Capacity
-
-if TYPE_CHECKING:
-    from jaxembed.sharding.plan import ShardingPlan
-
-type Shard = dict[str, np.ndarray]  # one device's values of each key
+from jaxembed.sharding.distribution import Distribution, Loads
 
 
-def split(
-    mesh: jax.sharding.Mesh, batch: Any, capacity: Capacity, check: Callable[[Shard, int], None]
-) -> Any:
-    """`ShardingPlan.split`. `check` sees each device's ids and its number of samples."""
+class Counted:
+    """A split batch that carries its `Loads` as static data, so `jit` sizes the exchange buffers by them."""
+
+    loads: Loads
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        children, static = super().tree_flatten_with_keys()  # type: ignore[misc]
+        return children, (static, self.loads)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Sequence[Any]) -> Any:
+        self = super().tree_unflatten(static[0], children)  # type: ignore[misc]
+        vars(self).update(loads=static[1])
+        return self
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class CountedJagged(Counted, Jagged):
+    pass
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class CountedKeyedJagged(Counted, KeyedJagged):
+    pass
+
+
+def split(distribution: Distribution, batch: Any, capacity: Capacity) -> Any:
+    """`ShardingPlan.split`."""
+    mesh = distribution.mesh
     devices, sharding = len(mesh.local_devices), jax.NamedSharding(mesh, jax.P(mesh.axis_names))
 
-    def place(array: np.ndarray) -> jax.Array:
-        return jax.make_array_from_process_local_data(sharding, array)
-
-    def samples_each(name: str, samples: int) -> int:
-        if samples % devices:
-            raise ValueError(
-                f"`{name}` has {samples} samples, which {devices} devices cannot share equally; "
-                f"pad it to {samples + -samples % devices}, with empty bags for ids."
-            )
-        return samples // devices
-
     def deal(path: Any, x: Any) -> Any:
-        name, arrays = f"batch{jax.tree_util.keystr(path)}", jax.tree.leaves(x)
-        if validation.is_traced(*arrays):
+        name = f"batch{jax.tree_util.keystr(path)}"
+        if validation.is_traced(*jax.tree.leaves(x)):
             raise TypeError(f"`{name}` is traced, but split works on the host; call it outside jit.")
-        if not isinstance(x, Jagged | KeyedJagged):
-            array = np.asarray(packing.as_array(name, x))
-            if array.ndim == 0:
-                raise ValueError(
-                    f"`{name}` is a scalar, with no samples to split; pass it to the step apart."
-                )
-            packing.check_fits(name, array)
-            samples_each(name, len(array))
-            return place(array)
-        if x.offsets.ndim != 1:
-            raise ValueError(f"`{name}` has offsets of shape {x.offsets.shape}; split each batch just once.")
-        if devices < mesh.size and (capacity is None or isinstance(capacity, str)):
+        if isinstance(x, Jagged | KeyedJagged):
+            return _split_jagged(distribution, name, x, capacity)
+        array = np.asarray(packing.as_array(name, x))
+        if array.ndim == 0:
+            raise ValueError(f"`{name}` is a scalar, with no samples to split; pass it to the step apart.")
+        packing.check_fits(name, array)
+        _samples_each(name, len(array), devices)
+        return array
+
+    dealt = jax.tree.map_with_path(deal, batch, is_leaf=lambda x: isinstance(x, Jagged | KeyedJagged))
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), dealt)
+
+
+def _samples_each(name: str, samples: int, devices: int) -> int:
+    if samples % devices:
+        raise ValueError(
+            f"`{name}` has {samples} samples, which {devices} devices cannot share equally; "
+            f"pad it to {samples + -samples % devices}, with empty bags for ids."
+        )
+    return samples // devices
+
+
+def _split_jagged(distribution: Distribution, name: str, x: Jagged | KeyedJagged, capacity: Capacity) -> Any:
+    """`x` with a first axis of devices, still on the host."""
+    devices, is_fixed = (
+        len(distribution.mesh.local_devices),
+        not (capacity is None or isinstance(capacity, str)),
+    )
+    if x.offsets.ndim != 1:
+        raise ValueError(f"`{name}` has offsets of shape {x.offsets.shape}; split each batch just once.")
+    if devices < distribution.mesh.size and not is_fixed:
+        raise ValueError(
+            f"`capacity` is {capacity!r}, but all processes must choose alike; pass an int that holds "
+            "any one device's ids."
+        )
+    values, offsets = np.asarray(x.values), np.asarray(x.offsets)
+    packing.check_offsets(offsets, len(values))
+    keys, given = (x.keys, x.batch_sizes) if isinstance(x, KeyedJagged) else (("",), None)
+    if given is None:
+        sizes = np.full((len(keys), devices), _samples_each(name, (len(offsets) - 1) // len(keys), devices))
+    elif (sizes := packing.checked_batch_sizes(given, len(keys), len(offsets) - 1)).shape[1] != devices:
+        raise ValueError(
+            f"`{name}` has `batch_sizes` for {sizes.shape[1]} ranks, but is split over {devices} devices; "
+            "give it a rank for each device."
+        )
+    first_bags = packing.offsets_of(sizes.ravel())
+    runs, lengths = np.split(values, offsets[first_bags])[1:-1], np.split(np.diff(offsets), first_bags)[1:-1]
+    size = packing.choose_capacity(max(sum(map(len, runs[at::devices])) for at in range(devices)), capacity)
+    bags = int(sizes.sum(0).max())
+    if given is not None:  # the number of bags varies too
+        bags = len(offsets) - 1 if is_fixed else packing.choose_capacity(bags, capacity)
+    own_offsets = (packing.offsets_of(np.concatenate(lengths[at::devices])) for at in range(devices))
+    children = (
+        np.stack([packing.join(runs[at::devices], size, values.dtype) for at in range(devices)]),
+        np.stack([np.pad(x, (0, bags + 1 - len(x)), "edge") for x in own_offsets]).astype(np.int32),
+        None if given is None else sizes.T[..., None].astype(np.int32),
+    )
+    loads, has_headroom = None, distribution.ids_per_sample is not None
+    if values.dtype.kind in "iu" and values.ndim == 1 and (has_headroom or not is_fixed):
+        ids = [dict(zip(keys, runs[at::devices], strict=True)) for at in range(devices)]
+        loads = _count(distribution, x, ids, -(-bags // len(keys)), size)
+    static: Any = x.keys if isinstance(x, KeyedJagged) else x.key
+    if loads is None:
+        return (KeyedJagged if isinstance(x, KeyedJagged) else Jagged).tree_unflatten(static, children)
+    counted = CountedKeyedJagged if isinstance(x, KeyedJagged) else CountedJagged
+    return counted.tree_unflatten((static, loads), children)
+
+
+def _count(
+    distribution: Distribution, x: Any, ids: list[dict[str, np.ndarray]], samples: int, capacity: int
+) -> Loads | None:
+    """The loads of each device's `ids`. With a `headroom`, they are only checked against it."""
+    if isinstance(x, KeyedJagged):
+        features = [f for f in distribution.features if f.input_key in x.keys]
+        readings = [[(f.table, f.input_key) for f in features]]
+    elif distribution.ids_per_sample is None:  # any one feature may read it, or all that read its key
+        features = list(distribution.features)
+        readings = [[(f.table, "") for f in features if f.input_key == x.key]]
+        readings += [[(table, "")] for table in dict.fromkeys(f.table for f in features)]
+    else:
+        return None
+    counts = [distribution.count(own, readings) for own in ids]
+    if distribution.ids_per_sample is None:
+        return distribution.loads(counts, features, capacity)
+    for kind in (exchange for exchange in counts[0] if isinstance(exchange, str)):
+        if (most := max(own[kind] for own in counts)) > (room := distribution.room(kind, samples, None)):
             raise ValueError(
-                f"`capacity` is {capacity!r}, but all processes must choose alike; pass an int that holds "
-                "any one device's ids."
+                f"{most:,} ids of one device go to one shard of the tables placed as {kind!r}, but the plan "
+                f"has room for {room:,}. Multiply its `headroom` by {most / room:.3g} or more, or "
+                "leave that out."
             )
-        values, offsets = np.asarray(x.values), np.asarray(x.offsets)
-        packing.check_offsets(offsets, len(values))
-        keys = x.keys if isinstance(x, KeyedJagged) else ("",)
-        samples = samples_each(name, (len(offsets) - 1) // len(keys))
-        edges = offsets[np.arange(len(keys) * devices + 1) * samples]
-        runs = np.split(values, edges)[1:-1]
-        shards = [dict(zip(keys, runs[at::devices], strict=True)) for at in range(devices)]
-        size = packing.choose_capacity(int(np.diff(edges).reshape(-1, devices).sum(0).max()), capacity)
-        if isinstance(x, KeyedJagged) and values.dtype.kind in "iu" and values.ndim == 1:
-            for shard in shards:
-                check(shard, samples)
-        lengths = np.diff(offsets).reshape(len(keys), devices, samples).swapaxes(0, 1).reshape(devices, -1)
-        leaves = [
-            np.stack([packing.join(list(shard.values()), size, values.dtype) for shard in shards]),
-            np.pad(lengths.cumsum(1, np.int32), ((0, 0), (1, 0))),
-        ]
-        return jax.tree.unflatten(jax.tree.structure(x), map(place, leaves))
-
-    return jax.tree.map_with_path(deal, batch, is_leaf=lambda x: isinstance(x, Jagged | KeyedJagged))
-
-
-def check_room(plan: "ShardingPlan", shard: Shard, samples: int) -> None:
-    """Refuses a device's ids if a lookup would find no room for them."""
-    if plan._allowances is None:
-        return
-    devices = plan.mesh.size
-    loads: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.zeros(devices, int))
-    for feature in plan._features:
-        if (ids := shard.get(feature.input_key)) is not None:
-            kind, owner, block = plan._homes[feature.table]
-            if kind == "row" and devices > 1:
-                good = ids[(ids >= 0) & (ids < plan._row_counts[feature.table])]
-                loads[kind] += np.bincount(good.astype(np.int64) // block, minlength=devices)
-            else:
-                loads[kind][owner] += len(ids)
-    for kind, counts in loads.items():
-        if counts.max() > (room := plan._room(kind, samples)):
-            raise ValueError(
-                f"{counts.max():,} ids of one device go to one shard of the tables placed as {kind!r}, but "
-                f"the plan has room for {room:,}. Multiply its `headroom` by {counts.max() / room:.3g} or "
-                "more, or leave that out."
-            )
+    return None

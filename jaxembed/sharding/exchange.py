@@ -1,67 +1,71 @@
-"""What pooled and sequence lookups share on one device: addresses of ids, and the ways home for results."""
+"""What `pooling` and `fetching` share on one device: the addresses of ids, and the collectives."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxembed.backends.partitions import bucket_buffer
 from jaxembed.ops.jagged.layout import locate
 from jaxembed.ops.quantize import collectives
-from jaxembed.ops.sparse.bucketize import partition
 from jaxembed.ops.varying import vary_alike
-from jaxembed.sharding.layout import ShardedLayout
-from jaxembed.sharding.placement import ShardingType
+from jaxembed.sharding.distribution import Distribution, Loads
+from jaxembed.tables.layout import Layout
 from jaxembed.tables.request import Request
 
 
+class Context(NamedTuple):
+    """What is static in a sharded lookup."""
+
+    layout: Layout
+    distribution: Distribution
+    is_split: bool  # each device has its own samples; otherwise each has the whole batch
+    loads: Loads | None
+    implementation: str | None
+
+    @property
+    def axes(self) -> tuple[Any, ...]:
+        return tuple(self.distribution.mesh.axis_names)
+
+    @property
+    def devices(self) -> int:
+        return int(self.distribution.mesh.size)
+
+
+class Sent(NamedTuple):
+    requests: list[Request]  # that this device is to answer, as an owner
+    overflows: list[jax.Array]  # whether its own ids lacked room, for each exchange in which they could
+    kept: Request  # what it needs to finish, as a sender
+
+
 class Addresses(NamedTuple):
-    """For each position of a buffer of ids. Padding and bad ids have the stack and the row -1."""
+    """For each position of a buffer of ids. Where there is no row, the stack and the row are -1."""
 
     stack: jax.Array
     device: jax.Array
-    row: jax.Array  # of that device's stack
+    row: jax.Array  # in that device's shard
 
 
-def addresses(layout: ShardedLayout, home: Request) -> Addresses:
-    feature, _, inside = locate(home.feature_offsets(), len(home.ids))
+def addresses(layout: Layout, request: Request) -> Addresses:
+    feature, _, inside = locate(request.feature_offsets(), len(request.ids))
     facts = [
-        (slot.stack, slot.first_row, slot.rows, *(layout.plan._homes[spec.table][1:] if spec else (0, 1)))
-        for slot, spec in zip(home.plan.features, home.inputs, strict=True)
+        (
+            x.stack,
+            x.first_row,
+            x.rows,
+            *(layout.router.shards(layout.positions[spec.table][0])[1:] if spec else (0, 1)),
+        )
+        for x, spec in zip(request.plan.features, request.inputs, strict=True)
     ]
-    stack, first_row, rows, owner, block = (
+    stack, first_row, rows, first_device, rows_each = (
         jnp.array(x, jnp.int32)[feature] for x in zip(*facts, strict=True)
     )
-    good = inside & (home.ids >= 0) & (home.ids < rows)
-    shard = lax.div(*vary_alike((home.ids, block)))
-    row = first_row + home.ids - shard * block
-    return Addresses(jnp.where(good, stack, -1), owner + shard, jnp.where(good, row, -1))
-
-
-def sort_by_device(
-    rows: jax.Array,
-    buckets: jax.Array,
-    count: int,
-    offsets: jax.Array,
-    implementation: str | None,
-    *,
-    with_order: bool = False,
-    with_places: bool = False,
-) -> tuple[Any, ...]:
-    """`partition`, in which ids of bucket `count` go last."""
-    buffer = bucket_buffer(len(rows), count)
-    keys = jnp.pad(buckets.astype(buffer.dtype), (0, buffer.size - len(rows)))
-    offsets = lax.cummax(jnp.clip(offsets, 0, len(rows)))
-    return partition(
-        rows,
-        keys,
-        offsets,
-        count=count,
-        with_order=with_order,
-        with_places=with_places,
-        implementation=implementation,
-    )
+    good = inside & (request.ids >= 0) & (request.ids < rows)
+    shard = lax.div(*vary_alike((request.ids, rows_each)))
+    row = first_row + request.ids - shard * rows_each
+    return Addresses(jnp.where(good, stack, -1), first_device + shard, jnp.where(good, row, -1))
 
 
 def any_device(flags: list[jax.Array], axes: tuple[Any, ...]) -> jax.Array | None:
@@ -72,8 +76,8 @@ def any_device(flags: list[jax.Array], axes: tuple[Any, ...]) -> jax.Array | Non
     return lax.pmax(flag, axes) > 0
 
 
-def own_share(x: jax.Array, axis: int, axes: tuple[Any, ...]) -> jax.Array:
-    """This device's share of an axis whose size the devices divide."""
+def own_part(x: jax.Array, axis: int, axes: tuple[Any, ...]) -> jax.Array:
+    """This device's part of an axis whose size the devices divide."""
     size = x.shape[axis] // lax.axis_size(axes)
     return lax.dynamic_slice_in_dim(x, lax.axis_index(axes) * size, size, axis)
 
@@ -83,19 +87,26 @@ def pad_for_devices(x: jax.Array, axis: int, devices: int, value: int = 0) -> ja
     return jnp.pad(x, widths, constant_values=value)
 
 
-def trade(layout: ShardedLayout, x: jax.Array, concat_axis: int) -> jax.Array:
-    """Sends each device its share of the first axis."""
-    axes, codecs = layout.plan.mesh.axis_names, layout.plan._codecs
+def all_to_all(context: Context, x: jax.Array, concat_axis: int) -> jax.Array:
+    """Sends each device its part of the first axis, in the plan's codec."""
+    axes, codecs = context.axes, context.distribution.codecs
     if codecs is None:
         return lax.all_to_all(x, axes, 0, concat_axis, tiled=True)
     return collectives.quantized_all_to_all(x, axes, 0, concat_axis, forward=codecs[0], backward=codecs[1])
 
 
-def bring_home(layout: ShardedLayout, kind: ShardingType, x: jax.Array) -> jax.Array:
-    """From this device's results for all samples, to all devices' results for its own."""
-    axes, codecs = layout.plan.mesh.axis_names, layout.plan._codecs
-    if kind != "row":
-        return x if kind == "replicated" else trade(layout, x, 1)
-    if codecs is None:
-        return lax.psum_scatter(x, axes, tiled=True)
-    return collectives.quantized_psum_scatter(x, axes, forward=codecs[0], backward=codecs[1])
+def reduce_scatter(context: Context, x: jax.Array) -> jax.Array:
+    """Gives each device the sum of all devices' values for its part of the first axis."""
+    if (codecs := context.distribution.codecs) is None:
+        return lax.psum_scatter(x, context.axes, tiled=True)
+    return collectives.quantized_psum_scatter(x, context.axes, forward=codecs[0], backward=codecs[1])
+
+
+def take_columns(x: jax.Array, columns: np.ndarray) -> jax.Array:
+    """`x[:, columns]`, for distinct columns, moved in the longest runs that will do."""
+    if np.array_equal(columns, np.arange(x.shape[1])):
+        return x
+    jumps = np.flatnonzero(np.diff(columns, prepend=-2) != 1)
+    unit = math.gcd(x.shape[1], len(columns), *jumps.tolist(), *columns[jumps].tolist())
+    runs = x.reshape(len(x), -1, unit).at[:, columns[::unit] // unit].get(unique_indices=True)
+    return runs.reshape(len(x), -1)

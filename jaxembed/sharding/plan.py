@@ -1,19 +1,15 @@
-"""Which device holds what, and how much may travel between them."""
+"""The public face of a sharding plan."""
 
-import collections
 import dataclasses
-import functools
-import math
 from typing import Any
 
 import humanize
 import jax
 
 from jaxembed.data.packing import Capacity
-from jaxembed.data.specs import FeatureSpec, TableSpec
-from jaxembed.ops.quantize.codec import Codec
+from jaxembed.data.specs import TableSpec
 from jaxembed.sharding import batches
-from jaxembed.sharding.placement import ShardingType
+from jaxembed.sharding.router import MeshRouter
 
 _SHOWN = 30  # tables, largest first
 
@@ -29,17 +25,13 @@ class ShardingPlan:
 
     mesh: jax.sharding.Mesh
     bytes_per_device: int = dataclasses.field(compare=False)
-    _tables: tuple[TableSpec, ...]
-    _features: tuple[FeatureSpec, ...]
-    _kinds: tuple[ShardingType, ...]
-    _owners: tuple[int, ...]  # the device of a table that is placed whole; else 0
-    _allowances: tuple[float, ...] | None  # for each feature, the ids per sample to make room for
-    _codecs: tuple[Codec, Codec] | None
+    router: MeshRouter
 
     @property
     def placements(self) -> dict[str, str]:
         """For each table's name: "table", "row", "column" or "replicated"."""
-        return {table.name: kind for table, kind in zip(self._tables, self._kinds, strict=True)}
+        decided = self.router.distribution
+        return {table.name: kind for table, kind in zip(decided.tables, decided.kinds, strict=True)}
 
     def split(self, batch: Any, capacity: Capacity = "bucket") -> Any:
         """Deals a batch on the host out to the devices, so that each gets only its own samples.
@@ -48,45 +40,25 @@ class ShardingPlan:
 
         Args:
           batch: a pytree. Arrays are split along their first axis. Each `KeyedJagged` or `Jagged`
-            becomes one whose `values` and `offsets` have a first axis of devices, which lookups accept.
+            becomes one whose `values` and `offsets` have a first axis of devices, which lookups accept. A
+            `KeyedJagged` with `batch_sizes` must have a rank for each device.
           capacity: of each device's ids, as in `Jagged.from_lists`. Several processes must agree on an int.
+            Unless it is an int, the ids are also counted by owner, so that lookups exchange and sort buffers
+            that just fit them.
         """
-        return batches.split(self.mesh, batch, capacity, functools.partial(batches.check_room, self))
-
-    @functools.cached_property
-    def _homes(self) -> dict[str, tuple[ShardingType, int, int]]:
-        """For each table: its kind, and `first` and `block` such that `first + row // block` is a device."""
-        return {
-            table.name: (kind, owner, -(-table.rows // self.mesh.size) if kind == "row" else table.rows)
-            for table, kind, owner in zip(self._tables, self._kinds, self._owners, strict=True)
-        }
-
-    def _room(self, kind: ShardingType, samples: int) -> float:
-        """How many ids of so many samples one device takes, for the tables of one placement."""
-        if self._allowances is None:
-            return math.inf
-        loads: dict[int, float] = collections.defaultdict(float)
-        for feature, allowance in zip(self._features, self._allowances, strict=True):
-            its_kind, owner, block = self._homes[feature.table]
-            if its_kind == kind:
-                loads[owner] += allowance * block / self._row_counts[feature.table]
-        return max(math.ceil(samples * max(loads.values(), default=0)), 1)
-
-    @functools.cached_property
-    def _row_counts(self) -> dict[str, int]:
-        return {table.name: table.rows for table in self._tables}
+        return batches.split(self.router.distribution, batch, capacity)
 
     def __repr__(self) -> str:
         def where(table: TableSpec) -> str:
-            kind, owner, block = self._homes[table.name]
+            placement, owner, rows_each = self.router.shards(table)
             return {
                 "table": f"table, on device {owner}",
-                "row": f"row, up to {block:,} on each",
+                "row": f"row, up to {rows_each:,} on each",
                 "column": f"column, {table.dim // self.mesh.size} on each",
                 "replicated": "replicated",
-            }[kind]
+            }[str(placement.kind)]
 
-        largest = sorted(self._tables, key=lambda table: -table.rows * table.dim)
+        largest = sorted(self.router.distribution.tables, key=lambda table: -table.rows * table.dim)
         rows = [
             (repr(table.name), f"{table.rows:,} x {table.dim}", where(table)) for table in largest[:_SHOWN]
         ]

@@ -14,15 +14,18 @@ import optax
 
 from jaxembed.backends import optimizer_ir
 from jaxembed.data import validation
-from jaxembed.data.specs import FeatureSpec, TableSpec, with_dtypes
+from jaxembed.data.specs import FeatureSpec, SlotsSpec, TableSpec, with_dtypes
 from jaxembed.data.validation import abridge, one_of
 from jaxembed.ops.quantize import checks
 from jaxembed.ops.quantize.codec import Codec, as_codec
 from jaxembed.optim import lifting
 from jaxembed.optim.assignment import PerTable, as_per_table
+from jaxembed.sharding.distribution import Distribution
 from jaxembed.sharding.placement import ShardingType
 from jaxembed.sharding.plan import ShardingPlan
+from jaxembed.sharding.router import MeshRouter
 from jaxembed.tables.layout import Layout
+from jaxembed.tables.support import refuse
 
 _CHOICES = ("auto", *get_args(ShardingType.__value__))
 _LINK = 7  # the cost of a byte sent, in bytes read: an H100's 3,350 GB/s over NVLink's 450
@@ -62,20 +65,27 @@ def plan_sharding(
         again as the least that would do, or 1 GiB if that is more.
       dtype: of the tables that have none in their spec.
       rule: their sparse optimizer, so that its state is counted.
-      headroom: makes room for so many times the ids that `bag_size` would bring a device. By default there
-        is room for every id to go to one device, which is always safe, but does not scale. A batch that finds
-        no room is an error in `split`; under `jit`, the output is NaN and no row is touched.
+      headroom: makes room for so many times the ids that `bag_size` would bring a device. It is for batches
+        with a fixed `capacity`, as on several hosts, which otherwise get room for every id to go to one
+        device. A batch that finds no room is an error in `split`; under `jit`, the output is NaN and no row
+        is touched.
       codec: an `ops.Codec`, or its format, in which results travel. By default they are exact.
       gradient_codec: the same for their gradients. By default, `codec`.
     """
     given = with_dtypes(specs, dtype)
     layout = Layout.build(given, features, [x.dtype for x in given])
+    if cached := [table.name for table in layout.tables if isinstance(table, SlotsSpec)]:
+        refuse(
+            "sharded cache",
+            "Give plan_sharding the specs of the whole tables, and use no TableCache.",
+            cached,
+        )
     _check_mesh(mesh)
     batch = 1024 * mesh.size if batch_size is None else validation.whole_number("batch_size", batch_size, 1)
     lengths, chosen = _bag_sizes(layout, bag_size, headroom), _placements(layout, placement, mesh.size)
-    allowances = None
+    ids_per_sample = None
     if headroom is not None:
-        allowances = tuple(checks.positive_number("headroom", headroom) * length for length in lengths)
+        ids_per_sample = tuple(checks.positive_number("headroom", headroom) * length for length in lengths)
     codecs = None
     if codec is not None or gradient_codec is not None:
         forward = as_codec("codec", "float32" if codec is None else codec)
@@ -86,10 +96,11 @@ def plan_sharding(
         by_stack[layout.positions[table.spec.name][1]].append(table)
     menus = [list(_options(tables, mesh.size, batch)) for tables in by_stack.values()]
     picked = _pick(menus, None if memory is None else _byte_count(memory), mesh.size)
-    homes = {name: home for option in picked for name, home in option.homes.items()}
-    kinds, owners = zip(*(homes[table.name] for table in layout.tables), strict=True)
+    shards = {name: shard for option in picked for name, shard in option.shards.items()}
+    kinds, owners = zip(*(shards[table.name] for table in layout.tables), strict=True)
     size = sum(option.size for option in picked)
-    return ShardingPlan(mesh, size, layout.tables, layout.features, kinds, owners, allowances, codecs)
+    distribution = Distribution(mesh, layout.tables, layout.features, kinds, owners, ids_per_sample, codecs)
+    return ShardingPlan(mesh, size, MeshRouter(distribution))
 
 
 class _Table(NamedTuple):
@@ -106,7 +117,7 @@ class _Table(NamedTuple):
 class _Option(NamedTuple):
     """A placement for each table of one dim and dtype."""
 
-    homes: dict[str, tuple[Any, int]]  # the kind and the owner
+    shards: dict[str, tuple[Any, int]]  # the kind and the owner
     size: int  # bytes on a device
     cost: float
 
@@ -137,7 +148,7 @@ def _options(tables: Sequence[_Table], devices: int, batch: int) -> Iterator[_Op
 
 def _weigh(tables: Sequence[_Table], kinds: dict[str, str], devices: int, batch: int) -> _Option:
     """Takes tables from the heaviest down."""
-    homes, dim = {name: (kind, 0) for name, kind in kinds.items()}, tables[0].spec.dim
+    shards, dim = {name: (kind, 0) for name, kind in kinds.items()}, tables[0].spec.dim
     size, sent, read = 0, 0.0, 0.0  # on the busiest device; the last two in float32 numbers, for a step
     for table in tables:
         rows, row_bytes = table.spec.rows, table.wide_bytes + table.narrow_bytes
@@ -161,13 +172,13 @@ def _weigh(tables: Sequence[_Table], kinds: dict[str, str], devices: int, batch:
         for table, need in zip(whole, needs, strict=True):
             # The device that least raises the sum of the squared loads.
             owner = int(((loads / totals) @ (need / totals)).argmin())
-            homes[table.spec.name] = "table", owner
+            shards[table.spec.name] = "table", owner
             loads[owner] += need
         most_rows, slots, most_ids = loads.max(0)
         size += int(most_rows) * max(table.wide_bytes + table.narrow_bytes for table in whole)
         sent += batch * (2 * slots * dim + most_ids)
         read += 3 * batch * most_ids * max(dim, _NARROWEST)
-    return _Option(homes, size, _LINK * sent + read)
+    return _Option(shards, size, _LINK * sent + read)
 
 
 def _pick(menus: list[list[_Option]], memory: int | None, devices: int) -> list[_Option]:

@@ -1,7 +1,8 @@
-"""The functions of `update`, for stacks that may be spread over a mesh."""
+"""Updating sharded stacks. Each device already has the gradient of its own rows, so it works alone, except
+that replicas share their gradients, and that a row which is split by column shares its sums."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,97 +14,27 @@ from jaxembed.backends.descriptors import Entries
 from jaxembed.backends.optimizer_ir import OptimizerIR, Rule
 from jaxembed.ops import update
 from jaxembed.ops.update import RowGradient
-from jaxembed.sharding.placement import Spread, constrain, on_devices
+from jaxembed.sharding.mesh import constrain, on_devices
+from jaxembed.tables.support import refuse
 
 
-def apply_rule(
-    spread: Spread | None,
-    gradient: RowGradient,
-    rule: Rule,
-    arrays: Sequence[jax.Array],
-    *,
-    seed: jax.Array | None,
-    implementation: str | None,
-) -> list[jax.Array]:
-    if spread is None or not len(gradient.entries.keys):
-        return update.apply_rule(gradient, rule, arrays, seed=seed, implementation=implementation)
-    specs = spread.specs(arrays)
-    in_specs = (jax.P(spread.axes), specs, jax.P())
-    try:
-        ir, scalars = optimizer_ir.translate(optimizer_ir.trace(rule, arrays[0].shape[1], arrays))
-    except optimizer_ir.Untranslatable as reason:
-        if spread.kind == "column":
-            raise ValueError(
-                f"The rule uses {reason}, which jaxembed cannot run on tables that are split by column. "
-                'Place them by "row" or "table".'
-            ) from None
-
-        def local(rows: RowGradient, shards: Sequence[jax.Array], seed: Any) -> tuple[jax.Array, ...]:
-            return tuple(update.apply_unfused(rows, rule, shards, _own_seed(seed, spread), implementation))
-
-        # The rule holds traced values, so this is not cached.
-        mapped = jax.shard_map(local, mesh=spread.mesh, in_specs=in_specs, out_specs=specs, check_vma=False)
-        placed = tuple(constrain(x, spread.mesh, spec) for x, spec in zip(arrays, specs, strict=True))
-        return list(jax.jit(mapped)(gradient, placed, seed))
-    arguments = gradient, tuple(arrays), (seed, scalars)
-    options: dict[str, Any] = {"rule": ir, "spread": spread, "implementation": implementation}
-    return list(on_devices(spread.mesh, _apply_program, arguments, in_specs, specs, **options))
+def sort_shard(
+    lookups: Any, sort: Callable[..., Any], shared_over: tuple[Any, ...], shapes: Any, implementation: Any
+) -> list[RowGradient]:
+    """One device's sorted gradients. Replicas each need those of all devices on the axes `shared_over`."""
+    if not shared_over:
+        return sort(lookups, shapes, implementation)
+    # They travel as the lookups that they are, or as a dense sum, whichever has fewer bytes.
+    gathered = lax.axis_size(shared_over) * sum(x.size for x in jax.tree.leaves(lookups))
+    if 2 * sum(rows * (dim + 1) for rows, dim in shapes) > gathered:
+        return sort(lax.all_gather(lookups, shared_over, tiled=True), shapes, implementation)
+    return [
+        _summed_over(x, shared_over, implementation) if len(x.entries.keys) else x
+        for x in sort(lookups, shapes, implementation)
+    ]
 
 
-def _apply_program(
-    gradient: RowGradient,
-    arrays: Sequence[jax.Array],
-    shared: Any,
-    *,
-    rule: OptimizerIR,
-    spread: Spread,
-    implementation: str | None,
-) -> tuple[jax.Array, ...]:
-    seed, scalars = _own_seed(shared[0], spread), shared[1]
-    if spread.kind != "column" or spread.devices == 1 or not rule.sums_rows:
-        return tuple(update.apply_program(gradient, rule, scalars, arrays, seed, implementation))
-
-    # Every device has the same rows in the same order, so a row's sum costs one number to finish.
-    def across(*inputs: jax.Array) -> list[jax.Array]:
-        return rule.run(scalars, *inputs, axes=spread.axes)
-
-    return tuple(update.apply_unfused(gradient, across, arrays, seed, implementation))
-
-
-def _own_seed(seed: jax.Array | None, spread: Spread) -> jax.Array | None:
-    """Replicas must round alike, and other shards should not."""
-    if seed is None or spread.kind == "replicated":
-        return seed
-    return seed + lax.axis_index(spread.axes).astype(jnp.uint32) * jnp.uint32(0x9E3779B9)
-
-
-def densify(
-    spread: Spread | None, gradient: RowGradient, implementation: str | None, is_faulty: jax.Array
-) -> jax.Array:
-    if spread is None:
-        return update.densify(gradient, implementation, is_faulty)
-    specs = (jax.P(spread.axes), jax.P()), spread.spec((0, spread.devices))
-    return on_devices(spread.mesh, _densify, (gradient, is_faulty), *specs, name=implementation)
-
-
-def _densify(gradient: RowGradient, is_faulty: jax.Array, *, name: str | None) -> jax.Array:
-    return update.densify(gradient, name, is_faulty)
-
-
-def squared_norm(spread: Spread | None, gradient: RowGradient, implementation: str | None) -> jax.Array:
-    if spread is None:
-        return update.squared_norm(gradient, implementation)
-    axes = () if spread.kind == "replicated" else spread.axes
-    specs = jax.P(spread.axes), jax.P()
-    return on_devices(spread.mesh, _squared_norm, (gradient,), *specs, axes=axes, name=implementation)
-
-
-def _squared_norm(gradient: RowGradient, *, axes: tuple[Any, ...], name: str | None) -> jax.Array:
-    return lax.psum(update.squared_norm(gradient, name), axes)
-
-
-def summed_over(gradient: RowGradient, axes: tuple[Any, ...], implementation: str | None) -> RowGradient:
-    """Within a shard: the total of all devices' gradients, by way of a dense one. For small stacks."""
+def _summed_over(gradient: RowGradient, axes: tuple[Any, ...], implementation: str | None) -> RowGradient:
     num_rows, dim = gradient.shape
     blanks = [jnp.zeros(gradient.shape, jnp.float32), jnp.zeros(num_rows, jnp.float32)]
     mine = update.apply_rule(gradient, _add_and_mark, blanks, implementation=implementation)
@@ -117,3 +48,62 @@ def summed_over(gradient: RowGradient, axes: tuple[Any, ...], implementation: st
 
 def _add_and_mark(gradient: jax.Array, sums: jax.Array, marks: jax.Array) -> list[jax.Array]:
     return [sums + gradient, marks + 1]
+
+
+def apply_rule(
+    mesh: jax.sharding.Mesh,
+    kind: str | None,
+    specs: tuple[jax.P, ...],
+    gradient: RowGradient,
+    rule: Rule,
+    arrays: Sequence[jax.Array],
+    seed: jax.Array | None,
+    implementation: str | None,
+) -> list[jax.Array]:
+    """`ops.update.apply_rule` on each device, for `arrays` that are sharded as `kind` and `specs` say."""
+    in_specs, axes = (jax.P(mesh.axis_names), specs, jax.P()), mesh.axis_names
+    try:
+        ir, scalars = optimizer_ir.translate(optimizer_ir.trace(rule, arrays[0].shape[1], arrays))
+    except optimizer_ir.Untranslatable as reason:
+        if kind == "column":
+            refuse("unfused rule by column", f'Yours uses {reason}. Place the tables by "row" or "table".')
+
+        def local(rows: RowGradient, shards: Sequence[jax.Array], seed: Any) -> tuple[jax.Array, ...]:
+            return tuple(
+                update.apply_unfused(rows, rule, shards, _own_seed(seed, kind, axes), implementation)
+            )
+
+        # The rule holds traced values, so this is not cached.
+        mapped = jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=specs, check_vma=False)
+        placed = tuple(constrain(x, mesh, spec) for x, spec in zip(arrays, specs, strict=True))
+        return list(jax.jit(mapped)(gradient, placed, seed))
+    arguments = gradient, tuple(arrays), (seed, scalars)
+    options: dict[str, Any] = {"ir": ir, "kind": kind, "axes": axes, "implementation": implementation}
+    return list(on_devices(mesh, _apply_ir, arguments, in_specs, specs, **options))
+
+
+def _apply_ir(
+    gradient: RowGradient,
+    arrays: Sequence[jax.Array],
+    shared: Any,
+    ir: OptimizerIR,
+    kind: str | None,
+    axes: tuple[Any, ...],
+    implementation: str | None,
+) -> tuple[jax.Array, ...]:
+    seed, scalars = _own_seed(shared[0], kind, axes), shared[1]
+    if kind != "column" or lax.axis_size(axes) == 1 or not ir.sums_rows:
+        return tuple(update.apply_program(gradient, ir, scalars, arrays, seed, implementation))
+
+    # Every device has the same rows in the same order, so a row's sum costs one number to finish.
+    def across(*inputs: jax.Array) -> list[jax.Array]:
+        return ir.run(scalars, *inputs, axes=axes)
+
+    return tuple(update.apply_unfused(gradient, across, arrays, seed, implementation))
+
+
+def _own_seed(seed: jax.Array | None, kind: str | None, axes: tuple[Any, ...]) -> jax.Array | None:
+    """Replicas must round alike, and other shards should not."""
+    if seed is None or kind == "replicated":
+        return seed
+    return seed + lax.axis_index(axes).astype(jnp.uint32) * jnp.uint32(0x9E3779B9)

@@ -1,21 +1,22 @@
 """What trainable and quantized tables have in common."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.backends.formats import PackedRows
+from jaxembed.backends.formats import PackedRows, format_of
 from jaxembed.data.display import arrays, markup, text
 from jaxembed.data.display import tables as views
 from jaxembed.data.keyed_array import KeyedArray
 from jaxembed.data.packing import as_array
 from jaxembed.data.specs import FeatureSpec, TableSpec
-from jaxembed.data.validation import FLOATS, as_keys, check_not_donated, find_keys
-from jaxembed.tables.layout import Layout
-from jaxembed.tables.rows import checked_ids
+from jaxembed.data.validation import FLOATS, as_keys, check_not_donated, find_keys, float_dtype
+from jaxembed.tables.layout import Layout, Span
+from jaxembed.tables.rows import by_table, checked_ids
+from jaxembed.tables.support import check_not_offloaded
 
 
 class TableSet:
@@ -53,18 +54,37 @@ class TableSet:
         dims = [self.layout.positions[self.features[at].table][0].dim for at in find_keys(names, known)]
         return KeyedArray(names, pooled, dims)
 
-    def _new_rows(self, table: str, ids: Any, rows: Any) -> tuple[jax.Array, jax.Array]:
+    def _new_rows(self, table: str, ids: Any, rows: Any) -> tuple[Span, jax.Array, jax.Array]:
+        """The stack that an `assign` writes to, and its checked ids and rows."""
         check_not_donated("tables", self)
-        ids, values = checked_rows(self.layout.position("table", table)[0], ids, rows)
-        return ids, jnp.asarray(values)
+        _, stack, _ = self.layout.position("table", table)
+        check_not_offloaded(self.layout, [table], "write their rows with TableCache.assign")
+        ids, values = checked_rows(self.layout.whole[table], ids, rows)
+        return self.layout.span(stack), ids, jnp.asarray(values)
+
+    def _by_table(self, stacks: Sequence[Any]) -> dict[str, Any]:
+        check_not_donated("tables", self)
+        each = (by_table(stack, self.layout.span(at)) for at, stack in enumerate(stacks))
+        return self.layout.in_order({name: x for arrays in each for name, x in arrays.items()})
 
     def _entry(self, table: TableSpec) -> views.Entry:
-        """What is shown of a table."""
-        raise NotImplementedError
+        """What is displayed of a table."""
+        layout = self.layout
+        (stored, at, _), whole = layout.positions[table.name], layout.whole[table.name]
+        size = stored.rows * _row_bytes(self.stacks[at]) + 4 * whole.rows * (whole in layout.id_map.pruned)
+        remarks = [layout.id_map.remark(stored)] if whole in layout.id_map.tables else []
+        remarks += [f"placed as {kind!r}"] if (kind := layout.placements[at].kind) else []
+        return views.Entry(
+            whole.name, whole.rows, whole.dim, format_of(self.stacks[at]), size, ", ".join(remarks)
+        )
 
     def _whereabouts(self) -> str | None:
         """Where the tables lie, if not on one device."""
-        return None
+        if (sharding := self.layout.placements[0].sharding(self.layout.shapes[0])) is None:
+            return self.layout.id_map.summary()
+        shapes = zip(self.layout.local_shapes, self.layout.shapes, self.stacks, strict=True)
+        each = sum(rows * _row_bytes(stack) * own // dim for (rows, own), (_, dim), stack in shapes)
+        return f"{text.size(each)} on each device, in a mesh of {sharding.mesh.size}"
 
     def _entries(self) -> list[views.Entry]:
         """Empty if `jax.tree.map` has put other things in the place of the stacks."""
@@ -90,6 +110,35 @@ class TableSet:
         entries = self._entries()
         fields = views.fields(entries, self.features) if entries else {"stacks": self._outline()}
         return markup.tree_node(self, fields, path)
+
+
+def check_tables(tables: Any) -> None:
+    if not isinstance(tables, TableSet):
+        raise TypeError(
+            f"`tables` must be a Tables, but got {type(tables).__name__}; "
+            "make one with Tables.create or Tables.from_arrays, or for NNX, pass bags.tables."
+        )
+    check_not_donated("tables", tables.stacks)
+    shapes = tuple(stack.shape for stack in tables.stacks)
+    expected = tables.layout.shapes
+    if shapes != expected:
+        raise ValueError(
+            f"`tables` holds arrays of shapes {shapes}, but its specs call for {expected}. "
+            "Do not slice or split its leaves; build other tables with Tables.from_arrays."
+        )
+    for stack in tables.stacks:
+        if not isinstance(stack, PackedRows):
+            float_dtype("tables", stack.dtype)
+        elif not stack.is_whole:
+            held = ", ".join(f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(stack))
+            raise TypeError(
+                f"`tables` holds {held}, which are not {stack.format} rows of {stack.dim}. Do not cast or "
+                "slice its leaves, or replace them with those of another format."
+            )
+
+
+def _row_bytes(stack: Any) -> int:
+    return stack.row_bytes if isinstance(stack, PackedRows) else stack.shape[1] * stack.dtype.itemsize
 
 
 def as_table(argument: str, data: Any) -> Any:

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxembed.backends.descriptors import VariableBatch
 from jaxembed.data import packing, validation
-from jaxembed.ops.inputs import checked_batch_sizes
+from jaxembed.data.packing import checked_batch_sizes
 
 
 def check(batch_sizes: Any, dims: tuple[int, ...], bags: int, capacity: Any) -> tuple[jax.Array, int]:
@@ -28,33 +28,39 @@ def check(batch_sizes: Any, dims: tuple[int, ...], bags: int, capacity: Any) -> 
     return jnp.asarray(sizes, jnp.int32), packing.choose_capacity(needed, capacity)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def lay_out(
-    sizes: jax.Array, dims: tuple[int, ...], unit: int, bags: int, capacity: int
+    sizes: jax.Array, dims: tuple[int, ...], order: tuple[int, ...], unit: int, bags: int, capacity: int
 ) -> tuple[VariableBatch, jax.Array, jax.Array]:
     """Where each bag goes, the offsets of the output's blocks, and whether the sizes fit.
 
-    Any sizes give places inside the output. Sizes that do not fit give a last offset past its capacity.
+    `order` has the features that are read, in the order of the output; the others have the dim 0. Any sizes
+    give offsets inside the output. Sizes that do not fit give a last block offset past its capacity.
     """
     # Given constant sizes, XLA would compute all this while compiling, and slowly.
     given = lax.optimization_barrier(sizes)
     sizes = jnp.clip(given, 0, bags)
-    features, ranks = sizes.shape
+    ranks, position = sizes.shape[1], np.zeros(len(dims), np.int32)
+    position[list(order)] = range(len(order))
     widths = jnp.array(dims, jnp.int32) // unit
     first_bags = _offsets(sizes.ravel(), bags)
-    first_places = _offsets((sizes.T * widths).ravel(), (2**31 - 1) // unit)
+    block_starts = _offsets((sizes.T * widths)[:, np.array(order)].ravel(), (2**31 - 1) // unit)
 
     bag = jnp.arange(bags, dtype=jnp.int32)
     block = jnp.searchsorted(first_bags[1:-1], bag, side="right", method="scan_unrolled").astype(jnp.int32)
     feature, rank = block // ranks, block % ranks
-    output_offsets = first_places[rank * features + feature] + (bag - first_bags[block]) * widths[feature]
+    output_offsets = (
+        block_starts[rank * len(order) + jnp.asarray(position)[feature]]
+        + (bag - first_bags[block]) * widths[feature]
+    )
     fits = (
         (bag < first_bags[-1])
         & (output_offsets >= 0)
         & (output_offsets <= capacity // unit - widths[feature])
     )
+    fits &= widths[feature] > 0
     are_valid = (given == sizes).all() & (jnp.diff(first_bags) == sizes.ravel()).all()
-    blocks = (first_places * unit).at[-1].max(jnp.where(are_valid, 0, capacity + 1))
+    blocks = (block_starts * unit).at[-1].max(jnp.where(are_valid, 0, capacity + 1))
     return (
         VariableBatch(first_bags[::ranks], feature, jnp.where(fits, output_offsets, -1)),
         blocks,

@@ -3,121 +3,132 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxembed.backends import registry
-from jaxembed.backends.formats import Stack
+from jaxembed.backends.formats import Stack, format_of
 from jaxembed.data import packing, validation
 from jaxembed.data.specs import TableSpec
 from jaxembed.data.validation import abridge
 from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.ops.quantize.checks import format_name
-from jaxembed.tables import ranges
+from jaxembed.tables import ranges, support
 from jaxembed.tables.base import TableSet
-from jaxembed.tables.layout import Layout
+from jaxembed.tables.id_maps import Pruning
+from jaxembed.tables.layout import Layout, Span
+from jaxembed.tables.placement import Placement
 
 _BLOCK = 2**24  # numbers quantized at a time
 
 
-class Fields(NamedTuple):
-    stacks: tuple[Any, ...]
-    remapping: jax.Array | None
-    layout: Layout
-    stored: Layout
-    pruned: tuple[TableSpec, ...]
+type Fields = tuple[tuple[Any, ...], jax.Array | None, Layout]  # the stacks, the remapping and the layout
 
 
 def from_tables(tables: TableSet, formats: Any, keep: Any, implementation: str | None) -> Fields:
     registry.check_name(implementation)
-    layout = tables.layout
-    present = {name: str(tables.stacks[stack].dtype) for name, (_, stack, _) in layout.positions.items()}
-    formats = present | _formats(layout, formats)
-    masks = {name: _mask(layout, name, mask) for name, mask in _by_table("keep", layout, keep).items()}
-    stored = _stored(layout, formats, {name: max(int(mask.sum()), 1) for name, mask in masks.items()})
+    source = tables.layout
+    formats = {
+        name: str(tables.stacks[at].dtype) for name, (_, at, _) in source.positions.items()
+    } | checked_formats(source, formats)
+    masks = {name: _mask(source, name, mask) for name, mask in _by_table("keep", source, keep).items()}
+    layout = stored_layout(source, formats, {name: max(int(mask.sum()), 1) for name, mask in masks.items()})
 
     def kept_rows(name: str) -> np.ndarray:
-        rows = np.flatnonzero(masks[name]) if name in masks else np.arange(layout.positions[name][0].rows)
+        rows = np.flatnonzero(masks[name]) if name in masks else np.arange(source.whole[name].rows)
         return rows.astype(np.int32)
 
     stacks = []
-    for members, shape in zip(stored.members, stored.shapes, strict=True):
-        format = formats[members[0].name]
-        stack, sizes = _zeros(shape, format)
-        for source in dict.fromkeys(layout.positions[table.name][1] for table in members):
-            kept = {t.name: kept_rows(t.name) for t in members if layout.positions[t.name][1] == source}
-            rows = np.concatenate([layout.positions[name][2] + x for name, x in kept.items()])
-            places = np.concatenate(
-                [stored.positions[name][2] + np.arange(len(x), dtype=np.int32) for name, x in kept.items()]
-            )
-            stack, sizes = _copy(stack, sizes, tables.stacks[source], rows, places, format, implementation)
-        lost = []
-        for table in members:
-            (_, source, start), first = layout.positions[table.name], stored.positions[table.name][2]
-
-            def describe(at: int, name: str = table.name, source: int = source, start: int = start) -> Any:
-                row = int(kept_rows(name)[at])
-                return f"Row {row} of table {name!r}", tables.stacks[source][start + row]
-
-            lost.append(ranges.check(table.name, sizes[first : first + table.rows], format, describe))
-        if validation.is_traced(sizes):
-            stack = stacking.spoil(stack, jnp.concatenate(lost))
+    for span in map(layout.span, range(len(layout.members))):
+        format = formats[span.tables[0].name]
+        stack = _zeros((span.rows, span.dim), format, span.placement)
+        for at in dict.fromkeys(source.positions[table.name][1] for table in span.tables):
+            kept = {x.name: kept_rows(x.name) for x in span.tables if source.positions[x.name][1] == at}
+            stack = _copy(tables.stacks[at], source.span(at), kept, stack, span, implementation)
         stacks.append(stack)
-    remappings = {name: np.where(x, np.cumsum(x, dtype=np.int32) - 1, -1) for name, x in masks.items()}
-    return _fields(stacks, remappings, layout, stored)
+    return _fields(stacks, {name: np.where(x, np.cumsum(x) - 1, -1) for name, x in masks.items()}, layout)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _zeros(shape: tuple[int, int], format: str) -> tuple[Stack, jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _zeros(shape: tuple[int, int], format: str, placement: Placement) -> Stack:
     types = jax.eval_shape(lambda: stacking.encode(jnp.zeros(shape), format, None))
-    return jax.tree.map(jnp.zeros_like, types), jnp.zeros(shape[0], jnp.int8)
+    return jax.tree.map(lambda x: placement.constrain(jnp.zeros_like(x)), types)
 
 
 def _copy(
-    stack: Stack,
-    sizes: jax.Array,
     source: Any,
-    rows: np.ndarray,
-    places: np.ndarray,
-    format: str,
-    implementation: str | None,
-) -> tuple[Stack, jax.Array]:
-    """Encodes `source[rows]` into `stack[places]`, and notes their `ranges.sizes` in `sizes[places]`."""
-    size = max(min(_BLOCK // source.shape[1], len(rows)), 1)
-    for first in range(0, len(rows), size):
-        first = min(first, len(rows) - size)  # the last block overlaps the one before
-        block = slice(first, first + size)
-        # Of tables on the host, only a block at a time goes to the device.
-        values = source[rows[block]] if isinstance(source, np.ndarray) else _take(source, rows[block])
-        stack, sizes = _put(stack, sizes, values, places[block], format, implementation)
-        if not validation.is_traced(sizes):
-            sizes.block_until_ready()  # or the blocks of many calls would be alive at once
-    return stack, sizes
-
-
-@jax.jit
-def _take(source: jax.Array, rows: jax.Array) -> jax.Array:
-    return source[rows]
-
-
-@functools.partial(jax.jit, static_argnums=(4, 5), donate_argnums=(0, 1))
-def _put(
+    source_span: Span,
+    kept: Mapping[str, np.ndarray],
     stack: Stack,
-    sizes: jax.Array,
-    values: jax.Array,
-    places: jax.Array,
-    format: str,
-    implementation: str | None,
-) -> tuple[Stack, jax.Array]:
-    new = stacking.encode(values, format, implementation), ranges.sizes(values, format)
-    return jax.tree.map(lambda old, new: old.at[places].set(new, unique_indices=True), (stack, sizes), new)
+    span: Span,
+    implementation: Any,
+) -> Stack:
+    """Checks each table's `kept` rows of `source`, and then encodes them into `stack`, a block at a time."""
+    format, placement = format_of(stack), span.placement
+    old = np.concatenate([source_span.address(name, x) for name, x in kept.items()], axis=1)
+    new = np.concatenate(
+        [span.address(name, np.arange(len(x), dtype=np.int32)) for name, x in kept.items()], 1
+    )
+    if not (count := old.shape[1]):
+        return stack
+    size = min(max(_BLOCK // span.dim, 1), count)
+    blocks = [slice(first, first + size) for first in (*range(0, count - size, size), count - size)]
+
+    def read(block: slice) -> Any:
+        devices, rows = old[:, block]
+        if isinstance(source, np.ndarray):  # only a block at a time goes to the device
+            return source[devices.astype(np.int64) * source_span.local_rows + rows]
+        return _take(placement, source, devices, rows)
+
+    sizes: Any = jnp.zeros(count, jnp.int8)
+    for block in blocks:
+        sizes = _finished(_note_sizes(placement, sizes, read(block), block.start, format))
+    sizes, lost, first = sizes if isinstance(sizes, jax.core.Tracer) else np.asarray(sizes), [], 0
+    for name, rows in kept.items():
+
+        def describe(at: int, name: str = name, first: int = first) -> Any:
+            return f"Row {kept[name][at]} of table {name!r}", read(slice(first + at, first + at + 1))[0]
+
+        lost.append(ranges.check(name, sizes[first : (first := first + len(rows))], format, describe))
+    is_lost = jnp.concatenate(lost)
+    for block in blocks:
+        stack = _finished(_put(placement, stack, read(block), is_lost[block], new[:, block], implementation))
+    return stack
+
+
+def _finished[T](tree: T) -> T:
+    """Waits, or the blocks of many calls would be alive at once."""
+    return tree if isinstance(jax.tree.leaves(tree)[0], jax.core.Tracer) else jax.block_until_ready(tree)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _take(placement: Placement, source: jax.Array, devices: jax.Array, rows: jax.Array) -> jax.Array:
+    return placement.constrain(placement.take(source, devices, rows), False)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=1)
+def _note_sizes(placement: Placement, sizes: jax.Array, values: Any, first: Any, format: str) -> jax.Array:
+    return placement.constrain(lax.dynamic_update_slice(sizes, ranges.sizes(values, format), (first,)), False)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 5), donate_argnums=1)
+def _put(
+    placement: Placement, stack: Stack, values: Any, lost: Any, address: Any, implementation: Any
+) -> Stack:
+    encoded = placement.map_replicated(
+        stacking.encode, values, format=format_of(stack), implementation=implementation
+    )
+    return jax.tree.map(
+        lambda old, new: placement.put(old, address[0], address[1], new), stack, stacking.spoil(encoded, lost)
+    )
 
 
 def from_fbgemm(layout: Layout, rows: Any, formats: Any, remappings: Any, alignment: int) -> Fields:
-    rows, formats = _by_table("rows", layout, rows), _formats(layout, formats)
+    rows, formats = _by_table("rows", layout, rows), checked_formats(layout, formats)
     for argument, given in (("rows", rows), ("formats", formats)):
         if missing := [name for name in layout.positions if name not in given]:
             raise ValueError(f"`{argument}` has nothing for the tables {abridge(missing)}; add them.")
@@ -136,12 +147,12 @@ def from_fbgemm(layout: Layout, rows: Any, formats: Any, remappings: Any, alignm
         if name in remappings:
             remappings[name] = _remapping(table, remappings[name], num_rows)
             rows[name] = array if num_rows else np.zeros((1, width), np.uint8)  # no stack is empty
-    stored, stacks = _stored(layout, formats, {name: len(rows[name]) for name in remappings}), []
+    stored, stacks = stored_layout(layout, formats, {name: len(rows[name]) for name in remappings}), []
     for members in stored.members:
         parts = [stacking.from_bytes(rows[t.name], formats[t.name], t.dim) for t in members]
         joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
         stacks.append(jax.device_put(joined, may_alias=False))
-    return _fields(stacks, remappings, layout, stored)
+    return _fields(stacks, remappings, stored)
 
 
 def _remapping(table: TableSpec, data: Any, num_rows: int) -> np.ndarray:
@@ -150,7 +161,7 @@ def _remapping(table: TableSpec, data: Any, num_rows: int) -> np.ndarray:
     if len(remapping) != table.rows:
         raise ValueError(
             f"`{argument}` has {len(remapping)} entries, but the table's spec has {table.rows} rows. "
-            "Give the spec its height before pruning, and leave out tables that are not pruned."
+            "Give the spec its number of rows before pruning, and leave out tables that are not pruned."
         )
     if (bad := (remapping < -1) | (remapping >= num_rows)).any():
         raise ValueError(
@@ -178,24 +189,27 @@ def _by_table(argument: str, layout: Layout, given: Any) -> dict[str, Any]:
     return {layout.position(argument, name)[0].name: value for name, value in (given or {}).items()}
 
 
-def _formats(layout: Layout, formats: Any) -> dict[str, str]:
+def checked_formats(layout: Layout, formats: Any) -> dict[str, str]:
     if not isinstance(formats, Mapping):
         return dict.fromkeys(layout.positions, format_name("formats", formats, stacking.LARGEST))
     given = _by_table("formats", layout, formats)
     return {name: format_name(f"formats[{name!r}]", x, stacking.LARGEST) for name, x in given.items()}
 
 
-def _stored(layout: Layout, formats: Mapping[str, str], row_counts: Mapping[str, int]) -> Layout:
-    specs = [
-        dataclasses.replace(table, rows=row_counts.get(table.name, table.rows)) for table in layout.tables
-    ]
-    return Layout.build(specs, layout.features, [formats[table.name] for table in specs])
+def stored_layout(layout: Layout, formats: Mapping[str, str], pruned: Mapping[str, int]) -> Layout:
+    """`layout` with its tables in these formats, and the `pruned` ones cut to so many rows."""
+    support.check_formats(layout, formats)
+    specs = [dataclasses.replace(table, rows=pruned.get(table.name, table.rows)) for table in layout.tables]
+    stored = Layout.build(specs, layout.features, [formats[x.name] for x in specs]).with_router(layout.router)
+    id_map = Pruning(tuple(table for table in layout.tables if table.name in pruned))
+    return dataclasses.replace(stored, id_map=id_map) if pruned else stored
 
 
-def _fields(stacks: list[Stack], remappings: Mapping[str, Any], layout: Layout, stored: Layout) -> Fields:
-    pruned = tuple(table for table in layout.tables if table.name in remappings)
-    parts = [remappings[table.name].astype(np.int32) for table in pruned]
+def _fields(stacks: list[Stack], remappings: Mapping[str, Any], layout: Layout) -> Fields:
+    if not remappings:
+        return tuple(stacks), None, layout
+    remapping = np.concatenate([remappings[table.name] for table in layout.id_map.pruned]).astype(np.int32)
     first = jax.tree.leaves(stacks)[0]
-    device = first.device if not validation.is_traced(first) and first.committed else None
-    remapping = jnp.array(np.concatenate(parts), device=device) if pruned else None
-    return Fields(tuple(stacks), remapping, Layout.build(layout.tables, layout.features), stored, pruned)
+    if layout.placements[0].kind or validation.is_traced(first) or not first.committed:
+        return tuple(stacks), layout.placements[0].constrain(jnp.array(remapping), False), layout
+    return tuple(stacks), jnp.array(remapping, device=first.device), layout

@@ -52,15 +52,13 @@ def with_decay(request: Request, layout: Layout, decay: Any, implementation: str
             f"`decay` is for {len(owners)} sets of tables like {layout!r}, but must be for one. Take it from "
             "the state of their optimizer, and give tables in different places different names."
         )
-    stacks = layout.banks[request.spread]
+    stacks = layout.sharding_groups[request.placement]
     mine = [at for at in mine if decay.spans[at].stack in stacks]
     if request.is_empty or not mine:
         return request
     spans = [decay.spans[at] for at in mine]
     firsts = tuple(request.plan.first_keys[stacks.index(span.stack)] + span.first_row for span in spans)
-    backlogs = [decay.backlogs[at] for at in mine]
-    if request.spread is not None:
-        backlogs = jax.tree.map(lambda x: lax.broadcast(x, request.ids.shape[:1]), backlogs)
+    backlogs = request.placement.per_device([decay.backlogs[at] for at in mine])
     factors = dataclasses.replace(request, weights=None).run(
         _factors,
         [decay.last_steps[at] for at in mine],

@@ -1,4 +1,4 @@
-"""Reading tables, with derivative rules: logged and sparse for taped tables, dense for plain ones.
+"""Reading tables, with derivative rules: logged and sparse inside `value_and_grad`, and dense elsewhere.
 
 A lookup is linear in the table and in the weights. So its derivatives are one another's: `_read` and
 `_weight_gradient` are differentiated in terms of each other, which gives higher orders too.
@@ -16,7 +16,6 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxembed.backends.formats import PackedRows
 from jaxembed.ops import lookup as ops
 from jaxembed.ops import varying
-from jaxembed.sharding.update import densify
 from jaxembed.tables import gradient_log
 from jaxembed.tables.lookup_gradients import LookupGradient, lookup_gradient, sorted_gradients
 from jaxembed.tables.request import Request
@@ -50,9 +49,9 @@ def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: st
         return jnp.full(request.output_shape, jnp.where(request.is_faulty, jnp.nan, 0), dtype)
     request = varying.as_device_values(request)
     source, owner = _Source(tuple(stacks), None), None
-    if taped := [stack for stack in stacks if isinstance(stack, gradient_log.LoggedStack)]:
+    if logged := [stack for stack in stacks if isinstance(stack, gradient_log.LoggedStack)]:
         gradient_log.expire_traces()
-        source, owner = _Source(tuple(stack.unwrap() for stack in taped), taped[0].token), taped[0].owner
+        source, owner = _Source(tuple(stack.unwrap() for stack in logged), logged[0].token), logged[0].owner
         request = dataclasses.replace(request, offsets=gradient_log.force_mapped(request.offsets))
     source, request = varying.vary_alike((source, request))
     dtypes = tuple(None if isinstance(stack, PackedRows) else stack.dtype for stack in stacks)
@@ -127,18 +126,18 @@ def _wanted(how: _How, source: Any, operand: Any) -> _Wanted:
     )
 
 
-def _source_gradient(how: _How, wanted: _Wanted, part: LookupGradient) -> tuple[_Source, Any]:
-    part = lookup_gradient(*part)
-    receipt, logs = (None, None) if wanted.log_key is None else gradient_log.make_log(wanted.log_key, part)
+def _source_gradient(how: _How, wanted: _Wanted, lookup: LookupGradient) -> tuple[_Source, Any]:
+    lookup = lookup_gradient(*lookup)
+    receipt, logs = (None, None) if wanted.log_key is None else gradient_log.make_log(wanted.log_key, lookup)
     dense: list[Any] = [None] * len(wanted.stacks)
     if any(wanted.stacks):
         gradients = sorted_gradients(
-            [part], part.request.plan.shapes, part.request.spread, how.implementation
+            [lookup], lookup.request.plan.shapes, lookup.request.placement, how.implementation
         )
-        for stack in part.request.plan.stacks_read:
+        for stack in lookup.request.plan.stacks_read:
             if wanted.stacks[stack]:
-                total = densify(
-                    part.request.spread, gradients[stack], how.implementation, part.request.is_faulty
+                total = lookup.request.placement.densify(
+                    gradients[stack], how.implementation, lookup.request.is_faulty
                 )
                 dense[stack] = total.astype(how.stack_dtypes[stack])
     return _Source(tuple(dense), receipt), logs
@@ -146,3 +145,35 @@ def _source_gradient(how: _How, wanted: _Wanted, part: LookupGradient) -> tuple[
 
 _read.defvjp_with_logs(_read_forward, _read_backward, symbolic_zeros=True)
 _weight_gradient.defvjp_with_logs(_weight_gradient_forward, _weight_gradient_backward, symbolic_zeros=True)
+
+
+def log_gradient(stacks: Sequence[Any], request: Request, output: jax.Array) -> jax.Array:
+    """Returns `output`. If the stacks are `LoggedStack`s, its gradient is logged with `request`."""
+    if request.is_empty or not isinstance(stack := stacks[0], gradient_log.LoggedStack):
+        return output
+    request = dataclasses.replace(request, offsets=gradient_log.force_mapped(request.offsets))
+    return _log(stack.owner, stack.token, varying.as_device_values(request), output)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _log(owner: int, token: jax.Array, request: Request, output: jax.Array) -> jax.Array:
+    return output
+
+
+def _log_forward(owner: int, token: Any, request: Any, output: Any) -> tuple[jax.Array, Any]:
+    wanted = _Wanted((), gradient_log.new_log_key(owner) if token.perturbed else None, False)
+    return output.value, (wanted, custom_vjp_primal_tree_values(request))
+
+
+def _log_backward(owner: int, residuals: Any, cotangent: Any) -> tuple[Any, Any]:
+    wanted, request = residuals
+    if isinstance(cotangent, SymbolicZero):
+        return (None, None, None), None
+    logs = (
+        wanted.log_key
+        and gradient_log.make_log(wanted.log_key, lookup_gradient(cotangent, request), False)[1]
+    )
+    return (None, None, cotangent), logs
+
+
+_log.defvjp_with_logs(_log_forward, _log_backward, symbolic_zeros=True)

@@ -1,15 +1,15 @@
 """How lookups hand their gradients to `value_and_grad`: as logs of the backward pass.
 
 Inside the loss each stack is a `LoggedStack`: the array, held constant, and a scalar token that is
-differentiated in its place. A lookup's backward rule logs its `Part`, and also adds a tiny receipt to
-the token's cotangent. JAX never loses a cotangent, so receipts without logs reveal a lost gradient.
+differentiated in its place. A lookup's backward rule logs its `LookupGradient`, and also adds a tiny receipt
+to the token's cotangent. JAX never loses a cotangent, so receipts without logs reveal a lost gradient.
 """
 
 import contextlib
 import contextvars
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -60,8 +60,12 @@ class LoggedStack:
         raise TypeError(f"The loss reads a table directly, but {DENSE_USE}.")
 
 
+def unwrapped(stacks: Sequence[Any]) -> list[Any]:
+    return [x.unwrap() if isinstance(x, LoggedStack) else x for x in stacks]
+
+
 class Log(NamedTuple):
-    part: LookupGradient
+    lookup: LookupGradient
     receipt: jax.Array
 
 
@@ -70,14 +74,17 @@ def new_log_key(owner: int) -> str:
     return f"{_prefix(owner)}{next(_counter):012d}"
 
 
-def make_log(key: str, part: LookupGradient) -> tuple[jax.Array, dict[str, Log]]:
-    """The token's cotangent and the logs, for a lookup's backward rule to return."""
+def make_log(key: str, lookup: LookupGradient, counts: bool = True) -> tuple[jax.Array, dict[str, Log]]:
+    """The token's cotangent and the logs, for a lookup's backward rule to return.
+
+    Unless it `counts`, the log repeats what others hold, and needs no receipt.
+    """
     if (written := _written.get()) is not None:
         written.add(key)
     # Lanes that a vmapped `cond` masks out have a zero cotangent, and their receipts are dropped.
-    receipt = jnp.any(part.cotangent[..., 0, :] != 0) * jnp.float32(_RECEIPT)
+    receipt = (counts and jnp.any(lookup.cotangent[..., 0, :] != 0)) * jnp.float32(_RECEIPT)
     # `shard_map` concatenates logs along their first axis, each leaf over the mesh axes that it varies on.
-    return receipt, {key: jax.tree.map(lambda x: vary_like(x, part.cotangent)[None], Log(part, receipt))}
+    return receipt, {key: jax.tree.map(lambda x: vary_like(x, lookup.cotangent)[None], Log(lookup, receipt))}
 
 
 def logs_of(owner: int, logs: dict[Any, Any]) -> list[Log]:

@@ -1,4 +1,4 @@
-"""The lookups."""
+"""The public lookups. `pipeline` has their stages."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,16 +8,11 @@ import jax.numpy as jnp
 
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.packing import Capacity
-from jaxembed.data.validation import float_dtype
-from jaxembed.sharding import routing
-from jaxembed.sharding.layout import ShardedLayout
-from jaxembed.tables.decay import PendingDecay, with_decay
-from jaxembed.tables.derivatives import read
+from jaxembed.tables import pipeline
+from jaxembed.tables.decay import PendingDecay
 from jaxembed.tables.matching import Ids
-from jaxembed.tables.pruning import as_stored
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.reporting import report_faults
-from jaxembed.tables.request import Request, make_variable_request
+from jaxembed.tables.request import Options
 from jaxembed.tables.screening import Checks, Policy
 from jaxembed.tables.storage import Tables
 
@@ -63,14 +58,10 @@ def lookup(
     >>> lookup(tables, Jagged.from_lists([[0, 1], [], [2]])).ravel()
     Array([6., 0., 9.], dtype=float32)
     """
-    checks = Checks(bad_ids, implementation)
-    return _run(
-        tables,
-        routing.home_request(tables, ids, weights, features, True, checks),
-        output_dtype,
-        decay,
-        checks,
+    request = pipeline.prepare(
+        tables, Options("lookup", features, Checks(bad_ids, implementation)), ids, weights
     )
+    return pipeline.read(tables, request, output_dtype, decay, implementation)
 
 
 def lookup_sequence[T: (Jagged, KeyedJagged)](
@@ -97,13 +88,9 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
     >>> lookup_sequence(tables, Jagged.from_lists([[0, 1], [], [2]])).to_lists()
     [[[1.0], [5.0]], [], [[9.0]]]
     """
-    checks = Checks(bad_ids, implementation)
-    rows = _run(
-        tables,
-        routing.home_request(tables, ids, weights, features, False, checks),
-        output_dtype,
-        decay,
-        checks,
+    options = Options("lookup_sequence", features, Checks(bad_ids, implementation))
+    rows = pipeline.read(
+        tables, pipeline.prepare(tables, options, ids, weights), output_dtype, decay, implementation
     )
     if isinstance(ids, KeyedJagged):
         return KeyedJagged.tree_unflatten(ids.keys, (rows, ids.offsets))
@@ -112,8 +99,8 @@ def lookup_sequence[T: (Jagged, KeyedJagged)](
 
 def lookup_variable_batch(
     tables: Tables | QuantizedTables,
-    ids: Jagged,
-    batch_sizes: Any,
+    ids: Ids,
+    batch_sizes: Any = None,
     weights: Any = None,
     *,
     capacity: Capacity = None,
@@ -127,41 +114,25 @@ def lookup_variable_batch(
 
     Args:
       tables: as in `lookup`, as are the arguments not listed here.
-      ids: the bags, ordered by feature, rank, sample. Any after the last are padding.
-      batch_sizes: `[features, ranks]` integers, or `[features]` for one rank. They may be traced, so
-        that one compiled step serves any sizes.
-      capacity: the size of the output. Required when `batch_sizes` is traced. If it is then too small, or the
-        sizes do not fit the bags, the values are NaN and `offsets[-1] > capacity`.
+      ids: a `KeyedJagged` with `batch_sizes`; or a `Jagged` of the bags, ordered by feature, rank, sample.
+        Bags after the last are padding.
+      batch_sizes: for a `Jagged`: `[features, ranks]` integers, or `[features]` for one rank. They may be
+        traced, so that one compiled step serves any sizes.
+      capacity: the size of the output. If the sizes are traced, a `Jagged` needs it, and a `KeyedJagged`
+        defaults to its bags times the largest dim. If it is then too small, or the sizes do not fit the
+        bags, the values are NaN and `offsets[-1] > capacity`.
 
     Returns:
       A `Jagged` with a row for each rank and feature, in that order, holding its `[batch size, dim]`
-      block flattened. So `values` is FBGEMM's output.
+      block flattened. So `values` is FBGEMM's output. For a batch from `ShardingPlan.split`, its arrays have
+      a first axis of devices, and each device has the blocks of its own rank.
 
     >>> tables = Tables.from_arrays({"user": jnp.array([[1.0, 2.0]]), "item": jnp.array([[5.0], [9.0]])})
     >>> lookup_variable_batch(tables, Jagged.from_lists([[0], [0], [1], [0, 1]]), [1, 3]).to_lists()
     [[1.0, 2.0], [5.0, 9.0, 14.0]]
     """
-    checks = Checks(bad_ids, implementation)
-    request, blocks, size = make_variable_request(
-        tables, ids, batch_sizes, weights, features, capacity, checks
-    )
-    output = _run(tables, request, output_dtype, decay, checks)
-    return Jagged.tree_unflatten(None, (output.ravel()[:size], blocks))
-
-
-def _run(
-    tables: Tables | QuantizedTables, request: Request, output_dtype: Any, decay: Any, checks: Checks
-) -> jax.Array:
-    dtype, implementation = float_dtype("output_dtype", output_dtype), checks.implementation
-    request = report_faults(request, checks.bad_ids, tables.layout)
-    if isinstance(layout := tables.layout, ShardedLayout):
-
-        def read_bank(sent: Request) -> jax.Array:
-            stacks = [tables.stacks[at] for at in layout.banks[sent.spread]]
-            return read(stacks, with_decay(sent, layout, decay, implementation), jnp.float32, implementation)
-
-        return routing.round_trip(layout, request, read_bank, dtype, implementation)
-    request = with_decay(request, layout, decay, implementation)
-    if isinstance(tables, QuantizedTables):
-        request = as_stored(request, tables)
-    return read(tables.stacks, request, dtype, implementation)
+    options = Options("lookup_variable_batch", features, Checks(bad_ids, implementation), capacity)
+    request = pipeline.prepare(tables, options, ids, weights, batch_sizes)
+    output = pipeline.read(tables, request, output_dtype, decay, implementation)
+    values = output.reshape(*output.shape[:-2], -1)[..., : request.capacity]
+    return Jagged.tree_unflatten(None, (values, request.block_offsets))

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.backends.formats import Stack, format_of
+from jaxembed.backends.formats import Stack
 from jaxembed.data import faults, validation
+from jaxembed.data.specs import TableSpec
 from jaxembed.ops.quantize import stacks as stacking
 
 ZERO, FITTING, SMALL, LARGE = np.arange(4, dtype=np.int8)
@@ -28,13 +29,18 @@ def sizes(values: jax.Array, format: str) -> jax.Array:
     return jnp.where((size <= stacking.LARGEST[format]).all(1), jnp.where(size.any(1), kinds, ZERO), LARGE)
 
 
-def estimate(stack: Stack, first_row: int, rows: int, replaced: jax.Array) -> jax.Array:
-    """About how many more of a stored table's rows are small than fit, apart from the `replaced` ones."""
-    step = -(-rows // _SAMPLE)
-    sample = np.arange(0, rows, step)
-    values = stacking.decode(jax.tree.map(lambda x: jnp.asarray(x)[first_row + sample], stack))
-    gone = jnp.where((replaced >= 0) & (replaced % step == 0), replaced // step, len(sample))
-    return _excess(sizes(values, format_of(stack)).at[gone].set(ZERO, mode="drop")) * step
+def encode_checked(
+    table: TableSpec, format: str, read: Callable[[Any], Stack], ids: Any, values: Any
+) -> Stack:
+    """Encodes the rows of an `assign`, if they leave the table in range. `read` gives its stored rows."""
+    step = -(-table.rows // _SAMPLE)
+    sample = sizes(stacking.decode(read(np.arange(0, table.rows, step, dtype=np.int32))), format)
+    replaced = jnp.where((ids >= 0) & (ids % step == 0), ids // step, len(sample))
+    others = _excess(sample.at[replaced].set(ZERO, mode="drop")) * step
+    kinds = jnp.where(ids >= 0, sizes(values, format), ZERO)
+    lost = check(table.name, kinds, format, lambda at: (f"`rows[{at}]`", values[at]), others)
+    # All that is written depends on the sample, so XLA reads that first and copies nothing.
+    return stacking.encode(faults.spoil(values, lost), format, None)
 
 
 def _excess(kinds: jax.Array) -> jax.Array:
@@ -42,7 +48,7 @@ def _excess(kinds: jax.Array) -> jax.Array:
 
 
 def check(
-    table: str, kinds: jax.Array, format: str, describe: Callable[[int], tuple[str, Any]], others: Any = 0
+    table: str, kinds: Any, format: str, describe: Callable[[int], tuple[str, Any]], others: Any = 0
 ) -> jax.Array:
     """Raises if rows are refused. Under `jit`, returns which are.
 
@@ -51,7 +57,7 @@ def check(
       kinds: the `sizes` of the new rows.
       format: that they are quantized to.
       describe: gives the name of a new row, and its values.
-      others: the `estimate` of the rows that stay.
+      others: about how many more of the rows that stay are small than fit.
     """
     large, small = kinds == LARGE, (kinds == SMALL) & (_excess(kinds) + others > 0)
     limit = f"{format} holds finite values up to {stacking.LARGEST[format]:g}"

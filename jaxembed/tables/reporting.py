@@ -3,19 +3,14 @@
 import dataclasses
 import functools
 import warnings
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxembed.data.validation import is_traced
 from jaxembed.ops.lookup import is_outside
 from jaxembed.ops.segments import row_of_each
-from jaxembed.sharding.layout import ShardedLayout
-from jaxembed.sharding.placement import drop_axis, on_devices
-from jaxembed.tables.cached import offloaded
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.request import Request
 from jaxembed.tables.screening import Fault, Policy
@@ -52,29 +47,14 @@ def report_faults(request: Request, policy: Policy, layout: Layout) -> Request:
         is_traced(request.faults) or not np.asarray(request.faults).any()
     ):
         return request
-    row_counts = tuple(
-        0 if f is None else (offloaded(layout, f.table) or layout.positions[f.table][0]).rows
-        for f in request.inputs
-    )
-    bare = dataclasses.replace(request, weights=None, divisors=None)
-    if not isinstance(layout, ShardedLayout):
-        return dataclasses.replace(request, offsets=_check(bare, _count(bare), policy, row_counts))
-    mesh = layout.plan.mesh
-    spec = jax.P(mesh.axis_names) if request.ids.ndim > 1 else jax.P()
-    counts = on_devices(mesh, _count_shard, (bare,), spec, jax.P(), axes=mesh.axis_names)
-    if is_traced(counts):
-        offsets = on_devices(
-            mesh, _check, (bare, counts), (spec, jax.P()), spec, policy=policy, row_counts=row_counts
-        )
-    else:
-        offsets = _check(bare, counts, policy, row_counts)
+    offsets = layout.router.report(request.bare(), _count, _check, policy=policy)
     return dataclasses.replace(request, offsets=offsets)
 
 
-def _check(request: Request, counts: jax.Array, policy: Policy, row_counts: tuple[int, ...]) -> jax.Array:
+def _check(request: Request, counts: jax.Array, policy: Policy) -> jax.Array:
     """The request's offsets, once the counts have been reported."""
     names = [None if feature is None else feature.name for feature in request.inputs]
-    report = functools.partial(_report, policy, names, row_counts)
+    report = functools.partial(_report, policy, names, tuple(x.rows for x in request.plan.features))
     if not is_traced(counts):
         report(counts, raises=True)
     elif policy == "warn":
@@ -91,17 +71,15 @@ def _check(request: Request, counts: jax.Array, policy: Policy, row_counts: tupl
     return request.offsets
 
 
-def _count_shard(request: Request, axes: tuple[Any, ...]) -> jax.Array:
-    return lax.psum(_count(drop_axis(request)), axes) if request.ids.ndim > 1 else _count(request)
-
-
 @jax.jit
 def _count(request: Request) -> jax.Array:
     """Whether the batch has each fault of `_MESSAGES`, followed by the number of bad ids of each feature."""
     assert request.faults is not None
     ids = request.ids
     edges = jnp.clip(request.feature_offsets(), 0, len(ids))
-    row_counts = jnp.array([slot.rows for slot in request.plan.features]).at[row_of_each(edges, len(ids))]
+    row_counts = jnp.array([feature.rows for feature in request.plan.features]).at[
+        row_of_each(edges, len(ids))
+    ]
     bad = is_outside(ids, row_counts.get(mode="clip")).astype(jnp.int32)
     found = jnp.minimum(jnp.array([*map(int, _MESSAGES)], jnp.int32) & request.faults, 1)
     return jnp.concatenate([found, jnp.diff(jnp.cumulative_sum(bad, include_initial=True)[edges])])

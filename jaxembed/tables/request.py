@@ -1,9 +1,10 @@
-"""Checks the arguments of a lookup, and reduces them to a plan and a few arrays."""
+"""The first stage of a lookup: checks its arguments, and reduces them to a plan and a few arrays."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,24 +19,18 @@ from jaxembed.backends.descriptors import (
     LookupPlan,
     VariableBatch,
 )
-from jaxembed.backends.formats import PackedRows
 from jaxembed.data import packing, validation
 from jaxembed.data.jagged import Jagged, KeyedJagged
-from jaxembed.data.packing import narrow_ids
+from jaxembed.data.packing import Capacity, narrow_ids
 from jaxembed.data.specs import FeatureSpec
-from jaxembed.data.validation import float_dtype
 from jaxembed.ops import lookup as ops
 from jaxembed.ops.jagged.layout import packed, without_padding
 from jaxembed.ops.segments import row_of_each, segment_sum, spread
-from jaxembed.sharding.placement import Spread
 from jaxembed.tables import batch_sizes as sizing
-from jaxembed.tables.base import TableSet
-from jaxembed.tables.cached import SlotIds, is_stale, refuse_offloaded, stamp_of_ids, values_for
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.matching import Ids, Inputs, match, only_reader, repeat_keys
-from jaxembed.tables.quantized import QuantizedTables
+from jaxembed.tables.placement import ONE_DEVICE, Placement
 from jaxembed.tables.screening import Checks, Fault, Given, screen
-from jaxembed.tables.storage import Tables
 
 _DIVISORS = {
     "sum": Divisor.ONE,
@@ -46,26 +41,45 @@ _DIVISORS = {
 _DIVIDED_BY_WEIGHTS = ("weighted_mean", "sqrtn")
 
 
+class Options(NamedTuple):
+    """The arguments of a lookup that are not arrays."""
+
+    form: Literal["lookup", "lookup_sequence", "lookup_variable_batch"]
+    features: Any  # the names, in a tuple, or None
+    checks: Checks
+    capacity: Capacity = None  # of the output, for variable batch sizes
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Request:
-    """What a lookup reads. In a sequence lookup each feature is a single bag."""
+    """What a lookup reads. In a sequence lookup each feature is a single bag.
+
+    The *sender* of a request holds the batch. For sharded tables, routing turns that request into one for
+    each sharding group on the *owners* of the rows. Where devices differ, arrays have an axis of devices
+    before their last.
+    """
 
     ids: jax.Array
     offsets: jax.Array
     weights: jax.Array | None
-    plan: LookupPlan = dataclasses.field(metadata={"static": True})
-    inputs: Inputs = dataclasses.field(metadata={"static": True})
-    variable_batch: VariableBatch | None = None  # for variable batch sizes
+    plan: LookupPlan = jax.tree.static()
+    inputs: Inputs = jax.tree.static()
+    variable_batch: VariableBatch | None = None
+    block_offsets: jax.Array | None = None  # of the output, for variable batch sizes
     # What each bag's sum is divided by, or in a sequence lookup, each id's row. A fault makes it NaN.
     divisors: jax.Array | None = None
     faults: jax.Array | None = None  # [1]: every `Fault` that was found
     decay: jax.Array | None = None  # scales each id's row as it is read, but not that row's gradient
-    # With this, the arrays have an axis of devices before their last, and the plan is for one's own stacks.
-    spread: Spread | None = dataclasses.field(default=None, metadata={"static": True})
-    samples: int = dataclasses.field(
-        default=0, metadata={"static": True}
-    )  # of the batch that it was made for
+    # `ids` holds the batch's buffer once for each entry here, which has the feature that reads each key.
+    readers: tuple[Inputs, ...] = jax.tree.static(default=())
+    samples: int = jax.tree.static(default=0)  # the batch size; for variable ones, their mean
+    capacity: int = jax.tree.static(default=0)  # of the output, for variable batch sizes
+    placement: Placement = jax.tree.static(default=ONE_DEVICE)  # on which devices it runs
+    is_routed: bool = jax.tree.static(
+        default=False
+    )  # it lies with the owners, and its plan is for their shards
+    loads: Any = jax.tree.static(default=None)  # what `ShardingPlan.split` counted in the batch
 
     @property
     def bags(self) -> int:
@@ -73,9 +87,27 @@ class Request:
 
     @property
     def output_shape(self) -> tuple[int, int]:
+        """The shape of the output on one device."""
         if self.plan.flat_rows is not None:
             return self.plan.flat_rows, self.plan.width
         return (self.bags // len(self.inputs) if self.plan.pooled else self.ids.shape[-1], self.plan.width)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether it is a sender's request, of which each device of a mesh has its own."""
+        return self.placement.kind == "batch"
+
+    @property
+    def joins_samples(self) -> bool:
+        """Whether the output has a row for each sample, so that those of a split batch can be joined."""
+        return self.plan.pooled and self.variable_batch is None
+
+    @property
+    def full_output_shape(self) -> tuple[int, ...]:
+        """The shape of the output on all devices."""
+        (rows, width), devices = self.output_shape, self.ids.shape[:-1]
+        is_joined = self.joins_samples and not self.is_routed
+        return (math.prod(devices) * rows, width) if is_joined else (*devices, rows, width)
 
     @property
     def is_empty(self) -> bool:
@@ -92,109 +124,112 @@ class Request:
     def is_faulty(self) -> jax.Array:
         return jnp.array(False) if self.faults is None else (self.faults != 0).any()
 
+    def bare(self) -> Self:
+        """This request without what can be differentiated."""
+        return dataclasses.replace(self, weights=None, divisors=None)
+
     def feature_offsets(self) -> jax.Array:
         """Where each input's ids start, and where the last one's stop."""
         if self.variable_batch is None:
             return self.offsets[:: self.bags // len(self.inputs)]
         return self.offsets[self.variable_batch.edges]
 
+    def feature_of_each_id(self) -> jax.Array:
+        """The index of each id's input. Padding gets the nearest one."""
+        positions = jnp.arange(len(self.ids), dtype=jnp.int32)
+        return jnp.searchsorted(self.feature_offsets()[1:-1], positions, side="right", method="scan_unrolled")
+
     def entries(self, implementation: str | None, unless_faulty: bool = False) -> Entries:
-        divisors = self.divisors if self.plan.divides else None
-        operands = (
-            self.ids,
-            self.offsets,
-            self.id_weights,
-            divisors,
-            self.variable_batch,
+        divisors, faults = (
+            self.divisors if self.plan.divides else None,
             self.faults if unless_faulty else None,
         )
+        operands = self.ids, self.offsets, self.id_weights, divisors, self.variable_batch, faults
         return ops.locate(*operands, plan=self.plan, implementation=implementation)
 
     def run(self, function: Callable[..., Any], stored: Sequence[Any], *own: Any, **static: Any) -> Any:
-        """`function(stored, self, *own)`, on each device if the request is spread."""
-        if self.spread is None:
-            return function(stored, self, *own, **static)
-        return self.spread.map(function, stored, self, *own, **static)
+        """Calls `function(stored, self, *own)` on each device that the request lies on."""
+        return self.placement.map(function, stored, self, *own, **static)
 
 
-def request_for(
-    layout: Layout,
-    ids: Ids,
-    weights: Any,
-    features: Iterable[str] | None,
-    pooled: bool,
-    checks: Checks,
-    stamp: jax.Array | None = None,
+def make_request(
+    layout: Layout, options: Options, ids: Ids, weights: Any, batch_sizes: Any, faults: jax.Array | None
 ) -> Request:
-    """The request for these arguments of `lookup` or `lookup_sequence`, on tables that have this `stamp`."""
+    """The sender's request, still in ids. `faults` are those that the id map has found."""
     _check_ids(ids)
-    copies, outputs = match(layout, ids, features, pooled)
-    inputs = copies[0] if pooled else only_reader(copies, "lookup_sequence")
-    buffers = [values_for(layout, ids, readers) for readers in copies]
-    batch, extra = divmod(len(ids.offsets) - 1, len(inputs))
-    if extra:
+    readers, outputs = match(layout, ids, options.features, options.form != "lookup_sequence")
+    inputs = readers[0] if options.form == "lookup" else only_reader(readers, options.form)
+    offsets, keys = jnp.asarray(ids.offsets, jnp.int32), tuple(range(len(inputs)))
+    values, given = narrow_ids(ids.values), Given(offsets, _own_offsets(weights, ids), faults)
+    weights = None if weights is None else flat_weights(weights, ids)
+    if options.form != "lookup_variable_batch":
+        batch = _batch_size(ids, len(inputs))
+    else:
+        batch = -(-(len(offsets) - 1) // len(inputs))
+    if len(readers) > 1:
+        if weights is not None:  # the padding will lie in a bag, where a NaN would reach the gradient
+            weights = jnp.tile(without_padding(packed(weights, offsets)), len(readers))
+        values, (inputs, keys, offsets) = (
+            jnp.tile(values, len(readers)),
+            repeat_keys(readers, offsets, len(values)),
+        )
+    plan = _plan(layout, inputs, outputs, options.form != "lookup_sequence", weights is not None)
+    offsets = offsets[::batch] if batch and not plan.pooled else offsets
+    request = Request(values, offsets, None, plan, inputs, readers=tuple(readers), samples=batch)
+    if options.form == "lookup_variable_batch":
+        sizes, capacity = _batch_sizes(ids, batch_sizes), options.capacity
+        if batch_sizes is None and capacity in (None, "bucket") and validation.is_traced(sizes):
+            capacity = request.bags * max(plan.shapes[at][1] for at in plan.stacks_read)
+        request, given = _with_batch_sizes(request, given, sizes, capacity)
+    check_addressable(math.prod(request.output_shape), plan.unit)
+    return _with_weights(_screened(request, given, keys, ids.capacity, options.checks), weights)
+
+
+def _batch_size(ids: Ids, features: int) -> int:
+    if isinstance(ids, KeyedJagged):
+        return ids.batch_size
+    if (bags := len(ids.offsets) - 1) % features:
         raise ValueError(
-            f"`ids` has {len(ids.offsets) - 1} bags, which is not a multiple of the {len(inputs)} features. "
+            f"`ids` has {bags} bags, which is not a multiple of the {features} features. "
             "Pass every feature's bags in turn, or a KeyedJagged, or choose features with `features=`."
         )
-    values, offsets = buffers[0], jnp.asarray(ids.offsets, jnp.int32)
-    loaded = stamp_of_ids(ids, layout)
-    stale = None if loaded is None or stamp is None else Fault.STALE_SLOTS.where(is_stale(loaded, stamp))
-    given, keys = Given(offsets, _own_offsets(weights, ids), stale), tuple(range(len(inputs)))
-    weights = None if weights is None else flat_weights(weights, ids)
-    if len(copies) > 1:
-        if weights is not None:  # the padding will lie in a bag, where a NaN would reach the gradient
-            weights = jnp.tile(without_padding(packed(weights, offsets)), len(copies))
-        values, (inputs, keys, offsets) = jnp.concatenate(buffers), repeat_keys(copies, offsets, len(values))
-    plan = _plan(layout, inputs, outputs, pooled, weights is not None)
-    offsets = offsets[::batch] if batch and not pooled else offsets
-    request = Request(values, offsets, None, plan, inputs, samples=batch)
-    check_addressable(request.output_shape[0] * plan.width, plan.unit)
-    return _with_weights(_screened(request, given, keys, ids.capacity, checks), weights)
+    return bags // features
 
 
-def make_variable_request(
-    tables: TableSet,
-    ids: Ids,
-    batch_sizes: Any,
-    weights: Any,
-    features: Iterable[str] | None,
-    capacity: Any,
-    checks: Checks,
-) -> tuple[Request, jax.Array, int]:
-    """The request for `lookup_variable_batch`, the offsets of the output's blocks, and its capacity."""
-    check_tables(tables)
-    if None not in tables.layout.banks:
+def _batch_sizes(ids: Ids, given: Any) -> Any:
+    if isinstance(ids, KeyedJagged) == (given is not None):
         raise TypeError(
-            "`tables` is sharded, which needs one batch size for all features. Pad them with empty bags, "
-            "and call lookup."
+            "Pass `ids` as a KeyedJagged that has its own `batch_sizes`, or as a Jagged of every feature's "
+            f"bags in turn, with `batch_sizes`; but got a {type(ids).__name__} and {given!r:.80}."
         )
-    _check_ids(ids)
-    if isinstance(ids, KeyedJagged):
-        raise TypeError(
-            "`ids` is a KeyedJagged, whose keys all have one batch size. Pass a Jagged of every feature's "
-            "bags in turn, as from Jagged.from_lists(user_bags + item_bags)."
-        )
-    copies, outputs = match(tables.layout, ids, features, pooled=True)
-    inputs = only_reader(copies, "lookup_variable_batch")
-    refuse_offloaded(
-        tables.layout, (f.table for f in outputs), "pad their features to one batch size, and call lookup"
-    )
-    plan = _plan(tables.layout, inputs, outputs, True, weights is not None)
-    dims, bags = tuple(plan.shapes[slot.stack][1] for slot in plan.features), len(ids.offsets) - 1
+    if not isinstance(ids, KeyedJagged):
+        return given
+    return [ids.batch_size] * len(ids.keys) if ids.batch_sizes is None else ids.batch_sizes
+
+
+def _with_batch_sizes(
+    request: Request, given: Given, batch_sizes: Any, capacity: Any
+) -> tuple[Request, Given]:
+    plan, bags = request.plan, request.bags
+    dims = tuple(0 if x == UNREAD else plan.shapes[x.stack][1] for x in plan.features)
+    order = tuple(sorted(np.flatnonzero(dims).tolist(), key=lambda at: plan.features[at].column))
     sizes, capacity = sizing.check(batch_sizes, dims, bags, capacity)
-    variable_batch, blocks, sizes_fit = sizing.lay_out(sizes, dims, plan.unit, bags, capacity)
-    slots = tuple(slot._replace(column=0) for slot in plan.features)
-    plan = dataclasses.replace(plan, features=slots, width=plan.unit, flat_rows=-(-capacity // plan.unit))
+    variable_batch, block_offsets, sizes_fit = sizing.lay_out(sizes, dims, order, plan.unit, bags, capacity)
+    features = tuple(x._replace(column=0) for x in plan.features)
+    plan = dataclasses.replace(plan, features=features, width=plan.unit, flat_rows=-(-capacity // plan.unit))
     # The bags after the last are emptied, so that their ids and weights are ordinary padding.
     kept = jnp.minimum(jnp.arange(bags + 1), variable_batch.edges[-1])
-    flat = None if weights is None else flat_weights(weights, ids)
-    offsets, weight_offsets = jax.tree.map(
-        lambda x: jnp.asarray(x, jnp.int32)[kept], (ids.offsets, _own_offsets(weights, ids))
+    offsets, weight_offsets = jax.tree.map(lambda x: jnp.asarray(x, jnp.int32)[kept], given[:2])
+    faults = Fault.BATCH_SIZES.where(~sizes_fit) | (0 if given.faults is None else given.faults)
+    request = dataclasses.replace(
+        request,
+        offsets=offsets,
+        plan=plan,
+        variable_batch=variable_batch,
+        block_offsets=block_offsets,
+        capacity=capacity,
     )
-    request = Request(narrow_ids(ids.values), offsets, None, plan, inputs, variable_batch)
-    given = Given(offsets, weight_offsets, Fault.BATCH_SIZES.where(~sizes_fit))
-    return _with_weights(_screened(request, given, (), ids.capacity, checks), flat), blocks, capacity
+    return request, Given(offsets, weight_offsets, faults)
 
 
 def _screened(
@@ -223,37 +258,12 @@ def _with_weights(request: Request, weights: jax.Array | None) -> Request:
 
 
 def check_addressable(size: int, unit: int) -> None:
-    """Refuses outputs whose places do not fit in int32."""
+    """Refuses outputs whose offsets do not fit in int32."""
     if size // unit >= 2**31:
         raise ValueError(
             f"The lookup's output has {size:,} numbers, past the limit of 2**31 times {unit}, the greatest "
             "common divisor of the dims. Use smaller batches, or dims with a larger common divisor."
         )
-
-
-def check_tables(tables: Any) -> None:
-    if not isinstance(tables, Tables | QuantizedTables):
-        raise TypeError(
-            f"`tables` must be a Tables, but got {type(tables).__name__}; "
-            "make one with Tables.create or Tables.from_arrays, or for NNX, pass bags.tables."
-        )
-    validation.check_not_donated("tables", tables.stacks)
-    shapes = tuple(stack.shape for stack in tables.stacks)
-    expected = (tables.layout if isinstance(tables, Tables) else tables.stored).shapes
-    if shapes != expected:
-        raise ValueError(
-            f"`tables` holds arrays of shapes {shapes}, but its specs call for {expected}. "
-            "Do not slice or split its leaves; build other tables with Tables.from_arrays."
-        )
-    for stack in tables.stacks:
-        if not isinstance(stack, PackedRows):
-            float_dtype("tables", stack.dtype)
-        elif not stack.is_whole:
-            held = ", ".join(f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(stack))
-            raise TypeError(
-                f"`tables` holds {held}, which are not {stack.format} rows of {stack.dim}. Do not cast or "
-                "slice its leaves, or replace them with those of another format."
-            )
 
 
 def _check_ids(ids: Any) -> None:
@@ -279,19 +289,19 @@ def _check_ids(ids: Any) -> None:
 def _plan(
     layout: Layout, inputs: Inputs, outputs: tuple[FeatureSpec, ...], pooled: bool, weighted: bool
 ) -> LookupPlan:
-    slots: dict[FeatureSpec | None, FeatureLayout] = {None: UNREAD}
+    features: dict[FeatureSpec | None, FeatureLayout] = {None: UNREAD}
     width = 0
     for feature in outputs:
-        table, stack, first_row = layout.positions[feature.table]
+        table, (_, stack, first_row) = layout.whole[feature.table], layout.positions[feature.table]
         divides = pooled and not (weighted and feature.pooling in _DIVIDED_BY_WEIGHTS)
         divisor = _DIVISORS[feature.pooling] if divides else Divisor.ONE
-        slots[feature] = FeatureLayout(stack, first_row, table.rows, width if pooled else 0, divisor)
+        features[feature] = FeatureLayout(stack, first_row, table.rows, width if pooled else 0, divisor)
         width = width + table.dim if pooled else max(width, table.dim)
-    return LookupPlan(tuple(slots[feature] for feature in inputs), layout.shapes, width, pooled)
+    return LookupPlan(tuple(features[feature] for feature in inputs), layout.shapes, width, pooled)
 
 
 def flat_weights(weights: Any, ids: Ids) -> jax.Array:
-    if isinstance(weights, SlotIds):
+    if hasattr(weights, "slots"):
         raise TypeError("`weights` held integers, which TableCache.load took for ids; pack them as floats.")
     if isinstance(weights, Mapping):
         raise TypeError("`weights` is a dict; pack it as `ids` was, with KeyedJagged.from_dict.")
@@ -324,10 +334,10 @@ def _normalize(weights: jax.Array, request: Request) -> jax.Array:
     offsets, inputs, bags = request.offsets, request.inputs, request.bags
 
     def bags_with(pooling: str) -> jax.Array:
-        slots = jnp.array([f is not None and f.pooling == pooling for f in inputs])
+        chosen = jnp.array([f is not None and f.pooling == pooling for f in inputs])
         if request.variable_batch is None:
-            return jnp.repeat(slots, bags // len(inputs))
-        return slots[request.variable_batch.features]
+            return jnp.repeat(chosen, bags // len(inputs))
+        return chosen[request.variable_batch.features]
 
     by_norm = bags_with("sqrtn")
     divided = by_norm | bags_with("weighted_mean")

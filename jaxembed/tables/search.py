@@ -7,6 +7,7 @@ import jax
 from jaxembed.tables.layout import Layout, Span
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import Tables
+from jaxembed.tables.support import refuse
 
 
 class TableLeaf(NamedTuple):
@@ -16,11 +17,21 @@ class TableLeaf(NamedTuple):
     span: Span
 
 
-class QuantizedArray(NamedTuple):
+class QuantizedLeaf(NamedTuple):
     leaf: int
     span: Span
     part: str | None  # "scales" or "remapping"; None for codes or plain rows
     tables: QuantizedTables
+
+
+def is_tables(node: Any) -> bool:
+    return isinstance(node, Tables)
+
+
+def check_trainable(argument: str, tree: Any, hint: str) -> None:
+    if found := find_quantized(tree):
+        where = f" at {owner!r}" if (owner := found[0].span.owner) else ""
+        refuse("training quantized", f"`{argument}` has one{where}; {hint}.")
 
 
 def path_name(path: Any) -> str:
@@ -43,17 +54,18 @@ def find_stacks(tree: Any) -> list[TableLeaf]:
     return stacks
 
 
-def find_quantized(tree: Any) -> list[QuantizedArray]:
+def find_quantized(tree: Any) -> list[QuantizedLeaf]:
     """The arrays of every `QuantizedTables` in `tree`, in order."""
     arrays, leaf = [], 0
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, QuantizedTables)):
         if isinstance(node, QuantizedTables):
             owner, parts = path_name(path), []
-            for stack, tables in zip(node.stacks, node.stored.members, strict=True):
+            for at, stack in enumerate(node.stacks):
                 names = (None, "scales")[: len(jax.tree.leaves(stack))]
-                parts += [(Span(owner, node.stored, tables), name) for name in names]
-            parts += [(Span(owner, node.layout, node.pruned), "remapping")] if node.pruned else []
-            arrays += [QuantizedArray(leaf + at, *part, node) for at, part in enumerate(parts)]
+                parts += [(node.layout.span(at, owner), name) for name in names]
+            if pruned := node.layout.id_map.pruned:
+                parts.append((Layout(pruned, node.features, (0,) * len(pruned)).span(0, owner), "remapping"))
+            arrays += [QuantizedLeaf(leaf + at, *part, node) for at, part in enumerate(parts)]
         leaf += len(jax.tree.leaves(node))
     return arrays
 

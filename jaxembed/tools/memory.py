@@ -15,7 +15,7 @@ from jaxembed.data.validation import abridge
 from jaxembed.offload.slot_maps import bookkeeping_bytes
 from jaxembed.offload.store import SUM_BYTES
 from jaxembed.optim.state import per_row_state
-from jaxembed.tables.cached import CachedLayout
+from jaxembed.tables.cache_slots import CacheSlots
 from jaxembed.tables.layout import Span
 from jaxembed.tables.search import find_all
 
@@ -124,7 +124,7 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
                 (x for x in owners if f"/{span.owner}".endswith(f"/{x}")), key=len, default=span.owner
             )
             # The rows that a cache sets aside for stamps count as its bookkeeping.
-            height = sum(table.rows for table in span.tables) if span.spread else span.rows
+            height = sum(table.rows for table in span.tables) if span.placement.kind else span.rows
             for table in span.tables:
                 name = table.name if counts[table.name] < 2 else f"{owner}/{table.name}"
                 sizes[name][column] += _bytes(_shard(array, span)) * table.rows // height
@@ -144,17 +144,15 @@ def _offloading(
     cache, stored = [0, 0, 0], [0, 0]
     for column, arrays in enumerate((stacks, by_row)):
         for array, span in arrays:
-            if isinstance(layout := span.layout, CachedLayout) and span.tables[0].name in layout.whole:
-                rows = sum(layout.whole[table.name].rows for table in span.tables)
+            if span.is_offloaded and isinstance(id_map := span.layout.id_map, CacheSlots):
+                rows = sum(span.layout.whole[table.name].rows for table in span.tables)
                 slots, row_bytes = sum(table.rows for table in span.tables), _bytes(array) // span.rows
                 cache[column] += slots * row_bytes
                 cache[2] += (span.rows - slots) * row_bytes
-                if arrays is stacks:
-                    cache[2] += bookkeeping_bytes(rows, slots, layout.policy)
+                if is_weights := arrays is stacks and len(array.shape) == 2:
+                    cache[2] += bookkeeping_bytes(rows, slots, id_map.policy)
                 # On disk each column has checksums. In memory a byte says whether a row has been written.
-                stored[layout.on_disk] += rows * (
-                    row_bytes + (SUM_BYTES if layout.on_disk else arrays is stacks)
-                )
+                stored[id_map.on_disk] += rows * (row_bytes + (SUM_BYTES if id_map.on_disk else is_weights))
     return CacheBytes(*cache), stored[False], stored[True]
 
 
@@ -223,9 +221,9 @@ def _makes(text: str, opcode: str, shape: tuple[int, ...], dtype: str) -> bool:
 
 def _shard(array: Any, span: Span) -> Any:
     """What one device holds of `array`."""
-    if span.spread is None:
+    if (sharding := span.placement.sharding(array.shape)) is None:
         return array
-    return jax.ShapeDtypeStruct(span.spread.sharding(array.shape).shard_shape(array.shape), array.dtype)
+    return jax.ShapeDtypeStruct(sharding.shard_shape(array.shape), array.dtype)
 
 
 def _kind(x: Any) -> tuple[tuple[int, ...], str]:

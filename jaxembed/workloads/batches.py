@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxembed.data import packing, validation
 from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.packing import checked_batch_sizes
 from jaxembed.data.specs import FeatureSpec
 from jaxembed.data.validation import abridge
-from jaxembed.ops.inputs import checked_batch_sizes
-from jaxembed.tables.cached import SlotIds
+from jaxembed.tables.cache_slots import SlotIds
 from jaxembed.tables.request import flat_weights
 
 
@@ -78,7 +78,7 @@ def check_readable(ids: Any, weights: Any, batch_sizes: Any) -> None:
     packing.check_index_vector("ids.offsets", ids.offsets)
     if isinstance(ids, KeyedJagged) and batch_sizes is not None:
         raise TypeError(
-            "`ids` is a KeyedJagged, whose keys all have one batch size. Leave out `batch_sizes`, or pass a "
+            "`ids` is a KeyedJagged, which has its own batch sizes. Leave out `batch_sizes`, or pass a "
             "Jagged of every feature's bags in turn."
         )
 
@@ -102,9 +102,13 @@ def to_host(
                 f"`ids` has no key for the features {abridge(missing)}; its keys are {abridge(ids.keys)}. "
                 "Add them, or name fewer in `features`."
             )
-        spans = [
-            (at * ids.batch_size, (at + 1) * ids.batch_size) for at in validation.find_keys(keys, ids.keys)
-        ]
+        order = validation.find_keys(keys, ids.keys)
+        sizes = used_bags(len(offsets) - 1, len(ids.keys), ids.batch_sizes)[1]
+        edges = packing.offsets_of(np.full(len(ids.keys), ids.batch_size) if sizes is None else sizes.sum(1))
+        spans, batch_sizes = (
+            [(edges[at], edges[at + 1]) for at in order],
+            None if sizes is None else sizes[order],
+        )
     else:
         bags, batch_sizes = used_bags(len(offsets) - 1, len(keys), batch_sizes)
         spans = [(0, bags)]

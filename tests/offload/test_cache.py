@@ -18,12 +18,12 @@ from flax.training.train_state import TrainState
 from helpers import apply, assert_close, assert_same_bits
 from hypothesis import given
 from hypothesis import strategies as st
+from jaxembed.tables.cached import STAMP_ROWS
 from offload_cases import ADAM, FEATURES, SPECS, as_resident, draw, ids_of, make_cache, start, train, trainer
 
 import jaxembed as je
 from jaxembed.host import memory
 from jaxembed.offload import cache_groups, slot_maps, stamps, store, transfers
-from jaxembed.tables.cached import STAMP_ROWS
 
 KEY = jax.random.key(0)
 STEPS = range(40)

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import apply, assert_close, assert_same_bits
+from jaxembed.tables.cached import STAMP_SIZE, stamp_of_ids, stamp_of_stack
 from offload_cases import ADAM, TINY, ids_of, tiny, tiny_step, tiny_train, tiny_weights
 
 import jaxembed as je
 from jaxembed.offload import stamps
 from jaxembed.offload.slot_maps import BAD_SLOT
-from jaxembed.tables.cached import STAMP_SIZE, stamp_of_ids, stamp_of_stack
 from jaxembed.tables.layout import Layout
 
 

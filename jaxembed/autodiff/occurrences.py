@@ -1,0 +1,80 @@
+"""Finds the first occurrence of each row among the lookups of a gradient."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Container, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxembed.ops.segments import run_starts
+from jaxembed.tables import pipeline
+from jaxembed.tables.id_maps import first_rows
+from jaxembed.tables.layout import Layout
+from jaxembed.tables.lookup_gradients import LookupGradient
+from jaxembed.tables.request import Request
+
+_NO_ROW = 2**31 - 1
+
+
+def keep_first(
+    lookups: Sequence[LookupGradient],
+    layout: Layout,
+    features: Container[str] | None,
+    implementation: str | None,
+) -> list[LookupGradient]:
+    """Turns into padding all ids but the first of each row in `features`.
+
+    Only senders know the order of their ids, so what the owners of sharded rows logged is worked out again.
+    """
+    if not (senders := [x for x in lookups if not x.request.is_routed]):
+        return []
+    requests = [dataclasses.replace(x.request.bare(), faults=None) for x in senders]
+    firsts = layout.placements[0].map_replicated(_firsts, requests, layout=layout, features=features)
+    kept = []
+    for (cotangent, request), ids in zip(senders, firsts, strict=True):
+        route = functools.partial(pipeline.gradients, layout, implementation=implementation)
+        for _ in range(request.ids.ndim - 1 - request.is_split):
+            route = jax.vmap(route)
+        kept += route(dataclasses.replace(request, ids=ids), cotangent)
+    return kept
+
+
+def _firsts(requests: Sequence[Request], layout: Layout, features: Container[str] | None) -> list[jax.Array]:
+    """The ids of each request, with -1 for all that are not the first of their row."""
+    keys, turns, before = [], [], 0
+    for request in requests:
+        flat = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), request)
+        key, feature = jax.vmap(functools.partial(_keys, layout, features))(flat)
+        copies = math.prod(request.ids.shape[: -1 - request.is_split])
+        copy = jnp.arange(len(key), dtype=jnp.int32)[:, None] // (len(key) // copies)
+        keys.append(key.ravel())
+        turns.append((before + copy * len(request.inputs) + feature).ravel())
+        before += copies * len(request.inputs)
+    # A split batch is ordered by device first, but must count by feature first, as it did before the split.
+    operands = [jnp.concatenate(x) for x in (keys, turns)[: 1 + any(x.is_split for x in requests)]]
+    ordered, *_, order = lax.sort([*operands, lax.iota(jnp.int32, len(operands[0]))], num_keys=len(operands))
+    is_first = (
+        jnp.zeros(len(order), bool)
+        .at[order]
+        .set(run_starts(ordered) & (ordered != _NO_ROW), unique_indices=True)
+    )
+    masks = jnp.split(is_first, np.cumsum([len(x) for x in keys[:-1]], dtype=int))
+    return [jnp.where(mask.reshape(x.ids.shape), x.ids, -1) for x, mask in zip(requests, masks, strict=True)]
+
+
+def _keys(layout: Layout, features: Container[str] | None, request: Request) -> tuple[jax.Array, jax.Array]:
+    """For each position, a number for its row among those of all tables, and the index of its feature."""
+    starts, feature = first_rows(layout.tables), request.feature_of_each_id().astype(jnp.int32)
+    facts = [
+        (starts[spec.table], x.rows) if spec and (features is None or spec.name in features) else (0, 0)
+        for spec, x in zip(request.inputs, request.plan.features, strict=True)
+    ]
+    (start, rows), position = jnp.array(facts, jnp.int32)[feature].T, jnp.arange(len(request.ids))
+    inside = (position >= request.offsets[0]) & (position < request.offsets[-1])
+    return jnp.where(
+        inside & (request.ids >= 0) & (request.ids < rows), start + request.ids, _NO_ROW
+    ), feature

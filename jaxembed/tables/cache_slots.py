@@ -1,0 +1,157 @@
+"""The id map of offloaded tables, whose stacks hold a cache. `TableCache.load` gives each id its slot.
+
+Each load has a *stamp*, which it gives to the ids that it returns, and writes into the last rows of each
+array of slots, where no id reaches. Ids, tables and gradients belong together if their stamps agree.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import GetAttrKey
+
+from jaxembed.data.display import text
+from jaxembed.data.jagged import KeyedJagged, key_edges
+from jaxembed.data.packing import narrow_ids
+from jaxembed.data.specs import TableSpec
+from jaxembed.tables.id_maps import IdMap
+from jaxembed.tables.layout import Layout
+from jaxembed.tables.matching import Inputs
+from jaxembed.tables.request import Request
+from jaxembed.tables.screening import Fault
+
+# For each key of a batch, the table whose slots a buffer holds; or None where it holds ids.
+type SlotTables = tuple[TableSpec | None, ...]
+
+STAMP_SIZE = 8  # digits below 256, which bfloat16 holds exactly
+STAMP_ROWS = STAMP_SIZE + 1  # a row for each digit, and one that counts the gradients that were turned away
+
+STALE_GRADIENT = (
+    "A gradient from an earlier `load` was not applied, because its slots may now hold other rows. To "
+    "accumulate gradients, load the microbatches together, as in cache.load(tree, [first, second]), and "
+    "apply them before the next `load`. The tables are unharmed."
+)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class SlotIds(KeyedJagged):
+    """What `TableCache.load` makes of ids. `values` still holds the ids, and only lookups read the slots."""
+
+    # Buffers like `values`, each with its stamp. Where offloaded tables share a key, each needs its own.
+    slots: tuple[tuple[jax.Array, jax.Array], ...]
+    slot_tables: tuple[SlotTables, ...]  # for each buffer
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        children = (*super().tree_flatten_with_keys()[0], (GetAttrKey("slots"), self.slots))
+        return children, (self.keys, self.slot_tables)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Sequence[Any]) -> Self:
+        self = super().tree_unflatten(static[0], children[:-1])
+        vars(self).update(slots=children[-1], slot_tables=static[1])
+        return self
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CacheSlots(IdMap):
+    """An offloaded table stores a row for each of its slots. No resident table shares its stack."""
+
+    policy: str
+    on_disk: bool
+    # The tables after which `STAMP_ROWS` are set aside: the last of each run that shares a stack and a rule.
+    stamped: frozenset[str]
+
+    @functools.cached_property
+    def offloaded(self) -> frozenset[str]:
+        return frozenset(table.name for table in self.tables)
+
+    def spare_rows(self, table: TableSpec) -> int:
+        return STAMP_ROWS * (table.name in self.stamped)
+
+    def stamp(self, layout: Layout, stacks: Sequence[Any]) -> jax.Array | None:
+        stamps = []
+        for tables, stack in zip(layout.members, stacks, strict=True):
+            if stack is not None and tables[0].name in self.offloaded:
+                digits = jax.lax.stop_gradient(stamp_rows(jax.tree.leaves(stack)[0])[:-1])
+                # The average of two stamps must match none.
+                stamps.append(jnp.where(digits == jnp.round(digits), digits.astype(jnp.int32), -1))
+        return functools.reduce(common_stamp, stamps) if stamps else None
+
+    def faults(self, layout: Layout, stacks: Sequence[Any], ids: Any) -> jax.Array | None:
+        loaded, current = stamp_of_ids(ids, layout), self.stamp(layout, stacks)
+        return (
+            None if loaded is None or current is None else Fault.STALE_SLOTS.where(is_stale(loaded, current))
+        )
+
+    def rows(self, request: Request, tables: Any, ids: Any) -> jax.Array:
+        return jnp.concatenate([self._slots_for(tables.layout, ids, x) for x in request.readers])
+
+    def remark(self, stored: TableSpec) -> str:
+        return f"with {stored.rows:,} slots"
+
+    def summary(self) -> str:
+        rows = text.counted(sum(table.rows for table in self.tables), "row")
+        return f"a cache of {rows} {'on disk' if self.on_disk else 'in host memory'}"
+
+    def _slots_for(self, layout: Layout, ids: Any, readers: Inputs) -> jax.Array:
+        """One buffer for these readers of the keys: slots for offloaded tables, and ids for the others."""
+        buffers: dict[SlotTables, jax.Array] = {(None,) * len(readers): narrow_ids(ids.values)}
+        if isinstance(ids, SlotIds):
+            buffers |= {x: slots for x, (slots, _) in zip(ids.slot_tables, ids.slots, strict=True)}
+        wanted = [
+            (at, x, layout.whole[x.table] if x.table in self.offloaded else None)
+            for at, x in enumerate(readers)
+            if x is not None
+        ]
+        best = max(buffers, key=lambda held: sum(held[at] == table for at, _, table in wanted))
+        values = buffers[best]
+        for at, feature, table in wanted:
+            if best[at] == table:
+                continue
+            if not (others := [buffer for held, buffer in buffers.items() if held[at] == table]):
+                raise TypeError(
+                    f"Feature {feature.name!r} reads the offloaded table {feature.table!r}, but `ids` has "
+                    "not come from TableCache.load. Load the batch, as a KeyedJagged, and look that up as it "
+                    "is returned; choose among its keys with `features=`."
+                )
+            position, (start, stop) = jnp.arange(len(values)), key_edges(ids)[at : at + 2]
+            values = jnp.where((position >= start) & (position < stop), others[0], values)
+        return values
+
+
+def stamp_of_ids(ids: Any, layout: Layout) -> jax.Array | None:
+    """The stamp, `int32[..., STAMP_SIZE]`, of the load that gave `ids` their slots in tables of `layout`.
+
+    It is None if they have no such slots. The layout is needed because several caches may load one batch.
+    """
+    if not isinstance(ids, SlotIds):
+        return None
+    read = {
+        (x.input_key, layout.whole[x.table]) for x in layout.features if x.table in layout.id_map.offloaded
+    }
+    pairs = zip(ids.slot_tables, ids.slots, strict=True)
+    return next((stamp for held, (_, stamp) in pairs if read & set(zip(ids.keys, held, strict=True))), None)
+
+
+def common_stamp(first: jax.Array, second: jax.Array) -> jax.Array:
+    """The stamp that both hold, along any leading axes. If they differ, it is one that matches none."""
+    stamps = jnp.concatenate([first.reshape(-1, STAMP_SIZE), second.reshape(-1, STAMP_SIZE)])
+    return jnp.where((stamps == stamps[0]).all(), stamps[0], -1)
+
+
+def is_stale(first: jax.Array, second: jax.Array) -> jax.Array:
+    """Whether two stamps fail to name one load."""
+    return (common_stamp(first, second) < 0).any()
+
+
+def note_stale_gradient(array: jax.Array, condition: jax.Array) -> jax.Array:
+    """An offloaded stack, marked in place if `condition` holds, so that its cache's next call says so."""
+    return array.at[-1, 0].add(jnp.asarray(condition).astype(array.dtype))
+
+
+def stamp_rows(array: jax.Array) -> jax.Array:
+    """The first number in each of the rows that are set aside at the end of a stack or of optimizer state."""
+    return array[(slice(-STAMP_ROWS, None), *(0 for _ in array.shape[1:]))]

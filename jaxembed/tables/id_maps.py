@@ -1,0 +1,93 @@
+"""Id maps turn a table's ids into its stored rows. The map of a cache is in `cache_slots`."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxembed.data.specs import TableSpec
+
+if TYPE_CHECKING:
+    from jaxembed.tables.layout import Layout
+    from jaxembed.tables.request import Request
+
+
+@dataclasses.dataclass(frozen=True)
+class IdMap:
+    """The direct map, in which an id is the number of its row. Other maps override it for some tables."""
+
+    tables: tuple[TableSpec, ...] = ()  # those whose ids are mapped, with a row for each id
+
+    @property
+    def pruned(self) -> tuple[TableSpec, ...]:
+        return ()
+
+    @property
+    def offloaded(self) -> frozenset[str]:
+        """The names of the tables whose rows are not all in the stacks."""
+        return frozenset()
+
+    def spare_rows(self, table: TableSpec) -> int:
+        """How many rows the map keeps for itself after those of `table`."""
+        return 0
+
+    def stamp(self, layout: "Layout", stacks: Sequence[Any]) -> jax.Array | None:
+        """If the map changes over time, the version of it that `stacks` follow. Any of them may be None."""
+        return None
+
+    def faults(self, layout: "Layout", stacks: Sequence[Any], ids: Any) -> jax.Array | None:
+        """The `Fault`s that keep `ids` from being mapped to rows of `stacks`."""
+        return None
+
+    def rows(self, request: "Request", tables: Any, ids: Any) -> jax.Array:
+        """For each id of the request that was made from `ids`, its stored row in its table.
+
+        Where there is none, it is any number outside the table.
+        """
+        return request.ids
+
+    def remark(self, stored: TableSpec) -> str:
+        """What is displayed beside a mapped table."""
+        raise NotImplementedError
+
+    def summary(self) -> str | None:
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Pruning(IdMap):
+    """Looks each id up in `QuantizedTables.remapping`. A pruned id reads no row, but counts in a mean."""
+
+    @property
+    def pruned(self) -> tuple[TableSpec, ...]:
+        return self.tables
+
+    def rows(self, request: "Request", tables: Any, ids: Any) -> jax.Array:
+        if request.is_empty:
+            return request.ids
+        known = first_rows(self.tables)
+        starts = tuple(-1 if x is None else known.get(x.table, -1) for x in request.inputs)
+        return request.bare().run(_remap, [tables.remapping], starts=starts)
+
+    def remark(self, stored: TableSpec) -> str:
+        return f"pruned to {stored.rows:,} rows"
+
+
+def _remap(stored: Sequence[Any], request: "Request", starts: tuple[int, ...]) -> jax.Array:
+    if max(starts) < 0:
+        return request.ids
+    ids, row_counts = request.ids, [feature.rows for feature in request.plan.features]
+    start, num_rows = jnp.array([starts, row_counts], jnp.int32)[:, request.feature_of_each_id()]
+    rows = jnp.asarray(stored[0]).at[start + ids].get(mode="clip")
+    return jnp.where(start < 0, ids, jnp.where((ids >= 0) & (ids < num_rows), rows, -1))
+
+
+@functools.lru_cache(maxsize=64)
+def first_rows(tables: tuple[TableSpec, ...]) -> dict[str, int]:
+    """Where each table starts in an array that has an entry for each row of each."""
+    starts = itertools.accumulate((table.rows for table in tables), initial=0)
+    return {table.name: start for table, start in zip(tables, starts, strict=False)}

@@ -1,0 +1,63 @@
+"""The stages that every lookup goes through, whatever the tables' placement, id map and row format.
+
+1. `request` matches the batch's keys to features, and `screening` checks its ids on the device.
+2. The id map turns ids into stored rows.
+3. The router takes the request to the devices that hold those rows, and brings the results back.
+4. There, `derivatives.read` reads and pools the rows, decoding them if they are quantized.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxembed.backends.descriptors import UNREAD
+from jaxembed.data.validation import float_dtype
+from jaxembed.tables import derivatives
+from jaxembed.tables.base import TableSet, check_tables
+from jaxembed.tables.decay import with_decay
+from jaxembed.tables.gradient_log import unwrapped
+from jaxembed.tables.layout import Layout
+from jaxembed.tables.lookup_gradients import LookupGradient, lookup_gradient
+from jaxembed.tables.reporting import report_faults
+from jaxembed.tables.request import Options, Request, make_request
+
+
+def prepare(tables: TableSet, options: Options, ids: Any, weights: Any, batch_sizes: Any = None) -> Request:
+    """Stages 1 and 2: the sender's request, in stored rows."""
+    check_tables(tables)
+    layout, names = tables.layout, options.features
+    options = options._replace(features=names if names is None or isinstance(names, str) else tuple(names))
+    faults = layout.id_map.faults(layout, unwrapped(tables.stacks), ids)
+    request = layout.router.make_request(make_request, layout, options, ids, weights, batch_sizes, faults)
+    request = report_faults(request, options.checks.bad_ids, layout)
+    features = tuple(
+        UNREAD if spec is None else feature._replace(rows=layout.positions[spec.table][0].rows)
+        for feature, spec in zip(request.plan.features, request.inputs, strict=True)
+    )
+    plan = dataclasses.replace(request.plan, features=features)
+    return dataclasses.replace(request, ids=layout.id_map.rows(request, tables, ids), plan=plan)
+
+
+def read(tables: TableSet, request: Request, dtype: Any, decay: Any, implementation: str | None) -> jax.Array:
+    """Stages 3 and 4: the output for a request from `prepare`."""
+    layout, dtype = tables.layout, float_dtype("output_dtype", dtype)
+
+    def read_locally(request: Request, dtype: Any) -> jax.Array:
+        stacks = [tables.stacks[at] for at in layout.sharding_groups[request.placement]]
+        return derivatives.read(
+            stacks, with_decay(request, layout, decay, implementation), dtype, implementation
+        )
+
+    output = layout.router.read(layout, request, read_locally, dtype, implementation)
+    # Owners have logged their part of the gradient. The sender's is kept too, for the order of its ids.
+    is_local = request.placement in layout.sharding_groups
+    return output if is_local else derivatives.log_gradient(tables.stacks, request, output)
+
+
+def gradients(
+    layout: Layout, request: Request, cotangent: jax.Array, implementation: str | None
+) -> list[LookupGradient]:
+    """What the backward pass of `read` would log, given the gradient of its output."""
+    routed = layout.router.route_gradient(layout, request, cotangent, implementation)
+    return [lookup_gradient(*x) for x in (*routed, (cotangent, request))]

@@ -1,0 +1,120 @@
+"""Where one stack lies, and running work on it there.
+
+`Placement` is one device. `jaxembed.sharding` overrides its methods for a stack that is sharded over a mesh,
+so the code that calls them is the same for both.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed.backends.optimizer_ir import Rule
+from jaxembed.ops import update
+from jaxembed.ops.update import RowGradient
+from jaxembed.tables.initializers import FreshRows, fill
+
+if TYPE_CHECKING:
+    from jaxembed.tables.layout import Span
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A *row-aligned* array is a stack, or optimizer state with an entry for each of a stack's rows."""
+
+    kind: str | None = None  # the sharding type, as in `plan_sharding(placement=)`
+
+    @property
+    def row_shards(self) -> int:
+        """A stack is this many devices' own stacks, one after another."""
+        return 1
+
+    @property
+    def column_shards(self) -> int:
+        return 1
+
+    def sharding(self, shape: Sequence[int]) -> jax.NamedSharding | None:
+        """That of a row-aligned array of this shape."""
+        return None
+
+    def constrain(self, array: jax.Array, is_row_aligned: bool = True) -> jax.Array:
+        """Shards a row-aligned array like the stack, and gives every device the whole of any other."""
+        return array
+
+    def per_device[T](self, tree: T) -> T:
+        """Gives arrays the axis of devices that `map` expects."""
+        return tree
+
+    def map(self, function: Callable[..., Any], stored: Sequence[Any], *own: Any, **static: Any) -> Any:
+        """Runs `function(stored, *own)` on each device's shard of the row-aligned arrays `stored`.
+
+        On a mesh, `own` and the result have a first axis of devices.
+        """
+        return function(stored, *own, **static)
+
+    def map_rows(self, function: Callable[..., jax.Array], *arrays: jax.Array, **static: Any) -> jax.Array:
+        """Runs `function(*arrays)` on each device's shard. The result is row-aligned, like the first."""
+        return function(*arrays, **static)
+
+    def map_replicated(self, function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
+        """Runs `function(*arrays)` whole on every device, as a kernel needs to be."""
+        return function(*arrays, **static)
+
+    def take(self, array: jax.Array, devices: Any, rows: jax.Array) -> jax.Array:
+        """The rows of a row-aligned array at these addresses (see `Span.address`), and zeros for -1."""
+        return jnp.asarray(array).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    def put(self, array: jax.Array, devices: Any, rows: jax.Array, values: jax.Array) -> jax.Array:
+        """Replaces the rows that `take` would give, which must be distinct."""
+        values = values.astype(array.dtype)
+        return jnp.asarray(array).at[rows].set(values, mode="drop", wrap_negative_indices=False)
+
+    def create(self, span: "Span", fresh: FreshRows, dtype: Any) -> jax.Array:
+        """A stack of new rows."""
+        return _create(fresh, tuple(table.rows for table in span.tables), dtype)
+
+    def from_arrays(self, span: "Span", arrays: Mapping[str, Any]) -> jax.Array:
+        """A stack with a copy of each table's array."""
+        parts = [arrays[table.name] for table in span.tables]
+        if all(isinstance(array, np.ndarray) for array in parts):
+            return jnp.asarray(np.concatenate(parts))  # joined on the host, so the device holds one copy
+        return jnp.concatenate(parts) if len(parts) > 1 else parts[0].copy()
+
+    def to_arrays(self, span: "Span", array: Any) -> dict[str, Any]:
+        """A copy of each table's rows of a row-aligned array."""
+        slices = {table.name: array[at : at + rows] for table, _, rows, at in span.blocks}
+        # A slice of everything is the array itself, which the next step may donate.
+        return {name: x.copy() if len(slices) == 1 else x for name, x in slices.items()}
+
+    def sort_gradients(self, sort: Callable[..., Any], lookups: Any, **static: Any) -> list[RowGradient]:
+        """Runs `sort(lookups)` on each device. On a mesh, the results hold all devices' arrays end to end."""
+        return sort(lookups, **static)
+
+    def apply_rule(
+        self, gradient: RowGradient, rule: Rule, arrays: Sequence[jax.Array], seed: Any, implementation: Any
+    ) -> list[jax.Array]:
+        return update.apply_rule(gradient, rule, arrays, seed=seed, implementation=implementation)
+
+    def densify(self, gradient: RowGradient, implementation: str | None, is_faulty: jax.Array) -> jax.Array:
+        return update.densify(gradient, implementation, is_faulty)
+
+    def squared_norm(self, gradient: RowGradient, implementation: str | None) -> jax.Array:
+        return update.squared_norm(gradient, implementation)
+
+
+ONE_DEVICE = Placement()
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _create(fresh: FreshRows, row_counts: tuple[int, ...], dtype: Any) -> jax.Array:
+    starts = np.cumsum([0, *row_counts], dtype=np.int32)
+
+    def make(rows: jax.Array) -> jax.Array:
+        table = jnp.searchsorted(starts, rows, side="right") - 1
+        return fresh.make(table, rows - jnp.asarray(starts)[table])
+
+    return fill((int(starts[-1]), fresh.dim), dtype, fresh.dim, make)

@@ -1,0 +1,48 @@
+"""Refuses the combinations of features that are not supported. The manual has a table of the same ones."""
+
+from collections.abc import Iterable, Mapping
+from typing import NoReturn
+
+from jaxembed.backends.formats import CODE_BITS
+from jaxembed.data.validation import abridge
+from jaxembed.tables.layout import Layout
+
+COPY_THEM = "make whole ones with Tables.from_arrays(cache.to_arrays(tree), tables.features)"
+
+UNSUPPORTED: dict[str, tuple[type[Exception], str]] = {
+    "training quantized": (TypeError, "A QuantizedTables cannot be trained"),
+    "quantized by column": (TypeError, "Rows in int8, int4, int2 or fp8 cannot be split by column"),
+    "unfused rule by column": (
+        ValueError,
+        "A rule that cannot be fused cannot train tables that are split by column",
+    ),
+    "sharded cache": (TypeError, "Offloaded tables cannot be sharded"),
+    "pruned cache": (TypeError, "Offloaded tables cannot be pruned"),
+    "whole tables from a cache": (
+        TypeError,
+        "Offloaded tables cannot be read or written whole through their slots",
+    ),
+    "largest count in a cache": (
+        ValueError,
+        "Offloaded tables cannot give counter_adagrad the largest count of all rows",
+    ),
+}
+
+
+def refuse(case: str, hint: str, tables: Iterable[str] = ()) -> NoReturn:
+    kind, reason = UNSUPPORTED[case]
+    names = list(tables)
+    raise kind(f"{reason}{f', which concerns {abridge(names)}' if names else ''}. {hint}")
+
+
+def check_formats(layout: Layout, formats: Mapping[str, str]) -> None:
+    """Checks that each table can be stored in its format where it lies."""
+    split = (x.name for x in layout.tables if layout.router.shards(x).placement.kind == "column")
+    if names := [name for name in split if formats[name] in CODE_BITS]:
+        refuse("quantized by column", 'Place them by "row" or "table", or choose "float16".', names)
+
+
+def check_not_offloaded(layout: Layout, names: Iterable[str], hint: str) -> None:
+    """Raises if a table is offloaded, since its array holds only the cache's slots."""
+    if found := [name for name in names if name in layout.id_map.offloaded]:
+        refuse("whole tables from a cache", f"Instead, {hint}.", found)
