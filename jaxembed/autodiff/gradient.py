@@ -23,11 +23,11 @@ from jaxembed.tables.screening import Checks, Policy
 from jaxembed.tables.search import check_trainable
 from jaxembed.tables.storage import Tables
 
-_ADVICE = (
+_HINT = (
     "a jaxembed SparseGrad is not a tree of arrays: train with jaxembed.optimizer(sparse=..., dense=...), "
     "and use clip_by_global_norm, global_norm, apply_if_finite and accumulate from jaxembed.optim"
 )
-_SEAL = Seal("jaxembed_gradient", _ADVICE)
+_SEAL = Seal("jaxembed_gradient", _HINT)
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +43,7 @@ class SparseGrad(metaclass=Advising):
     form are NaN.
     """
 
-    _ADVICE: ClassVar[str] = _ADVICE
+    hint: ClassVar[str] = _HINT
 
     # Their weights and divisors are sealed, so that scaling every float leaf scales the gradient once.
     _lookups: tuple[LookupGradient, ...]
@@ -112,7 +112,7 @@ class SparseGrad(metaclass=Advising):
         if isinstance(other, int) and other == 0:  # as `sum` starts
             return self
         if not isinstance(other, SparseGrad):
-            raise TypeError(f"Cannot add {type(other).__name__} and SparseGrad: {_ADVICE}.")
+            raise TypeError(f"Cannot add {type(other).__name__} and SparseGrad: {_HINT}.")
         if (other._layout, other._only) != (self._layout, self._only):
             raise ValueError(f"Cannot add the gradients of different tables: {self!r} and {other!r}.")
         both = dataclasses.replace(self, _lookups=self._lookups + other._lookups)
@@ -126,7 +126,7 @@ class SparseGrad(metaclass=Advising):
 
     def __mul__(self, factor: Any) -> Self:
         if isinstance(factor, SparseGrad) or jnp.ndim(factor) != 0:
-            raise TypeError(f"A SparseGrad can be multiplied by a scalar only: {_ADVICE}.")
+            raise TypeError(f"A SparseGrad can be multiplied by a scalar only: {_HINT}.")
         factor = jnp.asarray(factor, jnp.float32)
         lookups = tuple(lookup._replace(cotangent=lookup.cotangent * factor) for lookup in self._lookups)
         return dataclasses.replace(self, _lookups=lookups)

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxembed.optim import admission, lifting
 from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import FusedState, Group
+from jaxembed.tables.guards import Advising
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.search import check_trainable, find_stacks, path_name
 from jaxembed.tables.storage import HoldsStack, Tables
@@ -28,21 +29,16 @@ _LEAVE_OUT = "keep it out of the optimizer's parameters, or train the Tables tha
 _ONLY_TABLES = "send only tables to it, as jaxembed.optimizer(sparse=..., dense=...) does"
 
 
-_ALREADY_APPLIED = (
-    "jaxembed.fused has already applied this update, so it must go straight to optax.apply_updates, "
-    "in the same jit: move later transforms inside fused, and use jaxembed.optim.apply_if_finite."
-)
-
-
-def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise TypeError(_ALREADY_APPLIED)
-
-
-class UpdatedTable:
+class UpdatedTable(metaclass=Advising):
     """The "update" of a stack: the finished stack, which `optax.apply_updates` takes at no cost.
 
-    Any other use of it raises, so that no later transform can change it by mistake.
+    It is neither an array nor a pytree, so that no later transform can change it by mistake.
     """
+
+    hint: ClassVar[str] = (
+        "jaxembed.fused has already applied this update, so it must go straight to optax.apply_updates, "
+        "in the same jit: move later transforms inside fused, and use jaxembed.optim.apply_if_finite"
+    )
 
     def __init__(self, old: jax.Array, new: jax.Array) -> None:
         self._old, self._new = old, new
@@ -54,13 +50,15 @@ class UpdatedTable:
             )
         return self._new
 
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"{self.hint}.")
+
     __add__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __pow__ = __neg__ = _refuse
-    __abs__ = __array__ = __jax_array__ = astype = _refuse
-    dtype = property(_refuse)
+    __abs__ = __array__ = astype = _refuse
     __array_ufunc__ = None
 
     def __repr__(self) -> str:
-        return f"UpdatedTable({_ALREADY_APPLIED})"
+        return f"UpdatedTable({self.hint})"
 
 
 def fused(

@@ -119,6 +119,6 @@ class Distribution:
 
 
 def _rounded_up(count: int) -> int:
-    """To a power of the square root of 2, raised by 1/16: batches tend to hover around powers of 2."""
-    steps = math.ceil(2 * math.log2(max(count * 16 / 17, _LEAST_ROOM)))
-    return max(math.ceil(2 ** (steps / 2) * 17 / 16), count)
+    """To one of two sizes per doubling, which lie well clear of the powers of 2 that batches hover around."""
+    steps = math.ceil(2 * math.log2(max(count, _LEAST_ROOM)) - 0.5)
+    return max(math.ceil(2 ** (steps / 2 + 0.25)), count)

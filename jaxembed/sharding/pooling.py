@@ -110,8 +110,8 @@ def send(context: Context, request: Request) -> Sent:
             bags = _deliver(bags, axes, room, kernels)
         requests.append(_as_request(route, bags, room * len(bags.starts), kernels))
 
-    assert request.divisors is not None
-    divisors, nothing = request.divisors.reshape(len(request.inputs), -1).T, request.offsets[:0]
+    divisors = jnp.ones(request.bags, jnp.float32) if request.divisors is None else request.divisors
+    divisors, nothing = divisors.reshape(len(request.inputs), -1).T, request.offsets[:0]
     if not is_split:
         divisors = exchange.own_part(exchange.pad_for_devices(divisors, 0, context.devices, 1), 0, axes)
     kept = dataclasses.replace(request, ids=nothing, offsets=nothing, weights=None, divisors=divisors)

@@ -1,7 +1,8 @@
-"""Makes misuse fail with advice, in code that is not ours.
+"""Makes misuse fail with a hint, in the places where JAX raises before any code of ours can.
 
-Optax and users reach into pytrees with `jax.tree.map`, where we get no say. What we can choose is what
-JAX prints when it refuses: the name of a leaf's dtype, and the name of a class.
+Wherever our code runs, it raises a plain error. But when Optax or a user maps over the leaves of a gradient,
+or `jit` rejects a result, JAX calls nothing of ours. All that we can choose there is what its own message
+prints: the name of a leaf's dtype, and the name of a class.
 """
 
 from typing import Any, NoReturn
@@ -15,9 +16,9 @@ from jax import lax
 class Seal:
     """Wraps 32-bit arrays in a dtype that crosses `jit`, `scan` and `shard_map` but has no arithmetic."""
 
-    def __init__(self, name: str, advice: str) -> None:
+    def __init__(self, name: str, hint: str) -> None:
         def refuse(*_: Any) -> NoReturn:
-            raise TypeError(advice)
+            raise TypeError(hint)
 
         self._impl = jax.extend.random.define_prng_impl(
             key_shape=(1,),
@@ -26,7 +27,7 @@ class Seal:
             random_bits=refuse,
             fold_in=refuse,
             name=name,
-            tag=advice,
+            tag=hint,
         )
 
     def close(self, x: jax.Array) -> jax.Array:
@@ -38,9 +39,9 @@ class Seal:
 
 
 class Advising(type):
-    """The metaclass of classes whose name, in a foreign error message, is followed by their `_ADVICE`."""
+    """The metaclass of classes whose name, in a foreign error message, is followed by their `hint`."""
 
-    _ADVICE: str
+    hint: str
 
     def __repr__(cls) -> str:
-        return f"<class '{cls.__name__}' ({cls._ADVICE})>"
+        return f"<class '{cls.__name__}' ({cls.hint})>"

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.backends.formats import PackedRows
 from jaxembed.data import packing, validation
 from jaxembed.data.specs import TableSpec
 from jaxembed.ops.segments import run_starts, sort_with_order
@@ -31,7 +32,7 @@ def by_table(array: Any, span: Span) -> dict[str, Any]:
     """A copy of each table's rows of an array or `PackedRows` that covers `span`."""
     names = [table.name for table in span.tables]
     check_not_offloaded(span.layout, names, "use TableCache.to_arrays, or for their state, a checkpoint")
-    leaves, tree = jax.tree.flatten(array)
+    leaves, tree = jax.tree.flatten(array, is_leaf=lambda x: not isinstance(x, PackedRows | None))
     parts = [span.placement.to_arrays(span, leaf) for leaf in leaves]
     return {name: jax.tree.unflatten(tree, [part[name] for part in parts]) for name in names}
 

@@ -104,7 +104,10 @@ MISTAKES = {
     "vector loss": (lambda: train(ours(), lambda p: p["w"]), "float scalar"),
     "missing aux": (lambda: je.value_and_grad(loss, has_aux=True)(params()), r"\(loss, aux\)"),
     "integer parameter": (lambda: je.value_and_grad(loss)(params() | {"n": 3}), r"params\['n'\]"),
-    "wrong cotangent": (lambda: je.SparseGrad.from_cotangent(column(1), IDS, jnp.ones((3, 1))), r"\(2, 1\)"),
+    "wrong cotangent": (
+        lambda: je.SparseGrad.from_cotangent(column(1, 2, 3), IDS, jnp.ones((3, 1))),
+        r"\(2, 1\)",
+    ),
     "decay mode": (lambda: je.optim.rowwise_adagrad(0.1, decay_mode="L2"), "'decoupled', 'l2'"),
     "uncalled rule": (lambda: je.fused(je.optim.sgd), "must be an Optax transform"),
     "rule by name": (lambda: je.optimizer("adam"), "`sparse` must be an Optax transform"),
@@ -117,7 +120,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("name", MISTAKES)
-def test_the_error_names_the_cure(name):
+def test_the_error_gives_a_hint(name):
     mistake, hint = MISTAKES[name]
     with pytest.raises((TypeError, ValueError), match=hint):
         mistake()

@@ -216,3 +216,19 @@ def test_the_demo_learns_on_several_devices():
     assert (report["devices"], report["placements"]) == (2, {"users": "column", "items": "column"})
     assert "10,000 x 16  column, 8 on each" in output
     assert report["auc"] > 0.7
+
+
+def test_sharded_quantized_tables_keep_their_bytes_in_every_kind_of_file(tmp_path):
+    formats = {"a": "int8", "b": "int4", "c": "fp8", "d": "int2", "e": "bfloat16"}
+    keep = {"a": np.arange(37) % 2 == 0, "c": np.arange(130) > 9}
+    sharded, whole = (tables_on(x).quantize(formats, keep=keep) for x in (plan_for(), None))
+    sharded, whole = (x.assign("a", [36, 1], np.arange(16).reshape(2, 8)) for x in (sharded, whole))
+    assert_same_bits(sharded.to_fbgemm(), whole.to_fbgemm())
+    assert_same_bits(sharded.to_arrays(), whole.to_arrays())
+    je.checkpoint.save_safetensors(tmp_path / "file", sharded)
+    assert_same_bits(je.checkpoint.load_safetensors(tmp_path / "file"), whole)
+    for step, (saved, target) in enumerate([(sharded, whole), (whole, sharded)]):
+        je.checkpoint.save(tmp_path / "saved", step, saved)
+        restored = je.checkpoint.restore(tmp_path / "saved", jax.tree.map(lambda x: x * 0, target))
+        assert_same_bits(restored, target)
+    assert je.memory_report(sharded).weights < je.memory_report(whole).weights

@@ -282,7 +282,7 @@ def test_too_little_headroom_is_never_silent():
         (_, outputs), gradient = je.value_and_grad(loss, has_aux=True)(tables)
         return outputs, je.optim.global_norm(gradient)
 
-    outputs, norm = run(tables, ids, skewed()[0].split(ids, None))
+    outputs, norm = run(tables, ids, skewed()[0].split(ids, 8))
     assert all(np.isnan(x).all() for x in outputs)
     assert np.isnan(norm)
 
@@ -349,19 +349,14 @@ def with_the_state_of_another_plan(tables):
     jax.eval_shape(lambda t: apply(tx, t, state, je.SparseGrad.from_cotangent(t, ids, cotangent)), tables)
 
 
-def first_occurrence(tables):
-    ids, _, cotangent = cases.batches(1)[0]
-    transform = je.optim.first_occurrence()
-    jax.eval_shape(lambda t: transform.update(je.SparseGrad.from_cotangent(t, ids, cotangent), None), tables)
-
-
 MISUSES = {
     "need one rule": lambda t: update_with(je.optim.per_table({"c": None}, je.optim.sgd(0.1)), t),
     "split by column": lambda t: update_with(optax.stateless(lambda g, _: jnp.cumsum(g, 1)), t),
     "made for other tables": with_the_state_of_another_plan,
-    "with Tables.assign": first_occurrence,
-    "one batch size": lambda t: je.lookup_variable_batch(t, je.Jagged.from_lists([[0]] * 6), [1] * 6),
-    "Gather them first": lambda t: t.quantize("int8"),
+    "with any `batch_sizes` in it": lambda t: je.lookup_variable_batch(
+        t, plan_for().split(cases.batches(1)[0][0]), [2] * 6
+    ),
+    "a rank for each device": lambda _: plan_for().split(je.KeyedJagged(["b"], [1], [0, 1], batch_sizes=[1])),
     "outside jit": lambda t: jax.jit(je.Tables.to_arrays)(t),
     "lie on 4 devices": lambda t: je.lookup(t, plan_for(mesh=cpu_mesh(2)).split(cases.batches(1)[0][0])),
     "Split a KeyedJagged": lambda t: je.lookup(t, plan_for().split(je.Jagged.from_lists([[0]] * 24))),
@@ -371,6 +366,6 @@ MISUSES = {
 
 
 @pytest.mark.parametrize("message", MISUSES)
-def test_what_sharded_tables_cannot_do_is_refused_with_the_cure(message):
+def test_what_sharded_tables_cannot_do_is_refused_with_a_hint(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISUSES[message](tables_on(plan_for()))
