@@ -1,15 +1,16 @@
-"""The one place where an op becomes its XLA version or a kernel.
+"""Turns each op into its XLA version or a kernel.
 
 An op stays a single JAX primitive until it is lowered. Only then is the platform known, so CPU arrays
-work on a GPU host, and only the chosen implementation is imported and traced. The primitive also gives
-every kernel what it lacks by itself: `vmap`, and types under `shard_map`.
+work on a GPU host, and only the chosen backend is imported and traced. The primitive also gives every
+kernel a `vmap` rule and correct types under `shard_map`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,20 +20,24 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxembed.backends import registry
 
+_warned: set[Hashable] = set()
+
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """A function with several implementations. Positional arguments are arrays; keywords are static.
+    """A function with several implementations. Positional arguments are arrays, and keywords are static.
 
-    Each of `kernels` has a function of the same name in `jaxembed.<implementation>.<module>`. It may
-    decline a case with `NotImplementedError`: the automatic choice then moves on, and a named one fails.
-    That choice takes `kernels` in order, or Pallas first where `pallas_leads` of the op's arguments is true.
+    Attributes:
+      xla: defines the op, and runs wherever no kernel does.
+      module: where, within each backend's package, a function with the same name launches the kernel.
+      backends: the names of the backends that have a kernel for this op.
+      prefer: given the op's arguments, returns the name of a backend to try before the others, or None.
     """
 
     xla: Callable[..., Any]
     module: str
-    kernels: tuple[str, ...]
-    pallas_leads: Callable[..., bool] | None = None
+    backends: tuple[str, ...]
+    prefer: Callable[..., str | None] | None = None
 
     def __call__(self, *args: Any, implementation: str | None, **static: Any) -> Any:
         registry.check_name(implementation)
@@ -42,11 +47,9 @@ class Op:
         return out_tree.unflatten(_op_p.bind(*leaves, call=call))
 
 
-def op(
-    module: str, pallas: bool = False, pallas_leads: Callable[..., bool] | None = None
-) -> Callable[[Callable[..., Any]], Op]:
-    """Declares the decorated function to be the XLA version of an op that has a Triton version too."""
-    return lambda xla: Op(xla, module, registry.KERNELS if pallas else ("triton",), pallas_leads)
+def op(module: str, *backends: str, prefer: Callable[..., str | None] | None = None) -> Callable[[Any], Op]:
+    """Declares the decorated function to be the XLA version of an op. See `Op` for the arguments."""
+    return lambda xla: Op(xla, module, backends, prefer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,25 +58,24 @@ class _Call:
     implementation: str | None
     tree: Any
     static: tuple[tuple[str, Any], ...]
-    mapped: tuple[tuple[bool, ...], ...] = ()  # per `vmap`, innermost first: which operands have its axis
+    mapped: tuple[tuple[bool, ...], ...] = ()  # for each `vmap`, innermost first, which operands it maps
 
     def __repr__(self) -> str:
         return self.op.xla.__name__
 
-    def fastest_first(self, leaves: Sequence[jax.Array]) -> Sequence[str]:
-        """The op's kernels, in the order that the automatic choice tries them."""
-        leads = None if self.mapped else self.op.pallas_leads  # which expects no batch axes
-        if leads and leads(*self.tree.unflatten(leaves), **dict(self.static)):
-            return sorted(self.op.kernels, key=lambda name: name != "pallas")
-        return self.op.kernels
+    def candidates(self, platform: str, avals: Sequence[Any]) -> list[str]:
+        """Returns the backends with a kernel for this op on `platform`, in the order to try them."""
+        prefer = None if self.mapped else self.op.prefer  # `prefer` does not expect batch axes
+        first = prefer(*self.tree.unflatten(avals), **dict(self.static)) if prefer else None
+        names = [name for name in registry.for_platform(platform) if name in self.op.backends]
+        return sorted(names, key=lambda name: name != first)
 
     def function(self, implementation: str) -> Callable[..., Any]:
-        """The chosen implementation, over flat operands."""
+        """Returns one implementation as a function of the flattened operands."""
         body = self.op.xla
         if implementation != "xla":
-            body = getattr(
-                importlib.import_module(f"jaxembed.{implementation}.{self.op.module}"), body.__name__
-            )
+            package = registry.BACKENDS[implementation].package
+            body = getattr(importlib.import_module(f"{package}.{self.op.module}"), body.__name__)
 
         def run(*leaves: jax.Array) -> Any:
             return body(*self.tree.unflatten(leaves), **dict(self.static))
@@ -118,46 +120,80 @@ def _abstract_eval(*avals: Any, call: _Call) -> list[Any]:
 
 def _lower(ctx: Any, *operands: Any, call: _Call, platform: str | None) -> Any:
     platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
+    # Within a shard the op is local, so it no longer matters which mesh axes a value varies over.
+    avals = [_with_varying_axes(x, frozenset()) for x in ctx.avals_in]
 
-    def run(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(_run(call, platform, leaves))
+    def lower(implementation: str) -> Any:
+        function, local = call.function(implementation), ctx.replace(avals_in=avals)
+        return mlir.lower_fun(lambda *leaves: jax.tree.leaves(function(*leaves)))(local, *operands)
 
-    # Within a shard the op is local, and which mesh axes a value varies over no longer matters.
-    local = ctx.replace(avals_in=[_with_varying_axes(x, frozenset()) for x in ctx.avals_in])
-    return mlir.lower_fun(run)(local, *operands)
-
-
-def _run(call: _Call, platform: str, leaves: Sequence[jax.Array]) -> Any:
-    if call.implementation is not None:
-        if call.implementation not in ("xla", *call.op.kernels):
-            raise NotImplementedError(
-                f"implementation={call.implementation!r} has no kernel for jaxembed's {call} step; "
-                "leave `implementation` as None."
-            )
-        if reason := registry.obstacle(call.implementation, platform):
-            raise RuntimeError(f"implementation={call.implementation!r} cannot run: {reason}.")
-        return call.function(call.implementation)(*leaves)
-    if platform == "cuda":
-        reasons: list[str] = []
-        for name in call.fastest_first(leaves):
-            if not registry.obstacle(name, platform):
-                try:
-                    return call.function(name)(*leaves)
-                except NotImplementedError as declined:
-                    reasons.append(f"For {call}, {declined}")
-        for name in call.op.kernels:
-            if reason := registry.obstacle(name, platform):
-                reasons.insert(0, f"{name.title()} cannot run: {reason}.")
-                break  # the first has the cure
-        _warn_once(
-            " ".join(["jaxembed is using XLA on this GPU, which is slower than its kernels.", *reasons])
+    if (name := call.implementation) is None:
+        return _lower_first_that_works(lower, call, call.candidates(platform, avals), ctx.module_context)
+    if name not in ("xla", *call.op.backends):
+        raise NotImplementedError(
+            f"implementation={name!r} has no kernel for jaxembed's {call} step; "
+            "leave `implementation` as None."
         )
-    return call.function("xla")(*leaves)
+    if reason := registry.obstacle(name, platform):
+        raise RuntimeError(f"implementation={name!r} cannot run: {reason}.")
+    return lower(name)
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _lower_first_that_works(lower: Callable[[str], Any], call: _Call, names: list[str], context: Any) -> Any:
+    """Makes the automatic choice: lowers the kernel of the first backend that works, or else XLA's version.
+
+    A backend that is missing or declines the case is normal, so it is reported only if XLA has to run.
+    A kernel that fails is always reported.
+    """
+    missing, declined = {}, []
+    for name in names:
+        if reason := registry.BACKENDS[name].obstacle():
+            missing[name] = f"{name.title()} cannot run: {reason}."
+            continue
+        try:
+            with _undone_on_error(context):
+                return lower(name)
+        except registry.UnsupportedCase as case:
+            declined.append(f"For {call}, {case}")
+        except Exception as error:
+            failure = f"The {name} kernel for jaxembed's {call} step failed with jax {jax.__version__}"
+            cause = f"{type(error).__name__}: {error!s:.1000}"
+            _warn_once(f"{failure}, so the next implementation runs instead. {cause}", key=(call.op, name))
+    if missing or declined:
+        slow = "jaxembed is using XLA, which is slower than its kernels."
+        hints = [missing[name] for name in registry.BACKENDS if name in missing]  # the same for every op
+        _warn_once(" ".join([slow, *hints[:1], *declined]))
+    return lower("xla")
+
+
+@contextlib.contextmanager
+def _undone_on_error(context: Any) -> Iterator[None]:
+    """Removes whatever a failed lowering added to the MLIR module, and raises its error again.
+
+    A failure leaves ops in the current block, functions without a return in the module, and entries in
+    JAX's caches that refer to those functions. Undoing them costs nothing when the kernel works, whereas
+    a trial in a scratch module would lower every kernel twice.
+    """
+    block, functions = mlir.ir.InsertionPoint.current.block, context.module.body
+    old = {*block.operations, *functions.operations}
+    fields = [getattr(context, field.name) for field in dataclasses.fields(context)]
+    sizes = [(x, len(x)) for x in fields if isinstance(x, dict | list)]
+    try:
+        yield
+    except Exception:
+        for records, size in sizes:  # JAX only appends to its caches, and to its lists of callbacks
+            while len(records) > size:
+                records.popitem() if isinstance(records, dict) else records.pop()
+        for parent, erase in ((block, lambda x: x.erase()), (functions, context.symbol_table.erase)):
+            for added in reversed([x for x in parent.operations if x not in old]):  # users go first
+                erase(added)
+        raise
+
+
+def _warn_once(message: str, key: Hashable = None) -> None:
+    if (key or message) not in _warned:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        _warned.add(key or message)
 
 
 @functools.partial(jax.jit, static_argnames="call")
@@ -193,5 +229,6 @@ _op_p.def_impl(_impl)
 _op_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[_op_p] = _batch
 ad.primitive_jvps[_op_p] = _no_derivative
-mlir.register_lowering(_op_p, functools.partial(_lower, platform=None))
-mlir.register_lowering(_op_p, functools.partial(_lower, platform="cuda"), platform="cuda")
+# With a rule for each platform, an export for several platforms makes a separate choice for each.
+for _platform in (None, "cpu", "cuda", "rocm", "tpu"):
+    mlir.register_lowering(_op_p, functools.partial(_lower, platform=_platform), platform=_platform)

@@ -1,47 +1,103 @@
-"""Which implementations can run here, and why the others cannot."""
+"""The registry of kernel backends: where each one runs, and why it cannot run here.
 
+XLA is not an entry, because every op is defined by its XLA version, which runs everywhere.
+"""
+
+import dataclasses
 import functools
 import importlib
 import importlib.util
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-NAMES = ("xla", "triton", "pallas")
-KERNELS = ("triton", "pallas")  # in the order in which the automatic choice usually tries them
-_OLDEST_GPUS = {"triton": ("Ampere or later", 8), "pallas": ("Hopper or later", 9)}
+from jaxembed.data.validation import one_of
+
 INSTALL_HINT = 'install the `cuda` extra, as in `pip install ".[cuda]"` in a clone of jaxembed'
 
 
-def check_name(implementation: str | None) -> None:
-    if implementation is not None and implementation not in NAMES:
-        raise ValueError(f"`implementation` must be None or one of {NAMES}, but got {implementation!r}.")
+class UnsupportedCase(NotImplementedError):
+    """A kernel raises this to decline valid arguments that it does not handle, such as a very large dim."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A family of kernels.
+
+    Attributes:
+      package: holds the kernels, and a module `launch` that imports their compiler.
+      platforms: where the kernels run, by the names that lowering uses, such as "cpu" and "cuda".
+      hardware: names those platforms in error messages.
+      hint: tells the user how to install what the kernels need.
+      obstacle: returns what this machine lacks, or None. It must not import the compiler.
+      is_interpreted: returns whether the kernels run in an interpreter, which works on any platform.
+        That applies only when the caller names the backend.
+    """
+
+    package: str
+    platforms: tuple[str, ...]
+    hardware: str
+    hint: str
+    obstacle: Callable[[], str | None]
+    is_interpreted: Callable[[], bool] = lambda: False
 
 
 def triton_is_interpreted() -> bool:
-    """Whether Triton was told to run kernels in Python, which is how they are tested on a CPU."""
+    """Returns whether Triton was told to run kernels in Python, which is how they are tested on a CPU."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def _cuda_obstacle(generation: str, oldest: int, *packages: str) -> str | None:
+    if reason := unfit_gpu(f"{generation} or later", oldest):
+        return f'its kernels {reason}; name another `implementation`, such as "xla"'
+    missing = [name for name in packages if importlib.util.find_spec(name) is None]
+    return f"{missing[0].replace('_', '-')} is not installed; {INSTALL_HINT}" if missing else None
+
+
+_CUDA = ("cuda",), "an NVIDIA GPU", INSTALL_HINT
+
+# The automatic choice tries the backends of a platform in this order.
+BACKENDS = {
+    "triton": Backend(
+        "jaxembed.triton",
+        *_CUDA,
+        obstacle=lambda: _cuda_obstacle("Ampere", 8, "triton", "jax_triton"),
+        is_interpreted=triton_is_interpreted,
+    ),
+    "pallas": Backend("jaxembed.pallas", *_CUDA, obstacle=lambda: _cuda_obstacle("Hopper", 9)),
+}
+KERNELS = tuple(BACKENDS)
+NAMES = ("xla", *KERNELS)
+
+
+def check_name(implementation: str | None) -> None:
+    one_of("implementation", implementation, (None, "xla", *BACKENDS))
+
+
+def for_platform(platform: str) -> list[str]:
+    """Returns the names of the backends for `platform`, in the order that the automatic choice tries them."""
+    return [name for name, backend in BACKENDS.items() if platform in backend.platforms]
+
+
 def obstacle(implementation: str, platform: str) -> str | None:
-    """Why `implementation` cannot run on `platform`, with the cure; None if it can."""
+    """Returns why `implementation` cannot run on `platform`, with a hint, or None if it can run."""
     if implementation == "xla":
         return None
-    if platform != "cuda" and not (implementation == "triton" and triton_is_interpreted()):
+    backend = BACKENDS[implementation]
+    if platform not in backend.platforms and not backend.is_interpreted():
         return (
-            f"its kernels need an NVIDIA GPU, and this computation is for {platform}; name no "
-            f"`implementation`, or on a GPU machine {INSTALL_HINT}"
+            f"its kernels need {backend.hardware}, and this computation is for {platform}; name no "
+            f"`implementation`, or on a machine that has one, {backend.hint}"
         )
-    if reason := unfit_gpu(*_OLDEST_GPUS[implementation]):
-        return f'its kernels {reason}; name another `implementation`, such as "xla"'
-    return _triton_import_failure() if implementation == "triton" else None
+    return backend.obstacle() or _import_failure(backend)
 
 
 def choose(platform: str) -> str:
-    """The implementation that the automatic choice tries first on `platform`."""
-    return next((name for name in KERNELS if platform == "cuda" and not obstacle(name, platform)), "xla")
+    """Returns the implementation that the automatic choice tries first on `platform`."""
+    return next((name for name in for_platform(platform) if not obstacle(name, platform)), "xla")
 
 
 def default_platform() -> str:
@@ -49,13 +105,13 @@ def default_platform() -> str:
 
 
 def platform_of(device: Any) -> str:
-    """By the name that lowering uses."""
+    """Returns the platform of `device` by the name that lowering uses, which is "cuda" rather than "gpu"."""
     client = device.client
     return "cuda" if "cuda" in client.platform_version.lower() else client.platform
 
 
 def unfit_gpu(needed: str, oldest: float, too_new: float = math.inf) -> str | None:
-    """What is wrong with this machine's GPU, if it has one whose compute capability is out of range."""
+    """Returns a reason if this machine has a GPU whose compute capability is outside `[oldest, too_new)`."""
     device = jax.local_devices()[0]
     if oldest <= float(getattr(device, "compute_capability", oldest)) < too_new:
         return None
@@ -63,12 +119,9 @@ def unfit_gpu(needed: str, oldest: float, too_new: float = math.inf) -> str | No
 
 
 @functools.cache
-def _triton_import_failure() -> str | None:
-    for package in ("triton", "jax_triton"):
-        if importlib.util.find_spec(package) is None:
-            return f"{package.replace('_', '-')} is not installed; {INSTALL_HINT}"
+def _import_failure(backend: Backend) -> str | None:
     try:
-        importlib.import_module("jaxembed.triton.launch")
+        importlib.import_module(f"{backend.package}.launch")
     except Exception as error:  # mismatched versions fail in many ways
-        return f"importing jax-triton failed ({type(error).__name__}: {error}); to repair it, {INSTALL_HINT}"
+        return f"importing its compiler failed ({error!r}); to repair it, {backend.hint}"
     return None

@@ -14,7 +14,7 @@ from jaxembed.ops.quantize.stacks import decode
 from jaxembed.ops.segments import pieces, row_of_each, segment_sum
 
 
-@op("screen", pallas=True)
+@op("screen", "triton", "pallas")
 def screen(
     ids: jax.Array, offsets: jax.Array, variable_batch: VariableBatch | None, *, plan: LookupPlan
 ) -> Screening:
@@ -45,7 +45,7 @@ def is_outside(ids: jax.Array, rows: jax.Array) -> jax.Array:
     return (ids < PADDING_ID) | (ids >= rows)
 
 
-@op("locate", pallas=True)
+@op("locate", "triton", "pallas")
 def locate(
     ids: jax.Array,
     offsets: jax.Array,
@@ -83,7 +83,7 @@ def locate(
     )
 
 
-@op("pool", pallas=True)
+@op("pool", "triton", "pallas")
 def pool(
     stacks: Sequence[Stack],
     ids: jax.Array,
@@ -158,7 +158,7 @@ def _side_by_side(sums_by_stack: dict[int, jax.Array], plan: LookupPlan) -> jax.
     return output if (np.diff(order) == 1).all() else output[:, order]
 
 
-@op("rows", pallas=True)
+@op("rows", "triton", "pallas")
 def gather(stacks: Sequence[Stack], entries: Entries, *, plan: LookupPlan, dtype: Any) -> jax.Array:
     """The scaled row of each entry, as `[capacity, plan.width]`, with zeros after a narrower row.
 
@@ -171,7 +171,7 @@ def gather(stacks: Sequence[Stack], entries: Entries, *, plan: LookupPlan, dtype
     return (output if entries.id_weights is None else output * entries.id_weights[:, None]).astype(dtype)
 
 
-@op("rows", pallas=True)
+@op("rows", "triton", "pallas")
 def dots(stacks: Sequence[Stack], entries: Entries, cotangent: jax.Array, *, plan: LookupPlan) -> jax.Array:
     """Each entry's scaled row times the cotangent at its place: the gradient of a per-sample weight."""
     output = jnp.zeros(len(entries.keys), jnp.float32)

@@ -137,12 +137,12 @@ def squared_norm(gradient: RowGradient, implementation: str | None) -> jax.Array
     return norms.sum()
 
 
-def _is_narrow_and_light(arrays: Sequence[jax.Array], *_: Any, shape: tuple[int, int], **__: Any) -> bool:
-    """Where Pallas measured faster on an H100: narrow rows, with no state as wide as they are."""
-    return 8 <= shape[1] <= 32 and all(x.size == len(x) for x in arrays[1:])
+def _fastest(arrays: Sequence[Any], *_: Any, shape: tuple[int, int], **__: Any) -> str | None:
+    """Prefers Pallas where it measured faster on an H100: narrow rows, with one number of state per row."""
+    return "pallas" if 8 <= shape[1] <= 32 and all(x.size == x.shape[0] for x in arrays[1:]) else None
 
 
-@op("update", pallas=True, pallas_leads=_is_narrow_and_light)
+@op("update", "triton", "pallas", prefer=_fastest)
 def update_rows(
     arrays: Sequence[jax.Array],
     entries: Entries,

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 
 from jaxembed.backends.descriptors import Entries, LookupPlan
 from jaxembed.backends.formats import PackedRows, Stack
+from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.tile import Tile
@@ -17,7 +18,7 @@ from jaxembed.pallas.tile import Tile
 
 def float_stack(stack: Stack) -> jax.Array:
     if isinstance(stack, PackedRows):
-        raise NotImplementedError(f"the Pallas lookups take float tables, but got {stack.format}.")
+        raise UnsupportedCase(f"the Pallas lookups take float tables, but got {stack.format}.")
     return stack
 
 

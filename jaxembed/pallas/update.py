@@ -25,6 +25,7 @@ from jaxembed.backends import partitions
 from jaxembed.backends.arithmetic.rounding import random_bits, round_stochastically
 from jaxembed.backends.descriptors import Entries
 from jaxembed.backends.optimizer_ir import OptimizerIR, is_narrow
+from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.rules import run_rule
@@ -243,11 +244,9 @@ def update_rows(
 ) -> list[jax.Array]:
     (num_rows, dim), count = shape, len(entries.keys)
     if dim > tuning.MAX_UPDATE_DIM:
-        raise NotImplementedError(
-            f"the Pallas update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}."
-        )
+        raise UnsupportedCase(f"the Pallas update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}.")
     if any(x.dtype == bool for x in arrays):
-        raise NotImplementedError("the Pallas update takes no optimizer state of dtype bool.")
+        raise UnsupportedCase("the Pallas update takes no optimizer state of dtype bool.")
     updating, summing = tuning.for_updating(dim), tuning.for_summing(dim)
     shortest = partitions.chunk_length(dim, count // sharers)
     chunks = partitions.most_chunks(count, sharers, shortest, WARP // updating.tile.team)

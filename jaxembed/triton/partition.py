@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from jaxembed.backends.partitions import PARTITION_CHUNK
+from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.triton.jagged.offsets import running_totals
 from jaxembed.triton.lanes import within
 from jaxembed.triton.launch import launch
@@ -130,7 +131,7 @@ def partition(
     ids: jax.Array, buckets: jax.Array, offsets: jax.Array, *, count: int, with_order: bool, with_places: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array | None]:
     if count > _MOST_BUCKETS:
-        raise NotImplementedError(f"the Triton kernels take up to {_MOST_BUCKETS} buckets, but got {count}.")
+        raise UnsupportedCase(f"the Triton kernels take up to {_MOST_BUCKETS} buckets, but got {count}.")
     capacity, bags, chunks = len(ids), len(offsets) - 1, triton.cdiv(len(ids), _CHUNK.value)
     stretch = 16 if count <= 64 else 64  # so that the marks take at most 22 bytes for each id
 

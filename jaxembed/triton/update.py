@@ -22,6 +22,7 @@ import triton.language as tl
 from jaxembed.backends import partitions
 from jaxembed.backends.descriptors import Entries
 from jaxembed.backends.optimizer_ir import OptimizerIR, is_narrow
+from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.triton import rules, tuning
 from jaxembed.triton.lanes import exists, lanes_from
 from jaxembed.triton.launch import launch
@@ -336,9 +337,7 @@ def update_rows(
 ) -> list[jax.Array]:
     num_rows, dim = shape
     if dim > tuning.MAX_UPDATE_DIM:
-        raise NotImplementedError(
-            f"the Triton update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}."
-        )
+        raise UnsupportedCase(f"the Triton update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}.")
     count, columns = len(entries.keys), tuning.power_of_two(dim)
     config, shortest = tuning.update_config(dim), partitions.chunk_length(dim, count // sharers)
     chunks = partitions.most_chunks(count, sharers, shortest, config.lanes)

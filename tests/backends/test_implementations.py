@@ -1,5 +1,6 @@
 """Choosing an implementation, and compiling the kernels for an H100 without one."""
 
+import dataclasses
 import importlib.util
 import json
 import pathlib
@@ -97,8 +98,7 @@ def without_triton(monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *a: None if "triton" in name else find_spec(name, *a)
     )
-    monkeypatch.setattr(registry, "_triton_import_failure", registry._triton_import_failure.__wrapped__)
-    dispatch._warn_once.cache_clear()
+    monkeypatch.setattr(dispatch, "_warned", set())
 
 
 def pretend_gpu(monkeypatch, kind, capability):
@@ -158,11 +158,12 @@ def test_the_update_tries_the_faster_kernel_first(monkeypatch, dim, rule, order)
         if name == "xla":
             return function(call, name)
         tried.extend([name] * (str(call) == "update_rows"))
-        raise NotImplementedError("not today.")
+        raise registry.UnsupportedCase("not today.")
 
-    monkeypatch.setattr(registry, "obstacle", lambda *_: None)
+    for name, backend in registry.BACKENDS.items():
+        monkeypatch.setitem(registry.BACKENDS, name, dataclasses.replace(backend, obstacle=lambda: None))
     monkeypatch.setattr(dispatch._Call, "function", decline)
-    dispatch._warn_once.cache_clear()
+    monkeypatch.setattr(dispatch, "_warned", set())
     with pytest.warns(RuntimeWarning, match="not today"):
         lower_update(dim, rule)
     assert tried == order
@@ -183,7 +184,7 @@ def test_an_op_with_no_pallas_kernel_says_so():
         je.ops.jagged_softmax(je.Jagged(np.ones((2, 3)), [0, 2]), implementation="pallas")
 
 
-def test_an_older_gpu_without_triton_warns_once_with_the_cure(monkeypatch, without_triton):
+def test_an_older_gpu_without_triton_warns_once_with_a_hint(monkeypatch, without_triton):
     pretend_gpu(monkeypatch, "A100", "8.0")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -202,7 +203,7 @@ def test_kernels_compile_for_an_h100(tmp_path, part, kernels):
     if not any(importlib.util.find_spec(name) for name in ("jax_cuda13_plugin", "jax_cuda12_plugin")):
         pytest.skip("compiling for a GPU needs jax-cuda13-plugin, which `make test` installs on Linux")
     result = run_python(
-        ROOT / "tests/lower_for_h100.py", part, JAX_TRITON_DUMP_DIR=str(tmp_path), JAX_PLATFORMS="cpu"
+        ROOT / "tests/support/lower_for_h100.py", part, JAX_TRITON_DUMP_DIR=str(tmp_path), JAX_PLATFORMS="cpu"
     )
     assert part != "tables" or min(json.loads(result.stdout)) >= 5
     sources = list(tmp_path.rglob("*.ptx"))
@@ -220,7 +221,7 @@ def test_kernels_compile_for_an_h100(tmp_path, part, kernels):
 def test_pallas_kernels_compile_for_an_h100():
     if not (compiler := pathlib.Path(sys.prefix, "cuda-compiler")).is_dir():
         pytest.skip("compiling for a GPU needs XLA's CUDA compiler, which `make test` installs on Linux")
-    result = run_python(ROOT / "tests/compile_pallas_for_h100.py", compiler, JAX_PLATFORMS="cpu")
+    result = run_python(ROOT / "tests/support/compile_pallas_for_h100.py", compiler, JAX_PLATFORMS="cpu")
     report = json.loads(result.stdout)
     assert set(report["kernels"]) == PALLAS_KERNELS
     assert max(report["scratch"]) < 2**26  # each table has over 2**29 bytes

@@ -8,6 +8,7 @@ import json
 import pathlib
 import sys
 import tempfile
+import warnings
 
 import pytest
 
@@ -57,6 +58,7 @@ def main():
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("error", module="jaxembed")  # a kernel that fails must not give way to another
     with tempfile.TemporaryDirectory() as dump, pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(sys.argv[1])
         patch.setitem(sys.modules, "triton", None)

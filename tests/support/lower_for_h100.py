@@ -6,6 +6,7 @@
 import functools
 import json
 import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -121,5 +122,6 @@ def lower_others():
 if __name__ == "__main__":
     from jaxembed.triton import launch
 
+    warnings.filterwarnings("error", module="jaxembed")  # a kernel that fails must not give way to another
     launch.triton_call = functools.partial(launch.triton_call, compute_capability=90)
     {"tables": lower_tables, "others": lower_others}[sys.argv[1]]()

@@ -6,6 +6,7 @@ number that one warp writes and another touches.
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import math
 
@@ -86,8 +87,6 @@ def _store(ref, row, column, mask, values, layout):
 
 @contextlib.contextmanager
 def installed():
-    obstacle = registry.obstacle
-
     def interpret(how, arrays):
         _FAULTS.clear()
         _LAST_USE.clear()
@@ -115,10 +114,7 @@ def installed():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "run", from_host)
-        patch.setattr(
-            registry,
-            "obstacle",
-            lambda name, where: None if name == "pallas" else obstacle(name, where),
-        )
+        interpreted = dataclasses.replace(registry.BACKENDS["pallas"], is_interpreted=lambda: True)
+        patch.setitem(registry.BACKENDS, "pallas", interpreted)
         yield
     _RUN.clear_cache()  # Linux limits a process's memory maps, and each compiled kernel takes hundreds

@@ -13,7 +13,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxembed.backends import partitions, registry
+from jaxembed.backends import partitions
+from jaxembed.backends.registry import UnsupportedCase, unfit_gpu
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.search import last_where
@@ -147,9 +148,9 @@ def multiply_into_dense(
 
 def _check(dtype: Any) -> None:
     if dtype not in (jnp.bfloat16, jnp.float16):
-        raise NotImplementedError(f"the Pallas products take bfloat16 and float16, but got {dtype}.")
-    if reason := registry.unfit_gpu("Hopper", 9, 10):
-        raise NotImplementedError(f"the Pallas products {reason}.")
+        raise UnsupportedCase(f"the Pallas products take bfloat16 and float16, but got {dtype}.")
+    if reason := unfit_gpu("Hopper", 9, 10):
+        raise UnsupportedCase(f"the Pallas products {reason}.")
 
 
 def _padded(x: jax.Array) -> jax.Array:

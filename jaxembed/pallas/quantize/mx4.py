@@ -11,6 +11,7 @@ from jaxembed.backends.arithmetic.limits import mx4_value
 from jaxembed.backends.arithmetic.mx4 import code_of, scale_of
 from jaxembed.backends.arithmetic.rounding import random_bits
 from jaxembed.backends.formats import Mx4, Mx4Rounding
+from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.tile import Tile
@@ -48,7 +49,7 @@ def decode_groups(program: jax.Array, *, packed: Any, output: Any, mx4: Mx4, til
 
 def _launch(kernel: Any, groups: int, mx4: Mx4, **arguments: Any) -> jax.Array:
     if groups > MAX_GROUPS:
-        raise NotImplementedError(f"the Pallas kernels take up to {MAX_GROUPS:,} groups, but got {groups:,}.")
+        raise UnsupportedCase(f"the Pallas kernels take up to {MAX_GROUPS:,} groups, but got {groups:,}.")
     tile = tuning.for_mx4(mx4.group_size)
     return launch(kernel, pl.cdiv(groups, tile.num_rows), mx4=mx4, tile=tile, **arguments)[0]
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from jaxembed.backends.descriptors import Attention
+from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.data import faults
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.products import arithmetic, dot, read, write
@@ -328,7 +329,7 @@ def _run(
     """Runs a program for each head and tile of `mine`. Each side is its offsets and its capacity."""
     (_, heads, dim), v_dim = reads["q"].shape, reads["v"].shape[2]
     if max(dim, v_dim) > tuning.MAX_HEAD_DIM or heads > tuning.MAX_HEADS:
-        raise NotImplementedError(
+        raise UnsupportedCase(
             f"the Triton attention takes up to {tuning.MAX_HEADS} heads of dim up to {tuning.MAX_HEAD_DIM}, "
             f"but got {heads} of dim {max(dim, v_dim)}."
         )

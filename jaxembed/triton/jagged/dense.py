@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.triton.jagged import tuning
 from jaxembed.triton.jagged.tiles import blank, bounds
 from jaxembed.triton.lanes import within
@@ -68,7 +69,7 @@ def unpad_rows(
 
 def check_number(dtype: Any) -> None:
     if dtype.kind not in "iuf" and dtype != jnp.bfloat16:
-        raise NotImplementedError(f"the Triton kernel takes integers and the usual floats, but got {dtype}.")
+        raise UnsupportedCase(f"the Triton kernel takes integers and the usual floats, but got {dtype}.")
 
 
 def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length: int) -> jax.Array:

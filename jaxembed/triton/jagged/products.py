@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from jax import lax
 
-from jaxembed.backends.registry import triton_is_interpreted
+from jaxembed.backends.registry import UnsupportedCase, triton_is_interpreted
 
 _INTERPRETED = tl.constexpr(triton_is_interpreted())
 _FOR_FLOAT32 = {
@@ -25,7 +25,7 @@ _NATIVE = {"bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32, "float16": lax.DotA
 def check_float(dtype: Any) -> None:
     """Declines the types that float32 arithmetic would not do justice to."""
     if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
-        raise NotImplementedError(f"the Triton kernel takes float32, bfloat16 or float16, but got {dtype}.")
+        raise UnsupportedCase(f"the Triton kernel takes float32, bfloat16 or float16, but got {dtype}.")
 
 
 def arithmetic(dtype: Any, precision: Any) -> str | None:
@@ -34,7 +34,7 @@ def arithmetic(dtype: Any, precision: Any) -> str | None:
     if precision in _FOR_FLOAT32:
         return _FOR_FLOAT32[precision] if dtype == jnp.float32 else None
     if precision != _NATIVE.get(dtype.name):
-        raise NotImplementedError(f"the Triton kernel cannot multiply {dtype} with precision={precision}.")
+        raise UnsupportedCase(f"the Triton kernel cannot multiply {dtype} with precision={precision}.")
     return None
 
 

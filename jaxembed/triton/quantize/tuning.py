@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.triton.tuning import WARP, PoolConfig, power_of_two
 
 WIDEST_ROW = 8192  # that one program holds
@@ -21,7 +22,7 @@ class Tile(NamedTuple):
 def for_streaming(dim: int, rows: int) -> Tile:
     """For kernels that read and write everything once. Each thread takes 32 numbers."""
     if rows >= 2**31:  # the kernels take it as a 32-bit argument
-        raise NotImplementedError(f"the Triton kernel takes under 2**31 rows or groups, but got {rows:,}.")
+        raise UnsupportedCase(f"the Triton kernel takes under 2**31 rows or groups, but got {rows:,}.")
     columns = min(max(power_of_two(dim), 4), WIDEST_ROW)
     num_rows = min(max(1024 // columns, 1), power_of_two(rows))
     return Tile(num_rows, columns, max(num_rows * columns // (32 * WARP), 1))

@@ -180,7 +180,7 @@ MISTAKES = {
     ),
     r"`y.offsets\[1\]` is 2, but that of `x` is 1": lambda: ops.jagged_jagged_bmm(X, OTHER),
     "`precision` must be as for": lambda: ops.jagged_jagged_bmm(X, X, precision="best"),
-    "`implementation` must be None or": lambda: ops.jagged_jagged_bmm(X, X, 0, implementation="cuda"),
+    "`implementation` must be one of": lambda: ops.jagged_jagged_bmm(X, X, 0, implementation="cuda"),
     "Row 1 of `blocks` has 2 values, which is not a square": lambda: ops.jagged2_to_padded_dense(IDS, 2),
     "Row 0 of `blocks` has 1 values, but": lambda: ops.array_jagged_bmm_jagged_out(
         je.Jagged(X.values[:, 0], X.offsets), OTHER, 4
