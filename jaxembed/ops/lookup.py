@@ -11,7 +11,7 @@ from jaxembed.backends.descriptors import PADDING_ID, Entries, LookupPlan, Scree
 from jaxembed.backends.dispatch import op
 from jaxembed.backends.formats import Stack
 from jaxembed.ops.quantize.stacks import decode
-from jaxembed.ops.segments import pieces, row_of_each, segment_sum
+from jaxembed.ops.segments import chunked_on_cpu, row_of_each, segment_sum
 
 
 @op("screen", "triton", "pallas")
@@ -119,14 +119,17 @@ def _sum_bags(
         rows, _ = _read_rows(stacks, stack, keys, plan)
         return rows if id_weights is None else rows * id_weights[:, None]
 
-    def add(sums: jax.Array, piece: Any) -> tuple[jax.Array, None]:
-        bag, *entries = piece
-        return sums.at[bag].add(scaled_rows(*entries), mode="drop"), None
+    def add(sums: jax.Array, chunk: Any) -> tuple[jax.Array, None]:
+        return sums.at[chunk[0]].add(scaled_rows(*chunk[1:]), mode="drop"), None
+
+    def whole() -> jax.Array:
+        return segment_sum(scaled_rows(keys, id_weights), bag, bags)
+
+    def in_chunks(chunks: Any) -> jax.Array:
+        return jax.lax.scan(add, jnp.zeros((bags, dim), jnp.float32), chunks)[0]
 
     dim = plan.shapes[stack][1]
-    if not bags or (cut := pieces((bag, keys, id_weights), bags, dim)) is None:
-        return segment_sum(scaled_rows(keys, id_weights), bag, bags)
-    return jax.lax.scan(add, jnp.zeros((bags, dim), jnp.float32), cut)[0]
+    return chunked_on_cpu(whole, in_chunks, (bag, keys, id_weights), bags, dim) if bags else whole()
 
 
 def _placed(

@@ -1,6 +1,7 @@
 """Moving between the values of a jagged buffer and its rows, with the same bits on every run."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,15 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 
 _BLOCK = 16
-_PIECE = 2**15  # numbers, so that a few arrays of them stay in the cache of a core
+_CHUNK = 2**15  # numbers, so that a few arrays of them stay in the cache of a core
+
+
+def offsets_passed(offsets: jax.Array, capacity: int) -> jax.Array:
+    """Counts, for each of `capacity` positions, the offsets that are at or before it."""
+    return jnp.cumsum(jnp.zeros(capacity, jnp.int32).at[jnp.clip(offsets, 0, capacity)].add(1, mode="drop"))
 
 
 def row_of_each(offsets: jax.Array, capacity: int) -> jax.Array:
     """The row that each position belongs to. Padding gets the number of rows."""
-    rows = len(offsets) - 1
-    marks = jnp.zeros(capacity, jnp.int32).at[jnp.clip(offsets, 0, capacity)].add(1, mode="drop")
-    passed = jnp.cumsum(marks)
-    return jnp.where(passed == 0, rows, passed - 1)
+    passed = offsets_passed(offsets, capacity)
+    return jnp.where(passed == 0, len(offsets) - 1, passed - 1)
 
 
 def run_ends(keys: jax.Array) -> jax.Array:
@@ -34,30 +38,31 @@ def sort_with_order(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.sort_key_val(keys, lax.iota(jnp.int32, len(keys)))
 
 
-def pieces(lists: Any, fill: int, dim: int) -> Any:
-    """Equally long lists, padded with `fill` and cut up to scan over; or None if they are best taken whole.
+def chunked_on_cpu[T](
+    whole: Callable[[], T], in_chunks: Callable[[Any], T], lists: Any, fill: int, dim: int
+) -> T:
+    """Returns `whole()`, except that on a CPU, long `lists` go to `in_chunks` as `[chunks, length]` arrays.
 
-    A CPU would write out a row of `dim` numbers for each entry, which takes longer than summing them.
+    The lists are equally long, and are padded with `fill`. Taken whole, they would make a CPU write a row of
+    `dim` numbers to memory for each entry, which takes longer than summing the rows.
     """
-    count, length = len(jax.tree.leaves(lists)[0]), max(_PIECE // dim, 1)
-    if count <= length or jax.default_backend() != "cpu":
-        return None
-    return jax.tree.map(
-        lambda x: jnp.pad(x, (0, -count % length), constant_values=fill).reshape(-1, length), lists
-    )
+    count, length = len(jax.tree.leaves(lists)[0]), max(_CHUNK // dim, 1)
+    if count <= length:
+        return whole()
+
+    def split(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, (0, -count % length), constant_values=fill).reshape(-1, length)
+
+    return lax.platform_dependent(cpu=lambda: in_chunks(jax.tree.map(split, lists)), default=whole)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+@jax.jit(static_argnums=2, inline=True)  # outside jit, `platform_dependent` would follow the default device
 def segment_sum(values: jax.Array, segments: jax.Array, count: int) -> jax.Array:
     """Sums `values` into `count` segments. Each segment's values are adjacent; later segments are dropped."""
-
-    def in_order() -> jax.Array:
-        return jax.ops.segment_sum(values, segments, count)
-
-    def by_scan() -> jax.Array:
-        return sum_without_atomics(values, segments, count)
-
-    if len(values) == 0 or count == 0 or jax.default_backend() != "gpu":
+    in_order = functools.partial(jax.ops.segment_sum, values, segments, count)
+    by_scan = functools.partial(sum_without_atomics, values, segments, count)
+    if len(values) == 0 or count == 0:
         return in_order()
     return lax.platform_dependent(cuda=by_scan, rocm=by_scan, default=in_order)
 

@@ -14,7 +14,7 @@ from jaxembed.backends.descriptors import Entries
 from jaxembed.backends.dispatch import op
 from jaxembed.backends.optimizer_ir import OptimizerIR, Rule
 from jaxembed.ops.lookup import read_places
-from jaxembed.ops.segments import pieces, run_ends, segment_sum, sort_with_order
+from jaxembed.ops.segments import chunked_on_cpu, run_ends, segment_sum, sort_with_order
 
 
 @jax.tree_util.register_dataclass
@@ -179,12 +179,16 @@ def update_rows(
         begun = jnp.where(entries.keys[-1] == next_row, sums.at[runs[-1]].get(mode="fill", fill_value=0), 0)
         return (rewrite(arrays, jnp.where(rows == next_row, num_rows, rows), sums), begun), None
 
-    entries = entries._replace(keys=entries.keys - first_key)
-    if (cut := pieces(entries, num_rows, dim)) is None:
+    def whole() -> list[jax.Array]:
         rows, runs, gradients = terms(entries)
         return rewrite(arrays, rows, segment_sum(gradients, runs, len(rows)))
-    next_rows = jnp.append(cut.keys[1:, 0], num_rows)
-    return lax.scan(update_piece, (list(arrays), jnp.zeros(dim, jnp.float32)), (cut, next_rows))[0][0]
+
+    def in_chunks(chunks: Entries) -> list[jax.Array]:
+        next_rows = jnp.append(chunks.keys[1:, 0], num_rows)
+        return lax.scan(update_piece, (list(arrays), jnp.zeros(dim, jnp.float32)), (chunks, next_rows))[0][0]
+
+    entries = entries._replace(keys=entries.keys - first_key)
+    return chunked_on_cpu(whole, in_chunks, entries, num_rows, dim)
 
 
 def _number_runs(rows: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:

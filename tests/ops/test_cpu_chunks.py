@@ -1,4 +1,4 @@
-"""On a CPU, the XLA lookup and update take long lists of ids a piece at a time."""
+"""On a CPU, the XLA lookup and update take long lists of ids a chunk at a time."""
 
 import jax
 import jax.numpy as jnp
@@ -41,9 +41,9 @@ def train(dtype, rule):
         (30, jnp.bfloat16, je.optim.per_table({"c": je.optim.sgd(0.1)}, je.optim.rowwise_adagrad(0.1))),
     ],
 )
-def test_rows_and_bags_that_cross_pieces_get_the_same_bits(numbers, dtype, rule, monkeypatch):
+def test_rows_and_bags_that_cross_chunks_get_the_same_bits(numbers, dtype, rule, monkeypatch):
     whole = train(dtype, rule)
-    monkeypatch.setattr("jaxembed.ops.segments._PIECE", numbers)
+    monkeypatch.setattr("jaxembed.ops.segments._CHUNK", numbers)
     assert_same_bits(train(dtype, rule), whole)
 
 

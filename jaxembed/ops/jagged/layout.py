@@ -1,11 +1,13 @@
 """Where rows lie in a buffer, and where the rows of a result will."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxembed.backends.dispatch import op
 from jaxembed.data import faults, packing, validation
@@ -13,6 +15,7 @@ from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.packing import MAX_VALUES, Capacity
 from jaxembed.ops import varying
+from jaxembed.ops.segments import offsets_passed
 
 
 def packed(values: jax.Array, offsets: Any, fault: Fault = False) -> Jagged:
@@ -134,13 +137,17 @@ class Places(NamedTuple):
     inside: jax.Array  # False for padding
 
 
+@jax.jit(static_argnums=1, inline=True)  # outside jit, `platform_dependent` would follow the default device
 def locate(offsets: jax.Array, capacity: int) -> Places:
-    position = jnp.arange(capacity, dtype=jnp.int32)
-    if jax.default_backend() == "cpu":  # which keeps each round of a search in memory, where a GPU fuses them
-        marks = jnp.zeros(capacity, jnp.int32).at[jnp.maximum(offsets[1:-1], 0)].add(1, mode="drop")
-        row = jnp.cumsum(marks)
-    else:
-        row = jnp.searchsorted(offsets[1:-1], position, side="right", method="scan_unrolled")
+    """Finds the row of each of `capacity` positions, and how far along that row the position is."""
+    position, inner = jnp.arange(capacity, dtype=jnp.int32), offsets[1:-1]
+    search = functools.partial(jnp.searchsorted, side="right", method="scan_unrolled")
+    # A GPU fuses the rounds of a binary search, whereas a CPU would write each round to memory.
+    row = lax.platform_dependent(
+        # With no offsets to count, JAX would not see that the result varies as they do under `shard_map`.
+        cpu=lambda: varying.vary_like(offsets_passed(inner, capacity), inner),
+        default=lambda: varying.vary_like(search(inner, position), inner),
+    )
     along = position - offsets.at[row].get(mode="clip")
     return Places(row, along, (position >= offsets[0]) & (position < offsets[-1]))
 

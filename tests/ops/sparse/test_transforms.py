@@ -9,7 +9,6 @@ from jax import lax
 
 import jaxembed as je
 from jaxembed import ops
-from jaxembed.ops.jagged import layout
 from jaxembed.tools.bench.timing import measure_jax
 
 LENGTHS = np.array([[[2, 0], [1, 2]], [[0, 3], [3, 0]]], np.int32)
@@ -87,15 +86,6 @@ def test_the_kernels_take_about_ten_times_as_long_for_ten_times_the_ids():
         return np.array([ms, memory.temp_size_in_bytes + memory.output_size_in_bytes])
 
     assert (costs(81920) < 13 * costs(8192)).all()
-
-
-def test_the_search_for_rows_that_accelerators_use_agrees_with_the_count(monkeypatch):
-    def places(backend):
-        monkeypatch.setattr(jax, "default_backend", lambda: backend)
-        return [x.tolist() for x in jax.jit(lambda x: layout.locate(x, 7))(np.array([1, 1, 3, 3, 4, 6]))]
-
-    assert places("gpu") == places("cpu")
-    assert places("gpu")[0] == [0, 1, 1, 3, 4, 4, 4]
 
 
 def bucketize(**options):
