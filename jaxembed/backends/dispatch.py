@@ -8,7 +8,8 @@ kernel a `vmap` rule and correct types under `shard_map`.
 import contextlib
 import dataclasses
 import functools
-import importlib
+import importlib.util
+import itertools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -23,20 +24,27 @@ from jaxembed.backends import registry
 _warned: set[Hashable] = set()
 
 
+class _NoKernel(NotImplementedError):
+    def __init__(self, backend: str, call: "_Call") -> None:
+        super().__init__(
+            f"implementation={backend!r} has no kernel for jaxembed's {call} step; "
+            "leave `implementation` as None."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Op:
     """A function with several implementations. Positional arguments are arrays, and keywords are static.
 
     Attributes:
       xla: defines the op, and runs wherever no kernel does.
-      module: where, within each backend's package, a function with the same name launches the kernel.
-      backends: the names of the backends that have a kernel for this op.
+      module: where to look within each backend's package. A backend has a kernel for this op if that
+        module exists and defines a function with the name and the arguments of `xla`.
       prefer: given the op's arguments, returns the name of a backend to try before the others, or None.
     """
 
     xla: Callable[..., Any]
     module: str
-    backends: tuple[str, ...]
     prefer: Callable[..., str | None] | None = None
 
     def __call__(self, *args: Any, implementation: str | None, **static: Any) -> Any:
@@ -47,9 +55,9 @@ class Op:
         return out_tree.unflatten(_op_p.bind(*leaves, call=call))
 
 
-def op(module: str, *backends: str, prefer: Callable[..., str | None] | None = None) -> Callable[[Any], Op]:
+def op(module: str, prefer: Callable[..., str | None] | None = None) -> Callable[[Any], Op]:
     """Declares the decorated function to be the XLA version of an op. See `Op` for the arguments."""
-    return lambda xla: Op(xla, module, backends, prefer)
+    return lambda xla: Op(xla, module, prefer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,18 +72,25 @@ class _Call:
         return self.op.xla.__name__
 
     def candidates(self, platform: str, avals: Sequence[Any]) -> list[str]:
-        """Returns the backends with a kernel for this op on `platform`, in the order to try them."""
+        """Returns the backends for `platform` that have this op's module, in the order to try them."""
         prefer = None if self.mapped else self.op.prefer  # `prefer` does not expect batch axes
         first = prefer(*self.tree.unflatten(avals), **dict(self.static)) if prefer else None
-        names = [name for name in registry.for_platform(platform) if name in self.op.backends]
+        names = [name for name in registry.for_platform(platform) if self.has_module(name)]
         return sorted(names, key=lambda name: name != first)
+
+    def has_module(self, backend: str) -> bool:
+        """Returns whether `backend` has this op's module, without importing it or its compiler."""
+        parts = [registry.BACKENDS[backend].package, *self.op.module.split(".")]
+        return all(map(importlib.util.find_spec, itertools.accumulate(parts, "{}.{}".format)))
 
     def function(self, implementation: str) -> Callable[..., Any]:
         """Returns one implementation as a function of the flattened operands."""
         body = self.op.xla
         if implementation != "xla":
-            package = registry.BACKENDS[implementation].package
-            body = getattr(importlib.import_module(f"{package}.{self.op.module}"), body.__name__)
+            module = importlib.import_module(f"{registry.BACKENDS[implementation].package}.{self.op.module}")
+            if not hasattr(module, body.__name__):
+                raise _NoKernel(implementation, self)
+            body = getattr(module, body.__name__)
 
         def run(*leaves: jax.Array) -> Any:
             return body(*self.tree.unflatten(leaves), **dict(self.static))
@@ -129,11 +144,8 @@ def _lower(ctx: Any, *operands: Any, call: _Call, platform: str | None) -> Any:
 
     if (name := call.implementation) is None:
         return _lower_first_that_works(lower, call, call.candidates(platform, avals), ctx.module_context)
-    if name not in ("xla", *call.op.backends):
-        raise NotImplementedError(
-            f"implementation={name!r} has no kernel for jaxembed's {call} step; "
-            "leave `implementation` as None."
-        )
+    if name != "xla" and not call.has_module(name):
+        raise _NoKernel(name, call)
     if reason := registry.obstacle(name, platform):
         raise RuntimeError(f"implementation={name!r} cannot run: {reason}.")
     return lower(name)
@@ -153,6 +165,8 @@ def _lower_first_that_works(lower: Callable[[str], Any], call: _Call, names: lis
         try:
             with _undone_on_error(context):
                 return lower(name)
+        except _NoKernel:
+            continue
         except registry.UnsupportedCase as case:
             declined.append(f"For {call}, {case}")
         except Exception as error:

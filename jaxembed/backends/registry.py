@@ -28,7 +28,8 @@ class Backend:
     """A family of kernels.
 
     Attributes:
-      package: holds the kernels, and a module `launch` that imports their compiler.
+      package: holds a module `launch` that imports the kernels' compiler, and the kernels of any subset of
+        the ops, where `dispatch.Op` looks for them.
       platforms: where the kernels run, by the names that lowering uses, such as "cpu" and "cuda".
       hardware: names those platforms in error messages.
       hint: tells the user how to install what the kernels need.
@@ -74,6 +75,7 @@ NAMES = ("xla", *KERNELS)
 
 
 def check_name(implementation: str | None) -> None:
+    """Raises unless `implementation` is None, "xla" or the name of a backend."""
     one_of("implementation", implementation, (None, "xla", *BACKENDS))
 
 
@@ -101,6 +103,7 @@ def choose(platform: str) -> str:
 
 
 def default_platform() -> str:
+    """Returns the platform of JAX's default device."""
     return platform_of(jax.devices()[0])
 
 
@@ -112,8 +115,11 @@ def platform_of(device: Any) -> str:
 
 def unfit_gpu(needed: str, oldest: float, too_new: float = math.inf) -> str | None:
     """Returns a reason if this machine has a GPU whose compute capability is outside `[oldest, too_new)`."""
-    device = jax.local_devices()[0]
-    if oldest <= float(getattr(device, "compute_capability", oldest)) < too_new:
+    try:
+        device = jax.local_devices(backend="cuda")[0]  # which need not be the default device
+    except RuntimeError:  # a machine without a GPU can still lower for one
+        return None
+    if oldest <= float(device.compute_capability) < too_new:
         return None
     return f"need a GPU of the generation {needed}, and this one is {device.device_kind}"
 

@@ -14,7 +14,7 @@ from jaxembed.ops.quantize.stacks import decode
 from jaxembed.ops.segments import chunked_on_cpu, row_of_each, segment_sum
 
 
-@op("screen", "triton", "pallas")
+@op("screen")
 def screen(
     ids: jax.Array, offsets: jax.Array, variable_batch: VariableBatch | None, *, plan: LookupPlan
 ) -> Screening:
@@ -45,7 +45,7 @@ def is_outside(ids: jax.Array, rows: jax.Array) -> jax.Array:
     return (ids < PADDING_ID) | (ids >= rows)
 
 
-@op("locate", "triton", "pallas")
+@op("locate")
 def locate(
     ids: jax.Array,
     offsets: jax.Array,
@@ -83,7 +83,7 @@ def locate(
     )
 
 
-@op("pool", "triton", "pallas")
+@op("pool")
 def pool(
     stacks: Sequence[Stack],
     ids: jax.Array,
@@ -161,7 +161,7 @@ def _side_by_side(sums_by_stack: dict[int, jax.Array], plan: LookupPlan) -> jax.
     return output if (np.diff(order) == 1).all() else output[:, order]
 
 
-@op("rows", "triton", "pallas")
+@op("rows")
 def gather(stacks: Sequence[Stack], entries: Entries, *, plan: LookupPlan, dtype: Any) -> jax.Array:
     """The scaled row of each entry, as `[capacity, plan.width]`, with zeros after a narrower row.
 
@@ -174,7 +174,7 @@ def gather(stacks: Sequence[Stack], entries: Entries, *, plan: LookupPlan, dtype
     return (output if entries.id_weights is None else output * entries.id_weights[:, None]).astype(dtype)
 
 
-@op("rows", "triton", "pallas")
+@op("rows")
 def dots(stacks: Sequence[Stack], entries: Entries, cotangent: jax.Array, *, plan: LookupPlan) -> jax.Array:
     """Each entry's scaled row times the cotangent at its place: the gradient of a per-sample weight."""
     output = jnp.zeros(len(entries.keys), jnp.float32)

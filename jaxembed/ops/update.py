@@ -142,7 +142,7 @@ def _fastest(arrays: Sequence[Any], *_: Any, shape: tuple[int, int], **__: Any) 
     return "pallas" if 8 <= shape[1] <= 32 and all(x.size == x.shape[0] for x in arrays[1:]) else None
 
 
-@op("update", "triton", "pallas", prefer=_fastest)
+@op("update", prefer=_fastest)
 def update_rows(
     arrays: Sequence[jax.Array],
     entries: Entries,

@@ -43,6 +43,7 @@ def helper(x):
 @pytest.fixture(autouse=True)
 def on_cpu(monkeypatch):
     monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(registry, "BACKENDS", dict(registry.BACKENDS))  # undoing a deletion would reorder it
     with jax.default_device(jax.devices("cpu")[0]), warnings.catch_warnings():
         warnings.simplefilter("error")
         yield
@@ -52,10 +53,10 @@ def on_cpu(monkeypatch):
 def register(monkeypatch, tmp_path):
     """Registers a CPU backend with a folder of its own, in which `kernel` implements `running_sum`."""
 
-    def add(name, kernel, obstacle=None, source="from . import kernel as running_sum"):
+    def add(name, kernel, obstacle=None, source="from . import kernel as running_sum", module="sums"):
         package = tmp_path / f"fake_backend_{next(PACKAGES)}"
         package.mkdir()
-        for file, text in {"__init__": "", "launch": "", "sums": source}.items():
+        for file, text in {"__init__": "", "launch": "", module: source}.items():
             (package / f"{file}.py").write_text(text)
         monkeypatch.syspath_prepend(tmp_path)  # which also makes Python look at the folder again
         __import__(package.name).kernel = kernel
@@ -65,13 +66,13 @@ def register(monkeypatch, tmp_path):
     return add
 
 
-def declare(*backends, **options):
+def declare(**options):
     """Returns a new op, so that no test finds what another has compiled."""
 
     def running_sum(x):
         return helper(x)
 
-    op = dispatch.op("sums", *backends, **options)(running_sum)
+    op = dispatch.op("sums", **options)(running_sum)
     return lambda x, implementation=None: op(x, implementation=implementation)
 
 
@@ -91,7 +92,7 @@ def assert_ran(result, mark):
 
 def test_a_new_backend_is_chosen_on_its_platform_only(register):
     register("fake", plus(100))
-    op = declare("fake")
+    op = declare()
     assert (registry.choose("cpu"), registry.choose("tpu")) == ("fake", "xla")
     assert_ran(op(X), 100)
     assert_ran(op(X, "fake"), 100)
@@ -104,19 +105,38 @@ def test_a_new_backend_is_chosen_on_its_platform_only(register):
 
 def test_an_export_for_several_platforms_chooses_for_each(register):
     register("fake", plus(100))
-    exported = jax.export.export(jax.jit(declare("fake")), platforms=("tpu", "cpu"))(X)
+    exported = jax.export.export(jax.jit(declare()), platforms=("tpu", "cpu"))(X)
     assert_ran(exported.call(X), 100)
 
 
-def test_an_op_uses_only_the_backends_that_it_names(register):
+def test_backends_are_tried_in_order_unless_the_op_prefers_one(register):
     register("first", plus(100))
     register("second", plus(200))
-    assert_ran(declare("second", "first")(X), 100)
-    assert_ran(declare("second")(X), 200)
-    assert_ran(declare("first", "second", prefer=lambda x: "second")(X), 200)
-    assert je.ops.jagged_sum(je.Jagged(X, [0, 4])).tolist() == [6]
-    with pytest.raises(NotImplementedError, match="'first' has no kernel for jaxembed's running_sum"):
-        declare("second")(X, "first")
+    assert_ran(declare()(X), 100)
+    assert_ran(declare(prefer=lambda x: "second")(X), 200)
+
+
+@pytest.mark.parametrize("lack", [{"module": "other"}, {"source": ""}], ids=["module", "function"])
+def test_a_backend_may_have_kernels_for_any_of_the_ops(register, lack):
+    register("partial", plus(100), **lack)
+    assert_ran(declare()(X), 0)
+    register("full", plus(200))
+    assert_ran(declare()(X), 200)
+    with pytest.raises(NotImplementedError, match="'partial' has no kernel for jaxembed's running_sum"):
+        declare()(X, "partial")
+
+
+def test_a_new_backend_serves_an_existing_op_with_no_change_to_the_op(register):
+    def pool(stacks, *_, plan, dtype):
+        return jnp.full((1, plan.width), 42, dtype)
+
+    register("fake", pool, source="from . import kernel as pool", module="pool")
+    tables, ids = je.Tables.from_arrays({"t": np.ones((11, 3), "f")}), je.Jagged.from_lists([[0, 1]])
+    try:
+        assert je.lookup(tables, ids).tolist() == [[42] * 3]
+        assert je.ops.jagged_sum(je.Jagged(X, [0, 4])).tolist() == [6]
+    finally:
+        jax.clear_caches()  # so that no other test finds the fake kernel compiled
 
 
 def decline(x):
@@ -126,10 +146,10 @@ def decline(x):
 def test_missing_and_declining_backends_are_reported_only_if_xla_runs(register):
     register("absent", plus(100), obstacle="it is not installed")
     register("picky", decline)
-    register("last", plus(300))
-    assert_ran(declare("absent", "picky", "last")(X), 300)
     with pytest.warns(RuntimeWarning, match="using XLA.*Absent cannot run: it is not installed.*no vectors"):
-        assert_ran(declare("absent", "picky")(X), 0)
+        assert_ran(declare()(X), 0)
+    register("last", plus(300))
+    assert_ran(declare()(X), 300)
 
 
 def fail_in_tracing(x):
@@ -154,13 +174,14 @@ FAILURES = {
 }
 
 
-@pytest.mark.parametrize("others", [(), ("working",)])
+@pytest.mark.parametrize("has_other", [False, True])
 @pytest.mark.parametrize("stage", FAILURES)
-def test_a_kernel_that_fails_gives_way_with_one_warning(register, stage, others):
+def test_a_kernel_that_fails_gives_way_with_one_warning(register, monkeypatch, stage, has_other):
     error, broken = FAILURES[stage]
     register("broken", **broken)
-    register("working", plus(100))
-    op = declare("broken", *others)
+    if has_other:
+        register("working", plus(100))
+    op = declare()
 
     def program(op):
         def run(x):
@@ -174,13 +195,14 @@ def test_a_kernel_that_fails_gives_way_with_one_warning(register, stage, others)
     (warning,) = caught
     assert "The broken kernel for jaxembed's running_sum step failed" in str(warning.message)
     assert f"{error.__name__}: the compiler has changed" in str(warning.message)
-    assert text_of(lowered) == text_of(program(declare(*others)))
     whole, start, plain = lowered.compile()(X)
-    assert_ran(whole, 100 * len(others))
+    assert_ran(whole, 100 * has_other)
     np.testing.assert_array_equal(start, whole[:3])
     assert_ran(plain, 0)
     with pytest.raises(error, match="the compiler has changed"):
         op(X, "broken")
+    monkeypatch.delitem(registry.BACKENDS, "broken")
+    assert text_of(lowered) == text_of(program(declare()))
 
 
 def test_a_compiler_that_cannot_be_imported_is_an_obstacle(register, monkeypatch):
@@ -198,7 +220,7 @@ def test_a_kernel_that_works_is_traced_and_lowered_once(register):
         return kernel_p.bind(helper(x), error=None, log=lambda: events.append("lowered"))
 
     register("fake", kernel)
-    assert_ran(declare("fake")(X), 0)
+    assert_ran(declare()(X), 0)
     assert events == ["traced", "lowered"]
 
 

@@ -95,15 +95,18 @@ def test_a_named_implementation_runs_or_says_why_not(monkeypatch, name):
 @pytest.fixture
 def without_triton(monkeypatch):
     find_spec = importlib.util.find_spec
+    absent = ("triton", "jax_triton")
     monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *a: None if "triton" in name else find_spec(name, *a)
+        importlib.util, "find_spec", lambda name, *a: None if name in absent else find_spec(name, *a)
     )
     monkeypatch.setattr(dispatch, "_warned", set())
 
 
 def pretend_gpu(monkeypatch, kind, capability):
     device = types.SimpleNamespace(device_kind=kind, compute_capability=capability)
-    monkeypatch.setattr(registry, "jax", types.SimpleNamespace(local_devices=lambda: [device]))
+    devices = {"cuda": [device], None: jax.devices("cpu")}  # the GPU is not the default device
+    fake = types.SimpleNamespace(local_devices=lambda backend=None: devices[backend])
+    monkeypatch.setattr(registry, "jax", fake)
 
 
 @pytest.mark.parametrize("x64", [False, True])

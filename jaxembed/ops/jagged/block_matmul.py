@@ -132,7 +132,7 @@ def _elements(blocks: Rows, down: Tiles, across: Tiles, side: jax.Array) -> jax.
     return jnp.where(live, start + within, blocks.capacity)
 
 
-@op("jagged.blocks", "triton")
+@op("jagged.blocks")
 def to_blocks(
     x: jax.Array,
     y: jax.Array,
@@ -158,7 +158,7 @@ def to_blocks(
     return sweep(Rows(offsets, len(x), limit), theirs, 1, body, faults.blank((capacity,), x.dtype, offsets))
 
 
-@op("jagged.blocks", "triton")
+@op("jagged.blocks")
 def blocks_times(
     blocks: jax.Array,
     y: jax.Array,

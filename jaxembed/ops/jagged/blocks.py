@@ -129,7 +129,7 @@ def _in_padded(squares: Squares, length: int) -> tuple[jax.Array, jax.Array]:
     return squares.offsets[:-1, None, None] + down * side + across, (down < side) & (across < side)
 
 
-@op("jagged.squares", "triton")
+@op("jagged.squares")
 def corners(
     dense: jax.Array, factors: jax.Array | None, squares: Squares, *, capacity: int, adding: str | None = None
 ) -> jax.Array:
@@ -149,7 +149,7 @@ def corners(
     return faults.spoil(values, fault)
 
 
-@op("jagged.squares", "triton")
+@op("jagged.squares")
 def differences(
     x: jax.Array,
     offsets: jax.Array,

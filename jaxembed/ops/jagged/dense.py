@@ -297,7 +297,7 @@ def unpad(dense: jax.Array, offsets: Any, capacity: int, implementation: str | N
     return _unpad(dense.shape[1], capacity, implementation, *arrays).reshape(shape)
 
 
-@op("jagged.dense", "triton")
+@op("jagged.dense")
 def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length: int) -> jax.Array:
     start, count = Rows(offsets, len(values), length).bounds(jnp.arange(len(offsets) - 1))
     along = jnp.arange(length)
@@ -305,7 +305,7 @@ def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length:
     return layout.where(live, layout.take(values, start[:, None] + along, live), fill)
 
 
-@op("jagged.dense", "triton")
+@op("jagged.dense")
 def from_padded(dense: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.Array:
     row, along, inside = layout.locate(offsets, capacity)
     along = jnp.where(inside, along, dense.shape[1])

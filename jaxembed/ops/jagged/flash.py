@@ -59,7 +59,7 @@ class _Scores:
         return query.row[:, None, None, None], key.along[:, None, None, :], query.along[:, None, :, None]
 
 
-@op("jagged.attention", "triton")
+@op("jagged.attention")
 def attention(
     q: jax.Array,
     k: jax.Array,
@@ -106,7 +106,7 @@ def attention(
     return sweep(score.queries, score.keys, heads, body, results)
 
 
-@op("jagged.attention", "triton")
+@op("jagged.attention")
 def attention_gradient(
     q: jax.Array,
     k: jax.Array,

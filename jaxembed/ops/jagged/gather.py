@@ -72,7 +72,7 @@ def sources(starts: jax.Array, offsets: jax.Array, capacity: int) -> tuple[jax.A
     return layout.take(starts, row) + along, inside
 
 
-@op("jagged.gather", "triton")
+@op("jagged.gather")
 def copy_rows(values: jax.Array, starts: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.Array:
     return faults.spoil(layout.take(values, *sources(starts, offsets, capacity)), faults.is_void(offsets))
 

@@ -121,7 +121,7 @@ def lay_out(
     return running_totals(lengths.astype(jnp.int32), most=most, implementation=implementation), size
 
 
-@op("jagged.offsets", "triton")
+@op("jagged.offsets")
 def running_totals(lengths: jax.Array, *, most: int) -> jax.Array:
     """From 0. If the lengths add up to more than `most`, the rest are all the largest int32."""
     offsets = jnp.cumulative_sum(lengths, dtype=jnp.int32, include_initial=True)

@@ -101,7 +101,7 @@ def multiply(subscripts: str, a: jax.Array, b: jax.Array, precision: Any) -> jax
     )
 
 
-@op("jagged.matmul", "triton", "pallas")
+@op("jagged.matmul")
 def times_dense(
     x: jax.Array, dense: jax.Array, offsets: jax.Array, *, limit: int, transposed: bool, precision: Any
 ) -> jax.Array:
@@ -111,7 +111,7 @@ def times_dense(
     return tiles.write(faults.blank((len(x), products.shape[2]), x.dtype, offsets), products)
 
 
-@op("jagged.matmul", "triton", "pallas")
+@op("jagged.matmul")
 def outer_sums(x: jax.Array, y: jax.Array, offsets: jax.Array, *, limit: int, precision: Any) -> jax.Array:
     rows = Rows(offsets, len(x), limit)
     tiles = rows.all_tiles()

@@ -112,7 +112,7 @@ def _reduce(values: jax.Array, offsets: Any, maximum: bool, implementation: str 
     return _totals(maximum, implementation, *layout.operands(values, offsets)).reshape(shape)
 
 
-@op("jagged.reduce", "triton")
+@op("jagged.reduce")
 def row_totals(x: jax.Array, offsets: jax.Array, *, maximum: bool) -> jax.Array:
     rows = Rows(offsets, len(x), len(x))
     tiles = rows.all_tiles()

@@ -85,7 +85,7 @@ def _normalise(x: jax.Array, cotangent: jax.Array | None, offsets: jax.Array, li
     return layout.where(live, values).astype(x.dtype)
 
 
-@op("jagged.softmax", "triton")
+@op("jagged.softmax")
 def softmax_of_rows(
     x: jax.Array, cotangent: jax.Array | None, offsets: jax.Array, *, limit: int
 ) -> jax.Array:
@@ -116,7 +116,7 @@ class _Lines(NamedTuple):
         return flat if self.order is None else layout.take(flat, self.order, self.live)
 
 
-@op("jagged.softmax", "triton")
+@op("jagged.softmax")
 def softmax_of_blocks(
     x: jax.Array,
     cotangent: jax.Array | None,

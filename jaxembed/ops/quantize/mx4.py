@@ -149,7 +149,7 @@ def _rounding(name: Any, mx4: Mx4, random_values: bool) -> Mx4Rounding:
     return Mx4Rounding(increment, name == "stochastic", random_values)
 
 
-@op("quantize.mx4", "triton", "pallas")
+@op("quantize.mx4")
 def encode_mx4(x: jax.Array, seeds: jax.Array | None, *, mx4: Mx4, how: Mx4Rounding) -> jax.Array:
     values = bits_of(bits.pad_to(x, mx4.groups(x.shape[1]) * mx4.group_size)).reshape(-1, mx4.group_size)
 
@@ -164,7 +164,7 @@ def encode_mx4(x: jax.Array, seeds: jax.Array | None, *, mx4: Mx4, how: Mx4Round
     return jnp.concatenate([bits.pack(codes, 4), scale.astype(jnp.uint8)], axis=1).reshape(len(x), -1)
 
 
-@op("quantize.mx4", "triton", "pallas")
+@op("quantize.mx4")
 def decode_mx4(packed: jax.Array, *, mx4: Mx4, dim: int, dtype: Any) -> jax.Array:
     groups = packed.reshape(-1, mx4.group_bytes)
     codes, scale = bits.unpack(groups[:, :-1], 4).astype(jnp.int32), groups[:, -1:].astype(jnp.int32)

@@ -153,7 +153,7 @@ def to_half(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(x), 0x7E00, half).astype(jnp.uint16).view(jnp.float16)
 
 
-@op("quantize.rowwise", "triton")
+@op("quantize.rowwise")
 def encode_rowwise(x: jax.Array, min_max: jax.Array | None, *, layout: Rowwise) -> jax.Array:
     x, top = x.astype(jnp.float32), 2**layout.bits - 1
     low, high = (x.min(1), x.max(1)) if min_max is None else min_max.T
@@ -178,7 +178,7 @@ def encode_rowwise(x: jax.Array, min_max: jax.Array | None, *, layout: Rowwise) 
     return jnp.concatenate(parts[::-1] if layout.scale_first else parts, axis=1)
 
 
-@op("quantize.rowwise", "triton")
+@op("quantize.rowwise")
 def decode_rowwise(packed: jax.Array, *, layout: Rowwise, dim: int, dtype: Any) -> jax.Array:
     codes_at, fields_at = layout.starts(dim)
     codes = unpack(packed[:, codes_at : codes_at + layout.code_bytes(dim)], layout.bits)[:, :dim]

@@ -169,7 +169,7 @@ def _bucketize(
     )
 
 
-@op("partition", "triton")
+@op("partition")
 def partition(
     ids: jax.Array, buckets: jax.Array, offsets: jax.Array, *, count: int, with_order: bool, with_places: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array | None]:

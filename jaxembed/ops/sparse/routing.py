@@ -70,7 +70,7 @@ class Routing(NamedTuple):
         return bucket.astype(jnp.int32), jnp.where(self.keep_ids[feature], given, new)
 
 
-@op("routing", "triton")
+@op("routing")
 def route_evenly(
     ids: jax.Array,
     starts: jax.Array,
