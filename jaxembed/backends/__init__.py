@@ -1,1 +1,1 @@
-"""The registry of backends, dispatch to them, and what their kernels share."""
+"""The registry of kernel backends, the dispatch of ops to them, and the code that their kernels share."""

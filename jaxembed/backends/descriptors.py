@@ -1,4 +1,4 @@
-"""What the ops and their kernels need to know about a call, free of names."""
+"""Describes calls to the ops and their kernels. Tables and features appear as numbers, not as names."""
 
 import dataclasses
 import enum
@@ -14,7 +14,7 @@ PADDING_ID = -1  # adds nothing, trains nothing, and does not count in a mean
 
 
 class Divisor(enum.IntEnum):
-    """What a bag's sum is divided by. Its length leaves out `PADDING_ID`."""
+    """What the sum of a bag's rows is divided by. A bag's length does not count `PADDING_ID`."""
 
     ONE = 0
     LENGTH = 1
@@ -22,7 +22,7 @@ class Divisor(enum.IntEnum):
 
 
 class FeatureLayout(NamedTuple):
-    """One feature of the input: which rows its ids name, and where its result goes."""
+    """One feature of the input: which rows its ids refer to, and the first column of its output."""
 
     stack: int
     first_row: int  # of its table, within the stack
@@ -38,10 +38,10 @@ UNREAD = FeatureLayout(-1, 0, 0, 0, Divisor.ONE)  # a key of the input that no f
 class LookupPlan:
     """The static description of one lookup.
 
-    A *stack* is one array holding all tables of one dim and dtype. A *key* numbers a row across all
-    stacks, so that one sort serves them all. The output has `width` columns, and a row per sample when
-    `pooled`, else per id. With variable batch sizes it is instead flat, as `flat_rows` rows of one unit,
-    and a `Placement` says where each bag goes.
+    A *stack* is one array that holds all tables of one dim and dtype. A *key* is a row's number counted
+    across all stacks, so that one sort serves them all. The output has `width` columns. It has a row for
+    each sample if `pooled`, and otherwise a row for each id. With variable batch sizes the output is flat
+    instead: it has `flat_rows` rows of `unit` numbers, and a `VariableBatch` says where each bag goes.
     """
 
     features: tuple[FeatureLayout, ...]
@@ -62,26 +62,31 @@ class LookupPlan:
 
     @functools.cached_property
     def unit(self) -> int:
-        """Every column offset is a multiple of this. Counting in it lets int32 address large outputs."""
+        """The GCD of the dims. Output offsets count in these units, so that int32 addresses large outputs."""
         return math.gcd(*(dim for _, dim in self.shapes))
 
     @functools.cached_property
     def stacks_read(self) -> tuple[int, ...]:
+        """The numbers of the stacks that at least one feature reads."""
         return tuple(sorted({feature.stack for feature in self.features} - {UNREAD.stack}))
 
     @functools.cached_property
     def divides(self) -> bool:
+        """Whether any feature divides the sum of a bag by a function of its length."""
         return any(feature.divisor != Divisor.ONE for feature in self.features)
 
     def key_table(self) -> np.ndarray:
-        """`[slots, 3]` int32: each slot's first key, height, and column in units."""
+        """Returns `[features, 3]` int32: each feature's first key, number of rows, and column in units."""
         rows = [
             (self.first_keys[s.stack] + s.first_row, s.rows, s.column // self.unit) for s in self.features
         ]
         return np.array(rows, np.int32)
 
     def feature_table(self, stack: int) -> np.ndarray:
-        """`[n, 4]` int32, for the slots that read `stack`: number, first row, height and column."""
+        """Returns `[n, 4]` int32, with a row for each feature that reads `stack`.
+
+        The row holds the feature's index, its table's first row and number of rows, and its column in units.
+        """
         rows = [
             (at, s.first_row, s.rows, s.column // self.unit)
             for at, s in enumerate(self.features)
@@ -91,33 +96,41 @@ class LookupPlan:
 
 
 class VariableBatch(NamedTuple):
-    """The bags of a lookup in which each feature has its own number of them."""
+    """Describes the bags of a lookup in which each feature has its own batch size."""
 
-    edges: jax.Array  # [slots + 1]: the first bag of each slot
-    features: jax.Array  # [bags]
+    edges: jax.Array  # [features + 1]: the first bag of each feature
+    features: jax.Array  # [bags]: the feature that each bag belongs to
     output_offsets: jax.Array  # [bags], as in `Entries`; -1 for a bag that is padding or does not fit
 
 
 class Screening(NamedTuple):
-    """What a pass over a batch's ids and offsets finds."""
+    """The result of checking a batch's ids and offsets."""
 
     has_bad_id: jax.Array  # [bags]
     padding: jax.Array | None  # [bags]: how many of its ids are `PADDING_ID`; None if the plan divides no bag
     is_disordered: jax.Array  # whether the offsets are negative or decrease
 
 
+def is_disordered(offsets: jax.Array) -> jax.Array:
+    """Returns whether the offsets are negative or decrease."""
+    return ((offsets[:-1] < 0) | (offsets[1:] < offsets[:-1])).any()
+
+
 class Entries(NamedTuple):
-    """One entry per position of an id buffer: `factor * row[key]` goes to the output at `place`."""
+    """Has one entry for each position of an id buffer.
+
+    An entry adds the row with its key, times its per-id weight, to the output at its output offset.
+    """
 
     keys: jax.Array
-    output_offsets: jax.Array  # in the flattened output, counted in `Plan.unit`s
+    output_offsets: jax.Array  # in the flattened output, counted in `LookupPlan.unit`s
     id_weights: jax.Array | None  # None for all ones
 
 
 class Attention(NamedTuple):
-    """`gain * weights(scale * (q @ k.T + bias)) @ v` for each row and head.
+    """Describes `gain * activation(scale * (q @ k.T + bias)) @ v`, computed for each row and head.
 
-    A bias is `[rows, key_limit, query_limit]`, for one head.
+    A bias has the shape `[rows, key_limit, query_limit]`, and is allowed only with one head.
     """
 
     query_limit: int  # later queries give zeros
@@ -125,16 +138,19 @@ class Attention(NamedTuple):
     scale: float
     gain: float
     mask: Literal["none", "causal", "upper"]  # "upper" drops earlier keys after the softmax, as FBGEMM does
-    silu: bool  # in place of softmax
+    silu: bool  # whether the activation is SiLU rather than softmax
     precision: Any
 
 
 class Squares(NamedTuple):
-    """Flat square blocks that all lie within their buffer."""
+    """Describes square matrices, called blocks, that are flattened and packed into one buffer.
+
+    A *line* is a row of a block. Every block lies within the buffer.
+    """
 
     lines: jax.Array  # [blocks + 1]: the running total of their sides
     offsets: jax.Array
 
     def most_lines(self, capacity: int) -> int:
-        """Blocks have the most lines when they are of one size."""
+        """Returns an upper bound on the number of lines, which is reached when all blocks have one size."""
         return min(math.isqrt(capacity * (len(self.lines) - 1)), capacity)

@@ -1,4 +1,4 @@
-"""Quantized formats, as the ops and their kernels share them."""
+"""Descriptions of the quantized formats, which the ops and their kernels share."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -28,9 +28,13 @@ class Mx4(NamedTuple):
 
 
 class Mx4Rounding(NamedTuple):
-    """The exponent of a scale is read from the bits of its group's largest magnitude, plus an increment."""
+    """How MX4 rounds.
 
-    increment: int  # the least one, if it is random
+    The increment is added to the bits of a group's largest magnitude, and the scale comes from the exponent
+    of that sum.
+    """
+
+    increment: int  # with `random_scale`, this is the smallest increment
     random_scale: bool
     random_values: bool
 
@@ -39,9 +43,9 @@ class Rowwise(NamedTuple):
     """Rows of integer codes with a scale and a bias."""
 
     bits: int
-    field_bytes: int  # of the scale, and of the bias
+    field_bytes: int  # the size of the scale, which is also that of the bias
     scale_first: bool
-    alignment: int  # of the number of bytes of codes
+    alignment: int  # the codes of a row are padded to a multiple of this many bytes
 
     def code_bytes(self, dim: int) -> int:
         return -(-dim * self.bits // (8 * self.alignment)) * self.alignment
@@ -50,7 +54,7 @@ class Rowwise(NamedTuple):
         return self.code_bytes(dim) + 2 * self.field_bytes
 
     def starts(self, dim: int) -> tuple[int, int]:
-        """The first byte of the codes, and of the scale."""
+        """Returns the byte offsets, within a row, of the codes and of the scale."""
         return (2 * self.field_bytes, 0) if self.scale_first else (0, self.code_bytes(dim))
 
 
@@ -59,11 +63,12 @@ class Rowwise(NamedTuple):
 class PackedRows:
     """A stack of quantized tables.
 
-    Scales lie apart from codes. That keeps rows aligned, and the scales of a table small enough to cache.
+    Scales and codes are separate arrays. That keeps each row of codes aligned, and keeps a table's scales
+    compact enough to stay in the GPU's cache.
     """
 
     codes: Any  # uint32 [rows, words], the first code of a word in its lowest bits
-    scales: Any  # uint32 [rows]: a float16 scale, and above it a float16 bias; None for "fp8"
+    scales: Any  # uint32 [rows]: a float16 scale in the low half, a float16 bias in the high; None for "fp8"
     format: str = dataclasses.field(metadata={"static": True})
     dim: int = dataclasses.field(metadata={"static": True})
 
@@ -73,7 +78,7 @@ class PackedRows:
 
     @property
     def words(self) -> int:
-        """Of a row's codes."""
+        """The number of 32-bit words that hold the codes of one row."""
         return -(-self.dim * CODE_BITS[self.format] // 32)
 
     @property
@@ -82,7 +87,7 @@ class PackedRows:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the arrays are those that the format and the dim call for."""
+        """Whether the arrays have the shapes and dtypes that the format and the dim require."""
         rows, words = self.shape[0], self.words
         shapes = [(rows, words)] if self.format == "fp8" else [(rows, words), (rows,)]
         return [(x.shape, x.dtype) for x in jax.tree.leaves(self)] == [(x, "uint32") for x in shapes]

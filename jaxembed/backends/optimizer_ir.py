@@ -1,7 +1,8 @@
-"""Update rules as straight-line programs over rows, which any implementation can run.
+"""The optimizer IR: an optimizer's update of one row, as a list of steps that any backend can compile.
 
-A rule is traced to a jaxpr. Whatever does not depend on the rows (schedules, bias corrections) is
-computed once, outside; the rest becomes a `RowProgram`.
+A *rule* is a function from the gradient, the rows and their optimizer state to the new rows and state. It is
+traced to a jaxpr. Whatever does not depend on the rows, such as a schedule or a bias correction, is computed
+once outside the kernel. The rest becomes an `OptimizerIR`.
 """
 
 import dataclasses
@@ -16,7 +17,8 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 type Rule = Callable[..., Sequence[jax.Array]]
 
-PROBE_ROWS = 1_000_003  # rules are traced at this height; it is prime, so no other axis is mistaken for it
+# Rules are traced with this many rows. It is a large prime, so that no other axis is mistaken for the rows.
+PROBE_ROWS = 1_000_003
 
 # What each step means. Floats are float32 throughout, and operands broadcast.
 ELEMENTWISE: dict[str, Callable[..., jax.Array]] = {
@@ -59,7 +61,7 @@ _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 
 
 class Step(NamedTuple):
-    """One value of a program.
+    """One instruction of the optimizer IR, which defines one value.
 
     `op` is a key of `ELEMENTWISE` or `REDUCTIONS`, or one of: "input" and "scalar" (`detail` is the
     index), "literal" (the number's text), and "convert" (the dtype to pass through).
@@ -73,7 +75,7 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerIR:
-    """Maps (gradient, *rows) to new rows. Each value is a scalar, a number per row, or a whole row."""
+    """Maps `(gradient, *rows)` to new rows. Each value is a scalar, one number per row, or a whole row."""
 
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
@@ -86,9 +88,9 @@ class OptimizerIR:
     def run(
         self, scalars: Sequence[jax.Array], *inputs: jax.Array, axes: tuple[Any, ...] = ()
     ) -> list[jax.Array]:
-        """Evaluates the program with jax.numpy. Inputs are `[n]`, `[n, 1]` or `[n, dim]`.
+        """Evaluates the steps with jax.numpy. Inputs are `[n]`, `[n, 1]` or `[n, dim]`.
 
-        `axes` are those of a mesh over which the columns are split.
+        If the columns are sharded, `axes` names the mesh axes that a sum over a row must cross.
         """
         inputs_2d = [x.reshape(len(x), -1) for x in inputs]
         values: list[jax.Array] = []
@@ -115,31 +117,32 @@ class OptimizerIR:
 
 
 class Untranslatable(Exception):
-    """The rule uses something that row programs cannot express."""
+    """The rule uses something that the optimizer IR cannot express."""
 
 
 def is_narrow(dtype: Any) -> bool:
+    """Returns whether `dtype` is a 16-bit float."""
     return str(dtype) in _NARROW_FLOATS
 
 
 def widened(dtype: Any) -> Any:
-    """The dtype in which a rule sees stored values."""
+    """Returns the dtype in which a rule sees values that are stored as `dtype`."""
     return jnp.float32 if is_narrow(dtype) else dtype
 
 
 def probe(dim: int) -> jax.ShapeDtypeStruct:
-    """The rows on which a rule is traced."""
+    """Returns the type of the rows on which a rule is traced."""
     return jax.ShapeDtypeStruct((PROBE_ROWS, dim), jnp.float32)
 
 
 def trace(rule: Rule, dim: int, arrays: Sequence[Any]) -> Any:
-    """The jaxpr of `rule(gradient, *rows)` at `PROBE_ROWS`."""
+    """Returns the jaxpr of `rule(gradient, *rows)`, traced with `PROBE_ROWS` rows."""
     types = [jax.ShapeDtypeStruct((PROBE_ROWS, *x.shape[1:]), widened(x.dtype)) for x in arrays]
     return jax.make_jaxpr(rule)(probe(dim), *types)
 
 
 def mixing_primitives(jaxpr: Any) -> Iterator[str]:
-    """The primitives through which one row of a traced rule could affect another."""
+    """Yields the primitives through which one row of a traced rule could affect another."""
     for equation in jaxpr.eqns:
         inner = list(jaxprs_in_params(equation.params))
         if inner and not equation.primitive.name.startswith("scatter"):
@@ -157,7 +160,7 @@ def mixing_primitives(jaxpr: Any) -> Iterator[str]:
 
 
 def is_elementwise(jaxpr: Any) -> bool:
-    """Whether all that a traced rule does to rows is element-wise, and can be translated."""
+    """Returns whether a traced rule applies only element-wise primitives that the IR has to its rows."""
     simple = {*ELEMENTWISE, *_IDENTITIES, *_RESHAPES, "convert_element_type", "integer_pow"}
     return all(
         all(map(is_elementwise, jaxprs_in_params(equation.params)))
@@ -169,7 +172,7 @@ def is_elementwise(jaxpr: Any) -> bool:
 
 
 def translate(jaxpr: Any) -> tuple[OptimizerIR, list[jax.Array]]:
-    """Splits a traced rule into a program and the scalars it reads, or raises `Untranslatable`."""
+    """Splits a traced rule into its IR and the scalars that the IR reads, or raises `Untranslatable`."""
     translator = _Translator(jaxpr.in_avals[0].shape[1])
     for aval in jaxpr.in_avals:
         translator.check(aval)
@@ -179,8 +182,8 @@ def translate(jaxpr: Any) -> tuple[OptimizerIR, list[jax.Array]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _InProgram:
-    """A value computed by the program, unlike the arrays and literals that are known outside it."""
+class _InIR:
+    """A value that the IR computes, unlike the arrays and literals that are known outside it."""
 
     step: int
 
@@ -198,16 +201,16 @@ class _Translator:
 
     def add(
         self, op: str, operands: Sequence[Any], dtype: Any, detail: Any = None, rounds: bool = True
-    ) -> _InProgram:
+    ) -> _InIR:
         narrow = is_narrow(dtype)
         self.steps.append(
             Step(op, tuple(map(self.step_of, operands)), "float32" if narrow else str(dtype), detail)
         )
-        value = _InProgram(len(self.steps) - 1)
+        value = _InIR(len(self.steps) - 1)
         return self.add("convert", [value], "float32", str(dtype)) if narrow and rounds else value
 
     def step_of(self, value: Any) -> int:
-        if isinstance(value, _InProgram):
+        if isinstance(value, _InIR):
             return value.step
         aval: Any = value.aval if isinstance(value, Literal) else jax.typeof(value)
         if aval.size != 1 or str(aval.dtype) not in _DTYPES:
@@ -241,11 +244,11 @@ class _Translator:
             self.check(result.aval)
         return [self.row_value(equation, operands)]
 
-    def row_value(self, equation: Any, operands: list[Any]) -> _InProgram:
+    def row_value(self, equation: Any, operands: list[Any]) -> _InIR:
         name, params, dtype = equation.primitive.name, equation.params, equation.outvars[0].aval.dtype
         # `check` allows no shape in which these could move a number to another row or column.
         if name in _IDENTITIES or name in _RESHAPES:
-            return _InProgram(self.step_of(operands[0]))
+            return _InIR(self.step_of(operands[0]))
         if name == "convert_element_type":
             return self.add("convert", operands, dtype, str(dtype), rounds=False)
         if name in REDUCTIONS and params["axes"] == (1,) and dtype == jnp.float32:

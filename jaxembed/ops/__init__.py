@@ -1,4 +1,4 @@
-"""Ops on arrays. Those that FBGEMM also has keep its names."""
+"""Ops on arrays. An op that FBGEMM also has keeps its name there."""
 
 from jaxembed.ops.calibration import histogram_binning_calibration
 from jaxembed.ops.inputs import bounds_check_indices, tbe_input_combine, tbe_input_combine_with_length

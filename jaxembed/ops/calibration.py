@@ -1,4 +1,4 @@
-"""Correcting predicted probabilities by the rates that were observed for like predictions."""
+"""Calibrates predicted probabilities with the rates that were observed for similar predictions."""
 
 from typing import Any, NamedTuple
 
@@ -90,7 +90,7 @@ def histogram_binning_calibration(
 
 
 def _as_reals(name: str, data: Any, dtype: Any) -> Any:
-    """As floats, by way of NumPy if possible, so that counts past 32 bits survive."""
+    """Converts `data` to floats, in NumPy if possible, so that counts that need over 32 bits do not wrap."""
     array = packing.as_array(name, data)
     return layout.namespace(array).asarray(array, dtype)
 
@@ -114,7 +114,7 @@ def _bin_of(
 
 
 def _row_of(segments: Any, rows: int, logits: jax.Array) -> tuple[jax.Array, Fault]:
-    """The row of the counts for each logit."""
+    """Returns, for each logit, the row of the counts that its segment selects."""
     if isinstance(segments, Jagged):
         fault = checks.check_jagged("segments", segments)
         values, single = segments.values, layout.lengths_of(segments) == 1

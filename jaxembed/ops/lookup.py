@@ -1,4 +1,4 @@
-"""The ops that read tables. `Plan` defines stacks, slots and keys."""
+"""The ops that read tables. See `LookupPlan` for the meaning of stacks and keys."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.backends.descriptors import PADDING_ID, Entries, LookupPlan, Screening, VariableBatch
+from jaxembed.backends.descriptors import (
+    PADDING_ID,
+    Entries,
+    LookupPlan,
+    Screening,
+    VariableBatch,
+    is_disordered,
+)
 from jaxembed.backends.dispatch import op
 from jaxembed.backends.formats import Stack
 from jaxembed.ops.quantize.stacks import decode
@@ -18,7 +25,10 @@ from jaxembed.ops.segments import chunked_on_cpu, row_of_each, segment_sum
 def screen(
     ids: jax.Array, offsets: jax.Array, variable_batch: VariableBatch | None, *, plan: LookupPlan
 ) -> Screening:
-    """Finds the ids that read no row. Of a slot that is not read, the results may say anything."""
+    """Finds the bags with ids outside their table, counts padding, and checks the offsets.
+
+    The results are undefined for the bags of a feature that is `UNREAD`.
+    """
     bags = len(offsets) - 1
     bag = row_of_each(offsets, len(ids))
     feature = (
@@ -35,13 +45,8 @@ def screen(
     return Screening(count(is_outside(ids, rows)) > 0, padding, is_disordered(offsets))
 
 
-def is_disordered(offsets: jax.Array) -> jax.Array:
-    """Whether offsets are negative or decrease."""
-    return ((offsets[:-1] < 0) | (offsets[1:] < offsets[:-1])).any()
-
-
 def is_outside(ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """Which ids are neither padding nor one of `rows` rows."""
+    """Marks the ids that are neither padding nor valid for a table with `rows` rows."""
     return (ids < PADDING_ID) | (ids >= rows)
 
 
@@ -56,9 +61,9 @@ def locate(
     *,
     plan: LookupPlan,
 ) -> Entries:
-    """Works out, for each position, the row it reads, where that goes, and with what factor.
+    """Returns the key, the output offset and the per-id weight of each position of `ids`.
 
-    If `faults`, an int32 of shape `[1]`, is not 0, no position reads a row.
+    `faults` is an int32 of shape `[1]`. If it is not 0, every position gets `plan.no_key`, and reads no row.
     """
     bags = len(offsets) - 1
     batch = bags // len(plan.features)
@@ -95,14 +100,14 @@ def pool(
     plan: LookupPlan,
     dtype: Any,
 ) -> jax.Array:
-    """Sums the rows of each bag in float32 and divides the sum, giving the output that `Plan` describes."""
+    """Sums the rows of each bag in float32 and divides the sum, giving the output that `plan` describes."""
     keys, _, id_weights = locate.xla(ids, offsets, weights, None, variable_batch, None, plan=plan)
     bag = row_of_each(offsets, len(ids))
     sums = {x: _sum_bags(stacks, x, keys, id_weights, bag, len(offsets) - 1, plan) for x in plan.stacks_read}
     if divisors is not None:
         sums = {stack: x / divisors[:, None] for stack, x in sums.items()}
     return (
-        _side_by_side(sums, plan) if variable_batch is None else _placed(sums, variable_batch, plan)
+        _side_by_side(sums, plan) if variable_batch is None else _scatter_bags(sums, variable_batch, plan)
     ).astype(dtype)
 
 
@@ -132,7 +137,7 @@ def _sum_bags(
     return chunked_on_cpu(whole, in_chunks, (bag, keys, id_weights), bags, dim) if bags else whole()
 
 
-def _placed(
+def _scatter_bags(
     sums_by_stack: dict[int, jax.Array], variable_batch: VariableBatch, plan: LookupPlan
 ) -> jax.Array:
     output = jnp.zeros((plan.flat_rows, plan.unit), jnp.float32)
@@ -163,9 +168,9 @@ def _side_by_side(sums_by_stack: dict[int, jax.Array], plan: LookupPlan) -> jax.
 
 @op("rows")
 def gather(stacks: Sequence[Stack], entries: Entries, *, plan: LookupPlan, dtype: Any) -> jax.Array:
-    """The scaled row of each entry, as `[capacity, plan.width]`, with zeros after a narrower row.
+    """Returns each entry's row times its per-id weight, as `[capacity, plan.width]`.
 
-    An entry with no row gives zeros times its factor, so NaN if that is NaN.
+    A narrower row is padded with zeros. An entry with no row gives zeros, or NaN if its weight is NaN.
     """
     output = jnp.zeros((len(entries.keys), plan.width), jnp.float32)
     for stack in plan.stacks_read:
@@ -176,25 +181,28 @@ def gather(stacks: Sequence[Stack], entries: Entries, *, plan: LookupPlan, dtype
 
 @op("rows")
 def dots(stacks: Sequence[Stack], entries: Entries, cotangent: jax.Array, *, plan: LookupPlan) -> jax.Array:
-    """Each entry's scaled row times the cotangent at its place: the gradient of a per-sample weight."""
+    """Returns the dot product of each entry's weighted row with the cotangent at its output offset.
+
+    This is the gradient of the per-id weights.
+    """
     output = jnp.zeros(len(entries.keys), jnp.float32)
     for stack in plan.stacks_read:
         rows, mine = _read_rows(stacks, stack, entries.keys, plan)
-        products = rows * read_places(cotangent, entries.output_offsets, rows.shape[1], plan.unit)
+        products = rows * read_outputs(cotangent, entries.output_offsets, rows.shape[1], plan.unit)
         output = jnp.where(mine, products.sum(1), output)
     return output if entries.id_weights is None else output * entries.id_weights
 
 
-def read_places(output: jax.Array, output_offsets: jax.Array, dim: int, unit: int) -> jax.Array:
-    """The `dim` numbers at each place of an output or its cotangent, in float32."""
-    pieces = output.reshape(-1, unit).at[output_offsets[:, None] + np.arange(dim // unit)].get(mode="clip")
-    return pieces.reshape(len(output_offsets), dim).astype(jnp.float32)
+def read_outputs(output: jax.Array, output_offsets: jax.Array, dim: int, unit: int) -> jax.Array:
+    """Reads `dim` numbers at each output offset of an output or of its cotangent, as float32."""
+    units = output.reshape(-1, unit).at[output_offsets[:, None] + np.arange(dim // unit)].get(mode="clip")
+    return units.reshape(len(output_offsets), dim).astype(jnp.float32)
 
 
 def _read_rows(
     stacks: Sequence[Stack], stack: int, keys: jax.Array, plan: LookupPlan
 ) -> tuple[jax.Array, jax.Array]:
-    """The float32 row of each key, zero for the keys outside this stack, and which keys are inside."""
+    """Returns the float32 row of each key, with zeros for keys of other stacks, and a mask of the rest."""
     rows = keys - plan.first_keys[stack]
     mine = (rows >= 0) & (rows < plan.shapes[stack][0])
     stored = jax.tree.map(lambda array: array.at[rows].get(mode="clip"), stacks[stack])

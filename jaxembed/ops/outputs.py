@@ -1,4 +1,4 @@
-"""What may follow a lookup: clipping its gradient, and merging it with the outputs of others."""
+"""Ops on the output of a lookup: clipping its gradient, and merging it with the outputs of other lookups."""
 
 from typing import Any
 

@@ -12,7 +12,8 @@ from jaxembed.data import packing, validation
 from jaxembed.data.keyed_array import KeyedArray, as_columns, check_same_rows
 from jaxembed.ops.jagged import checks, layout
 
-_MOST_BLOCKS = 128  # that are copied whole; each adds to the time to compile, so more are gathered by column
+# Up to this many blocks are copied as slices. Each slice adds compile time, so more are gathered by column.
+_MOST_BLOCKS = 128
 
 
 def permute_pooled_embs(pooled: Any, dims: Sequence[int], permute: Sequence[int]) -> jax.Array:
@@ -67,9 +68,10 @@ def regroup_keyed_tensor(arrays: Sequence[KeyedArray], groups: Sequence[Sequence
 def _regroup(
     arrays: Sequence[jax.Array], dims: Sequence[Sequence[int]], groups: Sequence[list[int]]
 ) -> list[jax.Array]:
-    """Blocks are numbered through all the arrays.
+    """Concatenates the blocks of columns that each group lists. Blocks are numbered across all the arrays.
 
-    Widening an array and narrowing each use of it changes no value, and puts the gradient's sums in float32.
+    A block that is used twice is cast to float32, and each use is cast back. That changes no value, but
+    makes the gradients of the uses add in float32.
     """
     owner = np.repeat(np.arange(len(arrays)), list(map(len, dims)))
     dtypes = [jnp.result_type(*(arrays[at] for at in set(owner[group]))) for group in groups]
@@ -93,14 +95,14 @@ def _regroup(
 
 
 def _take_columns(x: jax.Array, columns: np.ndarray) -> jax.Array:
-    """`x[..., columns]`, in rounds without repeats, so that a GPU adds the gradients in a fixed order."""
+    """Returns `x[..., columns]`, using gathers without repeats, so that gradients add in a fixed order."""
     rounds: list[np.ndarray] = []
     left = np.arange(len(columns))
     while not rounds or len(left):
         firsts = np.sort(np.unique(columns[left], return_index=True)[1])
         rounds.append(left[firsts])
         left = np.delete(left, firsts)
-    taken = jnp.concatenate([x.at[..., columns[places]].get(unique_indices=True) for places in rounds], -1)
+    taken = jnp.concatenate([x.at[..., columns[indices]].get(unique_indices=True) for indices in rounds], -1)
     return taken if len(rounds) == 1 else _take_columns(taken, np.argsort(np.concatenate(rounds)))
 
 

@@ -1,4 +1,4 @@
-"""Moving between the values of a jagged buffer and its rows, with the same bits on every run."""
+"""Segment sums and related helpers for jagged buffers. Their results are bitwise identical on every run."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 _BLOCK = 16
-_CHUNK = 2**15  # numbers, so that a few arrays of them stay in the cache of a core
+_CHUNK = 2**15  # numbers in the rows of one chunk, so that a few such arrays fit in the cache of a CPU core
 
 
 def offsets_passed(offsets: jax.Array, capacity: int) -> jax.Array:
@@ -18,7 +18,7 @@ def offsets_passed(offsets: jax.Array, capacity: int) -> jax.Array:
 
 
 def row_of_each(offsets: jax.Array, capacity: int) -> jax.Array:
-    """The row that each position belongs to. Padding gets the number of rows."""
+    """Returns the row that each position belongs to. Padding gets the number of rows."""
     passed = offsets_passed(offsets, capacity)
     return jnp.where(passed == 0, len(offsets) - 1, passed - 1)
 
@@ -34,7 +34,7 @@ def run_starts(keys: jax.Array) -> jax.Array:
 
 
 def sort_with_order(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The keys sorted stably, and the position that each came from."""
+    """Sorts the keys stably, and returns them with the position that each came from."""
     return lax.sort_key_val(keys, lax.iota(jnp.int32, len(keys)))
 
 
@@ -59,7 +59,10 @@ def chunked_on_cpu[T](
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 @jax.jit(static_argnums=2, inline=True)  # outside jit, `platform_dependent` would follow the default device
 def segment_sum(values: jax.Array, segments: jax.Array, count: int) -> jax.Array:
-    """Sums `values` into `count` segments. Each segment's values are adjacent; later segments are dropped."""
+    """Sums `values` into `count` segments, and drops those whose segment is `count` or more.
+
+    The values of a segment must be adjacent.
+    """
     in_order = functools.partial(jax.ops.segment_sum, values, segments, count)
     by_scan = functools.partial(sum_without_atomics, values, segments, count)
     if len(values) == 0 or count == 0:
@@ -68,9 +71,9 @@ def segment_sum(values: jax.Array, segments: jax.Array, count: int) -> jax.Array
 
 
 def sum_without_atomics(values: jax.Array, segments: jax.Array, count: int) -> jax.Array:
-    """`segment_sum` for GPUs, whose scatters add in an order that changes from run to run.
+    """Implements `segment_sum` for GPUs, whose scatters add in an order that changes from run to run.
 
-    Takes running sums within blocks, then across them. Both are loops, so compiling takes the same
+    It takes running sums within blocks, then across them. Both are loops, so compiling takes the same
     short time at any size, which is not so for `lax.associative_scan`.
     """
     blocks = -(-len(values) // _BLOCK)
@@ -86,7 +89,7 @@ def sum_without_atomics(values: jax.Array, segments: jax.Array, count: int) -> j
         return total, total
 
     def earlier(totals: jax.Array, distance: jax.Array | int, owner: jax.Array) -> jax.Array:
-        """The last total of the block `distance` before, where it belongs to `owner`."""
+        """Returns the last total of the block `distance` earlier, or zero if its segment is not `owner`."""
         same = (jnp.arange(blocks)[:, None] >= distance) & (jnp.roll(owners[-1], distance, 0) == owner)
         return jnp.where(same, jnp.roll(totals, distance, 0), 0)
 

@@ -1,4 +1,4 @@
-"""Tables of dim 1, one set for each of several tasks."""
+"""Lookups in tables of dim 1, where each of several tasks has its own set of tables."""
 
 import functools
 from typing import Any

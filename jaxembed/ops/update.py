@@ -1,4 +1,7 @@
-"""The op that writes tables: sum the gradient of each distinct row, then apply a rule to it once."""
+"""The op that writes tables. It sums the gradient of each distinct row, and then applies the optimizer once.
+
+See `backends/optimizer_ir.py` for what a rule is.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,26 +16,30 @@ from jaxembed.backends.arithmetic.rounding import random_bits, round_stochastica
 from jaxembed.backends.descriptors import Entries
 from jaxembed.backends.dispatch import op
 from jaxembed.backends.optimizer_ir import OptimizerIR, Rule
-from jaxembed.ops.lookup import read_places
+from jaxembed.ops.lookup import read_outputs
 from jaxembed.ops.segments import chunked_on_cpu, run_ends, segment_sum, sort_with_order
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class RowGradient:
-    """The gradient of a stack, or of adjacent rows of one, not yet summed: the entries with their keys."""
+    """The sparse gradient of a stack, or of a range of its rows, before duplicate rows are summed.
+
+    It consists of the entries whose keys lie in `[first_key, first_key + shape[0])`. Each adds the cotangent
+    at its output offset, times its per-id weight, to its row.
+    """
 
     entries: Entries  # sorted by key
     cotangent: jax.Array
     unit: int = jax.tree.static()
     first_key: int = jax.tree.static()
     shape: tuple[int, int] = jax.tree.static()
-    sharers: int = jax.tree.static(
-        default=1
-    )  # about how many gradients share the list; a hint for the kernel
+    # About how many gradients read these same entries. The kernels use it only to size their work partition.
+    sharers: int = jax.tree.static(default=1)
     first_row: int = jax.tree.static(default=0)  # within the stack
 
     def of_rows(self, first_row: int, rows: int, sharers: int) -> "RowGradient":
+        """Returns the gradient of `rows` rows from `first_row` on."""
         return dataclasses.replace(
             self,
             first_key=self.first_key + first_row,
@@ -65,11 +72,11 @@ def apply_rule(
     """Replaces the touched rows of `arrays` by `rule(summed gradient, *their rows)`.
 
     Args:
-      gradient: also says which rows are touched.
+      gradient: the sparse gradient, whose keys also say which rows are touched.
       rule: treats rows independently. It sees 16-bit floats as float32.
       arrays: the whole stack, then any arrays with one row per row of the gradient.
       seed: a uint32 for rounding stochastically into 16-bit rows; None rounds to nearest.
-      implementation: as everywhere.
+      implementation: the name of a backend, "xla", or None for the automatic choice.
     """
     if not len(gradient.entries.keys):
         return list(arrays)
@@ -87,7 +94,7 @@ def apply_unfused(
     seed: jax.Array | None,
     implementation: str | None,
 ) -> list[jax.Array]:
-    """`apply_rule`, in which the kernel only sums each row's gradient into a buffer."""
+    """Does what `apply_rule` does, but the kernel only sums each row's gradient, and XLA runs the rule."""
     rows, by_run = _by_run(gradient)
     sums = densify(by_run, implementation)
     return _rewrite(arrays, rows, gradient.first_row, gradient.shape[0], lambda *x: rule(sums, *x), seed)
@@ -101,7 +108,7 @@ def apply_program(
     seed: jax.Array | None,
     implementation: str | None,
 ) -> list[jax.Array]:
-    """`apply_rule`, in one kernel."""
+    """Does what `apply_rule` does, for a rule that is already translated to the optimizer IR."""
     return update_rows(
         list(arrays),
         gradient.entries,
@@ -119,18 +126,18 @@ def apply_program(
 
 
 def add_rows(gradient: jax.Array, rows: jax.Array) -> list[jax.Array]:
-    """The rule that accumulates a gradient."""
+    """A rule that adds the gradient to the rows."""
     return [rows + gradient]
 
 
 def densify(gradient: RowGradient, implementation: str | None, is_faulty: Any = False) -> jax.Array:
-    """The gradient as an array, which is all NaN if it `is_faulty`."""
+    """Returns the gradient as a dense array, which is all NaN if `is_faulty`."""
     start = jnp.full(gradient.shape, jnp.where(is_faulty, jnp.nan, 0), jnp.float32)
     return apply_rule(gradient, add_rows, [start], implementation=implementation)[0]
 
 
 def squared_norm(gradient: RowGradient, implementation: str | None) -> jax.Array:
-    """The squared norm of the gradient with its duplicates summed, using one number per id."""
+    """Returns the squared norm of the gradient after summing duplicates. Its scratch is one number per id."""
     rows, by_run = _by_run(gradient)
     zeros = jnp.zeros(len(rows), jnp.float32)
     (norms,) = apply_rule(by_run, lambda g, _: [(g * g).sum(1)], [zeros], implementation=implementation)
@@ -157,13 +164,13 @@ def update_rows(
     first_row: int,
     sharers: int,
 ) -> list[jax.Array]:
-    """Runs a translated rule on the touched rows."""
+    """Runs the optimizer IR on the touched rows. See `RowGradient` and `apply_rule` for the arguments."""
     num_rows, dim = shape
 
     def terms(entries: Entries) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The distinct rows; and for each entry, which of them it adds to, and what."""
+        """Returns the distinct rows, each entry's index into them, and each entry's gradient."""
         rows, runs = _number_runs(entries.keys, num_rows)
-        gradients = read_places(cotangent, entries.output_offsets, dim, unit)
+        gradients = read_outputs(cotangent, entries.output_offsets, dim, unit)
         if entries.id_weights is not None:
             gradients *= entries.id_weights[:, None]
         return rows, jnp.where(runs < 0, len(rows), runs), gradients
@@ -171,9 +178,9 @@ def update_rows(
     def rewrite(arrays: Sequence[jax.Array], rows: jax.Array, sums: jax.Array) -> list[jax.Array]:
         return _rewrite(arrays, rows, first_row, num_rows, lambda *x: rule.run(scalars, sums, *x), seed)
 
-    def update_piece(carry: Any, piece: tuple[Entries, jax.Array]) -> tuple[Any, None]:
-        """A row that goes on in the next piece is left to it, with its sum so far."""
-        (arrays, begun), (entries, next_row) = carry, piece
+    def update_chunk(carry: Any, chunk: tuple[Entries, jax.Array]) -> tuple[Any, None]:
+        """Updates the rows of one chunk. A row that continues in the next passes its partial sum on."""
+        (arrays, begun), (entries, next_row) = carry, chunk
         rows, runs, gradients = terms(entries)
         sums = jnp.zeros_like(gradients).at[0].set(begun).at[runs].add(gradients, mode="drop")
         begun = jnp.where(entries.keys[-1] == next_row, sums.at[runs[-1]].get(mode="fill", fill_value=0), 0)
@@ -185,14 +192,14 @@ def update_rows(
 
     def in_chunks(chunks: Entries) -> list[jax.Array]:
         next_rows = jnp.append(chunks.keys[1:, 0], num_rows)
-        return lax.scan(update_piece, (list(arrays), jnp.zeros(dim, jnp.float32)), (chunks, next_rows))[0][0]
+        return lax.scan(update_chunk, (list(arrays), jnp.zeros(dim, jnp.float32)), (chunks, next_rows))[0][0]
 
     entries = entries._replace(keys=entries.keys - first_key)
     return chunked_on_cpu(whole, in_chunks, entries, num_rows, dim)
 
 
 def _number_runs(rows: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
-    """The distinct valid rows of a sorted list, padded with `height`, and where each entry's row is in them.
+    """Returns the distinct valid rows of a sorted list, padded with `num_rows`, and each entry's index there.
 
     The second result is sorted too: it is -1 before the valid entries and `len(rows)` after them.
     """
@@ -204,7 +211,7 @@ def _number_runs(rows: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _by_run(gradient: RowGradient) -> tuple[jax.Array, RowGradient]:
-    """The touched rows, and the same gradient for an array that holds just those."""
+    """Returns the touched rows, and the gradient renumbered for an array that holds only those rows."""
     rows, runs = _number_runs(gradient.entries.keys - gradient.first_key, gradient.shape[0])
     entries = gradient.entries._replace(keys=runs)
     return rows, dataclasses.replace(
@@ -220,7 +227,10 @@ def _rewrite(
     rule: Rule,
     seed: jax.Array | None,
 ) -> list[jax.Array]:
-    """Passes `rows`, padded with `height`, through `rule`. In the stack they lie `first_row` further on."""
+    """Reads `rows` of each array, passes them through `rule`, and writes the results back.
+
+    `rows` is padded with `num_rows`. In the first array, which is the stack, they count from `first_row`.
+    """
     indices = [jnp.where(rows < num_rows, rows + first_row, len(arrays[0])), *(rows for _ in arrays[1:])]
     old = [x.at[index].get(mode="clip") for x, index in zip(arrays, indices, strict=True)]
     # Every read comes before every write, or XLA copies an array whose new rows do not depend on its old.

@@ -22,7 +22,7 @@ def launch(
 
     Args:
       kernel: gets a ref in global memory for each array.
-      programs: how many to run.
+      programs: how many programs to run.
       reads: pytrees of arrays.
       writes: a `ShapeDtypeStruct` for a new, uninitialised buffer; or a pytree of arrays to update in place.
       barriers: whether Pallas may add barriers, as shared memory needs. They rule out `Tile.warp_max`.
@@ -60,7 +60,7 @@ def run(how: Launch, reads: Mapping[str, Any], updated: Mapping[str, Any]) -> di
         grid_names=("program",),
         kernel_name=how.kernel.__name__,
         compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane,  # tiles fix every layout; inferring them is slow
+            lowering_semantics=plgpu.LoweringSemantics.Lane,  # `Tile` sets all layouts; inference is slow
             unsafe_no_auto_barriers=not how.barriers,
         ),
     )(*inputs)

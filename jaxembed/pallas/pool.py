@@ -60,13 +60,13 @@ def pool_bags(
             upcoming = ids_from(done + unroll)
             for u in range(unroll):
                 row = rows[u].astype(jnp.float32)
-                total += row if weights is None else row * tile.spread(id_weights[u])
+                total += row if weights is None else row * tile.broadcast(id_weights[u])
             return total, upcoming
 
         turns = pl.cdiv(tile.warp_max(length), unroll)
         total, _ = lax.fori_loop(0, turns, add_rows, (tile.zeros(), ids_from(0)))
-        if divisor is not None:  # without `divides` it is 1 or NaN, and multiplying is quicker
-            total = total / tile.spread(divisor) if divides else total * tile.spread(divisor)
+        if divisor is not None:  # without `divides` it is 1 or NaN, so the faster multiply will do
+            total = total / tile.broadcast(divisor) if divides else total * tile.broadcast(divisor)
         output_offset = (
             sample * row_units + column
             if variable_batch is None
@@ -76,7 +76,7 @@ def pool_bags(
 
     if variable_batch is None:
         pool_block(feature * batch, batch, block)
-    else:  # `batch` is only typical, so the programs of a feature with more bags take several blocks each
+    else:  # `batch` is only the average, so the programs of a larger feature take several blocks each
         first_bag = variable_batch.edges[feature]
         size = variable_batch.edges[feature + 1] - first_bag
         each = pl.cdiv(size, blocks * tile.num_rows)

@@ -1,4 +1,4 @@
-"""Kernels that handle each id alone: the sequence lookup, and the gradient of per-sample weights."""
+"""Kernels that handle each id alone: the sequence lookup, and the gradient of per-id weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,7 @@ def float_stack(stack: Stack) -> jax.Array:
 def _rows_of_block(
     program: jax.Array, stack: Any, keys: Any, first_key: int, clears: bool, tile: Tile
 ) -> tuple[jax.Array, ...]:
-    """This program's positions, their rows in the stack, which of those are in it, and which to write."""
+    """Returns this program's positions, their rows in the stack, and masks of those in it and to write."""
     position = program * tile.num_rows + tile.rows()
     exists = position < keys.shape[0]
     row = tile.take(keys, position, exists, -1) - first_key
@@ -44,7 +44,7 @@ def gather_rows(
     def _(across: jax.Array) -> None:
         first = across * tile.width
         value = tile.load(stack, row, mine & (first < dim), dim, first).astype(jnp.float32)
-        value = value if id_weight is None else value * tile.spread(id_weight)
+        value = value if id_weight is None else value * tile.broadcast(id_weight)
         tile.store(output, position, written, value, width, first)
 
 

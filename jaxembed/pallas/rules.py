@@ -1,4 +1,4 @@
-"""Runs a `RowProgram` on the rows of a tile."""
+"""Runs the optimizer IR on the rows of a tile."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,7 +16,7 @@ def _floor(x: jax.Array) -> jax.Array:
     return jnp.where(nearest > x, nearest - 1, nearest)
 
 
-# What Mosaic GPU lacks, or defines differently for NaN.
+# These replace the operations that Mosaic GPU lacks, or defines differently for NaN.
 _ELEMENTWISE: dict[str, Callable[..., jax.Array]] = ELEMENTWISE | {
     "ceil": lambda x: -_floor(-x),
     "floor": _floor,
@@ -29,7 +29,7 @@ _ELEMENTWISE: dict[str, Callable[..., jax.Array]] = ELEMENTWISE | {
 def run_rule(
     rule: OptimizerIR, tile: Tile, dim: int, scalars: Sequence[jax.Array], inputs: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """The new rows, given the gradient and the old. Each is whole, or a number per row, as the old one is."""
+    """Returns the new rows. `inputs` holds the gradient and the old rows, whose shapes the new ones keep."""
     values: list[jax.Array] = []
     for step in rule.steps:
         operands = [values[at] for at in step.operands]
@@ -42,17 +42,17 @@ def run_rule(
         elif step.op == "convert":
             value = _convert(operands[0], step.detail)
         elif step.op in REDUCTIONS:
-            whole = tile.spread(operands[0])
+            whole = tile.broadcast(operands[0])
             value = REDUCTIONS[step.op](
                 jnp.where(tile.columns() < dim, whole, 0) if dim < tile.width else whole, 1
             )
         elif any(x.ndim == 2 for x in operands):
-            value = _ELEMENTWISE[step.op](*map(tile.spread, operands))
+            value = _ELEMENTWISE[step.op](*map(tile.broadcast, operands))
         else:
             value = _ELEMENTWISE[step.op](*operands)
         values.append(value.astype(step.dtype))
     return [
-        tile.spread(values[at]) if old.ndim == 2 else values[at]
+        tile.broadcast(values[at]) if old.ndim == 2 else values[at]
         for at, old in zip(rule.outputs, inputs[1:], strict=True)
     ]
 

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxembed.backends.descriptors import PADDING_ID, LookupPlan, Screening, VariableBatch
-from jaxembed.ops.lookup import is_disordered
+from jaxembed.backends.descriptors import PADDING_ID, LookupPlan, Screening, VariableBatch, is_disordered
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.search import last_where

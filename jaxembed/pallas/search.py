@@ -8,9 +8,10 @@ from jax import lax
 
 
 def last_where(holds: Callable[[jax.Array], jax.Array], count: int, zero: jax.Array) -> jax.Array:
-    """The last index below `count` at which `holds`, or 0. It must hold up to some index and then no more.
+    """Returns the last index below `count` at which `holds` is true, or 0 if there is none.
 
-    `zero` is a scalar, or an array for many searches at once. `holds` sees no index out of range.
+    `holds` must be true up to some index and false after it, and is never given an index out of range.
+    `zero` is a scalar, or an array of zeros to run many searches at once.
     """
 
     def halve(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

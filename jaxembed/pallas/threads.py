@@ -1,6 +1,6 @@
-"""What Pallas has no operation for: each thread reading or writing its own address, and a warp's own maximum.
+"""Operations that Pallas lacks: loads and stores with an address for each thread, and a warp-wide maximum.
 
-These few instructions are inlined. Pallas's interpreter cannot run them, so the tests bring stand-ins.
+They are written as inline PTX. Pallas's interpreter cannot run that, so the tests replace them with NumPy.
 """
 
 import math
@@ -23,7 +23,7 @@ _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write")
 def load(
     ref: Any, row: jax.Array, column: jax.Array, mask: jax.Array, fills: Sequence[jax.Array], layout: Any
 ) -> list[jax.Array]:
-    """`ref[row, column * len(fills) + i]` where `mask` holds, else `fills[i]`, for each `i`.
+    """Returns, for each `i`, `ref[row, column * len(fills) + i]` where `mask` holds, and else `fills[i]`.
 
     All operands have `layout`. Numbers that a thread holds side by side move in one access, as far as the
     rows of `ref` are aligned for it. So they must be adjacent in memory, aligned, and masked alike.
@@ -75,7 +75,7 @@ def store(
 
 
 def warp_max(x: jax.Array, layout: Any) -> jax.Array:
-    """The largest int32 that this warp holds of `x`, so that a warp can end a loop before the others.
+    """Returns the maximum of this warp's part of the int32 `x`, so that warps can end a loop independently.
 
     The result differs between the warps of a program, so what depends on it must hold no barrier.
     """
@@ -96,14 +96,14 @@ def warp_max(x: jax.Array, layout: Any) -> jax.Array:
 
 
 def numbers_per_access(side_by_side: int, width: int, itemsize: int) -> int:
-    """How many of the numbers that a thread holds side by side move at once, in rows of `width`."""
+    """Returns how many of a thread's adjacent numbers one vector access can move, in rows of `width`."""
     return math.gcd(side_by_side, width, _WIDEST_ACCESS // itemsize)
 
 
 def _accesses(
     ref: Any, row: Any, column: Any, mask: Any, parts: list[Any]
 ) -> Iterator[tuple[ir.Value, ir.Value, list[ir.Value]]]:
-    """The address, the mask and the numbers of each of this thread's accesses."""
+    """Yields the address, the mask and the numbers of each of this thread's accesses."""
     i64, ways = ir.IntegerType.get_signless(64), len(parts)
     width, itemsize = math.prod(ref.type.shape[1:]), mgpu.bytewidth(ref.type.element_type)
     count = numbers_per_access(row.layout.vector_length * ways, width, itemsize)
@@ -119,13 +119,13 @@ def _accesses(
 
 
 def _numbers(array: Any) -> list[ir.Value]:
-    """This thread's share of an array."""
+    """Returns the elements of an array that this thread holds in its registers."""
     length = array.layout.vector_length
     return [vector.extract(register, [], [i]) for register in jax.tree.leaves(array) for i in range(length)]
 
 
 def _holding(like: Any, numbers: list[ir.Value]) -> Any:
-    """The inverse of `_numbers`."""
+    """Builds an array with the layout of `like` from this thread's elements. It undoes `_numbers`."""
     (registers, tree), length = jax.tree.flatten(like), like.layout.vector_length
     return jax.tree.unflatten(
         tree,
@@ -137,7 +137,7 @@ def _holding(like: Any, numbers: list[ir.Value]) -> Any:
 
 
 def _word_shape(kind: ir.Type, count: int) -> tuple[int, int]:
-    """How many words hold `count` numbers, and the bits of each."""
+    """Returns how many words hold `count` numbers, and how many bits each word has."""
     bits = mgpu.bitwidth(kind) * count
     return max(bits // 32, 1), min(bits, 32)
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from jaxembed.pallas.tile import Tile
 
 MAX_UPDATE_DIM = 2048  # one warp holds a whole row of every array in registers
-SIDE = 64  # of a tile of the tensor cores; a product's dims are padded to multiples of it
+SIDE = 64  # the side of a tensor-core tile; a product's dims are padded to multiples of it
 FOR_LOCATING = Tile(1, 1, 1, repeats=4)
 
 
 class Walk(NamedTuple):
-    """Each row of the tile walks along a list."""
+    """Configures a kernel in which each row of the tile loops over its own list, such as a bag or a chunk."""
 
     tile: Tile
     unroll: int  # loads of each row in flight
@@ -24,7 +24,7 @@ class Product(NamedTuple):
 
 
 def for_rows(dim: int) -> Tile:
-    """For kernels in which each position is handled alone."""
+    """Returns the tile for the kernels that handle each id alone."""
     tile = Tile.covering(dim)
     width = min(tile.width, 256)
     return dataclasses.replace(tile, width=width, repeats=min(16 * tile.team // width, 4) or 1)
@@ -48,7 +48,7 @@ def for_summing(dim: int) -> Walk:
 
 
 def for_mx4(group_size: int) -> Tile:
-    """A row is a group, and a column is a byte of its codes."""
+    """Returns a tile in which a row is an MX4 group, and a column is one byte of its codes."""
     return Tile.covering(group_size // 2, vector=2, repeats=4)
 
 

@@ -1,13 +1,7 @@
 """The fused update: sum the gradient of each distinct row and apply the rule, in place, without atomics.
 
-The sorted entries are cut into equal chunks, one for each row of a tile.
-
-1. `find_cut` finds the entries that belong to these rows, and sizes the chunks.
-2. `update_chunks` walks each chunk and updates the rows whose run of entries lies wholly inside it.
-   Of a run that crosses an edge it saves the sum: the chunk's *head* if the run began earlier, its
-   *tail* if the run begins here.
-3. `fold_heads` gives each group of chunks a head likewise, so that no later loop is long.
-4. `finish_runs` adds each tail to the heads that follow it, and updates that row.
+The algorithm and the names of its four kernels are those of `triton/update.py`, which explains chunks, runs,
+heads and tails. Here, each row of a tile handles one chunk.
 """
 
 import dataclasses
@@ -25,35 +19,35 @@ from jaxembed.backends import partitions
 from jaxembed.backends.arithmetic.rounding import random_bits, round_stochastically
 from jaxembed.backends.descriptors import Entries
 from jaxembed.backends.optimizer_ir import OptimizerIR, is_narrow
+from jaxembed.backends.partitions import CHUNKS_PER_GROUP, WARP
 from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.rules import run_rule
-from jaxembed.pallas.tile import WARP, Tile
+from jaxembed.pallas.tile import Tile
 
-_GROUP = 32  # chunks
-_WAYS = 16  # of each round of a search
+_WAYS = 16  # each round of the search in `partition_work` narrows the range by this factor
 
 
-class _Cut:
-    """The entries that belong to the rows being updated, as `find_cut` cut them."""
+class _WorkPartition:
+    """Reads the entries that belong to the rows being updated, in the chunks that `partition_work` chose."""
 
-    def __init__(self, cut: Any, keys: Any, first_key: int, tile: Tile) -> None:
-        self.skipped, self.count, self.length, self.chunks = (cut[i] for i in range(4))
+    def __init__(self, work: Any, keys: Any, first_key: int, tile: Tile) -> None:
+        self.skipped, self.count, self.length, self.chunks = (work[i] for i in range(4))
         self.keys, self.first_key, self.tile = keys, first_key, tile
 
     def take(self, ref: Any, position: jax.Array, fill: int = 0) -> jax.Array:
         return self.tile.take(ref, self.skipped + position, (position >= 0) & (position < self.count), fill)
 
     def row_at(self, position: jax.Array) -> jax.Array:
-        """The row of the entry at `position`. It is negative where there is none."""
+        """Returns the row of the entry at `position`, or a negative number if there is no such entry."""
         return self.take(self.keys, position, -1) - self.first_key
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Rewrite:
-    """A rule with all that it needs but the rows."""
+    """The optimizer IR together with its scalars and its seed. It loads rows, and writes their updates."""
 
     scalars: list[Any]
     seed: Any
@@ -78,7 +72,7 @@ class _Rewrite:
                     tile.put(array, at, mask, value)
                     continue
                 if seed is not None and is_narrow(array.dtype):
-                    rows, columns = tile.spread(row), tile.columns() + i * self.dim
+                    rows, columns = tile.broadcast(row), tile.columns() + i * self.dim
                     noise = random_bits(rows.astype(jnp.uint32), columns.astype(jnp.uint32), seed)
                     value = round_stochastically(value, array.dtype, noise)
                 tile.store(array, at, mask, value, self.dim)
@@ -89,8 +83,8 @@ class _Rewrite:
         return [row + self.first_row, *(row for _ in arrays[1:])]
 
 
-def find_cut(
-    _: jax.Array, *, keys: Any, cut: Any, first_key: int, num_rows: int, shortest: int, most: int
+def partition_work(
+    _: jax.Array, *, keys: Any, work: Any, first_key: int, num_rows: int, shortest: int, most: int
 ) -> None:
     def narrow(stride: int, count: jax.Array, key: int) -> jax.Array:
         probes = [
@@ -100,7 +94,7 @@ def find_cut(
         below = [(at <= keys.shape[0]) & (keys[jnp.minimum(at, keys.shape[0]) - 1] < key) for at in probes]
         return count + sum(jnp.where(x, stride, 0) for x in below)
 
-    # How many keys lie below each end. The loads of a round are in flight together.
+    # Counts the keys below each end of the range. The loads of a round are in flight together.
     skipped = stop = jnp.int32(0)
     for power in reversed(range(math.ceil(keys.shape[0].bit_length() / math.log2(_WAYS)))):
         skipped, stop = (
@@ -108,9 +102,9 @@ def find_cut(
             narrow(_WAYS**power, stop, first_key + num_rows),
         )
     count = stop - skipped
-    length = jnp.maximum(pl.cdiv(count, most) + 7, shortest) & -8  # a multiple of every unrolling
+    length = jnp.maximum(pl.cdiv(count, most) + 7, shortest) & -8  # a multiple of every unroll factor
     for i, number in enumerate((skipped, count, length, pl.cdiv(count, length))):
-        cut[i] = number
+        work[i] = number
 
 
 def update_chunks(
@@ -118,7 +112,7 @@ def update_chunks(
     *,
     entries: Any,
     cotangent: Any,
-    cut: Any,
+    work: Any,
     how: _Rewrite,
     arrays: list[Any],
     heads: Any,
@@ -127,15 +121,15 @@ def update_chunks(
     walk: tuning.Walk,
 ) -> None:
     tile, unroll = walk
-    cut, rewrite = _Cut(cut, entries.keys, first_key, tile), how.prepare(tile, arrays)
+    work, rewrite = _WorkPartition(work, entries.keys, first_key, tile), how.prepare(tile, arrays)
     chunk = program * tile.num_rows + tile.rows()
-    start = jnp.minimum(chunk, cut.chunks) * cut.length
-    inherited, first = cut.row_at(start - 1), cut.row_at(start)
+    start = jnp.minimum(chunk, work.chunks) * work.length
+    inherited, first = work.row_at(start - 1), work.row_at(start)
 
     def entries_from(position: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
-        """The places of the next entries, and the row of the entry *after* each."""
-        following = [cut.row_at(position + u + 1) for u in range(unroll)]
-        return [cut.take(entries.output_offsets, position + u) for u in range(unroll)], following
+        """Returns the output offsets of the next entries, and the row of the entry *after* each."""
+        following = [work.row_at(position + u + 1) for u in range(unroll)]
+        return [work.take(entries.output_offsets, position + u) for u in range(unroll)], following
 
     def add_entries(turn: jax.Array, state: Any) -> Any:
         # All loads are issued before any is used, the next turn's entries among them.
@@ -146,36 +140,36 @@ def update_chunks(
         gradients = [tile.load(cotangent, output_offsets[u], rows[u] >= 0, how.dim) for u in range(unroll)]
         old = [how.load(tile, arrays, rows[u], finishes[u]) for u in range(unroll)]
         if entries.id_weights is not None:
-            id_weights = [cut.take(entries.id_weights, position + u) for u in range(unroll)]
+            id_weights = [work.take(entries.id_weights, position + u) for u in range(unroll)]
         upcoming = entries_from(position + unroll)
         for u in range(unroll):
             gradient = gradients[u].astype(jnp.float32)
-            total += gradient if entries.id_weights is None else gradient * tile.spread(id_weights[u])
+            total += gradient if entries.id_weights is None else gradient * tile.broadcast(id_weights[u])
 
             @pl.when(tile.warp_any(ends[u]))
             def _(u: int = u, total: jax.Array = total) -> None:
                 rewrite(rows[u], finishes[u], total, old[u])
                 tile.store(heads, chunk, ends[u] & (rows[u] == inherited), total, how.dim)
 
-            total = jnp.where(tile.spread(ends[u]), 0.0, total)
+            total = jnp.where(tile.broadcast(ends[u]), 0.0, total)
         return total, rows[-1], upcoming
 
-    turns = jnp.where(program * tile.num_rows < cut.chunks, lax.div(cut.length, unroll), 0)
+    turns = jnp.where(program * tile.num_rows < work.chunks, lax.div(work.length, unroll), 0)
     total, row, _ = lax.fori_loop(0, turns, add_entries, (tile.zeros(), first, entries_from(start)))
-    goes_on = (row >= 0) & (row == cut.row_at(start + cut.length - 1))
+    goes_on = (row >= 0) & (row == work.row_at(start + work.length - 1))
     tile.store(heads, chunk, goes_on & (row == inherited), total, how.dim)
     tile.store(tails, chunk, goes_on & (row != inherited), total, how.dim)
 
 
 def _sum_run(
-    cut: _Cut, sums: Any, stride: int, row: jax.Array, first: jax.Array, limit: Any, unroll: int
+    work: _WorkPartition, sums: Any, stride: int, row: jax.Array, first: jax.Array, limit: Any, unroll: int
 ) -> jax.Array:
     """Adds `sums[i]` for `i` from `first` up to `limit`, as long as chunk `i * stride` starts with `row`."""
-    tile, dim = cut.tile, sums.shape[1]
+    tile, dim = work.tile, sums.shape[1]
 
     def continues(index: jax.Array) -> jax.Array:
-        position = jnp.where(index < limit, index * stride * cut.length, -1)
-        return (row >= 0) & (cut.row_at(position) == row)
+        position = jnp.where(index < limit, index * stride * work.length, -1)
+        return (row >= 0) & (work.row_at(position) == row)
 
     def add_sums(state: Any) -> Any:
         total, index, _ = state
@@ -188,14 +182,14 @@ def _sum_run(
 
 
 def fold_heads(
-    program: jax.Array, *, keys: Any, cut: Any, heads: Any, groups: Any, first_key: int, walk: tuning.Walk
+    program: jax.Array, *, keys: Any, work: Any, heads: Any, groups: Any, first_key: int, walk: tuning.Walk
 ) -> None:
     tile, unroll = walk
-    cut, group = _Cut(cut, keys, first_key, tile), program * tile.num_rows + tile.rows()
-    first = jnp.minimum(group * _GROUP, cut.chunks)
-    row = cut.row_at(first * cut.length)
-    row = jnp.where(row == cut.row_at(first * cut.length - 1), row, -1)
-    total = _sum_run(cut, heads, 1, row, first, jnp.minimum(first + _GROUP, cut.chunks), unroll)
+    work, group = _WorkPartition(work, keys, first_key, tile), program * tile.num_rows + tile.rows()
+    first = jnp.minimum(group * CHUNKS_PER_GROUP, work.chunks)
+    row = work.row_at(first * work.length)
+    row = jnp.where(row == work.row_at(first * work.length - 1), row, -1)
+    total = _sum_run(work, heads, 1, row, first, jnp.minimum(first + CHUNKS_PER_GROUP, work.chunks), unroll)
     tile.store(groups, group, row >= 0, total, groups.shape[1])
 
 
@@ -203,7 +197,7 @@ def finish_runs(
     program: jax.Array,
     *,
     keys: Any,
-    cut: Any,
+    work: Any,
     heads: Any,
     tails: Any,
     groups: Any,
@@ -213,18 +207,22 @@ def finish_runs(
     walk: tuning.Walk,
 ) -> None:
     tile, unroll = walk
-    cut, rewrite = _Cut(cut, keys, first_key, tile), how.prepare(tile, arrays)
-    chunk = jnp.minimum(program * tile.num_rows + tile.rows(), cut.chunks)
-    start, end = chunk * cut.length, (chunk + 1) * cut.length
-    row = cut.row_at(end)
-    has_tail = (row >= 0) & (row == cut.row_at(end - 1)) & (row != cut.row_at(start - 1))
+    work, rewrite = _WorkPartition(work, keys, first_key, tile), how.prepare(tile, arrays)
+    chunk = jnp.minimum(program * tile.num_rows + tile.rows(), work.chunks)
+    start, end = chunk * work.length, (chunk + 1) * work.length
+    row = work.row_at(end)
+    has_tail = (row >= 0) & (row == work.row_at(end - 1)) & (row != work.row_at(start - 1))
 
     @pl.when(tile.warp_any(has_tail))
     def _() -> None:
         old, total = how.load(tile, arrays, row, has_tail), tile.load(tails, chunk, has_tail, how.dim)
-        run, group = jnp.where(has_tail, row, -1), lax.div(chunk, _GROUP) + 1
-        total += _sum_run(cut, heads, 1, run, chunk + 1, jnp.minimum(group * _GROUP, cut.chunks), unroll)
-        total += _sum_run(cut, groups, _GROUP, run, group, pl.cdiv(cut.chunks, _GROUP), unroll)
+        run, group = jnp.where(has_tail, row, -1), lax.div(chunk, CHUNKS_PER_GROUP) + 1
+        total += _sum_run(
+            work, heads, 1, run, chunk + 1, jnp.minimum(group * CHUNKS_PER_GROUP, work.chunks), unroll
+        )
+        total += _sum_run(
+            work, groups, CHUNKS_PER_GROUP, run, group, pl.cdiv(work.chunks, CHUNKS_PER_GROUP), unroll
+        )
         rewrite(row, has_tail, total, old)
 
 
@@ -250,7 +248,7 @@ def update_rows(
     updating, summing = tuning.for_updating(dim), tuning.for_summing(dim)
     shortest = partitions.chunk_length(dim, count // sharers)
     chunks = partitions.most_chunks(count, sharers, shortest, WARP // updating.tile.team)
-    group_count = pl.cdiv(chunks, _GROUP)
+    group_count = pl.cdiv(chunks, CHUNKS_PER_GROUP)
 
     def sums(rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, dim), jnp.float32)
@@ -260,11 +258,11 @@ def update_rows(
             launch, kernel, pl.cdiv(rows, walk.tile.num_rows), first_key=first_key, walk=walk
         )
 
-    (cut,) = launch(
-        find_cut,
+    (work,) = launch(
+        partition_work,
         1,
         reads={"keys": entries.keys},
-        writes={"cut": jax.ShapeDtypeStruct((4,), jnp.int32)},
+        writes={"work": jax.ShapeDtypeStruct((4,), jnp.int32)},
         first_key=first_key,
         num_rows=num_rows,
         shortest=shortest,
@@ -275,10 +273,10 @@ def update_rows(
     # A whole row has two axes and a number per row has one. With a dim of 1, every row counts as whole.
     shaped = [x.reshape(-1, dim) if x.size == len(x) * dim else x.reshape(-1) for x in arrays]
     shaped, heads, tails = over(update_chunks, chunks, updating)(
-        reads={"entries": entries, "cotangent": cotangent.reshape(-1, unit), "cut": cut, "how": how},
+        reads={"entries": entries, "cotangent": cotangent.reshape(-1, unit), "work": work, "how": how},
         writes={"arrays": shaped, "heads": sums(chunks), "tails": sums(chunks)},
     )
-    reads = {"keys": entries.keys, "cut": cut, "heads": heads}
+    reads = {"keys": entries.keys, "work": work, "heads": heads}
     (groups,) = over(fold_heads, group_count, summing)(reads=reads, writes={"groups": sums(group_count)})
     (shaped,) = over(finish_runs, chunks, summing)(
         reads=reads | {"tails": tails, "groups": groups, "how": how}, writes={"arrays": shaped}

@@ -1,4 +1,4 @@
-"""Imports jax-triton, working around the version faults that are detected."""
+"""Imports jax-triton, and works around its incompatibilities with some versions of Triton."""
 
 from triton.backends.nvidia import driver
 

@@ -18,7 +18,7 @@ type Handle = ctypes.c_void_p
 
 
 class Driver:
-    """Works in the context that JAX has on one GPU, from any thread."""
+    """Makes driver calls in the CUDA context that JAX uses for one GPU. Any thread may use it."""
 
     def __init__(self, ordinal: int) -> None:
         device, self._context = ctypes.c_int(), ctypes.c_void_p()
@@ -51,12 +51,12 @@ class Driver:
     def launch(
         self, stream: Handle, function: Handle, grid: int, threads: int, shared: int, arguments: Sequence[int]
     ) -> None:
-        """Every argument has 64 bits."""
+        """Starts a kernel on `stream`. Every argument of the kernel must be 64 bits wide."""
         values = (ctypes.c_int64 * len(arguments))(*arguments)
         first = ctypes.addressof(values)
-        places = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
+        pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
         with self._current():
-            _call("cuLaunchKernel", function, grid, 1, 1, threads, 1, 1, shared, stream, places, None)
+            _call("cuLaunchKernel", function, grid, 1, 1, threads, 1, 1, shared, stream, pointers, None)
 
     def wait(self, stream: Handle) -> None:
         with self._current():
@@ -82,7 +82,7 @@ class Driver:
 
 @functools.cache
 def _library(is_slow: bool) -> ctypes.CDLL:
-    # Quick calls keep the interpreter's lock, since getting it back from a busy thread takes milliseconds.
+    # Quick calls keep the GIL, because getting it back from a busy thread takes milliseconds.
     return (ctypes.CDLL if is_slow else ctypes.PyDLL)("libcuda.so.1")
 
 

@@ -1,6 +1,6 @@
-"""Copies scattered rows between pinned host memory and a GPU buffer, beside whatever JAX is running.
+"""Copies scattered rows between pinned host memory and a GPU buffer, while JAX runs other work.
 
-JAX has one stream for its kernels, so these are compiled and launched without it.
+JAX has one stream for all its kernels, so this kernel is compiled and launched without JAX.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from jaxembed.backends.registry import triton_is_interpreted
 from jaxembed.triton import launch
 from jaxembed.triton.driver import Driver, Handle
 
-# The link is slow, so a few programs fill it, and the rest of the GPU is left to the step.
+# A few programs saturate the link to the host, which leaves the rest of the GPU to the training step.
 _PROGRAMS = 16
 _WARPS = 8
 _TILE = 4096  # words
@@ -38,31 +38,33 @@ def copy_rows(
     COLUMNS: tl.constexpr,
     TO_HOST: tl.constexpr,
 ) -> None:
-    """Row `i` of `buffer` is row `rows[i] - first_row` of `host`. A negative `rows[i]` is skipped."""
+    """Copies between `buffer[i]` and `host[rows[i] - first_row]`, and skips any negative `rows[i]`."""
     for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         at = first + tl.arange(0, ROWS).to(tl.int64)
         row = tl.load(rows + at, mask=at < count, other=-1).to(tl.int64)
         for start in range(0, WIDTH, COLUMNS):
             columns = start + tl.arange(0, COLUMNS)[None, :]
             mask = (row >= 0)[:, None] & (columns < WIDTH)
-            far, near = (
+            on_host, on_device = (
                 host + (row - first_row)[:, None] * WIDTH + columns,
                 buffer + at[:, None] * WIDTH + columns,
             )
             if TO_HOST:
-                tl.store(far, tl.load(near, mask=mask), mask=mask)
+                tl.store(on_host, tl.load(on_device, mask=mask), mask=mask)
             else:
-                tl.store(near, tl.load(far, mask=mask), mask=mask)
+                tl.store(on_device, tl.load(on_host, mask=mask), mask=mask)
 
 
 class Pinned(NamedTuple):
+    """An array in pinned host memory."""
+
     array: np.ndarray  # uint8 [rows, bytes of a row]
-    address: int  # for the GPU
-    first_row: int  # the number that its first row goes by
+    address: int  # at which the GPU reaches the array
+    first_row: int  # the row number that refers to the array's first row
 
 
 class Rows(NamedTuple):
-    """A stretch of an int32 array on the device."""
+    """A slice of an int32 array of row numbers on the device."""
 
     array: jax.Array
     start: int  # in the flat array
@@ -70,7 +72,7 @@ class Rows(NamedTuple):
 
 
 class Link:
-    """Carries rows one way, for one thread at a time."""
+    """Copies rows in one direction, to the host or from it. Only one thread may use it at a time."""
 
     def __init__(self, device: Any, to_host: bool) -> None:
         self._device, self._to_host = device, to_host
@@ -79,13 +81,13 @@ class Link:
     def copy(
         self, hosts: Sequence[Pinned], buffers: Sequence[jax.Array], rows: Rows, few: bool = False
     ) -> None:
-        """Starts copying each column. The arrays must be ready, and be kept until `wait` has returned.
+        """Starts one copy for each host array. The arrays must be ready, and stay alive until `wait` returns.
 
         Args:
-          hosts: the columns.
-          buffers: one for each, changed in place if they are the target.
-          rows: which rows of `hosts` the first of `buffers` are.
-          few: whether most of `rows` are negative.
+          hosts: the host arrays, such as a table and its optimizer state.
+          buffers: a device array for each. They are changed in place when copying from the host.
+          rows: for each of the first rows of the buffers, its row in the host arrays.
+          few: whether most of `rows` are negative, in which case more programs are launched.
         """
         for number, (host, buffer) in enumerate(zip(hosts, buffers, strict=True)):
             row_bytes = host.array.shape[1]
@@ -118,7 +120,7 @@ class Link:
 
 
 def pin(device: Any, array: np.ndarray) -> int:
-    """The address at which kernels reach `array`, as long as that object lives."""
+    """Pins `array` for as long as that object lives, and returns the address at which kernels reach it."""
     return array.ctypes.data if triton_is_interpreted() else _driver(device).pin(array)
 
 
@@ -132,7 +134,7 @@ def compile_for(compute_capability: int, row_bytes: int, to_host: bool) -> Any:
 
 
 def _settings(row_bytes: int, to_host: bool) -> tuple[int, dict[str, Any]]:
-    """The bytes of a word, and the kernel's constants."""
+    """Returns the size in bytes of the words that the kernel copies, and the kernel's constants."""
     word = math.gcd(row_bytes, 4)
     columns = min(triton.next_power_of_2(max(row_bytes // word, 1)), 256)
     rows = min(_TILE // columns, 512)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def lanes_from(first: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """`first, first + 1, ...` as a column. One lane gives a scalar, which compiles to far leaner code."""
+    """Returns `first, first + 1, ...` as a column. One lane gives a scalar, which compiles to faster code."""
     lanes = first
     if LANES > 1:
         lanes = first + tl.arange(0, LANES)[:, None]
@@ -15,12 +15,12 @@ def lanes_from(first: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def within(row: tl.tensor, num_rows: tl.tensor) -> tl.tensor:
-    """`0 <= row < height` in one comparison: as unsigned numbers, negative rows are huge."""
+    """Tests `0 <= row < num_rows` in one comparison: as unsigned numbers, negative rows are huge."""
     # Without the leading True, the interpreter broadcasts a scalar comparison as integers.
     return tl.full((), True, tl.int1) & (row.to(tl.uint32) < tl.cast(num_rows, tl.uint32))
 
 
 @triton.jit
 def exists(row: tl.tensor) -> tl.tensor:
-    """Whether `row` is not negative."""
+    """Tests that `row` is not negative."""
     return within(row, 2**31 - 1)

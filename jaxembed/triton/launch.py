@@ -11,8 +11,8 @@ import triton.language as tl
 from jaxembed.backends.registry import triton_is_interpreted
 from jaxembed.triton.compat import BACKEND_OPTIONS, triton_call
 
-# The interpreter keeps the current program's index in a global, so it has one thread. That must not start
-# from one of XLA's, which flush subnormal numbers to zero as a GPU does not.
+# The interpreter keeps the current program's index in a global, so it runs on one thread. That thread must
+# not be started from one of XLA's: it would inherit their flushing of subnormals, which a GPU does not do.
 _INTERPRETER = concurrent.futures.ThreadPoolExecutor(1)
 
 
@@ -34,8 +34,8 @@ def launch(
       reads: arrays, numbers, or None.
       writes: a `ShapeDtypeStruct` for a new, uninitialised buffer; an array, or a tuple of them,
         to update in place; or None.
-      warps: per program.
-      stages: how many rounds of a loop's loads are in flight.
+      warps: the number of warps in each program.
+      stages: the depth of software pipelining, or how many iterations of a loop's loads are in flight.
       constants: the `tl.constexpr` arguments.
     """
     grid = (grid,) if isinstance(grid, int) else grid
@@ -107,7 +107,7 @@ def _run(kernel: Any, grid: tuple[int, ...], buffers: Mapping[str, Any], others:
 
 
 def pointers_to(buffers: Mapping[str, np.ndarray | Sequence[np.ndarray]]) -> dict[str, Any]:
-    """The interpreter's pointers to NumPy arrays."""
+    """Wraps NumPy arrays as the pointers that the interpreter passes to a kernel."""
     from triton.runtime.interpreter import TensorHandle
 
     def pointer(array: np.ndarray) -> tl.tensor:

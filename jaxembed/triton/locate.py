@@ -14,7 +14,7 @@ _BLOCK = 256
 
 @triton.jit
 def _describe(features: tl.tensor, feature: tl.tensor, batch: int, BLOCK: tl.constexpr) -> tl.tuple:
-    """The first bag, first key, height and column of `slot`, for each position."""
+    """Returns the first bag, first key, number of rows and column of `feature`, for each position."""
     about = features + feature * 3
     each = tl.zeros((BLOCK,), tl.int32)
     return each + feature * batch, each + tl.load(about), each + tl.load(about + 1), each + tl.load(about + 2)
@@ -28,7 +28,7 @@ def locate_entries(
     divisors: tl.tensor,
     features: tl.tensor,
     bag_features: tl.tensor,
-    bag_places: tl.tensor,
+    bag_output_offsets: tl.tensor,
     faults: tl.tensor,
     capacity: int,
     bags: int,
@@ -53,7 +53,7 @@ def locate_entries(
     if bag_features is not None:
         feature = tl.load(bag_features + bag)
         first_bag, first_key, num_rows, column = _describe(features, feature, batch, BLOCK)
-        output_offset = tl.load(bag_places + bag)
+        output_offset = tl.load(bag_output_offsets + bag)
     else:
         feature = bag // batch
         # Nearly always one feature has the whole block, which saves a division and three loads per position.
@@ -97,7 +97,7 @@ def locate(
         "divisors": divisors,
         "features": jnp.asarray(plan.key_table()),
         "bag_features": variable_batch and variable_batch.features,
-        "bag_places": variable_batch and variable_batch.output_offsets,
+        "bag_output_offsets": variable_batch and variable_batch.output_offsets,
         "faults": faults,
         "capacity": capacity,
         "bags": bags,

@@ -1,9 +1,12 @@
 """A stable counting sort by bucket, with no atomics.
 
-One kernel counts the buckets of each chunk of ids. A running sum of the counts, bucket by bucket, says where
-each chunk's share of each bucket goes, and a second kernel puts it there. A third measures the bags, from
-counts that the first left at every few ids. Counts within a chunk take 10 bits, so one int32 sum serves three
-buckets.
+1. `count_buckets` counts the ids of each bucket in each chunk. It also saves *marks*, which are the counts so
+   far at every `STRETCH` ids.
+2. A prefix sum of the counts, bucket by bucket, says where each chunk's ids of each bucket start, and
+   `move_to_buckets` moves them there.
+3. `measure_bags` computes the length of each bag in each bucket from the marks.
+
+A count within a chunk needs only 10 bits, so one int32 *packed sum* counts three buckets at once.
 """
 
 import jax
@@ -21,19 +24,19 @@ _CHUNK = tl.constexpr(PARTITION_CHUNK)
 _BITS = tl.constexpr(PARTITION_CHUNK.bit_length())
 _FULL = tl.constexpr(2**_BITS.value - 1)
 _FIELDS = tl.constexpr(3)
-_EDGES = 256  # of bags, found by one program
+_EDGES = 256  # the bag boundaries that one program of `measure_bags` handles
 _MOST_BUCKETS = 1024  # the work on a chunk, and the number of counts, grow with the buckets
 
 
 @triton.jit
 def _read(buckets: tl.tensor, position: tl.tensor, capacity: int) -> tl.tuple:
-    """The bucket at each position, and which sum counts it at which bit. `buckets` fills whole chunks."""
+    """Returns each position's bucket, the packed sum that counts it, and its bit offset in that sum."""
     bucket = tl.load(buckets + position).to(tl.int32)
     return bucket, tl.where(position < capacity, bucket // _FIELDS, -1), bucket % _FIELDS * _BITS
 
 
 @triton.jit
-def _slot(bucket: tl.tensor, chunk: tl.tensor, chunks: int) -> tl.tensor:
+def _flat_index(bucket: tl.tensor, chunk: tl.tensor, chunks: int) -> tl.tensor:
     return tl.cast(bucket, tl.int64) * chunks + chunk
 
 
@@ -47,17 +50,17 @@ def count_buckets(
     BUCKETS: tl.constexpr,
     STRETCH: tl.constexpr,
 ) -> None:
-    """`marks` gets, for each sum, what it has counted in this chunk before each stretch."""
+    """Counts the buckets of one chunk. `marks` gets each packed sum as it stands before each stretch."""
     MARKS: tl.constexpr = _CHUNK // STRETCH
     stretch, field = tl.program_id(0) * MARKS + tl.arange(0, MARKS), tl.arange(0, 4)
     _, group, shift = _read(buckets, stretch[:, None] * STRETCH + tl.arange(0, STRETCH)[None, :], capacity)
     for turn in range((BUCKETS + _FIELDS - 1) // _FIELDS):
         sums = tl.sum(tl.where(group == turn, 1 << shift, 0), 1)
-        tl.store(marks + _slot(turn, stretch, chunks * MARKS), tl.cumsum(sums, 0) - sums)
+        tl.store(marks + _flat_index(turn, stretch, chunks * MARKS), tl.cumsum(sums, 0) - sums)
         bucket = turn * _FIELDS + field
         exists = (field < _FIELDS) & (bucket < BUCKETS)
         count = (tl.sum(sums) >> field * _BITS) & _FULL
-        tl.store(counts + _slot(bucket, tl.program_id(0), chunks), count, exists)
+        tl.store(counts + _flat_index(bucket, tl.program_id(0), chunks), count, exists)
 
 
 @triton.jit
@@ -69,30 +72,30 @@ def move_to_buckets(
     chunks: int,
     moved: tl.tensor,
     order: tl.tensor,
-    places: tl.tensor,
+    destinations: tl.tensor,
     BUCKETS: tl.constexpr,
 ) -> None:
     position = tl.program_id(0) * _CHUNK + tl.arange(0, _CHUNK)
     bucket, group, shift = _read(buckets, position, capacity)
     exists = position < capacity
     given = tl.load(ids + position, exists)
-    place = tl.load(starts + _slot(bucket, tl.program_id(0), chunks))
+    destination = tl.load(starts + _flat_index(bucket, tl.program_id(0), chunks))
     seen = tl.zeros_like(position)
     for turn in range((BUCKETS + _FIELDS - 1) // _FIELDS):
         seen = tl.where(group == turn, tl.cumsum(tl.where(group == turn, 1 << shift, 0), 0), seen)
-    place += ((seen >> shift) & _FULL) - 1
-    tl.store(moved + place, given, exists)
+    destination += ((seen >> shift) & _FULL) - 1
+    tl.store(moved + destination, given, exists)
     if order is not None:
-        tl.store(order + place, position, exists)
-    if places is not None:
-        tl.store(places + position, place, exists)
+        tl.store(order + destination, position, exists)
+    if destinations is not None:
+        tl.store(destinations + position, destination, exists)
 
 
 @triton.jit
 def _count_before(
     buckets: tl.tensor, marks: tl.tensor, offset: tl.tensor, chunks: int, STRETCH: tl.constexpr
 ) -> tl.tuple:
-    """The chunk of each offset, and what this program's sum has counted there before it."""
+    """Returns each offset's chunk, and this program's packed sum over that chunk's ids before the offset."""
     MARKS: tl.constexpr = _CHUNK // STRETCH
     stretch = tl.minimum(offset // STRETCH, chunks * MARKS - 1)
     # Whole stretches are read, which lets the loads be wide.
@@ -100,7 +103,7 @@ def _count_before(
     bucket = tl.load(buckets + position).to(tl.int32) - tl.program_id(1) * _FIELDS
     counted = (position < offset[:, None]) & within(bucket, _FIELDS)
     rest = tl.sum(tl.where(counted, 1 << tl.where(counted, bucket, 0) * _BITS, 0), 1)
-    return stretch // MARKS, tl.load(marks + _slot(tl.program_id(1), stretch, chunks * MARKS)) + rest
+    return stretch // MARKS, tl.load(marks + _flat_index(tl.program_id(1), stretch, chunks * MARKS)) + rest
 
 
 @triton.jit
@@ -122,9 +125,11 @@ def measure_bags(
     for field in tl.static_range(_FIELDS):
         bucket = tl.program_id(1) * _FIELDS + field
         if bucket < BUCKETS:
-            start = tl.load(starts + _slot(bucket, chunk, chunks)) + ((before >> field * _BITS) & _FULL)
+            start = tl.load(starts + _flat_index(bucket, chunk, chunks)) + ((before >> field * _BITS) & _FULL)
             stop = tl.gather(start, tl.minimum(lane + 1, EDGES - 1), 0)
-            tl.store(lengths + _slot(bucket, bag, bags), stop - start, (bag < bags) & (lane < EDGES - 1))
+            tl.store(
+                lengths + _flat_index(bucket, bag, bags), stop - start, (bag < bags) & (lane < EDGES - 1)
+            )
 
 
 def partition(
@@ -152,9 +157,9 @@ def partition(
     writes = {
         "moved": jax.ShapeDtypeStruct(ids.shape, ids.dtype),
         "order": integers(capacity) if with_order else None,
-        "places": integers(capacity) if with_places else None,
+        "destinations": integers(capacity) if with_places else None,
     }
-    moved, order, places = launch(
+    moved, order, destinations = launch(
         move_to_buckets, chunks, reads=reads, writes=writes, warps=2, BUCKETS=count + 1
     )
 
@@ -175,4 +180,4 @@ def partition(
         STRETCH=stretch,
         EDGES=_EDGES,
     )
-    return lengths, moved, order, places
+    return lengths, moved, order, destinations

@@ -58,7 +58,7 @@ def pool_bags(
         first = tl.load(about) * batch
         size = batch
         turns = TURNS
-    else:  # `batch` is only typical, so a feature with more bags takes more turns
+    else:  # `batch` is only the average, so a feature with more bags takes more turns
         first = tl.load(edges + tl.load(about))
         size = tl.load(edges + tl.load(about) + 1) - first
         turns = tl.cdiv(size, blocks * LANES)
@@ -108,7 +108,7 @@ def pool_bags(
 
         if DIVIDES:
             total /= divisor
-        elif divisors is not None:  # each is 1 or NaN, and multiplying is quicker
+        elif divisors is not None:  # each divisor is 1 or NaN, so multiplying is the same, and faster
             total *= divisor
         result = total.to(output.dtype.element_ty)
         if edges is None:

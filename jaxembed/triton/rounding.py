@@ -31,7 +31,7 @@ def round_stochastically(
     if tl.bfloat16 == DTYPE:
         rounded = _add_and_truncate(x, noise, 16)
     else:
-        # Subnormals are spaced like the first normal binade, so they are rounded there and moved back.
+        # Subnormals have the spacing of the smallest normals, so they are shifted up, rounded and moved back.
         shift = tl.where(tl.abs(x) < 2.0**-14, tl.where(x < 0, -(2.0**-14), 2.0**-14), 0.0)
         rounded = _add_and_truncate(x + shift, noise, 13) - shift
     return tl.where(x != x, x, rounded)

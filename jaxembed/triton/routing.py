@@ -1,4 +1,4 @@
-"""Which bucket each id belongs to and what it is called there, for shards of equal size."""
+"""Computes each id's bucket and its new id within that bucket, for shards of equal size."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Kernels that handle each id alone: the sequence lookup, and the gradient of per-sample weights."""
+"""Kernels that handle each id alone: the sequence lookup, and the gradient of per-id weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from jaxembed.triton.quantize.codes import decode_packed, load_packed, stack_ope
 def _rows_of_block(
     keys: tl.tensor, capacity: int, first_key: int, num_rows: int, ROWS: tl.constexpr
 ) -> tl.tuple:
-    """This program's positions, their rows in the stack, and which of those are in it."""
+    """Returns this program's positions, their rows in the stack, and a mask of those that are in it."""
     position = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     row = tl.load(keys + position, position < capacity, -1) - first_key
     return position, row.to(tl.int64), (row >= 0) & (row < num_rows)
@@ -36,7 +36,7 @@ def _read(
     BITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """One tile of columns of some rows, in float32, with zeros past their end."""
+    """Reads one tile of columns of some rows as float32, with zeros past the end of a row."""
     column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if BITS:
         loaded = load_packed(stack, scales, row, mine, tile, DIM, BITS, COLUMNS)

@@ -1,4 +1,4 @@
-"""Writes a `RowProgram` as a Triton function, which the update kernels call on each finished row."""
+"""Writes the optimizer IR as a Triton function, which the update kernels call on each finished row."""
 
 import functools
 import hashlib
@@ -49,7 +49,7 @@ _EXPRESSIONS = {
 
 
 def pack_scalars(scalars: Sequence[jax.Array]) -> jax.Array | None:
-    """A program's scalars in one int32 buffer, floats as their bits."""
+    """Packs the scalars that the IR reads into one int32 buffer. Floats are stored as their bits."""
     words = [
         lax.bitcast_convert_type(x, jnp.int32) if x.dtype == jnp.float32 else x.astype(jnp.int32)
         for x in scalars
@@ -58,10 +58,10 @@ def pack_scalars(scalars: Sequence[jax.Array]) -> jax.Array | None:
 
 
 @functools.cache
-def as_function(program: OptimizerIR) -> Any:
-    """`rule(inputs, scalars, in_row) -> new rows`, where `in_row` masks the columns past the dim."""
-    body = [f"    v{at} = {_expression(step)}\n" for at, step in enumerate(program.steps)]
-    body.append(f"    return ({''.join(f'v{at}, ' for at in program.outputs)})\n")
+def as_function(ir: OptimizerIR) -> Any:
+    """Returns `rule(inputs, scalars, in_row) -> new rows`, where `in_row` masks the columns past the dim."""
+    body = [f"    v{at} = {_expression(step)}\n" for at, step in enumerate(ir.steps)]
+    body.append(f"    return ({''.join(f'v{at}, ' for at in ir.outputs)})\n")
     name = "rule_" + hashlib.sha256("".join(body).encode()).hexdigest()[:16]
     lines = [f"def {name}(inputs, scalars, in_row):\n", *body]
     # Triton compiles from source text, which it finds through linecache.

@@ -1,4 +1,4 @@
-"""Finds the bags with ids that read no row. A block without such ids is read once, and writes nothing."""
+"""Finds the bags with bad ids or padding. A block of ids that has neither is read once and writes nothing."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxembed.triton.launch import launch
 from jaxembed.triton.search import PROBES, bracket, rows_between, top_stride
 
 _BLOCK = 1024
-_PIECE = 256  # of a block that needs a closer look
+_CHUNK = 256  # a block that has such ids is read again in chunks of this size
 
 
 @triton.jit
@@ -29,13 +29,13 @@ def screen_ids(
     marks: tl.tensor,
     padding: tl.tensor,
     BLOCK: tl.constexpr,
-    PIECE: tl.constexpr,
+    CHUNK: tl.constexpr,
     PROBES: tl.constexpr,
 ) -> None:
-    """Marks each bag that has a bad id, and after the last bag, whether the offsets are out of order.
+    """Sets `marks[bag]` for each bag with a bad id, and `marks[bags]` if the offsets are out of order.
 
-    Each slot's first offset is in `starts`, `spacing` apart. Threads that meet on one bag store the same byte
-    or add integers, so their order does not matter.
+    Feature `i` starts at `starts[i * spacing]`. Threads that write to the same bag store the same byte or add
+    integers, so their order does not matter.
     """
     first = tl.program_id(0) * BLOCK
     each = first + tl.arange(0, BLOCK)
@@ -48,8 +48,8 @@ def screen_ids(
     limit = tl.where(is_in_last, tl.load(row_counts + last_feature), tl.load(row_counts + feature))
     if (tl.max(((block < least) | (block >= limit)).to(tl.int32)) > 0) | (last_feature > feature + 1):
         low, high = bracket(offsets, first, first + BLOCK - 1, bags, bag_stride, PROBES)
-        for piece in range(0, BLOCK, PIECE):
-            position = first + piece + tl.arange(0, PIECE)
+        for chunk in range(0, BLOCK, CHUNK):
+            position = first + chunk + tl.arange(0, CHUNK)
             row = tl.load(ids + position, position < capacity, 0)
             bag = rows_between(offsets, position, low, high)
             if bag_features is None:
@@ -71,7 +71,7 @@ def screen(
     ids: jax.Array, offsets: jax.Array, variable_batch: VariableBatch | None, *, plan: LookupPlan
 ) -> Screening:
     bags, features = len(offsets) - 1, len(plan.features)
-    # No id is too large for a slot that is not read, which keeps its blocks on the quick path.
+    # No id is too large for a feature that is not read, which keeps its blocks on the fast path.
     row_counts = [feature.rows or 2**31 - 1 for feature in plan.features]
     marks, padding = launch(
         screen_ids,
@@ -95,7 +95,7 @@ def screen(
         },
         warps=1,
         BLOCK=_BLOCK,
-        PIECE=_PIECE,
+        CHUNK=_CHUNK,
         PROBES=PROBES,
     )
     return Screening(marks[:bags] != 0, padding, marks[bags] != 0)

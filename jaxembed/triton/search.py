@@ -1,4 +1,4 @@
-"""Searching a sorted array with one warp, which probes many places in each round."""
+"""Searches a sorted array with one warp, which probes many positions in each round."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ PROBES = 32
 
 
 def top_stride(count: int, probes: int = PROBES) -> int:
-    """The distance between the probes of the first round."""
+    """Returns the distance between the probes of the first round, for an array of `count` values."""
     stride = 1
     while stride * probes < count:
         stride *= probes
@@ -28,9 +28,9 @@ def narrow(
     PROBES: tl.constexpr,
     spacing: int = 1,
 ) -> tl.tensor:
-    """The last of the positions `low, low + stride, ...` whose value is at most `target`; else `low`.
+    """Returns the last of the positions `low, low + stride, ...` whose value is at most `target`, or `low`.
 
-    The values lie `spacing` apart.
+    The value of position `i` is `values[i * spacing]`.
     """
     step = tl.arange(0, PROBES) * stride
     inside = step < count - low
@@ -48,7 +48,7 @@ def bracket(
     PROBES: tl.constexpr,
     spacing: int = 1,
 ) -> tl.tuple:
-    """The rows of the positions `first` and `last`, found by a wide search in a few rounds."""
+    """Finds the rows that hold the positions `first` and `last`, with `PROBES` probes in each round."""
     low = first * 0
     high = first * 0
     stride = first * 0 + first_stride
@@ -61,7 +61,7 @@ def bracket(
 
 @triton.jit
 def rows_between(offsets: tl.tensor, position: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """The row of each `position`, found by a binary search of the rows from `low` to `high`."""
+    """Finds the row of each `position` by a binary search of the rows from `low` to `high`."""
     row = low + position * 0
     span = high - low + 1
     while span > 1:
@@ -81,13 +81,13 @@ def rows_of_block(
     BLOCK: tl.constexpr,
     PROBES: tl.constexpr,
 ) -> tl.tuple:
-    """The row of each `position`, of `BLOCK` from `first` on; then the least and the greatest of those."""
+    """Returns the row of each of the `BLOCK` positions from `first` on, and the lowest and highest row."""
     low, high = bracket(offsets, first, first + BLOCK - 1, rows, first_stride, PROBES)
     return rows_between(offsets, position, low, high), low, high
 
 
 @triton.jit
-def find_cut(
+def partition_work(
     keys: tl.tensor,
     capacity: int,
     first_key: int,
@@ -95,7 +95,7 @@ def find_cut(
     first_stride: int,
     shortest: int,
     most: int,
-    cut: tl.tensor,
+    work: tl.tensor,
     PROBES: tl.constexpr,
 ) -> None:
     low = tl.program_id(0)  # zero
@@ -107,22 +107,25 @@ def find_cut(
         stride = stride // PROBES
     skipped = low + (tl.load(keys + low) < first_key).to(tl.int32)
     count = high + (tl.load(keys + high) < first_key + num_rows).to(tl.int32) - skipped
-    length = tl.maximum(tl.cdiv(count, most) + 7, shortest) // 8 * 8  # a multiple of every unrolling
-    tl.store(cut, skipped)
-    tl.store(cut + 1, count)
-    tl.store(cut + 2, length)
-    tl.store(cut + 3, tl.cdiv(count, length))
+    length = tl.maximum(tl.cdiv(count, most) + 7, shortest) // 8 * 8  # a multiple of every unroll factor
+    tl.store(work, skipped)
+    tl.store(work + 1, count)
+    tl.store(work + 2, length)
+    tl.store(work + 3, tl.cdiv(count, length))
 
 
 @triton.jit
-def read_cut(cut: tl.tensor) -> tl.tuple:
-    """How many entries come first, how many are cut, the length of a chunk, and the number of chunks."""
-    return tl.load(cut), tl.load(cut + 1), tl.load(cut + 2), tl.load(cut + 3)
+def read_work_partition(work: tl.tensor) -> tl.tuple:
+    """Returns the first entry of the work, its number of entries, the chunk length, and the chunk count."""
+    return tl.load(work), tl.load(work + 1), tl.load(work + 2), tl.load(work + 3)
 
 
-def cut_entries(keys: jax.Array, first_key: int, num_rows: int, shortest: int, most: int) -> jax.Array:
-    """Cuts the sorted keys of `height` rows into at most `most` chunks, no shorter than `shortest`."""
+def work_partition(keys: jax.Array, first_key: int, num_rows: int, shortest: int, most: int) -> jax.Array:
+    """Finds the sorted keys in `[first_key, first_key + num_rows)`, and divides them into equal chunks.
+
+    There are at most `most` chunks of at least `shortest` entries. See `read_work_partition` for the result.
+    """
     reads = {"keys": keys, "capacity": len(keys), "first_key": first_key, "num_rows": num_rows}
     reads |= {"first_stride": top_stride(len(keys)), "shortest": shortest, "most": most}
-    writes = {"cut": jax.ShapeDtypeStruct((4,), jnp.int32)}
-    return launch(find_cut, 1, reads=reads, writes=writes, warps=1, PROBES=PROBES)[0]
+    writes = {"work": jax.ShapeDtypeStruct((4,), jnp.int32)}
+    return launch(partition_work, 1, reads=reads, writes=writes, warps=1, PROBES=PROBES)[0]

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-WARP = 32
+from jaxembed.backends.partitions import WARP
+
 MAX_UPDATE_DIM = 16384  # one program holds a whole row of every array in registers
 
 
 class PoolConfig(NamedTuple):
     lanes: int  # bags that a program sums side by side
-    turns: int  # times it does so
+    turns: int  # how many such sets of bags a program sums, one after another
     columns: int  # per program
     unroll: int  # rows of each bag in flight
 
@@ -16,17 +17,17 @@ class PoolConfig(NamedTuple):
 class UpdateConfig(NamedTuple):
     lanes: int  # chunks that a program walks side by side
     unroll: int  # entries of each chunk in flight
-    finish: int  # chunks per program of the last pass
+    finish: int  # chunks per program of `finish_runs`
     warps: int
 
 
 def power_of_two(x: float) -> int:
-    """The smallest power of two that is at least `x`."""
+    """Returns the smallest power of two that is at least `x`."""
     return 1 << max(-int(-x // 1) - 1, 0).bit_length()
 
 
 def _lanes(columns: int) -> int:
-    """How many rows a warp covers when each thread takes four numbers."""
+    """Returns how many rows a warp covers when each thread takes four numbers."""
     return min(max(WARP * 4 // columns, 1), WARP // 2)
 
 
@@ -50,5 +51,5 @@ def update_config(dim: int) -> UpdateConfig:
 
 
 def rows_per_program(columns: int) -> int:
-    """For kernels in which each position is handled alone, by four warps."""
+    """Returns how many ids a program of four warps takes, in the kernels that handle each id alone."""
     return min(max(2048 // columns, 1), 128)

@@ -1,12 +1,13 @@
 """The fused update: sum the gradient of each distinct row and apply the rule, in place, without atomics.
 
-The sorted entries are cut into equal chunks, so that a hot row is shared out like any other work. How
-many belong to these rows is known on the device alone, so that is where `cut_entries` sizes the chunks.
+The entries are sorted by row, and the entries of one row form a *run*. They are divided into equal chunks,
+so that many programs share the work of a hot row. Only the device knows how many entries belong to the rows
+being updated, so a small kernel, `partition_work`, chooses the chunk length there.
 
-1. `update_chunks` walks each chunk and updates the rows whose run of entries lies wholly inside it.
-   Of a run that crosses an edge it saves the sum: the chunk's *head* if the run began earlier, its
-   *tail* if the run begins here.
-2. `fold_heads` gives each group of chunks a head likewise, so that no later loop is long.
+1. `update_chunks` walks each chunk and updates the rows whose run lies wholly inside it. For a run that
+   crosses the chunk's edge, it saves a partial sum. That is the chunk's *head* if the run began in an earlier
+   chunk, and its *tail* if the run begins in this one.
+2. `fold_heads` sums the heads of a run within each group of chunks, so that the last step has short loops.
 3. `finish_runs` adds each tail to the heads that follow it, and updates that row.
 
 Sums are taken in an order that depends on the entries alone, so results repeat bit for bit.
@@ -22,19 +23,18 @@ import triton.language as tl
 from jaxembed.backends import partitions
 from jaxembed.backends.descriptors import Entries
 from jaxembed.backends.optimizer_ir import OptimizerIR, is_narrow
+from jaxembed.backends.partitions import CHUNKS_PER_GROUP
 from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.triton import rules, tuning
 from jaxembed.triton.lanes import exists, lanes_from
 from jaxembed.triton.launch import launch
 from jaxembed.triton.rounding import round_stochastically
-from jaxembed.triton.search import cut_entries, read_cut
-
-_GROUP = 32  # chunks
+from jaxembed.triton.search import read_work_partition, work_partition
 
 
 @triton.jit
 def _row_at(keys: tl.tensor, position: tl.tensor, count: int, first_key: int) -> tl.tensor:
-    """The row of the entry at `position`. It is negative where there is none."""
+    """Returns the row of the entry at `position`, or a negative number if there is no such entry."""
     return tl.load(keys + position, (position >= 0) & (position < count), -1) - first_key
 
 
@@ -56,7 +56,7 @@ def _load_rows(
     DIM: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> tl.tuple:
-    """Bit `i` of `WIDE` says that array `i` has `DIM` numbers per row, rather than one."""
+    """Loads `row` of each array. Array `i` has `DIM` numbers per row if bit `i` of `WIDE` is set, else 1."""
     loaded = ()
     for i in tl.static_range(len(arrays)):
         if (WIDE >> i) & 1:
@@ -109,7 +109,7 @@ def _load_entries(
     first_key: int,
     UNROLL: tl.constexpr,
 ) -> tl.tuple:
-    """The places of the next entries, and the row of the entry *after* each."""
+    """For each of the next `UNROLL` entries, loads the *following* entry's row, and its own output offset."""
     following = ()
     at = ()
     for u in tl.static_range(UNROLL):
@@ -126,7 +126,7 @@ def update_chunks(
     cotangent: tl.tensor,
     scalars: tl.tensor,
     seed: tl.tensor,
-    cut: tl.tensor,
+    work: tl.tensor,
     first_key: int,
     first_row: int,
     arrays: tl.tuple,
@@ -142,7 +142,7 @@ def update_chunks(
     LANES: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    skipped, count, length, chunks = read_cut(cut)
+    skipped, count, length, chunks = read_work_partition(work)
     keys += skipped
     output_offsets += skipped
     if id_weights is not None:
@@ -171,7 +171,7 @@ def update_chunks(
         for u in tl.static_range(UNROLL):
             mine = exists(rows[u])
             source = cotangent + at[u].to(tl.int64) * UNIT + column
-            # Each id of a bag reads the same cotangent, so that should outlast table rows in the cache.
+            # Each id of a bag reads the same cotangent, so the cache should evict table rows first.
             gradient = tl.load(source, mine & (column < DIM), 0.0, eviction_policy="evict_last")
             gradients = gradients + (gradient,)
             if id_weights is not None:
@@ -242,7 +242,7 @@ def _sum_run(
 def fold_heads(
     keys: tl.tensor,
     heads: tl.tensor,
-    cut: tl.tensor,
+    work: tl.tensor,
     first_key: int,
     groups: tl.tensor,
     DIM: tl.constexpr,
@@ -250,7 +250,7 @@ def fold_heads(
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    skipped, count, length, chunks = read_cut(cut)
+    skipped, count, length, chunks = read_work_partition(work)
     keys += skipped
     if tl.program_id(0) * GROUP >= chunks:
         return
@@ -271,7 +271,7 @@ def finish_runs(
     groups: tl.tensor,
     scalars: tl.tensor,
     seed: tl.tensor,
-    cut: tl.tensor,
+    work: tl.tensor,
     first_key: int,
     first_row: int,
     arrays: tl.tuple,
@@ -285,7 +285,7 @@ def finish_runs(
     TILE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    skipped, count, length, chunks = read_cut(cut)
+    skipped, count, length, chunks = read_work_partition(work)
     keys += skipped
     arrays = _from_row(arrays, first_row, DIM)
 
@@ -305,7 +305,7 @@ def finish_runs(
     total = tl.load(tails + saved, has_tail & (column < DIM), 0.0)
     total += tl.load(heads + saved + DIM, has_tail & ~is_long & (column < DIM), 0.0)
 
-    # Runs with several heads are taken in turn: the heads up to the next group, then those of the groups.
+    # Long runs are finished one at a time: add the heads up to the next group, and then the groups' sums.
     owner = tl.max(tl.where(is_long, chunk, -1))
     while owner >= 0:
         key = tl.load(keys + owner * length + length)
@@ -341,19 +341,21 @@ def update_rows(
     count, columns = len(entries.keys), tuning.power_of_two(dim)
     config, shortest = tuning.update_config(dim), partitions.chunk_length(dim, count // sharers)
     chunks = partitions.most_chunks(count, sharers, shortest, config.lanes)
-    cut = cut_entries(entries.keys, first_key, num_rows, shortest, chunks)
-    group_count = triton.cdiv(chunks, _GROUP)
+    work = work_partition(entries.keys, first_key, num_rows, shortest, chunks)
+    group_count = triton.cdiv(chunks, CHUNKS_PER_GROUP)
 
     def sums(rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, dim), jnp.float32)
 
     reads = {
         "keys": entries.keys,
-        "cut": cut,
+        "work": work,
         "first_key": first_key,
     }
     sizes = {"warps": config.warps, "DIM": dim, "COLUMNS": columns}
-    folding = min(max(columns * _GROUP // 1024, 1), 16)  # warps, so that a group's heads are read at once
+    folding = min(
+        max(columns * CHUNKS_PER_GROUP // 1024, 1), 16
+    )  # warps, so that a group's heads are read at once
     rule_reads = {
         "scalars": rules.pack_scalars(scalars),
         "seed": None if seed is None else seed.reshape(1),
@@ -389,8 +391,8 @@ def update_rows(
         reads={**reads, "heads": heads},
         writes={"groups": sums(group_count)},
         **sizes | {"warps": folding},
-        GROUP=_GROUP,
-        TILE=min(max(1024 * folding // columns, 1), _GROUP),
+        GROUP=CHUNKS_PER_GROUP,
+        TILE=min(max(1024 * folding // columns, 1), CHUNKS_PER_GROUP),
     )
     (updated,) = launch(
         finish_runs,
@@ -399,8 +401,8 @@ def update_rows(
         writes={"arrays": updated},
         **sizes,
         **rule_constants,
-        GROUP=_GROUP,
-        TILE=min(max(1024 * config.warps // columns, 1), _GROUP // 2),
+        GROUP=CHUNKS_PER_GROUP,
+        TILE=min(max(1024 * config.warps // columns, 1), CHUNKS_PER_GROUP // 2),
         LANES=config.finish,
     )
     return list(updated)

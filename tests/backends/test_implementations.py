@@ -25,7 +25,7 @@ TABLE_KERNELS = {
     "locate_entries",
     "gather_rows",
     "dot_rows",
-    "find_cut",
+    "partition_work",
     "update_chunks",
     "fold_heads",
     "finish_runs",
@@ -54,7 +54,7 @@ OTHER_KERNELS = {
     "measure_bags",
     "route_ids",
     "add_up_lengths",
-    "sum_shares",
+    "sum_chunks",
 }
 PALLAS_KERNELS = TABLE_KERNELS | {
     "multiply_by_dense",

@@ -1,4 +1,5 @@
 """Element-wise arithmetic that XLA versions and Pallas kernels both run.
 
-It keeps to what Mosaic GPU can compile: operands have one shape, and constants are Python or NumPy numbers.
+It uses only what Mosaic GPU can compile: all operands have the same shape, and constants are Python or
+NumPy numbers.
 """

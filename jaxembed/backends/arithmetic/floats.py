@@ -1,4 +1,4 @@
-"""Floats as their bits."""
+"""Conversions between float32 values and their bit patterns as int32."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-ONE = 1 << 23  # a step of a float32's exponent
+ONE = 1 << 23  # adding this to the bits of a float32 adds one to its exponent
 MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000
 

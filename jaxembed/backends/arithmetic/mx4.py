@@ -1,4 +1,7 @@
-"""MX4's scales and codes. Works on bits where a number may be subnormal: XLA flushes those on a CPU."""
+"""Computes MX4's scales and codes.
+
+Numbers that may be subnormal are handled as bit patterns, because XLA flushes subnormals to zero on a CPU.
+"""
 
 from typing import Any
 
@@ -8,18 +11,21 @@ import jax.numpy as jnp
 from jaxembed.backends.arithmetic.floats import INFINITY, MAGNITUDE, ONE, bits_of, float_of
 from jaxembed.backends.formats import Mx4, Mx4Rounding
 
-NOT_FINITE = 255  # as a scale
+NOT_FINITE = 255  # the scale of a group that holds a NaN or an infinity
 
 
 def scale_of(largest: jax.Array, noise: jax.Array | None, mx4: Mx4, how: Mx4Rounding) -> jax.Array:
-    """A group's scale, from the bits of its largest magnitude. `noise` is random bits, for a random one."""
+    """Returns a group's scale, given the bits of its largest magnitude.
+
+    If `noise` holds random bits, the scale is rounded stochastically.
+    """
     increment = how.increment if noise is None else jnp.maximum(_fraction(noise, mx4), how.increment)
     scale = jnp.clip((largest + increment >> 23) - (3 - mx4.fraction_bits), 0, 252)
     return jnp.where(largest < INFINITY, scale, NOT_FINITE)
 
 
 def code_of(bits: jax.Array, scale: jax.Array, noise: jax.Array | None, mx4: Mx4) -> jax.Array:
-    """The code of the float32 with these bits: the nearest, or with `noise` one of its two neighbours."""
+    """Returns the code nearest to the float32 with these bits, or with `noise`, rounds stochastically."""
     magnitude, dropped, half = bits & MAGNITUDE, 23 - mx4.fraction_bits, mx4.smallest_normal / 2
     scaled = jnp.where(
         magnitude < ONE,
@@ -29,14 +35,14 @@ def code_of(bits: jax.Array, scale: jax.Array, noise: jax.Array | None, mx4: Mx4
     if noise is None:
         scaled = float_of(bits_of(scaled) & -(1 << 15))  # so that the sum below cannot round up to a tie
         scaled = scaled if mx4.fraction_bits else jnp.where(scaled < mx4.smallest_normal, 0.0, scaled)
-    # With the subnormals moved into the binade below the normals, a float's bits count in codes.
+    # MX4's subnormals are mapped to [half, 2 * half), so that adjacent codes are equally far apart in bits.
     position = jnp.maximum(bits_of(scaled), bits_of(scaled * 0.5 + half)) - bits_of(half)
     position += 1 << dropped - 1 if noise is None else _fraction(noise, mx4)
     return (jnp.minimum(position >> dropped, 7) | bits >> 28 & 8) & jnp.where(scale == NOT_FINITE, 0, 15)
 
 
 def value_of(code: jax.Array, scale: jax.Array, mx4: Mx4, dtype: Any) -> jax.Array:
-    """What the last four bits of `code` stand for. A value past the range of `dtype` becomes its largest."""
+    """Decodes the lowest four bits of `code`. A value outside the range of `dtype` is clamped to it."""
     moved = float_of(((code & 7) << 23 - mx4.fraction_bits) + bits_of(mx4.smallest_normal / 2))
     unscaled = jnp.minimum(bits_of(moved), bits_of(moved * 2 - mx4.smallest_normal))
     shift, most = (scale - 127) * ONE, bits_of(float(jnp.finfo(dtype).max))
@@ -50,5 +56,5 @@ def value_of(code: jax.Array, scale: jax.Array, mx4: Mx4, dtype: Any) -> jax.Arr
 
 
 def _fraction(noise: jax.Array, mx4: Mx4) -> jax.Array:
-    """Less than the step from one code to the next."""
+    """Scales random bits down to less than the distance, in a float32's bits, between adjacent codes."""
     return (noise >> 9 + mx4.fraction_bits).astype(jnp.int32)

@@ -11,14 +11,14 @@ _SMALLEST_NORMAL_HALF = 2.0**-14
 
 
 def scramble(x: jax.Array) -> jax.Array:
-    """A bijection of uint32 in which every output bit depends on every input bit."""
+    """Hashes uint32 values with a bijection in which every output bit depends on every input bit."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
     return x ^ (x >> 16)
 
 
 def random_bits(rows: jax.Array, columns: jax.Array, seed: jax.Array) -> jax.Array:
-    """A uint32 for each pair of a row and a column, which are uint32 too."""
+    """Returns a pseudorandom uint32 for each row and column. All arguments are uint32."""
     return scramble(scramble(rows ^ seed) + columns * np.uint32(0x9E3779B9))
 
 
@@ -27,7 +27,7 @@ def round_stochastically(x: jax.Array, dtype: Any, noise: jax.Array) -> jax.Arra
     if dtype == jnp.bfloat16:
         rounded = _add_and_truncate(x, noise, 16)
     else:
-        # Subnormals are spaced like the first normal binade, so they are rounded there and moved back.
+        # Subnormals have the spacing of the smallest normals, so they are shifted up, rounded and moved back.
         shift = jnp.where(
             abs(x) < _SMALLEST_NORMAL_HALF, jnp.where(x < 0, -1.0, 1.0) * _SMALLEST_NORMAL_HALF, 0
         )

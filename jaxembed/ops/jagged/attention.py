@@ -1,4 +1,4 @@
-"""Attention within each row: the usual form, HSTU's, and FBGEMM's three."""
+"""Attention within each jagged row: softmax attention, HSTU's pointwise form, and FBGEMM's three variants."""
 
 import math
 from typing import Any, Literal
@@ -57,13 +57,12 @@ def jagged_attention(
     >>> jagged_attention(q, q, v, max_length=8, causal=True).to_lists()
     [[[2.0], [3.0]], [[7.0]]]
     """
-    if activation not in ("softmax", "silu"):
-        raise ValueError(f'`activation` must be "softmax" or "silu", but got {activation!r}.')
+    validation.one_of("activation", activation, ("softmax", "silu"))
     causal = as_flag("causal", causal)
     silu, limit = activation == "silu", checks.as_limit(max_length)
     fault = _check(q, k, v, _HEADS, _ONE_HEAD)
     scale = q.values.shape[-1] ** -0.5 if scale is None else _as_scale(scale)
-    gain, precision = _over(max_length) if silu else 1.0, checks.as_precision(precision)
+    gain, precision = _inverse_of(max_length) if silu else 1.0, checks.as_precision(precision)
     how = Attention(limit, limit, scale, gain, "causal" if causal else "none", silu, precision)
     return _run(q, k, v, how, fault, truncate if silu else True, implementation)
 
@@ -197,14 +196,14 @@ def _as_scale(scale: Any) -> float:
     return float(scale)
 
 
-def _over(max_length: int | None) -> float:
+def _inverse_of(max_length: int | None) -> float:
     if max_length is None:
         raise ValueError("`max_length` is None, but this form of attention divides by it; pass an int.")
     return 1 / validation.whole_number("max_length", max_length, 1)
 
 
 def _as_in_fbgemm(max_length: int, use_mask: bool, precision: Any) -> Attention:
-    gain, limit = _over(max_length), checks.as_limit(max_length)
+    gain, limit = _inverse_of(max_length), checks.as_limit(max_length)
     return Attention(
         limit, limit, 1.0, gain, "upper" if use_mask else "none", False, checks.as_precision(precision)
     )
@@ -220,8 +219,8 @@ def _run(
             fault |= checks.check_fits(name, x.offsets, how.key_limit, "`max_length`", hint)
     arrays = checks.as_floats(q=q.values, k=k.values, v=v.values)
     queries, keys, values = (x if x.ndim == 3 else x[:, None] for x in arrays)
-    if (sharers := queries.shape[1] // keys.shape[1]) != 1:
-        keys, values = jnp.repeat(keys, sharers, 1), jnp.repeat(values, sharers, 1)
+    if (group_size := queries.shape[1] // keys.shape[1]) != 1:
+        keys, values = jnp.repeat(keys, group_size, 1), jnp.repeat(values, group_size, 1)
     offsets = [faults.void(x.offsets, fault) for x in (q, k)]
     output = attend(how, implementation, queries, keys, values, None, *offsets)
     return layout.packed(output if q.values.ndim == 3 else output[:, 0], q.offsets, fault)

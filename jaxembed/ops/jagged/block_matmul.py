@@ -1,4 +1,4 @@
-"""Products that make flat blocks, and that use them. Each is the other's derivative."""
+"""Matrix products that produce flattened blocks, and that consume them. Each is the other's derivative."""
 
 import functools
 from typing import Any
@@ -99,7 +99,7 @@ def array_jagged_bmm_jagged_out(
 
 
 def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any, fault: Fault) -> tuple[Any, Fault]:
-    """Also adds to `fault` whether a block has the wrong size."""
+    """Returns the result's offsets, and `fault` extended by whether any block has the wrong size."""
     widths = layout.lengths_of(y)
     xp = layout.namespace(blocks.offsets, widths)
     sizes = xp.diff(xp.asarray(blocks.offsets))
@@ -125,7 +125,7 @@ def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any, fault: Fault) -> tu
 
 
 def _elements(blocks: Rows, down: Tiles, across: Tiles, side: jax.Array) -> jax.Array:
-    """`[tiles, down, across]`: where these elements are in the flat buffer, or past its end."""
+    """Returns `[tiles, down, across]` positions in the flat buffer. Padding points past its end."""
     start, size = (x[:, None, None] for x in blocks.bounds(down.row))
     within = down.along[:, :, None] * side[:, None, None] + across.along[:, None, :]
     live = down.live[:, :, None] & across.live[:, None, :] & (within >= 0) & (within < size)

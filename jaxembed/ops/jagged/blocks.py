@@ -116,14 +116,14 @@ def _squares(offsets: jax.Array, sides: Any, fault: Fault) -> Squares:
 
 
 def locate_elements(squares: Squares, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """For each position its block, its row and column there, and whether it is in a block at all."""
+    """Returns each position's block, its row and column in that block, and whether it is in any block."""
     block, along, inside = layout.locate(squares.offsets, capacity)
     side = jnp.maximum(layout.take(jnp.diff(squares.lines), block), 1)
     return block, lax.div(along, side), lax.rem(along, side), inside
 
 
 def _in_padded(squares: Squares, length: int) -> tuple[jax.Array, jax.Array]:
-    """For each element of the padded blocks, its position in the flat ones, and whether it has one."""
+    """Returns the flat position of each element of the padded blocks, and a mask that excludes padding."""
     across, side = jnp.arange(length), jnp.diff(squares.lines)[:, None, None]
     down = across[:, None]
     return squares.offsets[:-1, None, None] + down * side + across, (down < side) & (across < side)
@@ -133,9 +133,10 @@ def _in_padded(squares: Squares, length: int) -> tuple[jax.Array, jax.Array]:
 def corners(
     dense: jax.Array, factors: jax.Array | None, squares: Squares, *, capacity: int, adding: str | None = None
 ) -> jax.Array:
-    """Each block's corner of `dense`, which has a matrix for each or one for all, times any `factors`.
+    """Fills each block with the top-left corner of a matrix, multiplied by `factors` if there are any.
 
-    The XLA version can be differentiated, and `adding` is the implementation that then adds up gradients.
+    `dense` has one matrix for each block, or one for all. The backward pass differentiates the XLA version
+    directly, and passes as `adding` the implementation that sums the gradients of repeated elements.
     """
     (count, num_rows, width), fault = dense.shape, faults.is_void(squares.offsets)
     dense = faults.guard(dense, fault)

@@ -1,4 +1,4 @@
-"""Argument checks that the jagged ops share. What is traced cannot raise, so its check returns a fault."""
+"""Argument checks that the jagged ops share. A check of traced values cannot raise, so it returns a fault."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +38,7 @@ def check_jagged(name: str, x: Any, *layouts: str) -> Fault:
 
 
 def check_fits(name: str, offsets: Any, most: int, bound: str, hint: str) -> Fault:
-    """Checks that no row is longer than `most`, which is the size that `bound` names."""
+    """Checks that no row is longer than `most`. In the error message, `bound` says what `most` is."""
     if validation.is_traced(offsets):
         longer = jnp.diff(offsets, prepend=offsets[:1]) > min(most, packing.MAX_VALUES)
         return faults.found(longer, f"A row of `{name}` is longer than {bound}, which is {most}. {hint}.")
@@ -57,7 +57,7 @@ def check_list(name: str, items: Any, of: str) -> None:
 
 
 def check_entry_counts(**counts: int) -> None:
-    """For lists that go together."""
+    """Checks that the named lists are equally long."""
     _check_counts("entries", counts)
 
 
@@ -95,7 +95,7 @@ def check_packed_alike(name: str, x: Jagged, other_name: str, other: Jagged) -> 
 
 
 def check_shape(name: str, array: Any, *expected: int | str) -> None:
-    """An axis given by a name may have any size."""
+    """Checks the shape of `array`. An axis that is given as a string may have any size."""
     if array.ndim != len(expected) or any(
         not isinstance(want, str) and size != want for size, want in zip(array.shape, expected, strict=True)
     ):
@@ -122,7 +122,7 @@ def as_dense(name: str, data: Any) -> jax.Array:
 
 
 def as_values(name: str, data: Any) -> jax.Array:
-    """An array whose first axis has positions."""
+    """Converts `data` to a buffer of values: an array with at least one axis, which int32 can index."""
     if isinstance(data, Jagged | KeyedJagged):
         raise TypeError(f"`{name}` must be an array, but got a {type(data).__name__}; pass its .values.")
     values = as_dense(name, data)
@@ -133,7 +133,7 @@ def as_values(name: str, data: Any) -> jax.Array:
 
 
 def as_weights(data: Any, capacity: int) -> jax.Array:
-    """A number, or an array of any shape, for each of `capacity` values."""
+    """Converts `data` to an array with one weight, of any shape, for each of `capacity` values."""
     weights = as_values("weights", data)
     check_shape("weights", weights, capacity, *weights.shape[1:])
     return weights
@@ -152,7 +152,7 @@ def check_joinable(values: Sequence[jax.Array]) -> None:
 
 
 def as_floats(**arrays: Any) -> list[jax.Array]:
-    """The arrays, promoted to one floating-point type."""
+    """Checks that the arrays hold floats, and promotes them to one dtype."""
     for name, array in arrays.items():
         if not jnp.issubdtype(array.dtype, jnp.floating):
             raise TypeError(
@@ -163,14 +163,14 @@ def as_floats(**arrays: Any) -> list[jax.Array]:
 
 
 def as_limit(max_length: int | None, name: str = "max_length") -> int:
-    """How many values of a row count."""
+    """Converts `max_length` to the number of values to use from each row. None means all of them."""
     if max_length is None:
         return packing.MAX_VALUES
     return min(validation.whole_number(name, max_length, 0), packing.MAX_VALUES)
 
 
 def as_lengths(name: str, data: Any) -> tuple[Any, Fault]:
-    """Checked NumPy lengths; or traced ones, with 0 for a negative one."""
+    """Checks lengths, and returns them in NumPy if they are concrete. A traced negative length becomes 0."""
     lengths = packing.as_indices(name, data)
     if validation.is_traced(lengths):
         lengths = packing.narrow_ids(lengths)
@@ -181,7 +181,7 @@ def as_lengths(name: str, data: Any) -> tuple[Any, Fault]:
 
 
 def as_rows(name: str, data: Any, count: int, what: str = "rows") -> tuple[Any, Fault]:
-    """Checked NumPy numbers below `count`; or traced ones, with -1 for those out of range."""
+    """Checks indices below `count`, and returns them in NumPy if concrete. A traced bad index becomes -1."""
     indices = packing.as_indices(name, data)
     if validation.is_traced(indices):
         indices = packing.narrow_ids(indices)
@@ -199,7 +199,7 @@ def as_rows(name: str, data: Any, count: int, what: str = "rows") -> tuple[Any, 
 
 
 def as_offsets(name: str, data: Any) -> tuple[Any, Fault]:
-    """Checked NumPy offsets, or traced ones."""
+    """Checks offsets, and returns them in NumPy if they are concrete."""
     if isinstance(data, Jagged | KeyedJagged):
         raise TypeError(f"`{name}` must be an array, but got a {type(data).__name__}; pass its .offsets.")
     if isinstance(data, list | tuple) and any(map(np.ndim, data[:1])):
@@ -217,7 +217,7 @@ def as_offsets(name: str, data: Any) -> tuple[Any, Fault]:
 
 
 def as_precision(precision: Any) -> Any:
-    """One `Precision` or algorithm. JAX's default is read now, as it may change before lowering."""
+    """Returns one `Precision` or algorithm. JAX's default is read now, as it may change before lowering."""
     if precision is None:
         precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):

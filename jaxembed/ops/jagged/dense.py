@@ -1,4 +1,4 @@
-"""Between jagged and padded arrays, and arithmetic that mixes the two."""
+"""Conversions between jagged and padded arrays, and arithmetic that mixes the two."""
 
 import collections
 import functools
@@ -20,7 +20,8 @@ from jaxembed.data.packing import Capacity
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.tiles import Rows
 
-_FUSED = "xla"  # for arithmetic: XLA fuses it with the copy, which beats a kernel and a second pass
+# The default for arithmetic. XLA fuses it with the copy, which is faster than a kernel and a second pass.
+_FUSED = "xla"
 
 
 def jagged_to_padded_dense(
@@ -187,7 +188,7 @@ def _combine(
 
 
 def as_fill(padding_value: Any, dtype: Any) -> Any:
-    """A scalar of `dtype`: NumPy's, unless it is traced."""
+    """Converts `padding_value` to a scalar of `dtype`, which is a NumPy scalar unless it is traced."""
     value = packing.as_array("padding_value", padding_value)
     if value.ndim:
         raise ValueError(f"`padding_value` has shape {value.shape}; pass one number.")
@@ -212,7 +213,7 @@ def as_fill(padding_value: Any, dtype: Any) -> Any:
 
 
 def _levels(outer_offsets: Sequence[Any], offsets: Any, fault: Fault) -> tuple[list[Any], Fault]:
-    """The offsets of every level, outermost first, and `fault` with any of theirs."""
+    """Returns the offsets of every level, outermost first, and `fault` extended by their checks."""
     if not isinstance(outer_offsets, list | tuple) or not all(map(_is_vector, outer_offsets)):
         raise TypeError(
             f"`outer_offsets` must be a list of arrays, but got {outer_offsets!r:.80}; write [offsets]."
@@ -274,7 +275,7 @@ def _unpad_levels(
 
 
 def pad(values: jax.Array, offsets: Any, length: int, fill: Any, implementation: str | None) -> jax.Array:
-    """`[capacity, ...]` to `[rows, length, ...]`. `fill` is from `as_fill`."""
+    """Pads `[capacity, ...]` values to `[rows, length, ...]`. `fill` must come from `as_fill`."""
     registry.check_name(implementation)
     shape = (len(offsets) - 1, length, *values.shape[1:])
     if layout.is_empty(offsets, values.size, length):
@@ -286,7 +287,7 @@ def pad(values: jax.Array, offsets: Any, length: int, fill: Any, implementation:
 
 
 def unpad(dense: jax.Array, offsets: Any, capacity: int, implementation: str | None) -> jax.Array:
-    """`[rows, length, ...]` to `[capacity, ...]`."""
+    """Packs a padded `[rows, length, ...]` array into `[capacity, ...]` values."""
     registry.check_name(implementation)
     shape = (capacity, *dense.shape[2:])
     if layout.is_empty(offsets, dense.size, capacity):

@@ -1,4 +1,4 @@
-"""The attention op and its derivative. Only a group of tiles of scores exists at any time."""
+"""The attention op and its derivative. It holds the scores of only one group of tiles at a time."""
 
 import dataclasses
 import functools
@@ -35,11 +35,11 @@ class _Scores:
         )
 
     def __call__(self, query: Tiles, key: Tiles) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The scores, which of them are visible, and which of their weights are then used."""
+        """Returns the scores, the mask to apply before the activation, and the mask to apply after it."""
         scores = multiply("tihd,tjhd->thij", query.read(self.q), key.read(self.k), self.how.precision)
         if self.bias is not None:
             scores += (
-                self.bias.at[self.places(query, key)].get(mode="fill", fill_value=0).astype(scores.dtype)
+                self.bias.at[self.bias_index(query, key)].get(mode="fill", fill_value=0).astype(scores.dtype)
             )
         ahead = key.along[:, None, None, :] - query.along[:, None, :, None]
         visible = query.live[:, None, :, None] & key.live[:, None, None, :]
@@ -54,8 +54,8 @@ class _Scores:
         )
 
     @staticmethod
-    def places(query: Tiles, key: Tiles) -> tuple[jax.Array, ...]:
-        """In the bias."""
+    def bias_index(query: Tiles, key: Tiles) -> tuple[jax.Array, ...]:
+        """Returns the indices into the bias for these pairs of tiles."""
         return query.row[:, None, None, None], key.along[:, None, None, :], query.along[:, None, :, None]
 
 
@@ -70,9 +70,10 @@ def attention(
     *,
     how: Attention,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """Also returns the log of each softmax's total, in a base that is the implementation's own.
+    """Returns the output, the log-sum-exp of each query's scores, and with a bias, each highest score.
 
-    With a bias, the highest score comes third and is left out of that log, which a masking bias would swamp.
+    Each implementation chooses the base of the logarithm. With a bias, the log-sum-exp is relative to the
+    highest score, because adding a huge negative masking bias to it would round it away.
     """
     score, wide, heads = _Scores.of(q, k, bias, q_offsets, k_offsets, how), layout.wide(q.dtype), q.shape[1]
 
@@ -125,7 +126,7 @@ def attention_gradient(
     means = (output.astype(wide) * cotangent).sum(2) / how.gain
 
     def weights_and_gradient(query: Tiles, key: Tiles) -> tuple[jax.Array, jax.Array]:
-        """Both before the gain. The gradient is that of the scores."""
+        """Returns the attention weights and the gradient of the scores, both without the gain."""
         scores, visible, used = score(query, key)
         given = jnp.where(
             used, multiply("tihd,tjhd->thij", query.read(cotangent), key.read(v), how.precision), 0
@@ -147,7 +148,7 @@ def attention_gradient(
         def step(key: Tiles, carry: Any) -> Any:
             (sums, for_bias), gradient = carry, weights_and_gradient(query, key)[1]
             if for_bias is not None:
-                for_bias = for_bias.at[score.places(query, key)].set(
+                for_bias = for_bias.at[score.bias_index(query, key)].set(
                     (gradient * (how.scale * how.gain)).astype(for_bias.dtype), mode="drop"
                 )
             return sums + multiply("thij,tjhd->tihd", gradient, key.read(k), how.precision), for_bias
@@ -177,7 +178,7 @@ def attention_gradient(
 def attend(
     how: Attention, implementation: str | None, q: jax.Array, k: jax.Array, v: jax.Array, *rest: Any
 ) -> jax.Array:
-    """The differentiable `attention`, with its operands. All of q, k and v are `[capacity, heads, dim]`."""
+    """Calls `attention` differentiably, with the same operands. q, k and v are `[capacity, heads, dim]`."""
     if layout.is_empty(rest[-1], q.size, v.size, how.query_limit, how.key_limit):
         return faults.blank((*q.shape[:2], v.shape[2]), q.dtype, rest[-1])
     return _attend(how, implementation, *layout.operands(q, k, v, *rest))

@@ -1,4 +1,4 @@
-"""Copying values and whole rows that may be chosen more than once, so that their gradients add."""
+"""Gathers values and whole rows. The gradients of those that are chosen more than once are summed."""
 
 import functools
 from typing import Any, NamedTuple
@@ -19,14 +19,14 @@ from jaxembed.ops.jagged import layout
 
 
 class Selection(NamedTuple):
-    """The rows of a result, and where in another buffer each is copied from."""
+    """Describes a copy of rows from a source buffer into a result."""
 
-    starts: jax.Array  # in that buffer
+    starts: jax.Array  # of each row in the source buffer
     offsets: jax.Array  # of the result, from 0
     capacity: int
 
     def copy(self, values: jax.Array, implementation: str | None, fault: Fault = False) -> jax.Array:
-        """The values of the result. Only single numbers have a kernel; XLA is good at wider values."""
+        """Returns the result's values. Only scalar values use a kernel, since XLA copies wider ones well."""
         registry.check_name(implementation)
         shape = (self.capacity, *values.shape[1:])
         if layout.is_empty(self.offsets, values.size, self.capacity):
@@ -42,7 +42,7 @@ class Selection(NamedTuple):
         return _copy(len(values), self.capacity, implementation, *arrays).reshape(shape)
 
     def result(self, values: jax.Array, implementation: str | None, fault: Fault) -> jax.Array:
-        """`copy` for the result of a public op, which may overflow."""
+        """Calls `copy`, and also treats an overflow of the capacity as a fault, as public ops must."""
         lost = faults.in_result(self.offsets, self.capacity, values.dtype)
         return self.copy(values, implementation, fault | lost)
 
@@ -50,9 +50,10 @@ class Selection(NamedTuple):
 def choose_rows(
     x: Jagged, rows: Any, capacity: Capacity, implementation: str | None, *, distinct: bool = False
 ) -> Selection:
-    """Plans a copy of `rows`, of which -1 is an empty one.
+    """Plans a copy of the given rows of `x`. Row -1 stands for an empty row.
 
-    Under `jit`, the capacity of `x` is the default if no row is seen to repeat, or they are `distinct`.
+    Under `jit`, the capacity defaults to that of `x` if the rows are known not to repeat: either they are
+    concrete, or the caller promises that they are `distinct`.
     """
     lengths = layout.lengths_of(x)
     if not validation.is_traced(rows):
@@ -67,7 +68,7 @@ def choose_rows(
 
 @jax.jit(static_argnums=2)
 def sources(starts: jax.Array, offsets: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
-    """For a result whose rows are copied from `starts`: where each value comes from, and whether it does."""
+    """Returns the source position of each value of a `Selection`, and a mask that is false for padding."""
     row, along, inside = layout.locate(offsets, capacity)
     return layout.take(starts, row) + along, inside
 
@@ -101,14 +102,14 @@ _copy.defvjp(lambda *arguments: (_copy(*arguments), arguments[-2:]), _copy_backw
 
 
 def _keys(positions: jax.Array, live: Any, count: int) -> jax.Array:
-    """The positions, with `count` for those that give zeros."""
+    """Replaces the positions that are masked or out of range with `count`, which reads zeros."""
     return jnp.where(live & (positions >= 0), jnp.minimum(positions, count), count).astype(jnp.int32)
 
 
 def take_repeatedly(
     values: jax.Array, positions: jax.Array, live: Any, implementation: str | None
 ) -> jax.Array:
-    """`layout.take` for positions that repeat. Their gradients are added in float32, in a fixed order."""
+    """Like `layout.take`, but sums the gradients of repeated positions in float32, in a fixed order."""
     registry.check_name(implementation)
     if values.size == 0 or not jnp.issubdtype(values.dtype, jnp.floating) or values.dtype.itemsize > 4:
         return layout.take(values, positions, live)
@@ -124,8 +125,8 @@ def _take(count: int, implementation: str | None, values: jax.Array, keys: jax.A
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _add_up(count: int, implementation: str | None, values: jax.Array, keys: jax.Array) -> jax.Array:
-    keys, places = layout.operands(keys, jnp.arange(len(keys), dtype=jnp.int32))
-    entries = update.sort_entries(Entries(keys, places, None))
+    keys, output_offsets = layout.operands(keys, jnp.arange(len(keys), dtype=jnp.int32))
+    entries = update.sort_entries(Entries(keys, output_offsets, None))
     gradient = update.RowGradient(entries, values.ravel(), values.shape[1], 0, (count, values.shape[1]))
     return layout.operands(update.densify(gradient, implementation).astype(values.dtype), values)[0]
 

@@ -1,4 +1,4 @@
-"""Where rows lie in a buffer, and where the rows of a result will."""
+"""Helpers that find the rows of a jagged buffer, and that compute the offsets and capacity of a result."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ from jaxembed.ops.segments import offsets_passed
 
 
 def packed(values: jax.Array, offsets: Any, fault: Fault = False) -> Jagged:
-    """A `Jagged` that is not checked. Pass any `fault` that its offsets do not show already."""
+    """Builds a `Jagged` without checks. Pass any `fault` that its offsets do not show already."""
     return Jagged.tree_unflatten(
         None, (values, faults.spoil_offsets(jnp.asarray(offsets), len(values), fault))
     )
@@ -28,10 +28,11 @@ def packed(values: jax.Array, offsets: Any, fault: Fault = False) -> Jagged:
 def selected(
     values: jax.Array, offsets: Any, fault: Fault, *sources: Jagged, same_rows: bool = False
 ) -> Jagged:
-    """`packed` for values taken from `sources`. Ids of one key are still that key's.
+    """Like `packed`, for values taken from `sources`. If all sources have one key, the result keeps it.
 
-    With `same_rows` the result has a bag for each sample, so it must not pass for the bags of all features.
-    Ids of several keys then get a key that no feature reads, and a lookup asks which is meant.
+    With `same_rows`, the result has one bag for each sample, so a lookup must not mistake it for the bags of
+    all features. If the sources have different keys, it gets a joined key such as "a + b". No feature reads
+    that key, so a lookup raises an error that asks which feature is meant.
     """
     keys, x = dict.fromkeys(source.key for source in sources), packed(values, offsets, fault)
     key = " + ".join(filter(None, keys)) if same_rows or len(keys) == 1 else ""
@@ -39,12 +40,12 @@ def selected(
 
 
 def keyed(keys: tuple[str, ...], x: Jagged) -> KeyedJagged:
-    """A `KeyedJagged` that is not checked."""
+    """Builds a `KeyedJagged` without checks."""
     return KeyedJagged.tree_unflatten(keys, (x.values, x.offsets))
 
 
 def operands[T](*arrays: T) -> tuple[T, ...]:
-    """Arrays made ready for a `custom_vjp`."""
+    """Converts arrays to JAX arrays that vary over the same mesh axes, as a `custom_vjp` needs."""
     return varying.vary_alike(varying.as_device_values(jax.tree.map(jnp.asarray, arrays)))
 
 
@@ -57,29 +58,29 @@ def as_matrix(values: jax.Array) -> jax.Array:
 
 
 def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
-    """`x` with axes added at the end, to broadcast against `like`."""
+    """Adds axes at the end of `x`, so that it broadcasts against `like`."""
     return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
 
 
 def wide(dtype: Any) -> Any:
-    """The type in which floats are summed."""
+    """Returns the dtype in which floats of `dtype` are summed."""
     return jnp.float32 if jnp.dtype(dtype).itemsize < 4 else dtype
 
 
 def namespace(*arrays: Any) -> Any:
-    """NumPy if the arrays can be read, which keeps sizes known even under `jit`; else jax.numpy."""
+    """Returns NumPy if the arrays are concrete, which keeps sizes known under `jit`, and else jax.numpy."""
     return jnp if validation.is_traced(*arrays) else np
 
 
 def lengths_of(x: Jagged) -> Any:
-    """The lengths of the rows, as NumPy if they can be read."""
+    """Returns the lengths of the rows, in NumPy if the offsets are concrete."""
     if validation.is_traced(x.offsets):
         return jnp.maximum(jnp.diff(jnp.clip(x.offsets, 0, x.capacity)), 0)
     return np.diff(np.asarray(x.offsets, np.int64))
 
 
 def areas(row_counts: Any, widths: Any) -> Any:
-    """Products of lengths. A traced one that int32 cannot hold becomes too large for any capacity."""
+    """Multiplies lengths. A traced product that would overflow int32 becomes too large for any capacity."""
     if not validation.is_traced(row_counts, widths):
         return row_counts * widths
     return jnp.where(
@@ -88,7 +89,7 @@ def areas(row_counts: Any, widths: Any) -> Any:
 
 
 def required(capacity: Capacity) -> int:
-    """The capacity of a result whose size is traced."""
+    """Checks that the caller gave an int as the capacity, as a result whose size is traced requires."""
     if capacity is None or capacity == "bucket":
         raise ValueError(
             f"`capacity` is {capacity!r}, but under jit the size of the result cannot be read from the "
@@ -100,13 +101,13 @@ def required(capacity: Capacity) -> int:
 def lay_out(
     lengths: Any, capacity: Capacity, enough: int | None = None, implementation: str | None = "xla"
 ) -> tuple[jax.Array, int]:
-    """The offsets and the capacity of a result.
+    """Returns the offsets and the capacity of a result.
 
     Args:
-      lengths: of its rows, as NumPy or traced.
-      capacity: the caller's choice.
+      lengths: the lengths of its rows, either in NumPy or traced.
+      capacity: the user's `capacity` argument.
       enough: a size that the result cannot exceed, if one is known. It is the default under `jit`.
-      implementation: the caller's, if it takes one.
+      implementation: the user's `implementation` argument, if the public op has one.
     """
     if not validation.is_traced(lengths):
         offsets = packing.offsets_of(np.asarray(lengths))
@@ -123,22 +124,22 @@ def lay_out(
 
 @op("jagged.offsets")
 def running_totals(lengths: jax.Array, *, most: int) -> jax.Array:
-    """From 0. If the lengths add up to more than `most`, the rest are all the largest int32."""
+    """Turns lengths into offsets. If the total exceeds `most`, all but the first are the largest int32."""
     offsets = jnp.cumulative_sum(lengths, dtype=jnp.int32, include_initial=True)
     wraps = lengths.sum(dtype=jnp.float32) > most
     return jnp.where(wraps & (jnp.arange(len(offsets)) > 0), 2**31 - 1, offsets)
 
 
-class Places(NamedTuple):
-    """For each position of a buffer. `row` and `along` mean nothing for padding, but `row` is in range."""
+class Location(NamedTuple):
+    """Where each position of a buffer lies. For padding, `row` is in range but otherwise meaningless."""
 
     row: jax.Array
-    along: jax.Array  # from the start of the row
+    along: jax.Array  # the distance from the start of the row
     inside: jax.Array  # False for padding
 
 
 @jax.jit(static_argnums=1, inline=True)  # outside jit, `platform_dependent` would follow the default device
-def locate(offsets: jax.Array, capacity: int) -> Places:
+def locate(offsets: jax.Array, capacity: int) -> Location:
     """Finds the row of each of `capacity` positions, and how far along that row the position is."""
     position, inner = jnp.arange(capacity, dtype=jnp.int32), offsets[1:-1]
     search = functools.partial(jnp.searchsorted, side="right", method="scan_unrolled")
@@ -149,11 +150,11 @@ def locate(offsets: jax.Array, capacity: int) -> Places:
         default=lambda: varying.vary_like(search(inner, position), inner),
     )
     along = position - offsets.at[row].get(mode="clip")
-    return Places(row, along, (position >= offsets[0]) & (position < offsets[-1]))
+    return Location(row, along, (position >= offsets[0]) & (position < offsets[-1]))
 
 
 def take(values: jax.Array, positions: jax.Array, live: Any = True) -> jax.Array:
-    """`values[positions]`, with zeros where not `live` and for positions outside."""
+    """Returns `values[positions]`, with zeros where `live` is false or the position is out of range."""
     if values.size == 0:
         return jnp.zeros((*positions.shape, *values.shape[1:]), values.dtype)
     chosen = jnp.asarray(values).at[jnp.where(live, positions, len(values))]
@@ -161,17 +162,17 @@ def take(values: jax.Array, positions: jax.Array, live: Any = True) -> jax.Array
 
 
 def gathered(values: jax.Array, positions: jax.Array, live: Any, offsets: Any, fault: Fault) -> jax.Array:
-    """`take` for a result with these offsets, which may overflow."""
+    """Calls `take` for a result with these offsets, and treats an overflow of its capacity as a fault."""
     fault |= faults.in_result(offsets, len(positions), values.dtype)
     return faults.through(fault, lambda values: take(values, positions, live), values)
 
 
 def where(mask: jax.Array, values: jax.Array, other: Any = 0) -> jax.Array:
-    """`jnp.where` for a mask over the first axes, which keeps the dtype of `values`."""
+    """Like `jnp.where`, but the mask covers the leading axes, and the result has the dtype of `values`."""
     return jnp.where(along_rows(mask, values), values, jnp.asarray(other, values.dtype))
 
 
 def without_padding(x: Jagged) -> jax.Array:
-    """The values, with zeros for padding."""
+    """Returns the values of `x`, with its padding set to zero."""
     position = jnp.arange(x.capacity)
     return where((position >= x.offsets[0]) & (position < x.offsets[-1]), x.values)

@@ -82,7 +82,7 @@ def jagged_jagged_bmm(
 
 
 class Product(NamedTuple):
-    """The keywords of every product's op."""
+    """The static arguments that all matrix product ops take."""
 
     limit: int
     precision: Any
@@ -95,7 +95,7 @@ class Product(NamedTuple):
 
 
 def multiply(subscripts: str, a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:
-    """An einsum in the type of `b`, with a widened result."""
+    """Runs an einsum on operands in the dtype of `b`, and accumulates in at least float32."""
     return jnp.einsum(
         subscripts, a.astype(b.dtype), b, precision=precision, preferred_element_type=layout.wide(b.dtype)
     )

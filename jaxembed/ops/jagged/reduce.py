@@ -1,4 +1,4 @@
-"""One result for each row."""
+"""Reductions over each jagged row."""
 
 import functools
 from typing import Any
@@ -100,7 +100,7 @@ def _checked_offsets(x: Jagged) -> Any:
 
 
 def _reduce(values: jax.Array, offsets: Any, maximum: bool, implementation: str | None) -> jax.Array:
-    """Floats come out widened. The maximum of an empty row is the lowest value of the type."""
+    """Reduces each row, in at least float32 for floats. An empty row's maximum is the lowest value."""
     registry.check_name(implementation)
     values, shape = layout.as_matrix(values), (len(offsets) - 1, *values.shape[1:])
     if jnp.issubdtype(values.dtype, jnp.complexfloating):
@@ -138,22 +138,24 @@ def _totals_forward(maximum: bool, implementation: str | None, x: jax.Array, off
 def _totals_backward(maximum: bool, implementation: str | None, saved: Any, given: jax.Array) -> Any:
     x, offsets, totals = saved
     if not maximum:
-        return spread(given, offsets, len(x), implementation).astype(x.dtype), None
-    is_highest = x == spread(totals, offsets, len(x), implementation)
+        return broadcast_rows(given, offsets, len(x), implementation).astype(x.dtype), None
+    is_highest = x == broadcast_rows(totals, offsets, len(x), implementation)
     ties = _totals(False, implementation, is_highest.astype(x.dtype), offsets)
-    shares = spread(given / jnp.maximum(ties, 1), offsets, len(x), implementation)
-    return faults.spoil(layout.where(is_highest, shares), faults.is_void(offsets)).astype(x.dtype), None
+    per_tie = broadcast_rows(given / jnp.maximum(ties, 1), offsets, len(x), implementation)
+    return faults.spoil(layout.where(is_highest, per_tie), faults.is_void(offsets)).astype(x.dtype), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def spread(totals: jax.Array, offsets: jax.Array, capacity: int, implementation: str | None) -> jax.Array:
+def broadcast_rows(
+    totals: jax.Array, offsets: jax.Array, capacity: int, implementation: str | None
+) -> jax.Array:
     """Gives each position its row's total, and padding zero: the transpose of summing."""
     row, _, inside = layout.locate(offsets, capacity)
     return faults.spoil(layout.take(totals, row, inside), faults.is_void(offsets))
 
 
 _totals.defvjp(_totals_forward, _totals_backward)
-spread.defvjp(
-    lambda totals, offsets, *static: (spread(totals, offsets, *static), offsets),
+broadcast_rows.defvjp(
+    lambda totals, offsets, *static: (broadcast_rows(totals, offsets, *static), offsets),
     lambda _, implementation, offsets, given: (_totals(False, implementation, given, offsets), None),
 )

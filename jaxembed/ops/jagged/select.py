@@ -146,8 +146,10 @@ def masked_select_jagged_1d(x: Jagged, mask: Any, capacity: Capacity = None) -> 
     before = xp.concatenate([xp.zeros(1, "int32"), xp.cumsum(mask, dtype="int32")])
     offsets, size = layout.lay_out(xp.diff(before[edges]), capacity, x.capacity)
     kept = jnp.zeros((size, *x.values.shape[1:]), x.values.dtype)
-    places, lost = xp.where(mask, before[:-1], size), faults.in_result(offsets, size, kept.dtype)
-    values = faults.through(fault | lost, lambda values: kept.at[places].set(values, mode="drop"), x.values)
+    destinations, lost = xp.where(mask, before[:-1], size), faults.in_result(offsets, size, kept.dtype)
+    values = faults.through(
+        fault | lost, lambda values: kept.at[destinations].set(values, mode="drop"), x.values
+    )
     return layout.selected(values, offsets, fault, x)
 
 
@@ -185,17 +187,19 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
 def _joined(
     capacities: tuple[int, ...], edges: list[jax.Array], axis: int, size: int
 ) -> tuple[jax.Array, ...]:
-    """Where in the joined buffers each value comes from, whether it does, and the result's offsets."""
+    """Returns each value's position in the concatenated buffers, a mask of the values, and the offsets."""
     firsts = packing.offsets_of(capacities)[:-1].tolist()
     packing.choose_capacity(sum(capacities), None)
     edges = [x.astype(jnp.int32) for x in edges]
     if axis == 0:
-        pieces = jnp.cumulative_sum(
+        part_offsets = jnp.cumulative_sum(
             jnp.stack([x[-1] - x[0] for x in edges]), dtype=jnp.int32, include_initial=True
         )
-        offsets = jnp.concatenate([pieces[:1], *(x[1:] - x[0] + pieces[at] for at, x in enumerate(edges))])
+        offsets = jnp.concatenate(
+            [part_offsets[:1], *(x[1:] - x[0] + part_offsets[at] for at, x in enumerate(edges))]
+        )
         source, inside = sources(
-            jnp.stack([x[0] + first for x, first in zip(edges, firsts, strict=True)]), pieces, size
+            jnp.stack([x[0] + first for x, first in zip(edges, firsts, strict=True)]), part_offsets, size
         )
     else:
         offsets = functools.reduce(jnp.add, (x - x[0] for x in edges))

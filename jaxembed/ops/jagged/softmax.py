@@ -1,4 +1,4 @@
-"""Softmax along jagged rows, and along the lines of flat blocks."""
+"""Softmax along jagged rows, and along the rows or columns of flattened square blocks."""
 
 import functools
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from jaxembed.data.jagged import Jagged
 from jaxembed.data.validation import as_flag
 from jaxembed.ops.jagged import checks, layout
 from jaxembed.ops.jagged.blocks import locate_elements, squares_of
-from jaxembed.ops.jagged.reduce import row_totals, spread
+from jaxembed.ops.jagged.reduce import broadcast_rows, row_totals
 
 
 def jagged_softmax(x: Jagged, max_length: int | None = None, *, implementation: str | None = None) -> Jagged:
@@ -70,10 +70,13 @@ def _apply(how: _How, x: jax.Array, rows: Any) -> jax.Array:
 
 
 def _normalise(x: jax.Array, cotangent: jax.Array | None, offsets: jax.Array, live: jax.Array) -> jax.Array:
-    """The softmax of the `live` values of each row; with a `cotangent`, the gradient, from the softmax."""
+    """Returns the softmax of the `live` values of each row.
+
+    With a `cotangent`, `x` is the softmax itself, and the result is the gradient of its input.
+    """
 
     def total(values: jax.Array, maximum: bool = False) -> jax.Array:
-        return spread(row_totals.xla(values, offsets, maximum=maximum), offsets, len(x), "xla")
+        return broadcast_rows(row_totals.xla(values, offsets, maximum=maximum), offsets, len(x), "xla")
 
     values = x.astype(layout.wide(x.dtype))
     if cotangent is None:
@@ -112,7 +115,7 @@ class _Lines(NamedTuple):
         )
 
     def arrange(self, flat: jax.Array) -> jax.Array:
-        """From blocks to lines, or back."""
+        """Transposes every block if the lines are columns. Calling it twice restores the order."""
         return flat if self.order is None else layout.take(flat, self.order, self.live)
 
 

@@ -15,7 +15,7 @@ from jax import lax
 from jaxembed.ops.jagged.layout import locate, take
 from jaxembed.ops.segments import segment_sum
 
-_GROUP_ELEMENTS = 2**21  # in the pairs of tiles that are worked on at once
+_GROUP_ELEMENTS = 2**21  # the most scores or products that `sweep` holds at once
 
 
 class Tiles(NamedTuple):
@@ -45,11 +45,11 @@ class Rows:
 
     @property
     def tile_size(self) -> int:
-        """About half the mean length."""
+        """The largest power of two up to the mean length, kept between 4 and 64, and at most `limit`."""
         return min(max(1 << max((self.capacity // self.count).bit_length() - 1, 0), 4), 64, self.limit)
 
     def bounds(self, row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The starts and the whole lengths of these rows."""
+        """Returns the starts of these rows, and their lengths before `limit` is applied."""
         edges = jnp.clip(self.offsets, 0, self.capacity)
         return take(edges, row), take(jnp.maximum(jnp.diff(edges), 0), row)
 
@@ -57,14 +57,14 @@ class Rows:
         return -(-jnp.minimum(self.bounds(row)[1], self.limit) // self.tile_size)
 
     def tiles(self, row: jax.Array, number: jax.Array) -> Tiles:
-        """Tile `number` of each of these rows."""
+        """Returns tile `number` of each of these rows."""
         start, length = self.bounds(row)
         along = jnp.broadcast_to(number, row.shape)[:, None] * self.tile_size + jnp.arange(self.tile_size)
         live = along < jnp.minimum(length, self.limit)[:, None]
         return Tiles(row, along, jnp.where(live, start[:, None] + along, self.capacity), live)
 
     def numbered(self) -> tuple[jax.Array, jax.Array]:
-        """The row and the number of every tile, in order, and then of some spare ones."""
+        """Returns the row of every tile and its number in that row. Spare tiles pad the two lists."""
         edges = jnp.cumulative_sum(self.tile_counts(jnp.arange(self.count)), include_initial=True)
         most = min(
             self.capacity // self.tile_size + self.count, self.count * -(-self.limit // self.tile_size)
@@ -86,8 +86,9 @@ type Fold = Callable[[Callable[[Tiles, Any], Any], Any], Any]
 def sweep[T](mine: Rows, theirs: Rows, heads: int, body: Callable[[Tiles, Fold, T], T], state: T) -> T:
     """Calls `body(tiles, fold, state)` on groups of the tiles of `mine`, and returns the last state.
 
-    `fold(step, start)` calls `step(other tiles, carry)` with the first tile of each one's row in `theirs`,
-    then the second, and so on. Tiles are grouped by how many such partners they have.
+    The partners of a tile are the tiles of the same row in `theirs`. `fold(step, start)` calls
+    `step(partners, carry)` with the first partner of each tile in the group, then with the second, and so on.
+    Tiles with similar numbers of partners are grouped together, so that little work is wasted.
     """
     row, number = mine.numbered()
     partners = theirs.tile_counts(row)

@@ -1,1 +1,1 @@
-"""Quantized formats, with the bytes that FBGEMM writes."""
+"""Ops that convert to and from quantized formats. They write the same bytes as FBGEMM."""

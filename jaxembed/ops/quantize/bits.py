@@ -11,9 +11,9 @@ from jaxembed.ops.varying import vary_like
 
 
 def divide(a: Any, b: Any) -> jax.Array:
-    """`a / b` in float32 for a positive `b`, correctly rounded where all three are normal numbers.
+    """Returns `a / b` in float32 for a positive `b`, correctly rounded where all three are normal numbers.
 
-    XLA multiplies by the inverse of a constant, and on a GPU it divides approximately.
+    XLA's own division is not: it multiplies by the inverse of a constant, and is approximate on a GPU.
     """
     top, bottom = bits_of(a), bits_of(b)
     numerator, denominator = top % ONE + ONE, bottom % ONE + ONE
@@ -30,7 +30,7 @@ def divide(a: Any, b: Any) -> jax.Array:
 
 
 def encode_float(x: jax.Array, exponent_bits: int, fraction_bits: int, bias: int, most: float) -> jax.Array:
-    """The int32 code of the nearest small float, ties to even. What is past `most`, or NaN, becomes that."""
+    """Returns the int32 code of the nearest small float, ties to even. NaN and overflows become `most`."""
     bits, dropped = bits_of(x), 23 - fraction_bits
     magnitude = jnp.minimum(bits & MAGNITUDE, bits_of(most))
     rebased = magnitude - (127 - bias) * ONE
@@ -41,7 +41,7 @@ def encode_float(x: jax.Array, exponent_bits: int, fraction_bits: int, bias: int
 
 
 def decode_float(codes: jax.Array, exponent_bits: int, fraction_bits: int, bias: int) -> jax.Array:
-    """The float32 values of small floats that have no infinity or NaN."""
+    """Decodes a small float format that has no codes for infinity or NaN to float32."""
     sign = 1 << exponent_bits + fraction_bits
     magnitude = codes.astype(jnp.int32) & sign - 1
     normal = float_of((magnitude << 23 - fraction_bits) + (127 - bias) * ONE)
@@ -51,7 +51,7 @@ def decode_float(codes: jax.Array, exponent_bits: int, fraction_bits: int, bias:
 
 
 def pack(codes: jax.Array, bits: int) -> jax.Array:
-    """Codes along the last axis, which fill whole bytes, with the first in the lowest bits."""
+    """Packs the codes along the last axis into bytes, lowest bits first. They must fill whole bytes."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     by_byte = codes.astype(jnp.uint8).reshape(*codes.shape[:-1], -1, len(shifts))
     return (by_byte << shifts).sum(-1, dtype=jnp.uint8)
@@ -65,12 +65,12 @@ def unpack(packed: jax.Array, bits: int) -> jax.Array:
 
 
 def pad_to(x: jax.Array, width: int) -> jax.Array:
-    """`x` with zeros after its last axis."""
+    """Pads the last axis of `x` with zeros to `width`."""
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
 
 
 def straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
-    """`rounded`, with the derivative of `x`."""
+    """Returns `rounded`, but passes gradients to `x`: the straight-through estimator."""
     return _straight_through(vary_like(x, rounded), rounded)
 
 

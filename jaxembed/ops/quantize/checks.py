@@ -17,7 +17,7 @@ from jaxembed.ops.varying import check_not_split
 
 
 def as_values(name: str, data: Any) -> jax.Array:
-    """A float32, bfloat16 or float16 array with at least one axis. Other real numbers become float32."""
+    """Converts `data` to a float array with at least one axis. All but 16-bit floats become float32."""
     array = _as_array(name, data)
     if array.dtype.kind == "c":
         raise TypeError(f"`{name}` has dtype {array.dtype}; only real numbers can be quantized.")
@@ -45,7 +45,7 @@ def _as_array(name: str, data: Any) -> Any:
 
 
 def refuse(name: str, x: jax.Array, wrong: jax.Array, problem: str) -> None:
-    """Raises, where that is possible, if any value of `x` is `wrong`. `problem` follows "but"."""
+    """Raises if any concrete value of `x` is `wrong`. The message is "`x[i]` is ..., but {problem}"."""
     if not validation.is_traced(x, wrong) and wrong.any():
         at = np.unravel_index(int(wrong.argmax()), wrong.shape)
         raise ValueError(f"`{name}[{', '.join(map(str, at))}]` is {float(x[at]):g}, but {problem}.")
@@ -63,7 +63,7 @@ def check_decodable(decode: Callable[[Any], jax.Array], packed: jax.Array, dtype
 
 
 def format_name(name: str, value: Any, choices: Collection[str]) -> str:
-    """A format given by its name, or as the dtype of that name."""
+    """Returns the name of a format that was given either by its name or as a dtype."""
     return validation.one_of(
         name, jnp.dtype(value).name if isinstance(value, type | np.dtype) else value, choices
     )
@@ -76,7 +76,7 @@ def positive_number(name: str, value: Any) -> float:
 
 
 def decoded_dim(dim: Any, width: int, most: int, size_of: Callable[[int], int]) -> int:
-    """`dim`, checked against rows of `width` bytes that hold `most` values; by default, all of those."""
+    """Checks that `dim` values encode to `width` bytes. If `dim` is None, returns `most`, all that fit."""
     if dim is None:
         return most
     dim = validation.whole_number("dim", dim, 0)

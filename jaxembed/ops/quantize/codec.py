@@ -1,4 +1,4 @@
-"""One interface over the formats in which activations and gradients travel."""
+"""One interface to the formats in which activations and gradients are sent between devices."""
 
 import dataclasses
 from typing import Any
@@ -126,5 +126,5 @@ class Codec:
 
 
 def as_codec(argument: str, given: Any) -> Codec:
-    """For an argument that is a codec, or the name of a format."""
+    """Converts an argument that is either a codec or the name of a format to a codec."""
     return given if isinstance(given, Codec) else Codec(checks.format_name(argument, given, FORMATS))

@@ -51,8 +51,8 @@ def quantized_all_gather(
 ) -> jax.Array:
     """`jax.lax.all_gather` with `tiled=True`, along `axis`. The rest is as in `quantized_all_to_all`."""
     x = _checked(x, axis_name)
-    place = axis_name, _axis("axis", axis, x)
-    there, back = functools.partial(_all_gather, *place), functools.partial(_psum_scatter, *place)
+    axes = axis_name, _axis("axis", axis, x)
+    there, back = functools.partial(_all_gather, *axes), functools.partial(_psum_scatter, *axes)
     return _run(there, back, x, axis_name, forward, backward)
 
 
@@ -64,8 +64,8 @@ def quantized_psum_scatter(
     Each device's part is encoded once, and the sum is taken in float32 where it arrives.
     """
     x = _checked(x, axis_name)
-    place = axis_name, _axis("axis", axis, x, axis_name)
-    there, back = functools.partial(_psum_scatter, *place), functools.partial(_all_gather, *place)
+    axes = axis_name, _axis("axis", axis, x, axis_name)
+    there, back = functools.partial(_psum_scatter, *axes), functools.partial(_all_gather, *axes)
     return _run(there, back, x, axis_name, forward, backward)
 
 

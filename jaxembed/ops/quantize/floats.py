@@ -15,6 +15,8 @@ from jaxembed.ops.quantize import bits, checks
 
 
 class Hfp8(NamedTuple):
+    """An 8-bit float format with a configurable exponent, whose largest magnitude is `most`."""
+
     exponent_bits: int
     bias: int
     most: float
@@ -27,7 +29,11 @@ class Hfp8(NamedTuple):
         )
 
     def encode_or_nan(self, x: jax.Array, hint: str | None) -> jax.Array:
-        """Values past `most` are cut off, unless there is a `cure` to name. Then they are a mistake."""
+        """Encodes `x`, using the last code for NaN and infinity.
+
+        If `hint` is None, values past `most` are clamped. Otherwise they are an error that gives the hint,
+        or NaN under `jit`.
+        """
         size = abs(x.astype(jnp.float32))
         lost = ~jnp.isfinite(size)
         if hint is not None:
@@ -52,7 +58,7 @@ class Hfp8(NamedTuple):
         return codes.astype(jnp.uint8)
 
     def decode(self, codes: jax.Array) -> jax.Array:
-        """Not by a cast, because JAX's types spend their last codes on infinity or NaN."""
+        """Decodes with bit operations, because JAX's dtypes use their last codes for infinity or NaN."""
         return bits.decode_float(codes, self.exponent_bits, 7 - self.exponent_bits, self.bias)
 
 
@@ -138,10 +144,11 @@ def quantize_fp8_rowwise(x: Any, format: str = "e4m3", *, row_dim: int | None = 
     def encode(rows: jax.Array) -> jax.Array:
         values = bits.pad_to(rows.astype(jnp.float32), count * size).reshape(len(rows), count, size)
         finite = (abs(values) <= _MOST_SCALED).all(2, keepdims=True)
-        # FBGEMM has a floor for over 20 rows only.
+        # FBGEMM puts a lower bound on the largest magnitude, but only when there are more than 20 rows.
         floor = 1e-20 if row_dim is None and len(rows) > 20 else 0.0
         scale = bits.divide(kind.most, jnp.maximum(abs(values).max(2, keepdims=True), floor) + 1e-20)
-        # Earlier rows point to the last. FBGEMM points one further in an unpadded array of several rows.
+        # The last row's int32 counts its padding, and each earlier row's is minus its distance to the last.
+        # FBGEMM makes that distance one larger if the array has several rows and needs no padding.
         marks = np.arange(1 - count, 1, dtype=np.int32) - (len(rows) > 1 and dim % size == 0)
         marks[-1] = 0 if row_dim is None else count * size - dim
         scale_bits = jnp.where(finite, bits_of(scale), 0x7FC00000)

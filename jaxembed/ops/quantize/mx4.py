@@ -19,7 +19,7 @@ from jaxembed.data.validation import one_of
 from jaxembed.ops.quantize import bits, checks
 
 _FRACTION_BITS = {"e2m1": 1, "e3m0": 0}
-_ABOVE_ROOT_OF_TWO = 0x3504F4  # the first such fraction
+_ABOVE_ROOT_OF_TWO = 0x3504F4  # the fraction bits of the smallest float32 above the square root of 2
 
 
 def quantize_mx4(

@@ -140,7 +140,7 @@ def _check_ranges(x: jax.Array, min_max: jax.Array | None, layout: Rowwise) -> N
 
 
 def _fits(low: jax.Array, high: jax.Array, layout: Rowwise) -> jax.Array:
-    """Whether a scale and a bias can describe this range."""
+    """Returns whether the format's scale and bias can represent this range without overflowing."""
     if layout.field_bytes == 4:
         return (low <= high) & jnp.isfinite(high - low)
     most = float(jnp.finfo(jnp.float16).max)
@@ -148,7 +148,10 @@ def _fits(low: jax.Array, high: jax.Array, layout: Rowwise) -> jax.Array:
 
 
 def to_half(x: jax.Array) -> jax.Array:
-    """The nearest finite float16, or NaN. XLA may skip the rounding of a cast that is widened again."""
+    """Rounds to the nearest finite float16, and keeps NaN.
+
+    This does not use a cast, because XLA may skip the rounding of a cast that is widened again.
+    """
     half = encode_float(x, 5, 10, 15, float(jnp.finfo(jnp.float16).max))
     return jnp.where(jnp.isnan(x), 0x7E00, half).astype(jnp.uint16).view(jnp.float16)
 

@@ -1,4 +1,4 @@
-"""Stacks of tables in any format, to and from float rows and FBGEMM's inference rows.
+"""Converts stacks of tables in any format to and from float rows and FBGEMM's inference rows.
 
 An inference row of an integer format is a float16 scale, a float16 bias and the codes. The other formats have
 only their values.
@@ -36,7 +36,7 @@ _FLOAT16_STEP = 2.0**-24  # between the smallest float16 numbers
 
 
 def row_bytes(format: str, dim: int, alignment: int = 1) -> int:
-    """The size of an inference row."""
+    """Returns the size of an inference row in bytes."""
     if format in CODE_BITS:
         size = -(-dim * CODE_BITS[format] // 8) + _HEADER * (format != "fp8")
     else:
@@ -45,7 +45,7 @@ def row_bytes(format: str, dim: int, alignment: int = 1) -> int:
 
 
 def encode(values: jax.Array, format: str, implementation: str | None) -> Stack:
-    """`[rows, dim]` floats as a stack. A row with a value that the format cannot hold decodes as NaN."""
+    """Encodes `[rows, dim]` floats as a stack. A row with a value outside the format decodes as NaN."""
     values = values.astype(jnp.float32)
     lost = ~(abs(values) <= LARGEST[format]).all(1)
     return spoil(_encode(jnp.where(lost[:, None], 0, values), format, implementation), lost)
@@ -84,7 +84,7 @@ def _encode(values: jax.Array, format: str, implementation: str | None) -> Stack
 
 
 def decode(stack: Stack) -> jax.Array:
-    """The rows of a stack, in float32."""
+    """Returns the rows of a stack in float32."""
     if not isinstance(stack, PackedRows):
         return jnp.asarray(stack, jnp.float32)
     codes = bits.unpack(jnp.asarray(stack.codes), CODE_BITS[stack.format])[:, : stack.dim]
@@ -98,7 +98,7 @@ def decode(stack: Stack) -> jax.Array:
 
 
 def from_bytes(rows: Any, format: str, dim: int) -> Any:
-    """Inference rows, of NumPy or of JAX, as a stack of the same library."""
+    """Converts inference rows to a stack. NumPy input gives NumPy arrays, and JAX input JAX arrays."""
     xp = np if isinstance(rows, np.ndarray) else jnp
 
     def part(start: int, stop: int, dtype: Any) -> Any:
@@ -114,7 +114,7 @@ def from_bytes(rows: Any, format: str, dim: int) -> Any:
 
 
 def to_bytes(stack: Any, width: int) -> np.ndarray:
-    """A stack of NumPy arrays as inference rows, padded with zeros to `width`."""
+    """Converts a stack of NumPy arrays to inference rows, padded with zeros to `width` bytes."""
     arrays = [stack.scales, stack.codes] if isinstance(stack, PackedRows) else [stack]
     rows, start = np.zeros((stack.shape[0], width), np.uint8), 0
     for array in (x for x in arrays if x is not None):

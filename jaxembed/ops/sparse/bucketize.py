@@ -22,7 +22,7 @@ class Bucketized(NamedTuple):
     indices: jax.Array  # in that order, and within a bag in the given one
     weights: jax.Array | None
     positions: jax.Array | None  # for each new id, how far along its given bag it was
-    unbucketize_permute: jax.Array | None  # for each given id, its place among the new
+    unbucketize_permute: jax.Array | None  # for each given id, its position in `indices`
     buckets: jax.Array | None  # for each given id
 
 
@@ -115,7 +115,7 @@ def block_bucketize_sparse_features(
     if not wrap and faults.can_raise(ids, x.offsets, edges, *routing):
         _check_held(ids, jnp.asarray(x.offsets)[edges], routing, count)
     result = _bucketize(ids, x.offsets, edges, routing, weights, count, wrap, wanted, implementation)
-    # The ids stay as they are, which saves a pass over them: they mean nothing without their lengths.
+    # A fault is marked in the lengths but not in the ids. That saves a pass, and no op reads the ids alone.
     spoiled = jax.tree.map(lambda x: faults.spoil(x, fault), result[2:])
     return Bucketized(faults.spoil_lengths(result.lengths, len(ids), fault), result.indices, *spoiled)
 
@@ -148,9 +148,9 @@ def _bucketize(
     live = jnp.arange(len(ids)) < offsets[-1]
     if layout.is_empty(offsets, len(ids)):
         lengths = jnp.zeros(count * (len(offsets) - 1), jnp.int32)
-        order = places = jnp.zeros(len(ids), jnp.int32)
+        order = destinations = jnp.zeros(len(ids), jnp.int32)
     else:
-        lengths, ids, order, places = partition(
+        lengths, ids, order, destinations = partition(
             ids,
             buckets,
             offsets,
@@ -164,7 +164,7 @@ def _bucketize(
         ids,
         None if weights is None else layout.take(weights, order, live),
         layout.take(layout.locate(offsets, len(ids)).along, order, live) if with_positions else None,
-        layout.where(live, places) if with_permute else None,
+        layout.where(live, destinations) if with_permute else None,
         layout.where(live, buckets[: len(ids)].astype(jnp.int32)) if with_buckets else None,
     )
 
@@ -175,7 +175,7 @@ def partition(
 ) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array | None]:
     """Sorts ids stably by bucket. Padding has the bucket `count`, and `offsets` rise from 0 within the ids.
 
-    `buckets` is a `shares.bucket_buffer`.
+    `buckets` has the type that `partitions.bucket_buffer` gives.
 
     Returns:
       The length of each bag in each bucket, the sorted ids, where each came from, and where each went.
@@ -185,5 +185,5 @@ def partition(
     bag = layout.locate(offsets, len(ids)).row
     lengths = jnp.zeros((count, bags), jnp.int32).at[buckets.astype(jnp.int32), bag].add(1, mode="drop")
     position = jnp.arange(len(ids), dtype=jnp.int32)
-    places = position.at[order].set(position) if with_places else None
-    return lengths.ravel(), ids[order], order if with_order else None, places
+    destinations = position.at[order].set(position) if with_places else None
+    return lengths.ravel(), ids[order], order if with_order else None, destinations

@@ -1,4 +1,4 @@
-"""The methods of `KeyedJagged` that reorder its keys. Each key's values move as one row."""
+"""Implements the methods of `KeyedJagged` that reorder its keys. A key's values are copied as one row."""
 
 import itertools
 from collections.abc import Iterable, Sequence

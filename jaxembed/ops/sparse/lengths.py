@@ -1,4 +1,4 @@
-"""Rows given as FBGEMM gives them, by lengths and values, and ops that work along such rows."""
+"""Ops on jagged rows that are given as in FBGEMM, by separate arrays of values and of lengths or offsets."""
 
 from typing import Any
 
@@ -90,7 +90,7 @@ def pack_segments(
 def from_lengths(
     name: str, data: Any, lengths: Any, fault: Fault, implementation: str | None
 ) -> tuple[Jagged, Fault]:
-    """The rows of the argument `name` and their fault, given the results of `checks.as_lengths`."""
+    """Builds a `Jagged` from the argument `name`. `lengths` and `fault` come from `checks.as_lengths`."""
     values = checks.as_values(name, data)
     if validation.is_traced(lengths):
         offsets = layout.lay_out(lengths, len(values), None, implementation)[0]

@@ -96,7 +96,7 @@ def _permute(
     capacity: Capacity,
     how: str | None,
 ) -> Permuted:
-    """All the values of a feature move as one row, so single bags need no offsets."""
+    """Permutes features. All the values of a feature are copied as one row, so bags need no offsets."""
     totals = lengths.sum(1, dtype=lengths.dtype)
     if validation.is_traced(totals):
         totals = jnp.where(lengths.sum(1, dtype=jnp.float32) > MAX_VALUES, MAX_VALUES + 1, totals)
@@ -145,8 +145,8 @@ def invert_permute(permute: Any) -> jax.Array:
         raise ValueError(
             f"`permute` holds {times.argmax()} {times.max()} times, so has no inverse; pass each once."
         )
-    places = jnp.full(count, -1, jnp.int32).at[rows]
-    inverse = places.max(jnp.arange(count, dtype=jnp.int32), mode="drop", wrap_negative_indices=False)
+    destinations = jnp.full(count, -1, jnp.int32).at[rows]
+    inverse = destinations.max(jnp.arange(count, dtype=jnp.int32), mode="drop", wrap_negative_indices=False)
     return faults.spoil(
         inverse, faults.found(inverse < 0, "`permute` has no inverse; pass each number once.")
     )

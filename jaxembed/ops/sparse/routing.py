@@ -1,4 +1,4 @@
-"""Which bucket an id belongs to, and what it is called there."""
+"""Computes the bucket that each id belongs to, and its new id within that bucket."""
 
 from typing import Any, NamedTuple
 
@@ -24,13 +24,16 @@ class Routing(NamedTuple):
     def buckets(
         self, ids: jax.Array, starts: jax.Array, count: int, wrap: bool, implementation: str | None
     ) -> tuple[jax.Array, jax.Array]:
-        """The buckets for `partition`, and the new ids. `starts` has that of each feature, and the end."""
+        """Returns the buckets, ready for `partition`, and the new ids.
+
+        `starts` holds the position of each feature's first id, and then the end of the last feature.
+        """
         if self.boundaries is None and len(ids):
             arrays = self.block_sizes, self.total_num_blocks, self.keep_ids
             return route_evenly(ids, starts, *arrays, count=count, wrap=wrap, implementation=implementation)
-        return self._in_xla(ids, starts, count, wrap)
+        return self.buckets_in_xla(ids, starts, count, wrap)
 
-    def _in_xla(
+    def buckets_in_xla(
         self, ids: jax.Array, starts: jax.Array, count: int, wrap: bool
     ) -> tuple[jax.Array, jax.Array]:
         (feature, _, live), buffer = layout.locate(starts, len(ids)), bucket_buffer(len(ids), count)
@@ -41,7 +44,7 @@ class Routing(NamedTuple):
     def _route(
         self, given: jax.Array, feature: jax.Array, count: int, wrap: bool
     ) -> tuple[jax.Array, jax.Array]:
-        """Each id's bucket, as an int32 below `count` whatever the arguments hold, and its new id."""
+        """Returns each id's bucket and its new id. The bucket is below `count` even for faulty arguments."""
         ids, size = given.astype(self.block_sizes.dtype), self.block_sizes[feature]
         blocks: Any = count  # dividing by a constant is far cheaper
         per_bucket: Any = 1
@@ -55,9 +58,8 @@ class Routing(NamedTuple):
             new = jnp.where(inside, ids - bucket * per_bucket * size, ids // blocks)
         else:
             block, (step, rest) = ids % blocks, divmod(self.boundaries[feature, -1], blocks)
-            probe = jnp.where(
-                size > 0, ids, block * step + block * rest // blocks
-            )  # split, so as not to wrap
+            # This is `block * last boundary // blocks`, split into two terms so that it cannot overflow.
+            probe = jnp.where(size > 0, ids, block * step + block * rest // blocks)
             interval = _last_at_most(self.boundaries, feature, probe)
             start = self.boundaries[feature, interval]
             inside = (start <= probe) & (interval < count)
@@ -81,11 +83,11 @@ def route_evenly(
     count: int,
     wrap: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    return Routing(block_sizes, total_num_blocks, None, keep_ids)._in_xla(ids, starts, count, wrap)
+    return Routing(block_sizes, total_num_blocks, None, keep_ids).buckets_in_xla(ids, starts, count, wrap)
 
 
 def _last_at_most(table: jax.Array, row: jax.Array, target: jax.Array) -> jax.Array:
-    """For each target, the last column of its row of `table` that is not above it; else 0."""
+    """Returns, for each target, the last column of its row of `table` that is not above it, or else 0."""
     last, column = table.shape[1] - 1, jnp.zeros(len(row), jnp.int32)
     for bit in reversed(range(last.bit_length())):
         probe = jnp.minimum(column + (1 << bit), last)

@@ -54,7 +54,7 @@ def batch_index_select_dim0(
       inputs: the matrices, flat.
       indices: the row numbers for each matrix in turn.
       input_num_indices: how many of those each matrix has.
-      input_rows: the height of each.
+      input_rows: the number of rows of each.
       input_columns: the width of each.
       permute_output_dim_0_1: whether to put the chosen rows side by side, which needs equally many of each.
       implementation: as in `group_index_select_dim0`.

@@ -22,7 +22,7 @@ from jaxembed.pallas.tile import THREADS, Tile
 
 
 def _shared(shape: tuple[int, int], dtype: Any) -> Any:
-    """Shared memory, arranged as the tensor cores read it."""
+    """Describes a shared-memory buffer in the tiled and swizzled layout that the tensor cores read."""
     transforms = plgpu.TilingTransform((8, 128 // dtype.itemsize)), plgpu.SwizzleTransform(128)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
@@ -32,13 +32,13 @@ def _tile(num_rows: int, width: int) -> Tile:
 
 
 def _read(ref: Any, shape: tuple[int, int], start: jax.Array, count: jax.Array, column: Any) -> jax.Array:
-    """A block of `ref`, with zeros after its first `count` rows."""
+    """Loads a block of `ref`, with zeros after its first `count` rows."""
     tile = _tile(*shape)
     return tile.load(ref, start + tile.rows(), tile.rows() < count, ref.shape[1], column)
 
 
 def _blank(offsets: Any) -> jax.Array:
-    """What padding holds: zero, or NaN if the offsets are void."""
+    """Returns the value for padding: zero, or NaN if the offsets are -1, which marks a fault."""
     return jnp.where(offsets[0] < 0, jnp.float32(jnp.nan), jnp.float32(0))
 
 
@@ -57,13 +57,13 @@ def multiply_by_dense(
     across = output.shape[1] // width
     number, column = lax.div(program, across), lax.rem(program, across) * width
 
-    # The padding before the first row and after the last are two more stretches, which give zeros.
+    # A stretch is a row, or the padding before the first row or after the last, whose results are zeros.
     def start_of(stretch: jax.Array) -> jax.Array:
         offset = jnp.clip(offsets[jnp.clip(stretch - 1, 0, rows)], 0, capacity)
         return jnp.where(stretch == 0, 0, jnp.where(stretch > rows + 1, capacity, offset))
 
     def first_tile(stretch: jax.Array) -> jax.Array:
-        """Leaves each stretch enough numbers for its tiles, and at most one to spare."""
+        """Returns the number of a stretch's first tile. Each stretch gets at most one tile too many."""
         return lax.div(start_of(stretch), num_rows) + stretch
 
     stretch = last_where(lambda probe: first_tile(probe) <= number, rows + 2, jnp.int32(0))
@@ -98,7 +98,7 @@ def multiply_by_dense(
         def write(buffer: Any) -> None:
             buffer[...] = total.astype(x.dtype)
             values = jnp.where(
-                tile.spread(tile.rows() < kept), tile.pin(buffer[...]), _blank(offsets).astype(x.dtype)
+                tile.broadcast(tile.rows() < kept), tile.pin(buffer[...]), _blank(offsets).astype(x.dtype)
             )
             tile.store(output, start + tile.rows(), tile.rows() < count, values, output.shape[1], column)
 

@@ -1,4 +1,4 @@
-"""MX4 both ways. A row of a tile is one group, and a column is one byte: a pair of values."""
+"""Kernels that encode and decode MX4. A tile's row is one group, and a column is a byte with two codes."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.tile import Tile
 
-MAX_GROUPS = 2**31 - 2**16  # so that int32 counts them, in whole tiles
+MAX_GROUPS = 2**31 - 2**16  # so that the count fits in int32 even when rounded up to whole tiles
 
 
 def encode_groups(
@@ -31,8 +31,8 @@ def encode_groups(
 
     def codes(half: int) -> jax.Array:
         column = (tile.columns() * 2 + half).astype(jnp.uint32)
-        noise = random_bits(tile.spread(number), column, seeds[1]) if how.random_values else None
-        return code_of(values[half], tile.spread(scale), noise, mx4)
+        noise = random_bits(tile.broadcast(number), column, seeds[1]) if how.random_values else None
+        return code_of(values[half], tile.broadcast(scale), noise, mx4)
 
     tile.store(packed, group, exists, codes(0) | codes(1) << 4, pairs)
     tile.put(packed, group, exists, scale, column=pairs)
@@ -42,7 +42,7 @@ def decode_groups(program: jax.Array, *, packed: Any, output: Any, mx4: Mx4, til
     group, pairs = program * tile.num_rows + tile.rows(), mx4.group_size // 2
     exists = group < packed.shape[0]
     codes, scale = tile.load(packed, group, exists, pairs), tile.take(packed, group, exists, column=pairs)
-    codes, scale = codes.astype(jnp.int32), tile.spread(scale.astype(jnp.int32))
+    codes, scale = codes.astype(jnp.int32), tile.broadcast(scale.astype(jnp.int32))
     values = [mx4_value(half, scale, mx4, output.dtype) for half in (codes, codes >> 4)]
     tile.store_interleaved(output, group, exists, values, pairs)
 

@@ -26,7 +26,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 def _keys_seen(
     query: tl.tensor, queries: tl.tensor, keys: tl.tensor, lead: tl.tensor, MASK: tl.constexpr
 ) -> tl.tensor:
-    """How many of the first keys each query sees. `lead` is how many more keys than queries the row has."""
+    """Returns how many leading keys each query sees. The row has `lead` more keys than queries."""
     if MASK == "causal":
         keys = tl.minimum(keys, query + lead + 1)
     return tl.where(query < queries, keys, 0)
@@ -36,19 +36,22 @@ def _keys_seen(
 def _in_bias(
     row: tl.tensor, query: tl.tensor, key: tl.tensor, keys: tl.tensor, key_limit: int, TARGETS: tl.constexpr
 ) -> tl.tuple:
-    """Places and their mask. With a bias, every row has `TARGETS` queries."""
+    """Returns flat indices into the bias, and their mask. With a bias, every row has `TARGETS` queries."""
     return (row.to(tl.int64) * key_limit + key) * TARGETS + query, (key < keys) & (query < TARGETS)
 
 
 @triton.jit
 def _scores(
-    a: tl.tensor, b: tl.tensor, scale: float, bias: tl.tensor, places: tl.tuple, ARITHMETIC: tl.constexpr
+    a: tl.tensor, b: tl.tensor, scale: float, bias: tl.tensor, bias_index: tl.tuple, ARITHMETIC: tl.constexpr
 ) -> tl.tensor:
-    """In base 2; but with a bias in base e, as a masking one would overflow if converted."""
+    """Returns the scores times log2(e), ready for `exp2`.
+
+    With a bias that factor is left out, because it would make a huge negative masking bias overflow.
+    """
     if bias is None:
         scores = dot(a, tl.trans(b), None, ARITHMETIC) * (scale * _LOG2_E)
     else:  # added afterwards, the bias would pull the scores out of the tensor cores' layout
-        start = tl.load(bias + places[0], places[1], 0.0).to(tl.float32)
+        start = tl.load(bias + bias_index[0], bias_index[1], 0.0).to(tl.float32)
         scores = dot(a, tl.trans(b), start, ARITHMETIC) * scale
     return scores
 
@@ -69,7 +72,7 @@ def _weights_and_gradient(
     MASK: tl.constexpr,
     SILU: tl.constexpr,
 ) -> tl.tuple:
-    """The weights, and the gradient of the scores given that of the weights; both before the gain."""
+    """Returns the attention weights and the gradient of the scores, both without the gain."""
     if SILU:
         sigmoid = _sigmoid(scores)
         weights = scores * (1 / _LOG2_E) * sigmoid
@@ -112,35 +115,35 @@ def attend_forward(
     MASK: tl.constexpr,
     SILU: tl.constexpr,
     ARITHMETIC: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     V_DEPTH: tl.constexpr,
 ) -> None:
-    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
+    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, ROWS)
     TO_BASE_2: tl.constexpr = 1.0 if bias is None else _LOG2_E
     clear_padding(output, offsets, rows, capacity, HEADS * DV)
     clear_padding(log_totals, offsets, rows, capacity, HEADS)
     if first < length:
-        clear_tail(output, start, length, HEADS * DV, first, per_row, HEIGHT)
-        clear_tail(log_totals, start, length, HEADS, first, per_row, HEIGHT)
+        clear_tail(output, start, length, HEADS * DV, first, per_row, ROWS)
+        clear_tail(log_totals, start, length, HEADS, first, per_row, ROWS)
         key_start, key_length = bounds(other_offsets, row, other_capacity)
         queries, keys = tl.minimum(length, query_limit), tl.minimum(key_length, key_limit)
         mine, theirs = (start + first) * HEADS + tl.program_id(1), key_start * HEADS + tl.program_id(1)
-        down = tl.arange(0, HEIGHT)
+        down = tl.arange(0, ROWS)
         query = first + down[:, None]
         seen = _keys_seen(query, queries, keys, key_length - length, MASK)
-        last = _keys_seen(first, queries, keys, key_length - length + HEIGHT - 1, MASK)
-        q_tile = read(q + mine * D, queries - first, D, HEADS * D, HEIGHT, DEPTH)
-        peak = tl.full((HEIGHT,), -float("inf"), tl.float32)
-        total = tl.zeros((HEIGHT,), tl.float32)
-        sums = tl.zeros((HEIGHT, V_DEPTH), tl.float32)
+        last = _keys_seen(first, queries, keys, key_length - length + ROWS - 1, MASK)
+        q_tile = read(q + mine * D, queries - first, D, HEADS * D, ROWS, DEPTH)
+        peak = tl.full((ROWS,), -float("inf"), tl.float32)
+        total = tl.zeros((ROWS,), tl.float32)
+        sums = tl.zeros((ROWS, V_DEPTH), tl.float32)
         for at in range(0, last, WIDTH):
             key, other = at + tl.arange(0, WIDTH)[None, :], theirs + tl.cast(at, tl.int64) * HEADS
             k_tile = read(k + other * D, keys - at, D, HEADS * D, WIDTH, DEPTH)
             v_tile = read(v + other * DV, keys - at, DV, HEADS * DV, WIDTH, V_DEPTH)
-            places = _in_bias(row, query, key, keys, key_limit, TARGETS)
-            scores = _scores(q_tile, k_tile, scale, bias, places, ARITHMETIC)
+            bias_index = _in_bias(row, query, key, keys, key_limit, TARGETS)
+            scores = _scores(q_tile, k_tile, scale, bias, bias_index, ARITHMETIC)
             if SILU:
                 weights = tl.where(key < seen, scores * (1 / _LOG2_E) * _sigmoid(scores), 0.0)
             else:
@@ -194,40 +197,40 @@ def attend_to_queries(
     MASK: tl.constexpr,
     SILU: tl.constexpr,
     ARITHMETIC: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     V_DEPTH: tl.constexpr,
 ) -> None:
-    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
+    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, ROWS)
     clear_padding(for_q, offsets, rows, capacity, HEADS * D)
     if first < length:
-        clear_tail(for_q, start, length, HEADS * D, first, per_row, HEIGHT)
+        clear_tail(for_q, start, length, HEADS * D, first, per_row, ROWS)
         key_start, key_length = bounds(other_offsets, row, other_capacity)
         queries, keys = tl.minimum(length, query_limit), tl.minimum(key_length, key_limit)
         mine, theirs = (start + first) * HEADS + tl.program_id(1), key_start * HEADS + tl.program_id(1)
-        down = tl.arange(0, HEIGHT)
+        down = tl.arange(0, ROWS)
         query = first + down[:, None]
         seen = _keys_seen(query, queries, keys, key_length - length, MASK)
-        last = _keys_seen(first, queries, keys, key_length - length + HEIGHT - 1, MASK)
-        q_tile = read(q + mine * D, queries - first, D, HEADS * D, HEIGHT, DEPTH)
-        given = read(cotangent + mine * DV, queries - first, DV, HEADS * DV, HEIGHT, V_DEPTH)
+        last = _keys_seen(first, queries, keys, key_length - length + ROWS - 1, MASK)
+        q_tile = read(q + mine * D, queries - first, D, HEADS * D, ROWS, DEPTH)
+        given = read(cotangent + mine * DV, queries - first, DV, HEADS * DV, ROWS, V_DEPTH)
         log_total, mean = None, None
         if not SILU:  # the weighted mean of the weights' gradient, which the other kernel needs too
-            result = read(output + mine * DV, queries - first, DV, HEADS * DV, HEIGHT, V_DEPTH)
+            result = read(output + mine * DV, queries - first, DV, HEADS * DV, ROWS, V_DEPTH)
             mean = tl.sum(result.to(tl.float32) * given.to(tl.float32), 1) / gain
             tl.store(means + mine + down * HEADS, mean, down < length - first)
             log_total = tl.load(log_totals + mine + down * HEADS, down < queries - first, 0.0)[:, None]
             mean = mean[:, None]
         if bias is not None:
             peak = tl.load(peaks + mine + down, down < queries - first, 0.0)[:, None]
-        sums = tl.zeros((HEIGHT, DEPTH), tl.float32)
+        sums = tl.zeros((ROWS, DEPTH), tl.float32)
         for at in range(0, last, WIDTH):
             key, other = at + tl.arange(0, WIDTH)[None, :], theirs + tl.cast(at, tl.int64) * HEADS
             k_tile = read(k + other * D, keys - at, D, HEADS * D, WIDTH, DEPTH)
             v_tile = read(v + other * DV, keys - at, DV, HEADS * DV, WIDTH, V_DEPTH)
-            places = _in_bias(row, query, key, keys, key_limit, TARGETS)
-            scores = _scores(q_tile, k_tile, scale, bias, places, ARITHMETIC)
+            bias_index = _in_bias(row, query, key, keys, key_limit, TARGETS)
+            scores = _scores(q_tile, k_tile, scale, bias, bias_index, ARITHMETIC)
             if bias is not None:
                 scores = (scores - peak) * _LOG2_E
             for_weights = dot(given, tl.trans(v_tile), None, ARITHMETIC)
@@ -269,27 +272,27 @@ def attend_to_keys(
     MASK: tl.constexpr,
     SILU: tl.constexpr,
     ARITHMETIC: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     V_DEPTH: tl.constexpr,
 ) -> None:
-    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
+    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, ROWS)
     clear_padding(for_k, offsets, rows, capacity, HEADS * D)
     clear_padding(for_v, offsets, rows, capacity, HEADS * DV)
     if first < length:
-        clear_tail(for_k, start, length, HEADS * D, first, per_row, HEIGHT)
-        clear_tail(for_v, start, length, HEADS * DV, first, per_row, HEIGHT)
+        clear_tail(for_k, start, length, HEADS * D, first, per_row, ROWS)
+        clear_tail(for_v, start, length, HEADS * DV, first, per_row, ROWS)
         query_start, query_length = bounds(other_offsets, row, other_capacity)
         queries, keys = tl.minimum(query_length, query_limit), tl.minimum(length, key_limit)
         mine, theirs = (start + first) * HEADS + tl.program_id(1), query_start * HEADS + tl.program_id(1)
-        key, lead = first + tl.arange(0, HEIGHT)[:, None], length - query_length
-        k_tile = read(k + mine * D, keys - first, D, HEADS * D, HEIGHT, DEPTH)
-        v_tile = read(v + mine * DV, keys - first, DV, HEADS * DV, HEIGHT, V_DEPTH)
+        key, lead = first + tl.arange(0, ROWS)[:, None], length - query_length
+        k_tile = read(k + mine * D, keys - first, D, HEADS * D, ROWS, DEPTH)
+        v_tile = read(v + mine * DV, keys - first, DV, HEADS * DV, ROWS, V_DEPTH)
         earliest = first * 0
         if MASK == "causal":
             earliest = clamp(first - lead, 0, queries)
-        k_sums, v_sums = tl.zeros((HEIGHT, DEPTH), tl.float32), tl.zeros((HEIGHT, V_DEPTH), tl.float32)
+        k_sums, v_sums = tl.zeros((ROWS, DEPTH), tl.float32), tl.zeros((ROWS, V_DEPTH), tl.float32)
         for at in range(earliest, tl.where(first < keys, queries, 0), WIDTH):
             across, other = tl.arange(0, WIDTH), theirs + tl.cast(at, tl.int64) * HEADS
             query = at + across[None, :]
@@ -300,8 +303,8 @@ def attend_to_keys(
             if not SILU:
                 log_total = tl.load(log_totals + other + across * HEADS, across < queries - at, 0.0)[None, :]
                 mean = tl.load(means + other + across * HEADS, across < queries - at, 0.0)[None, :]
-            places = _in_bias(row, query, key, keys, key_limit, TARGETS)
-            scores = _scores(k_tile, q_tile, scale, bias, places, ARITHMETIC)
+            bias_index = _in_bias(row, query, key, keys, key_limit, TARGETS)
+            scores = _scores(k_tile, q_tile, scale, bias, bias_index, ARITHMETIC)
             if bias is not None:
                 scores = (
                     scores - tl.load(peaks + other + across, across < queries - at, 0.0)[None, :]
@@ -311,7 +314,7 @@ def attend_to_keys(
                 scores, for_weights, log_total, mean, visible, key >= query, MASK, SILU
             )
             if bias is not None:
-                tl.store(for_bias + places[0], gradient * (scale * gain), places[1])
+                tl.store(for_bias + bias_index[0], gradient * (scale * gain), bias_index[1])
             v_sums = dot(weights.to(given.dtype), given, v_sums, ARITHMETIC)
             k_sums = dot(gradient.to(q_tile.dtype), q_tile, k_sums, ARITHMETIC)
         write(for_k + mine * D, k_sums * (scale * gain), keys - first, length - first, D, HEADS * D)
@@ -326,7 +329,10 @@ def _run(
     reads: dict[str, Any],
     writes: dict[str, Any],
 ) -> list[jax.Array]:
-    """Runs a program for each head and tile of `mine`. Each side is its offsets and its capacity."""
+    """Runs a program for each head and each tile of `mine`, which loops over the same row of `theirs`.
+
+    One of the two is the queries and the other the keys. Each is given as its offsets and its capacity.
+    """
     (_, heads, dim), v_dim = reads["q"].shape, reads["v"].shape[2]
     if max(dim, v_dim) > tuning.MAX_HEAD_DIM or heads > tuning.MAX_HEADS:
         raise UnsupportedCase(

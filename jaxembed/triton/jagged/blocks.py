@@ -1,4 +1,7 @@
-"""Products that make or use flat blocks. A block's lines start anywhere, so they move element by element."""
+"""Matrix products that produce or consume flattened blocks.
+
+A block's rows, called lines here, have no alignment, so they are loaded and stored element by element.
+"""
 
 from typing import Any
 
@@ -14,7 +17,7 @@ from jaxembed.triton.launch import launch
 
 @triton.jit
 def _in_buffer(line: tl.tensor, side: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """How much of each line lies within the block's `size` elements: less than `side` after an overflow."""
+    """Returns how much of each line is within the block's `size`. After an overflow it is below `side`."""
     return clamp(size - line.to(tl.int64) * side, 0, side).to(tl.int32)
 
 
@@ -35,24 +38,24 @@ def multiply_into_blocks(
     output: tl.tensor,
     K: tl.constexpr,
     ARITHMETIC: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
+    row, start, length, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, ROWS)
     clear_padding(output, block_offsets, rows, block_capacity, 1)
     if first < length:
         y_start, side = bounds(y_offsets, row, y_capacity)
         block, size = bounds(block_offsets, row, block_capacity)
-        clear_tail(output, block, size, 1, first, per_row, HEIGHT, side)
+        clear_tail(output, block, size, 1, first, per_row, ROWS, side)
         kept, y_kept = tl.minimum(length, limit) - first, tl.minimum(side, limit)
-        down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+        down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
         stored = tl.where(first + down < length, _in_buffer(first + down, side, size), 0)
         live = tl.where(down < kept, y_kept, 0)
         x += (start + first) * K
         output += block + first.to(tl.int64) * side
         if K <= DEPTH:
-            left = read(x, kept, K, K, HEIGHT, DEPTH)
+            left = read(x, kept, K, K, ROWS, DEPTH)
         for column in range(0, side, WIDTH):
             right = y + (y_start + column) * K
             if K <= DEPTH:
@@ -60,10 +63,10 @@ def multiply_into_blocks(
                     left, tl.trans(read(right, y_kept - column, K, K, WIDTH, DEPTH)), None, ARITHMETIC
                 )
             else:
-                total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+                total = tl.zeros((ROWS, WIDTH), tl.float32)
                 for k in range(0, K, DEPTH):
                     part = tl.trans(read(right + k, y_kept - column, K - k, K, WIDTH, DEPTH))
-                    total = dot(read(x + k, kept, K - k, K, HEIGHT, DEPTH), part, total, ARITHMETIC)
+                    total = dot(read(x + k, kept, K - k, K, ROWS, DEPTH), part, total, ARITHMETIC)
             total = tl.where(across < live - column, total, 0.0).to(output.dtype.element_ty)
             tl.store(output + column + (down * side + across), total, across < stored - column)
 
@@ -86,28 +89,28 @@ def multiply_by_blocks(
     M: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ARITHMETIC: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (M + WIDTH - 1) // WIDTH
     row, start, length, first = find_tile(
-        tl.program_id(0) // ACROSS, offsets, rows, capacity, stride, per_row, HEIGHT
+        tl.program_id(0) // ACROSS, offsets, rows, capacity, stride, per_row, ROWS
     )
     clear_padding(output, offsets, rows, capacity, M)
     if first < length:
-        clear_tail(output, start, length, M, first, per_row, HEIGHT)
+        clear_tail(output, start, length, M, first, per_row, ROWS)
         column = tl.program_id(0) % ACROSS * WIDTH
         y_start, y_length = bounds(y_offsets, row, y_capacity)
         block, size = bounds(block_offsets, row, block_capacity)
         kept, y_kept = tl.minimum(length, limit) - first, tl.minimum(y_length, limit)
-        total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        total = tl.zeros((ROWS, WIDTH), tl.float32)
         for k in range(0, tl.where(kept > 0, y_kept, 0), DEPTH):
             if TRANSPOSED:
-                left = _read_block(blocks + block, size, length, k, first, y_kept - k, kept, DEPTH, HEIGHT)
+                left = _read_block(blocks + block, size, length, k, first, y_kept - k, kept, DEPTH, ROWS)
                 left = tl.trans(left)
             else:
-                left = _read_block(blocks + block, size, y_length, first, k, kept, y_kept - k, HEIGHT, DEPTH)
+                left = _read_block(blocks + block, size, y_length, first, k, kept, y_kept - k, ROWS, DEPTH)
             right = read(y + (y_start + k) * M + column, y_kept - k, M - column, M, DEPTH, WIDTH)
             total = dot(left, right, total, ARITHMETIC)
         write(output + (start + first) * M + column, total, kept, length - first, M - column, M)
@@ -122,12 +125,12 @@ def _read_block(
     column: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """`count` by `width` elements from (`line`, `column`) on. Lines that an overflow cut read as zeros."""
+    """Reads `count` by `width` elements from (`line`, `column`) on. Lines lost to an overflow give zeros."""
     count = tl.minimum(count, size // tl.maximum(side, 1) - line)
-    return read(block + tl.cast(line, tl.int64) * side + column, count, width, side, HEIGHT, WIDTH)
+    return read(block + tl.cast(line, tl.int64) * side + column, count, width, side, ROWS, WIDTH)
 
 
 def _operands(y: jax.Array, y_offsets: jax.Array, block_offsets: jax.Array, size: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Copying rows of single numbers. Programs share out the result, so long rows cost no more than short."""
+"""Copies rows of scalars. Each program fills an equal chunk of the result, whatever the rows' lengths."""
 
 import jax
 import triton

@@ -29,28 +29,28 @@ def multiply_by_dense(
     M: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ARITHMETIC: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (M + WIDTH - 1) // WIDTH
     row, start, length, first = find_tile(
-        tl.program_id(0) // ACROSS, offsets, rows, capacity, stride, per_row, HEIGHT
+        tl.program_id(0) // ACROSS, offsets, rows, capacity, stride, per_row, ROWS
     )
     clear_padding(output, offsets, rows, capacity, M)
     if first < length:
-        clear_tail(output, start, length, M, first, per_row, HEIGHT)
+        clear_tail(output, start, length, M, first, per_row, ROWS)
         column = tl.program_id(0) % ACROSS * WIDTH
         kept = tl.minimum(length, limit) - first
         x += (start + first) * K
         dense += row.to(tl.int64) * K * M
-        total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        total = tl.zeros((ROWS, WIDTH), tl.float32)
         for k in range(0, K, DEPTH):
             if TRANSPOSED:
                 matrix = tl.trans(read(dense + column * K + k, M - column, K - k, K, WIDTH, DEPTH))
             else:
                 matrix = read(dense + k * M + column, K - k, M - column, M, DEPTH, WIDTH)
-            total = dot(read(x + k, kept, K - k, K, HEIGHT, DEPTH), matrix, total, ARITHMETIC)
+            total = dot(read(x + k, kept, K - k, K, ROWS, DEPTH), matrix, total, ARITHMETIC)
         write(output + (start + first) * M + column, total, kept, length - first, M - column, M)
 
 
@@ -66,23 +66,23 @@ def multiply_into_dense(
     K: tl.constexpr,
     M: tl.constexpr,
     ARITHMETIC: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (M + WIDTH - 1) // WIDTH
-    TILES: tl.constexpr = (K + HEIGHT - 1) // HEIGHT * ACROSS
+    TILES: tl.constexpr = (K + ROWS - 1) // ROWS * ACROSS
     row, tile, part = tl.program_id(0) // TILES, tl.program_id(0) % TILES, tl.program_id(1)
-    k, column = tile // ACROSS * HEIGHT, tile % ACROSS * WIDTH
+    k, column = tile // ACROSS * ROWS, tile % ACROSS * WIDTH
     start, length = bounds(offsets, row, capacity)
     kept = tl.minimum(length, limit)
-    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    total = tl.zeros((ROWS, WIDTH), tl.float32)
     for first in range(part * DEPTH, kept, tl.num_programs(1) * DEPTH):
-        left = read(x + (start + first) * K + k, kept - first, K - k, K, DEPTH, HEIGHT)
+        left = read(x + (start + first) * K + k, kept - first, K - k, K, DEPTH, ROWS)
         right = read(y + (start + first) * M + column, kept - first, M - column, M, DEPTH, WIDTH)
         total = dot(tl.trans(left), right, total, ARITHMETIC)
     output += ((part * rows + row).to(tl.int64) * K + k) * M + column
-    write(output, total + blank(offsets, output).to(tl.float32), HEIGHT, K - k, M - column, M)
+    write(output, total + blank(offsets, output).to(tl.float32), ROWS, K - k, M - column, M)
 
 
 def times_dense(

@@ -1,4 +1,4 @@
-"""Offsets from lengths in one launch, or two for many, where XLA takes six or more."""
+"""Computes offsets from lengths in one launch, or in two for a long list. XLA needs six or more."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jaxembed.triton.launch import launch
 from jaxembed.triton.tuning import power_of_two
 
 _BLOCK = 2048
-_SUMS = tl.constexpr(1024)  # the most programs; each reads the sums of all
+_SUMS = tl.constexpr(1024)  # the most programs; each one reads the sums of all the others' chunks
 
 
 @triton.jit
@@ -19,7 +19,7 @@ def _load_block(lengths: tl.tensor, count: int, block: tl.tensor, BLOCK: tl.cons
 
 
 @triton.jit
-def sum_shares(
+def sum_chunks(
     lengths: tl.tensor, count: int, sums: tl.tensor, BLOCK: tl.constexpr, TURNS: tl.constexpr
 ) -> None:
     total = tl.zeros((), tl.int64)
@@ -40,9 +40,9 @@ def add_up_lengths(
 ) -> None:
     before = tl.zeros((), tl.int32)
     if sums is not None:
-        share = tl.arange(0, _SUMS)
-        loaded = tl.load(sums + share, share < tl.num_programs(0), 0)
-        before = tl.sum(tl.where(share < tl.program_id(0), loaded, 0))
+        chunk = tl.arange(0, _SUMS)
+        loaded = tl.load(sums + chunk, chunk < tl.num_programs(0), 0)
+        before = tl.sum(tl.where(chunk < tl.program_id(0), loaded, 0))
         total = tl.sum(loaded.to(tl.int64))
     for turn in range(TURNS):
         at, own = _load_block(lengths, count, tl.program_id(0) * TURNS + turn, BLOCK)
@@ -63,7 +63,7 @@ def running_totals(lengths: jax.Array, *, most: int) -> jax.Array:
     reads = {"lengths": lengths, "count": count}
     if grid > 1:
         (sums,) = launch(
-            sum_shares, grid, reads=reads, writes={"sums": jax.ShapeDtypeStruct((grid,), jnp.int32)}, **sizes
+            sum_chunks, grid, reads=reads, writes={"sums": jax.ShapeDtypeStruct((grid,), jnp.int32)}, **sizes
         )
     writes = {"offsets": jax.ShapeDtypeStruct((count + 1,), jnp.int32)}
     return launch(add_up_lengths, grid, reads=reads | {"sums": sums}, writes=writes, **sizes, MOST=most)[0]

@@ -23,13 +23,13 @@ _NATIVE = {"bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32, "float16": lax.DotA
 
 
 def check_float(dtype: Any) -> None:
-    """Declines the types that float32 arithmetic would not do justice to."""
+    """Declines any other dtype, such as float64, because the kernels compute in float32."""
     if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         raise UnsupportedCase(f"the Triton kernel takes float32, bfloat16 or float16, but got {dtype}.")
 
 
 def arithmetic(dtype: Any, precision: Any) -> str | None:
-    """Triton's name for how to multiply float32 operands. None for 16-bit ones, whose products are exact."""
+    """Returns Triton's `input_precision` for float32, or None for 16-bit floats, whose products are exact."""
     check_float(dtype)
     if precision in _FOR_FLOAT32:
         return _FOR_FLOAT32[precision] if dtype == jnp.float32 else None
@@ -40,8 +40,8 @@ def arithmetic(dtype: Any, precision: Any) -> str | None:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, ARITHMETIC: tl.constexpr) -> tl.tensor:
-    """`total + a @ b` in float32. `total` may be None."""
-    if _INTERPRETED:  # it would multiply the bits of bfloat16 values as integers
+    """Returns `total + a @ b` in float32. `total` may be None."""
+    if _INTERPRETED:  # the interpreter would multiply the bits of bfloat16 values as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision=ARITHMETIC)
 
@@ -52,11 +52,11 @@ def read(
     count: tl.tensor,
     width: tl.tensor,
     stride: tl.tensor,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """A `[HEIGHT, WIDTH]` tile of a row-major matrix, with zeros outside its first `count` by `width`."""
-    down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    """Loads a `[ROWS, WIDTH]` tile of a row-major matrix, with zeros outside its first `count` by `width`."""
+    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     return tl.load(source + (down * stride + across), (down < count) & (across < width), 0.0)
 
 

@@ -19,7 +19,7 @@ def reduce_rows(
     output: tl.tensor,
     DIM: tl.constexpr,
     MAXIMUM: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -28,18 +28,18 @@ def reduce_rows(
     row = tl.program_id(0) // ACROSS
     start, length = bounds(offsets, row, capacity)
     down, column = (
-        tl.arange(0, HEIGHT)[:, None],
+        tl.arange(0, ROWS)[:, None],
         tl.program_id(0) % ACROSS * WIDTH + tl.arange(0, WIDTH)[None, :],
     )
-    total = tl.full((HEIGHT, WIDTH), NEUTRAL, tl.float32)
-    for first in tl.range(0, length, HEIGHT, num_stages=STAGES):
+    total = tl.full((ROWS, WIDTH), NEUTRAL, tl.float32)
+    for first in tl.range(0, length, ROWS, num_stages=STAGES):
         mask = (down < length - first) & (column < DIM)
         value = tl.load(x + (start + first) * DIM + (down * DIM + column), mask, 0.0).to(tl.float32)
         if MAXIMUM:
             total = tl.maximum(total, tl.where(mask, value, NEUTRAL), tl.PropagateNan.ALL)
         else:
             total += value
-    if MAXIMUM:  # `tl.max` passes over NaN, which the sum brings back
+    if MAXIMUM:  # `tl.max` ignores NaN, so a sum of the NaNs is added to it
         result = tl.max(total, 0, keep_dims=True) + tl.sum(
             tl.where(total == total, 0.0, total), 0, keep_dims=True
         )
@@ -60,7 +60,7 @@ def row_totals(x: jax.Array, offsets: jax.Array, *, maximum: bool) -> jax.Array:
         warps=tile.warps,
         DIM=dim,
         MAXIMUM=maximum,
-        HEIGHT=tile.num_rows,
+        ROWS=tile.num_rows,
         WIDTH=tile.width,
         STAGES=tile.stages,
     )[0]

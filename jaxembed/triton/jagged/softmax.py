@@ -28,19 +28,19 @@ def _normalise(
     lines: tl.tensor,
     stored: tl.tensor,
     live: tl.tensor,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """Normalises the first `kept` of the `length` elements of each line, which are `pitch` apart.
 
-    `lines` says where each begins, after `start`. With a `cotangent`, `x` is the softmax itself, and the
-    result is the gradient.
+    `lines` holds the offset of each line from `start`. With a `cotangent`, `x` is the softmax itself, and the
+    result is the gradient of its input.
     """
-    down = tl.arange(0, HEIGHT)[:, None]
+    down = tl.arange(0, ROWS)[:, None]
     tile = down * pitch + lines
     peak = tl.full(tile.shape, _LOWEST, tl.float32)
     total = tl.zeros(tile.shape, tl.float32)
-    for first in tl.range(0, kept, HEIGHT, num_stages=STAGES):
+    for first in tl.range(0, kept, ROWS, num_stages=STAGES):
         at, mask = start + tl.cast(first, tl.int64) * pitch, (down < kept - first) & live
         value = tl.load(x + at + tile, mask, 0.0).to(tl.float32)
         if cotangent is None:  # each element of the tile keeps its own peak, so the loop needs no reduction
@@ -55,7 +55,7 @@ def _normalise(
         factor = 1.0 / tl.sum(total * tl.exp(peak - highest), 0, keep_dims=True)
     else:
         mean = tl.sum(total, 0, keep_dims=True)
-    for first in tl.range(0, length, HEIGHT, num_stages=STAGES):
+    for first in tl.range(0, length, ROWS, num_stages=STAGES):
         at, mask = start + tl.cast(first, tl.int64) * pitch, (down < kept - first) & live
         value = tl.load(x + at + tile, mask, 0.0).to(tl.float32)
         if cotangent is None:
@@ -75,7 +75,7 @@ def normalise_rows(
     limit: int,
     output: tl.tensor,
     DIM: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -84,7 +84,7 @@ def normalise_rows(
     clear_padding(output, offsets, rows, capacity, DIM)
     column = tl.program_id(0) % ACROSS * WIDTH + tl.arange(0, WIDTH)[None, :]
     kept, inside = tl.minimum(length, limit), column < DIM
-    _normalise(x, cotangent, output, start * DIM, length, kept, DIM, column, inside, inside, HEIGHT, STAGES)
+    _normalise(x, cotangent, output, start * DIM, length, kept, DIM, column, inside, inside, ROWS, STAGES)
 
 
 @triton.jit
@@ -101,7 +101,7 @@ def normalise_blocks(
     limit: int,
     output: tl.tensor,
     TRANSPOSED: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     row, _, side, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, WIDTH)
@@ -113,7 +113,7 @@ def normalise_blocks(
             pitch, lines = side, line
         else:
             pitch, lines = 1, line * side
-        _normalise(x, cotangent, output, block, side, kept, pitch, lines, line < side, line < kept, HEIGHT, 1)
+        _normalise(x, cotangent, output, block, side, kept, pitch, lines, line < side, line < kept, ROWS, 1)
 
 
 def softmax_of_rows(
@@ -136,7 +136,7 @@ def softmax_of_rows(
         writes={"output": jax.ShapeDtypeStruct(x.shape, x.dtype)},
         warps=tile.warps,
         DIM=dim,
-        HEIGHT=tile.num_rows,
+        ROWS=tile.num_rows,
         WIDTH=tile.width,
         STAGES=tile.stages,
     )[0]
@@ -167,6 +167,6 @@ def softmax_of_blocks(
         writes={"output": jax.ShapeDtypeStruct(x.shape, x.dtype)},
         warps=tile.warps,
         TRANSPOSED=transposed,
-        HEIGHT=tile.num_rows,
+        ROWS=tile.num_rows,
         WIDTH=tile.width,
     )[0]

@@ -17,7 +17,7 @@ from jaxembed.triton.launch import launch
 @triton.jit
 def _load(source: tl.tensor, mask: tl.tensor) -> tl.tensor:
     value = tl.load(source, mask, 0)
-    if value.dtype == tl.bfloat16:  # which the interpreter cannot calculate with
+    if value.dtype == tl.bfloat16:  # the interpreter cannot compute with bfloat16
         value = value.to(tl.float32)
     return value
 
@@ -40,15 +40,18 @@ def fill_blocks(
     width: int,
     output: tl.tensor,
     SHARED: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The top-left `height` by `width` of a block comes from `dense` and `factors`, or else from `x`."""
-    row, _, side, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, HEIGHT)
+    """Fills the top-left `num_rows` by `width` of each block, and zeroes the rest.
+
+    The values are `dense * factors`, or if `x` is given, the differences within its row.
+    """
+    row, _, side, first = find_tile(tl.program_id(0), offsets, rows, capacity, stride, per_row, ROWS)
     clear_padding(output, block_offsets, rows, block_capacity, 1)
     block, size = bounds(block_offsets, row, block_capacity)
     if first < side:
-        down = first + tl.arange(0, HEIGHT)[:, None]
+        down = first + tl.arange(0, ROWS)[:, None]
         if x is not None:
             start, length = bounds(x_offsets, row, x_capacity)
             left = _load(x + start + down, down < length)
@@ -82,7 +85,7 @@ def _fill(squares: Squares, capacity: int, dtype: Any, shared: bool, **reads: An
         writes={"output": jax.ShapeDtypeStruct((capacity,), dtype)},
         warps=tile.warps,
         SHARED=shared,
-        HEIGHT=tile.num_rows,
+        ROWS=tile.num_rows,
         WIDTH=tile.width,
     )[0]
 

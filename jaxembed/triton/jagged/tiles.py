@@ -1,4 +1,4 @@
-"""Sharing out a jagged buffer among programs, with no pass over the offsets beforehand.
+"""Divides a jagged buffer among programs, with no pass over the offsets beforehand.
 
 Row `b` is cut into tiles of `TILE` values, numbered from `offsets[b] // TILE + b`. That leaves each row
 enough numbers and at most one to spare, so a program finds its tile by searching the offsets themselves.
@@ -19,10 +19,10 @@ _CLEARED = tl.constexpr(512)  # elements at a time
 
 
 def tiling(offsets: jax.Array, capacity: int, tile: int, limit: int) -> tuple[int, dict[str, Any]]:
-    """How many programs cover the first `limit` values of every row, and the arguments of `find_tile`."""
+    """Returns how many programs cover the first `limit` values of every row, and `find_tile`'s arguments."""
     rows, per_row = len(offsets) - 1, max(triton.cdiv(limit, tile), 1)
     arguments, numbered = {"offsets": offsets, "rows": rows, "capacity": capacity}, capacity // tile + rows
-    # Fewer programs than fill the buffer would leave much of it to be zeroed by few.
+    # If the tiles covered less than the buffer, a few programs would have to zero all the rest of it.
     if capacity / tile <= rows * per_row <= 1.25 * numbered:
         return rows * per_row, arguments | {"stride": None, "per_row": per_row}
     return numbered, arguments | {"stride": top_stride(rows, _PROBES.value), "per_row": None}
@@ -35,14 +35,14 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bounds(offsets: tl.tensor, row: tl.tensor, capacity: int) -> tl.tuple:
-    """Where a row starts, as an int64 that is safe to multiply by a width, and its length."""
+    """Returns where a row starts, as an int64 that is safe to multiply by a width, and its length."""
     start = clamp(tl.load(offsets + row), 0, capacity)
     return start.to(tl.int64), clamp(tl.load(offsets + row + 1), start, capacity) - start
 
 
 @triton.jit
 def blank(offsets: tl.tensor, output: tl.tensor) -> tl.tensor:
-    """What padding holds in `output`: zero, or if the offsets are void, the marker of a fault."""
+    """Returns the value for padding in `output`: zero, or the dtype's fault marker if the offsets are -1."""
     void = tl.load(offsets) < 0
     if output.dtype.element_ty.is_floating():
         value = tl.where(void, 0x7FC00000, 0).to(tl.float32, bitcast=True)
@@ -63,7 +63,10 @@ def find_tile(
     per_row: int,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's row, that row's bounds, and how far along it the tile begins: past its end, if spare."""
+    """Returns a tile's row, that row's start and length, and the tile's first position within the row.
+
+    For a spare tile, that position is at or past the end of the row.
+    """
     if per_row is not None:
         row, index = tile // per_row, tile % per_row
         start, length = bounds(offsets, row, capacity)
@@ -92,7 +95,7 @@ def clear_tail(
     TILE: tl.constexpr,
     side: int = 1,
 ) -> None:
-    """Where rows have equally many tiles, the last zeroes the row from `per_row * TILE * side` on."""
+    """If every row has `per_row` tiles, makes the last tile's program zero the rest of its row."""
     if per_row is not None:
         at, size = (first + TILE).to(tl.int64) * side * WIDTH, length.to(tl.int64) * WIDTH
         while (first == (per_row - 1) * TILE) & (tl.program_id(1) == 0) & (at < size):
@@ -105,7 +108,7 @@ def clear_tail(
 def clear_padding(
     output: tl.tensor, offsets: tl.tensor, rows: int, capacity: int, WIDTH: tl.constexpr
 ) -> None:
-    """Blanks this program's share of the values that lie before the first row or after the last."""
+    """Fills this program's chunks of the padding, before the first row and after the last, with `blank`."""
     first = clamp(tl.load(offsets), 0, capacity)
     used = clamp(tl.load(offsets + rows), first, capacity) - first
     count = (capacity - used).to(tl.int64) * WIDTH

@@ -1,6 +1,6 @@
 """Tile shapes for the jagged kernels, as pure functions of shapes. Measured on an H100.
 
-`mean` is a buffer's capacity over its number of rows. `arithmetic` is None for 16-bit operands. Every
+`mean` is a buffer's capacity divided by its row count. `arithmetic` is None for 16-bit operands. Every
 choice fits the shared memory of all GPUs from Ampere on.
 """
 
@@ -9,8 +9,8 @@ from typing import NamedTuple
 from jaxembed.triton.tuning import power_of_two
 
 MAX_HEAD_DIM = 256  # a program holds whole heads
-MAX_HEADS = 65535  # the second axis of a grid
-SHORT = 32  # a mean up to which one warp per program is fastest
+MAX_HEADS = 65535  # the limit of the second axis of a CUDA grid
+SHORT = 32  # the mean length up to which one warp per program is fastest
 
 
 class Tile(NamedTuple):
@@ -22,13 +22,13 @@ class Tile(NamedTuple):
 
     @property
     def settings(self) -> dict[str, int]:
-        """As arguments of `launch`, for a kernel that multiplies."""
-        sizes = {"HEIGHT": self.num_rows, "WIDTH": self.width, "DEPTH": self.depth}
+        """The tile as keyword arguments of `launch`, for a matrix product kernel."""
+        sizes = {"ROWS": self.num_rows, "WIDTH": self.width, "DEPTH": self.depth}
         return sizes | {"warps": self.warps, "stages": self.stages}
 
 
 def side(size: float, most: int = MAX_HEAD_DIM) -> int:
-    """A side of a tile that the tensor cores take, which covers `size` if `most` allows."""
+    """Returns the smallest tile side that the tensor cores accept and that covers `size`, up to `most`."""
     return min(max(power_of_two(size), 16), most)
 
 
@@ -60,7 +60,7 @@ def for_block_softmax(transposed: bool) -> Tile:
 def _for_float32(mean: float, width: int, arithmetic: str) -> Tile:
     if arithmetic == "ieee":  # on the ordinary cores, fully unrolled
         return Tile(side(mean, 64), side(width, 64), 16, stages=2)
-    # A height of 64 would use Hopper's own instructions, which need float32 operands transposed on loading.
+    # With 64 rows, Triton would use Hopper's wgmma, which need float32 operands transposed on loading.
     return Tile(side(mean, 32), side(width, 128), 32, stages=3)
 
 
@@ -91,7 +91,10 @@ def for_blocks_times(mean: float, m: int, arithmetic: str | None) -> Tile:
 
 
 def for_attention(mine: float, theirs: float, *, dim: int, arithmetic: str | None, light: bool) -> Tile:
-    """`height` is for the side that a program owns. A `light` kernel has room for wider tiles."""
+    """Returns a tile whose rows span the side that a program owns, and whose width spans the other side.
+
+    `mine` and `theirs` are the mean lengths of the two sides. A `light` kernel has room for wider tiles.
+    """
     if arithmetic == "ieee" or (arithmetic and dim > 128):
         return Tile(16, 16)
     if dim > 128:

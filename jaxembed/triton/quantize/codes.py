@@ -8,14 +8,14 @@ import triton.language as tl
 from jaxembed.backends.arithmetic.limits import NAN_WORD, ROUNDED_UP
 from jaxembed.backends.formats import CODE_BITS, PackedRows, Stack
 
-_INTEGRAL = tl.constexpr(2.0**23)  # floats from here on have integers in their last bits
+_INTEGRAL = tl.constexpr(2.0**23)  # adding this to a small float leaves it, rounded, in the lowest bits
 _NAN_WORD = tl.constexpr(NAN_WORD - 2**32)  # as an int32
 _ROUNDED_UP = tl.constexpr(ROUNDED_UP)
 
 
 @triton.jit
 def pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """`[rows, columns]` int32 codes as bytes, with the first in the lowest bits."""
+    """Packs `[rows, columns]` int32 codes into bytes, with the first code in the lowest bits."""
     for level in tl.static_range(2):
         if BITS << level < 8:
             low, high = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
@@ -25,18 +25,18 @@ def pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def nearest_integer(x: tl.tensor) -> tl.tensor:
-    """For `0 <= x < 256`, ties to even. A GPU adds several times faster than it converts."""
+    """Rounds `0 <= x < 256`, ties to even, by adding, which a GPU does several times faster than a cast."""
     return (x + _INTEGRAL).to(tl.int32, bitcast=True) & 255
 
 
 @triton.jit
 def _field(words: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr, IS_FLOAT: tl.constexpr) -> tl.tensor:
-    """The value of the code at bit `SHIFT` of each word."""
-    if IS_FLOAT:  # e4m3 in the place of a float32, which is then too small by the difference of their biases
+    """Returns the value of the code at bit `SHIFT` of each word, as a float32."""
+    if IS_FLOAT:  # moves the e4m3 bits into a float32, and then corrects for the different exponent bias
         placed = (words << (24 - SHIFT) >> 4) & -0x78100000
         factor = tl.where(words == _NAN_WORD, 0x7FC00000, 127 + 120 << 23)  # NaN, or 2**120
         value = placed.to(tl.float32, bitcast=True) * factor.to(tl.float32, bitcast=True)
-    else:  # under an exponent at which it is the whole part
+    else:  # makes a float32 that equals a power of two plus the code, and then subtracts that power
         placed = (words >> SHIFT // 16 * 16) & ((1 << BITS) - 1 << SHIFT % 16) | (150 - SHIFT % 16 << 23)
         value = placed.to(tl.float32, bitcast=True) - (1 << 23 - SHIFT % 16)
     return value
@@ -53,7 +53,7 @@ def _interleave(
     WORD_BITS: tl.constexpr,
     IS_FLOAT: tl.constexpr,
 ) -> tl.tensor:
-    """The values at bits `SHIFT`, `SHIFT + STEP` and so on, in order along new axes."""
+    """Decodes the codes at bits `SHIFT`, `SHIFT + STEP` and so on, and stacks them in order on new axes."""
     if STEP == WORD_BITS:
         values = _field(words, SHIFT, BITS, IS_FLOAT)
         if bias is not None:
@@ -72,7 +72,7 @@ def _interleave(
 def unpack(
     words: tl.tensor, scale: tl.tensor, bias: tl.tensor, BITS: tl.constexpr, IS_FLOAT: tl.constexpr = False
 ) -> tl.tensor:
-    """`code * scale + bias` for `[rows, words]` of any integer type. Codes stay in their word's thread."""
+    """Returns `code * scale + bias` for each code in `[rows, words]`. No code moves to another thread."""
     WORD_BITS: tl.constexpr = words.dtype.primitive_bitwidth
     values = _interleave(words.to(tl.int32), scale, bias, 0, BITS, BITS, WORD_BITS, IS_FLOAT)
     return tl.reshape(values, (words.shape[0], words.shape[1] * (WORD_BITS // BITS)))
@@ -80,7 +80,7 @@ def unpack(
 
 @triton.jit
 def cut_off(size: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    """Magnitudes for a dtype that ends at `LARGEST`. Those that are more than rounded past it become NaN."""
+    """Clamps magnitudes to `LARGEST`, or gives NaN if they are far past it, as `limits.narrow` does."""
     kept = tl.minimum(size, LARGEST, propagate_nan=tl.PropagateNan.ALL)
     if LARGEST < _ROUNDED_UP:
         kept = tl.where(size > _ROUNDED_UP, float("nan"), kept)
@@ -89,7 +89,7 @@ def cut_off(size: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def halves(word: tl.tensor) -> tl.tuple:
-    """The two float16 numbers in a 32-bit word, as float32."""
+    """Returns the two float16 numbers in a 32-bit word, as float32."""
     low = word.to(tl.int16).to(tl.float16, bitcast=True)
     high = (word >> 16).to(tl.int16).to(tl.float16, bitcast=True)
     return low.to(tl.float32), high.to(tl.float32)
@@ -106,7 +106,7 @@ def load_packed(
     BITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
-    """What `decode_packed` needs for one tile of columns. The two are apart so that loads can overlap."""
+    """Loads one tile of columns for `decode_packed`. Decoding is separate so that loads can overlap."""
     WORDS: tl.constexpr = (DIM * BITS + 31) // 32
     TILE: tl.constexpr = COLUMNS * BITS // 32
     word = tile * TILE + tl.arange(0, TILE)[None, :]
@@ -117,21 +117,21 @@ def load_packed(
 
 
 @triton.jit
-def decode_packed(loaded: tl.tuple, factor: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Float32 rows, times `factor` unless that is None."""
+def decode_packed(loaded: tl.tuple, id_weight: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Decodes the result of `load_packed` to float32 rows, times `id_weight` unless that is None."""
     if len(loaded) == 1:
-        values = unpack(loaded[0], factor, None, BITS, True)
+        values = unpack(loaded[0], id_weight, None, BITS, True)
     else:
         scale, bias = halves(loaded[1])
-        if factor is not None:
-            scale *= factor
-            bias *= factor
+        if id_weight is not None:
+            scale *= id_weight
+            bias *= id_weight
         values = unpack(loaded[0], scale, bias, BITS)
     return values
 
 
 def stack_operands(stack: Stack) -> tuple[dict[str, Any], int]:
-    """The kernel arguments `stack` and `scales`, and `BITS`, which is 0 for a plain array."""
+    """Returns the kernel arguments `stack` and `scales`, and `BITS`, which is 0 for a float array."""
     if isinstance(stack, PackedRows):
         return {"stack": stack.codes, "scales": stack.scales}, CODE_BITS[stack.format]
     return {"stack": stack, "scales": None}, 0

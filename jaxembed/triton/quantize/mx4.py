@@ -1,4 +1,4 @@
-"""MX4 both ways. A row of a tile is one group."""
+"""Kernels that encode and decode MX4. Each row of a tile is one group."""
 
 from typing import Any
 
@@ -18,20 +18,20 @@ from jaxembed.triton.rounding import random_bits
 def _tile(
     groups: int, DIM: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """This program's groups, which of them exist, and the same for the places of their values."""
+    """Returns this program's groups and their mask, and the flat indices of their values and their mask."""
     first = tl.program_id(0).to(tl.int64) * ROWS
     group = first + tl.arange(0, ROWS)[:, None]
     exists = tl.arange(0, ROWS)[:, None] < tl.minimum(groups - first, ROWS).to(tl.int32)
     column = tl.arange(0, COLUMNS)[None, :]
     present = exists & ((column < GROUP) | (GROUP == COLUMNS))
     if DIM % GROUP == 0:
-        place = group * GROUP + column
+        index = group * GROUP + column
     else:
         PER_ROW: tl.constexpr = DIM // GROUP + 1
         in_row = group % PER_ROW * GROUP + column
-        place = group // PER_ROW * DIM + in_row
+        index = group // PER_ROW * DIM + in_row
         present &= in_row < DIM
-    return group, exists, place, present
+    return group, exists, index, present
 
 
 @triton.jit
@@ -51,8 +51,8 @@ def encode_groups(
     COLUMNS: tl.constexpr,
 ) -> None:
     DROPPED: tl.constexpr = 23 - FRACTION_BITS
-    group, exists, place, present = _tile(groups, DIM, GROUP, ROWS, COLUMNS)
-    values = tl.load(x + place, present, 0.0).to(tl.float32)
+    group, exists, index, present = _tile(groups, DIM, GROUP, ROWS, COLUMNS)
+    values = tl.load(x + index, present, 0.0).to(tl.float32)
     bits = values.to(tl.int32, bitcast=True)
 
     largest = tl.max(bits & 0x7FFFFFFF, 1, keep_dims=True)
@@ -72,7 +72,7 @@ def encode_groups(
         if FRACTION_BITS == 0:
             scaled = tl.where(scaled < SMALLEST_NORMAL, 0.0, scaled)
         nudge = 1 << DROPPED - 1
-    # With the subnormals moved into the binade below the normals, a float's bits count in codes.
+    # MX4's subnormals are mapped to [half, 2 * half), so that adjacent codes are equally far apart in bits.
     half = tl.full((), SMALLEST_NORMAL / 2, tl.float32)
     position = tl.maximum(scaled, scaled * 0.5 + half).to(tl.int32, bitcast=True)
     codes = tl.minimum(position + (nudge - half.to(tl.int32, bitcast=True)) >> DROPPED, 7) | bits >> 28 & 8
@@ -94,7 +94,7 @@ def _value_of(
     SMALLEST_NORMAL: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> tl.tensor:
-    """Undoes the move of the subnormals, scales, and restores the sign."""
+    """Decodes the code at bit `SHIFT`: undoes the mapping of subnormals, scales, and restores the sign."""
     half = tl.full((), SMALLEST_NORMAL / 2, tl.float32).to(tl.int32, bitcast=True)
     moved = (((byte & 7 << SHIFT) << 23 - FRACTION_BITS - SHIFT) + half).to(tl.float32, bitcast=True)
     magnitude = tl.minimum(moved, moved * 2 - SMALLEST_NORMAL) * scale
@@ -115,7 +115,7 @@ def decode_groups(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    group, exists, place, present = _tile(groups, DIM, GROUP, ROWS, COLUMNS)
+    group, exists, index, present = _tile(groups, DIM, GROUP, ROWS, COLUMNS)
     source = packed + group * (GROUP // 2 + 1)
     byte = tl.arange(0, COLUMNS // 2)[None, :]
     codes = tl.load(source + byte, exists & ((byte < GROUP // 2) | (GROUP == COLUMNS)), 0).to(tl.int32)
@@ -127,7 +127,7 @@ def decode_groups(
         _value_of(codes, scale, 0, FRACTION_BITS, SMALLEST_NORMAL, LARGEST).to(output.dtype.element_ty),
         _value_of(codes, scale, 4, FRACTION_BITS, SMALLEST_NORMAL, LARGEST).to(output.dtype.element_ty),
     )
-    tl.store(output + place, values, present)
+    tl.store(output + index, values, present)
 
 
 def _launch(kernel: Any, rows: int, dim: int, mx4: Mx4, reads: dict[str, Any], **rest: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Row-wise integers both ways."""
+"""Kernels that encode and decode the row-wise integer formats."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _INFINITY = tl.constexpr(float("inf"))
 
 @triton.jit
 def _tile(rows: int, PARTS: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
-    """This program's rows, which of them exist, and which of the `PARTS` of a wide row it has."""
+    """Returns this program's rows, their mask, and which of the `PARTS` of a wide row it handles."""
     first = (tl.program_id(0) // PARTS).to(tl.int64) * ROWS
     exists = tl.arange(0, ROWS)[:, None] < tl.minimum(rows - first, ROWS).to(tl.int32)
     part = 0
@@ -75,7 +75,7 @@ def encode_rows(
     values = tl.load(x + row * DIM + column, exists & in_row, 0.0).to(tl.float32)
     if min_max is None:
         low = tl.min(tl.where(in_row, values, _INFINITY), 1, keep_dims=True)
-        seen = tl.where(values == values, values, _INFINITY)  # a maximum would pass over NaN
+        seen = tl.where(values == values, values, _INFINITY)  # `tl.max` would ignore a NaN
         high = tl.max(tl.where(in_row, seen, -_INFINITY), 1, keep_dims=True)
     else:
         low = tl.load(min_max + 2 * row, exists, 0.0)
@@ -173,7 +173,7 @@ def _launch(
 
 def encode_rowwise(x: jax.Array, min_max: jax.Array | None, *, layout: Rowwise) -> jax.Array:
     rows, dim = x.shape
-    if min_max is not None or dim > tuning.WIDEST_ROW:  # the kernel then takes a row's range on trust
+    if min_max is not None or dim > tuning.WIDEST_ROW:  # the kernel then does not look for NaN itself
         min_max = jnp.stack([x.min(1), x.max(1)], 1).astype(jnp.float32) if min_max is None else min_max
         min_max = jnp.where(jnp.isfinite(x).all(1, keepdims=True), min_max, jnp.nan)
     writes = {"packed": jax.ShapeDtypeStruct((rows, layout.row_bytes(dim)), jnp.uint8)}
