@@ -1,6 +1,5 @@
 """Runs the suite over every implementation. Without a GPU, kernels run in their interpreters."""
 
-import collections
 import contextlib
 import dataclasses
 import gc
@@ -14,6 +13,7 @@ import jax
 import numpy as np
 import pallas_interpreter
 import pytest
+from case_selection import implementation_of
 
 from jaxembed.backends import registry
 
@@ -30,34 +30,8 @@ hypothesis.settings.register_profile("quick", max_examples=12, deadline=None, de
 hypothesis.settings.load_profile("quick")
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--exhaustive", action="store_true", help="with no GPU, run the slow tests and cases too"
-    )
-
-
-def uses(item, implementation):
-    return hasattr(item, "callspec") and item.callspec.params.get("implementation") == implementation
-
-
-def pytest_collection_modifyitems(config, items):
-    """With no GPU, leaves out what the markers in pyproject.toml say, so that a run takes minutes."""
-    if ON_GPU or config.option.exhaustive:
-        return
-    seen = collections.Counter()
-    for item in items:
-        kernel = next((name for name in registry.KERNELS if uses(item, name)), None)
-        key = item.path, getattr(item, "originalname", None), kernel
-        number, left_out = seen[key], bool(item.get_closest_marker("slow"))
-        seen[key] += 1
-        if kernel == "pallas":
-            left_out |= not item.get_closest_marker("pallas")
-        elif kernel == "triton" and item.get_closest_marker("sampled"):
-            left_out |= number % 5 != 1
-        elif not kernel and (thinned := item.get_closest_marker("thinned")):
-            left_out |= number % thinned.args[0] != 0
-        if left_out:
-            item.add_marker(pytest.mark.skip("needs an NVIDIA GPU, or --exhaustive"))
+def pytest_configure(config):
+    config.option.exhaustive |= ON_GPU
 
 
 def pytest_runtest_setup(item):
@@ -67,7 +41,7 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    if not uses(item, "pallas"):
+    if implementation_of(item) != "pallas":
         return (yield)
     try:
         with contextlib.nullcontext() if ON_GPU else pallas_interpreter.installed():
@@ -92,7 +66,7 @@ def implementation(request):
 
 @pytest.fixture(scope="session")
 def quick_interpreter():
-    """Spares the interpreter overflow checks that nothing reads, and patching `tl` anew on each call."""
+    """Speeds up Triton's interpreter: it skips unused overflow checks, and patches `tl` once per launch."""
     from triton.runtime import interpreter
 
     patch_lang, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}

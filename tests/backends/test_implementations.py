@@ -203,6 +203,7 @@ def test_an_older_gpu_without_triton_warns_once_with_a_hint(monkeypatch, without
 
 @pytest.mark.parametrize(("part", "kernels"), [("tables", TABLE_KERNELS), ("others", OTHER_KERNELS)])
 def test_kernels_compile_for_an_h100(tmp_path, part, kernels):
+    pytest.importorskip("jax_triton")
     if not any(importlib.util.find_spec(name) for name in ("jax_cuda13_plugin", "jax_cuda12_plugin")):
         pytest.skip("compiling for a GPU needs jax-cuda13-plugin, which `make test` installs on Linux")
     result = run_python(

@@ -1,6 +1,6 @@
 """The Pallas kernels in a few full cases, which are quick enough for their interpreter.
 
-The rest of the suite runs them on a GPU, or with `--exhaustive`.
+The rest of the suite runs them in rotation, and in every case on a GPU or with `--exhaustive`.
 """
 
 import dataclasses
