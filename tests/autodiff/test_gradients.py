@@ -98,7 +98,6 @@ def test_accumulating_dense_table_gradients_is_refused():
 
 
 @pytest.mark.parametrize("fault", ["cotangent", "weight", "dense"])
-@pytest.mark.thinned(3)
 def test_a_non_finite_step_changes_nothing(implementation, fault):
     inner = je.optimizer(je.optim.adam(0.1, weight_decay=0.1), optax.adam(0.1), implementation=implementation)
     clip = je.optim.clip_by_global_norm(1.0, implementation=implementation)

@@ -95,7 +95,6 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.sampled
 def test_sparse_gradient(implementation, name):
     expected = jax.jit(jax.value_and_grad(functools.partial(LOSSES[name], reference)))(params())
     loss = functools.partial(LOSSES[name], functools.partial(ours, implementation))
@@ -103,8 +102,6 @@ def test_sparse_gradient(implementation, name):
 
 
 @pytest.mark.parametrize("name", ["one jit twice", "scan", "vmap of ids", "second order", "shard_map"])
-@pytest.mark.sampled
-@pytest.mark.thinned(2)
 def test_plain_grad_is_dense_and_right(implementation, name):
     expected = jax.jit(jax.grad(functools.partial(LOSSES[name], reference)))(params())
     loss = functools.partial(LOSSES[name], functools.partial(ours, implementation))

@@ -77,7 +77,6 @@ def saved(tmp_path_factory):
     return directory, tree
 
 
-@pytest.mark.sampled
 def test_a_resumed_run_has_the_same_bits(implementation, tmp_path):
     counting = je.optim.counter_adagrad(schedule, rate_mode="tail_increase", refresh_every=2)
     rules = je.optim.per_table(

@@ -29,7 +29,6 @@ def random_bits(shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32, jnp.int8])
-@pytest.mark.thinned(3)
 def test_any_array_moves_between_any_places_with_the_same_bits(tmp_path, dtype):
     mesh, values = cpu_mesh(4), random_bits((44, 4), dtype)
     spread = [

@@ -65,7 +65,6 @@ RULES = {
 }
 
 
-@pytest.mark.thinned(3)
 @pytest.mark.parametrize("name", RULES)
 def test_the_state_of_any_rule_moves_with_its_rows(name, tmp_path):
     rule, cache = RULES[name], make_cache(RULES[name])
@@ -103,7 +102,6 @@ def test_a_pinned_row_that_returns_at_once_is_read_after_its_write(delay, monkey
     assert cache.to_arrays(tables)["t"][:, 0].tolist() == [4] * 4 + [3] * 4
 
 
-@pytest.mark.thinned(2)
 @pytest.mark.parametrize(
     ("dim", "dtype"), [(3, "bfloat16"), (128, "float32"), (300, "float32"), (1, "float16")]
 )
@@ -279,7 +277,6 @@ def test_moving_rows_copies_neither_the_cache_nor_the_directory():
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**20
 
 
-@pytest.mark.thinned(3)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32, jnp.float16])
 def test_serving_reads_what_resident_tables_give(dtype):
     cache = make_cache(None, dtype=dtype)

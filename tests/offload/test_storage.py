@@ -193,7 +193,6 @@ def check_what_survived(root, at_least):
     assert_close(found, offloaded_part(weights_after(step if is_current else step + 2)))
 
 
-@pytest.mark.thinned(12)
 @pytest.mark.parametrize("seed", range(12))
 def test_a_kill_at_any_moment_leaves_the_last_checkpoint(tmp_path, seed):
     command = [sys.executable, SCRIPT, tmp_path / "store", tmp_path / "saved", "0"]

@@ -84,7 +84,6 @@ class Oracle:
 
 
 @pytest.mark.parametrize(("name", "options"), RULES, ids=IDS)
-@pytest.mark.sampled
 def test_rules_match_the_oracle_with_a_schedule(implementation, name, options, monkeypatch):
     monkeypatch.setattr(
         optimizer_ir.Untranslatable, "__init__", lambda _, why: pytest.fail(f"not fused: {why}")
@@ -108,7 +107,6 @@ def test_rules_match_the_oracle_with_a_schedule(implementation, name, options, m
 
 
 @pytest.mark.parametrize(("name", "options"), RULES, ids=IDS)
-@pytest.mark.thinned(2)
 def test_rules_work_on_dense_parameters_too(name, options):
     rng = np.random.default_rng(0)
     params = random_arrays(rng, {"matrix": (3, 4), "vector": (5,), "scalar": ()})
@@ -167,8 +165,6 @@ AS_RECORDED = {
 
 
 @pytest.mark.parametrize("case", AS_RECORDED)
-@pytest.mark.sampled
-@pytest.mark.thinned(2)
 def test_rules_match_fbgemm_on_a_gpu(implementation, case):
     name, options = AS_RECORDED[case]
     rule = build(name, ABOUT["lr"], ABOUT["eps"], weight_decay=ABOUT["weight_decay"], **options)

@@ -25,7 +25,6 @@ ABOUT = json.loads(RECORDED["about"].item())
 
 
 @pytest.mark.parametrize("name", ABOUT["cases"])
-@pytest.mark.sampled
 def test_training_matches_fbgemm(implementation, name):
     case = ABOUT["cases"][name]
     pooled = case["pooling"] != "none"
@@ -114,7 +113,6 @@ def test_runs_around_chunk_edges(implementation, dim, counts):
 @pytest.mark.parametrize(
     "counts", [[1100], [5, 507, 512, 1, 513, 30], [511, 2, 1030], [17500, 1, 3]], ids=str
 )
-@pytest.mark.sampled
 def test_hot_rows(implementation, counts):
     check_runs(implementation, counts, 8, sum(counts))
 
@@ -184,8 +182,6 @@ def check_against_dense(implementation, rule, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("name", STOCK | UNTRANSLATABLE)
-@pytest.mark.sampled
-@pytest.mark.thinned(2)
 def test_any_row_independent_transform(implementation, name, monkeypatch):
     translate, declined = optimizer_ir.translate, []
 
@@ -293,7 +289,6 @@ def round_once(implementation, start, change, steps=1, **options):
         (jnp.float16, -(2**-20), 2**-24),
     ],
 )
-@pytest.mark.thinned(2)
 def test_small_updates_count_on_average(implementation, dtype, start, ulp):
     table = jnp.full((8, 256), start, dtype)
     assert set(np.unique(round_once(implementation, table, ulp / 8))) == {start, start + ulp}

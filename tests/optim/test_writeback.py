@@ -104,7 +104,6 @@ def trained(tx, value_and_grad=je.value_and_grad):
 
 
 @pytest.mark.parametrize(("key", "wrap"), [(None, jax.jit), (KEY, jax.jit), (KEY, lambda f: f)])
-@pytest.mark.thinned(3)
 def test_reset_rows_are_as_new_and_the_rest_keep_their_bits(key, wrap):
     tx = je.optimizer(je.optim.per_table({"a": je.optim.adam(0.1)}, optax.adagrad(0.1)), optax.sgd(0.1))
     params, state = trained(tx)

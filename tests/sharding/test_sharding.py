@@ -37,7 +37,6 @@ def on_one_device():
 
 @pytest.mark.parametrize(("devices", "split"), [(4, False), (8, True)])
 @pytest.mark.parametrize("placement", PLACEMENTS)
-@pytest.mark.thinned(3)
 def test_twenty_steps_match_one_device(placement, devices, split):
     plan = plan_for(placement, cpu_mesh(devices))
     carry, losses = cases.train(TX, cases.start(TX, plan), cases.batches(20, plan if split else None))
@@ -83,7 +82,6 @@ def check_against_numpy(plan, split, batch=8, weighted=True, implementation=None
 
 
 @split_or_whole
-@pytest.mark.thinned(2)
 def test_outputs_and_gradients_match_numpy_on_an_explicit_mesh_of_two_axes(split):
     mesh = jax.make_mesh(
         (2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu")[:4]
@@ -329,7 +327,6 @@ def with_linen(plan, ids):
 
 
 @pytest.mark.parametrize("train", [with_nnx, with_linen])
-@pytest.mark.thinned(2)
 def test_flax_models_change_only_in_their_creation(train):
     plan = je.plan_sharding(mesh=cpu_mesh(), placement={"a": "row", "b": "table"}, **SMALL)
     ids = cases.batches(1)[0][0]

@@ -63,7 +63,6 @@ def tables_of(kind, implementation="xla"):
 
 
 @pytest.mark.parametrize("kind", ["plain", "row", "int8", "pruned", "table", "column", "replicated"])
-@pytest.mark.sampled
 def test_the_bags_of_a_fault_are_nan_under_jit(implementation, kind):
     tables = tables_of(kind, implementation)
     lookup = jax.jit(functools.partial(je.lookup, implementation=implementation))
@@ -90,7 +89,6 @@ def test_skipping_bad_ids_hides_no_other_fault():
 
 
 @pytest.mark.parametrize("kind", ["plain", "row", "int8", "table", "column"])
-@pytest.mark.sampled
 def test_faults_in_a_sequence_lookup(implementation, kind):
     tables = tables_of(kind, implementation)
     lookup = jax.jit(functools.partial(je.lookup_sequence, implementation=implementation))
@@ -201,7 +199,6 @@ def start(tx, tables):
 
 
 @pytest.mark.parametrize("kind", ["row", "plain", "replicated"])
-@pytest.mark.sampled
 def test_a_step_with_a_faulty_batch_changes_nothing(implementation, kind):
     tx, step = trainer(implementation)
     first = start(tx, tables_of(kind, implementation))

@@ -26,7 +26,6 @@ def create(init, rows=300, dim=6):
     return je.Tables.create([je.TableSpec("t", rows, dim)], KEY, init=init).to_arrays()["t"]
 
 
-@pytest.mark.thinned(2)
 @pytest.mark.parametrize(
     "init",
     [

@@ -88,7 +88,6 @@ def test_short_and_long_bags(implementation, batch, longest):
 
 @pytest.mark.parametrize("table_dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("output_dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-@pytest.mark.sampled
 def test_sixteen_bit_tables_and_outputs(lookup, table_dtype, output_dtype):
     rng = np.random.default_rng(0)
     arrays = random_arrays(rng, dtype=table_dtype)
@@ -192,7 +191,6 @@ def test_keys_are_matched_by_name(implementation, lookup):
     assert_close(chosen, oracle.pooled(arrays, [FEATURES[3], FEATURES[1]], bags))
 
 
-@pytest.mark.sampled
 def test_a_thousand_features(lookup):
     tables = je.Tables.from_arrays({str(at): np.array([[at], [-at]], "f") for at in range(1000)})
     ids = je.KeyedJagged.from_dict({str(at): [at % 2] for at in range(1000)})
@@ -239,7 +237,6 @@ def test_sequence_values_and_gradients(implementation, weighted):
 
 @pytest.mark.parametrize("lengths", [[1], [16, 16], [0, 15, 2, 0, 40, 1], [700, 3, 130]], ids=str)
 @pytest.mark.parametrize("shape", [(), (3,)])
-@pytest.mark.thinned(2)
 def test_the_segment_sum_of_gpus(lengths, shape):
     owners = np.repeat(np.arange(len(lengths)), lengths)
     values = np.random.default_rng(0).integers(-9, 9, (len(owners), *shape)).astype("f")

@@ -56,7 +56,6 @@ def tables():
         ({"a": "fp8", "b": "int8", "c": "bfloat16"}, {}),
     ],
 )
-@pytest.mark.thinned(2)
 def test_lookups_read_the_rounded_rows(implementation, formats, keep):
     tables, arrays = (
         trained().quantize(formats, keep=keep, implementation=implementation),
@@ -72,7 +71,6 @@ def test_lookups_read_the_rounded_rows(implementation, formats, keep):
 @pytest.mark.parametrize(
     ("format", "dim"), [("int8", 1), ("int2", 5), ("int4", 100), ("fp8", 130), ("int8", 128), ("int4", 1280)]
 )
-@pytest.mark.thinned(2)
 def test_any_dim(implementation, format, dim):
     array, rows = np.random.default_rng(0).standard_normal((9, dim), "f"), [[8, 0, 3, 3, -1, 1], [], [-1, 7]]
     tables, ids = je.Tables.from_arrays({"t": array}).quantize(format), je.Jagged.from_lists(rows)
@@ -234,7 +232,6 @@ def test_flax_does_not_load_one_format_as_another(tables):
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "int2", "fp8", "float16"])
-@pytest.mark.thinned(3)
 def test_under_jit_a_row_with_too_large_a_value_is_nan(format):
     rows = np.array([[-1e6, 1, 2, 3], [4, 3, 2, 1]], "f")
     assigned = jax.jit(lambda x, rows: x.assign("a", [0, 1], rows))(trained().quantize(format), rows)

@@ -49,7 +49,6 @@ def run(implementation, ids, sizes, weights, cotangent):
 
 @pytest.mark.parametrize("weighted", [False, True])
 @given(sizes=st.lists(st.lists(st.integers(0, 3), min_size=2, max_size=2), min_size=4, max_size=4))
-@pytest.mark.sampled
 def test_one_compiled_step_serves_any_sizes(implementation, weighted, sizes):
     bags, weights, ids, flat_weights = draw(sizes)
     weights, cotangent = (

@@ -112,7 +112,6 @@ def compare(name, function, **how):
 
 
 @pytest.mark.parametrize("name", WITH_KERNELS)
-@pytest.mark.sampled
 def test_ops_with_kernels(implementation, name):
     compare(name, WITH_KERNELS[name], implementation=implementation)
 

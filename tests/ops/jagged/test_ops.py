@@ -19,7 +19,6 @@ SMALL = Sizes(x=(2, 0, 5), y=(1, 3, 4), n=4, k=3, m=2)
 
 
 @pytest.mark.parametrize("name", WITH_KERNELS)
-@pytest.mark.thinned(2)
 def test_ops_with_kernels(implementation, name):
     check(CASES[name], implementation, Sizes())
 
@@ -38,13 +37,11 @@ def test_ops_without_kernels(name):
         ("attention", "bfloat16"),
     ],
 )
-@pytest.mark.thinned(2)
 def test_sixteen_bits_and_dims_of_several_tiles(implementation, name, dtype):
     check(CASES[name], implementation, dataclasses.replace(SMALL, k=150, m=130), dtype, 3e-2)
 
 
 @pytest.mark.parametrize("name", ["times dense", "to blocks", "attention"])
-@pytest.mark.thinned(3)
 def test_long_rows_under_a_small_limit_end_in_zeros(implementation, name):
     check(CASES[name], implementation, Sizes(x=(40, 0, 0, 2), y=(19, 0, 0, 35), n=3, k=3, m=2))
 
@@ -78,7 +75,6 @@ def test_empty_inputs_give_the_right_shapes(sizes):
     "name",
     ["pad", "softmax", "max", "times dense", "to blocks", "block softmax", "differences", "causal attention"],
 )
-@pytest.mark.thinned(2)
 def test_any_offsets_stay_inside_the_buffers(implementation, name):
     """The interpreter checks every access. Valid offsets with only empty rows must give zeros."""
     case, rng = CASES[name], np.random.default_rng(0)

@@ -33,7 +33,6 @@ def expected():
 
 
 @pytest.mark.parametrize("transform", ["vmap", "scan of checkpoint", "shard_map"])
-@pytest.mark.thinned(2)
 def test_transformations(implementation, transform, expected):
     def one(values, offsets):
         return chain(values, offsets, implementation)

@@ -97,7 +97,6 @@ COLLECTIVES = {
 @pytest.mark.parametrize(
     ("forward", "backward", "names"), [("mx4", "int8", "x"), ("bfloat16", None, ("x", "y"))]
 )
-@pytest.mark.thinned(2)
 def test_values_and_gradients_travel_in_their_own_formats(name, forward, backward, names):
     collective, axes, there, back = COLLECTIVES[name]
     run = on_devices(lambda x: collective(x, names, *axes, forward=forward, backward=backward), names)

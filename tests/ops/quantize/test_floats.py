@@ -52,7 +52,6 @@ def test_fp8_rowwise(format, dtype):
 
 
 @pytest.mark.parametrize(("x", "marks"), [(X, [-2, -1, 7]), (X[0, :32], [-1, 0]), (X[:, :32], [-2, 0])])
-@pytest.mark.thinned(3)
 def test_padded_fp8_rowwise(x, marks):
     packed = np.array(ops.quantize_fp8_rowwise(x, row_dim=16))
     decoded = ops.dequantize_fp8_rowwise(packed, row_dim=16)

@@ -22,8 +22,6 @@ def lost_rows(tables):
 
 
 @pytest.mark.parametrize("format", ["int8", "fp8", "float16", "int4"])
-@pytest.mark.sampled
-@pytest.mark.thinned(2)
 def test_rows_that_do_not_fit_are_looked_up_as_nan(implementation, format):
     values = NORMAL[:6].copy()
     values[1:4, 5] = -1e6, np.nan, np.inf
