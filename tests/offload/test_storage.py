@@ -19,7 +19,7 @@ import jaxembed as je
 from jaxembed.offload import cache as cache_module
 from jaxembed.offload import store
 
-SCRIPT = ROOT / "tests/offload_cases.py"
+SCRIPT = ROOT / "tests/support/offload_cases.py"
 
 
 def resident_after(steps):

@@ -159,7 +159,7 @@ def far_end_of_a_50_gb_table():
 def test_a_50_gb_table():
     if jax.devices()[0].memory_stats()["bytes_limit"] < 55 * 10**9:
         pytest.skip("needs a GPU with 80 GB")
-    code = "import test_gpu; test_gpu.far_end_of_a_50_gb_table()"
+    code = f"import runpy; runpy.run_path({__file__!r})['far_end_of_a_50_gb_table']()"
     result = run_python(
         "-c", code, XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION="0.63"
     )
