@@ -82,7 +82,7 @@ def jagged_jagged_bmm(
 
 
 class Product(NamedTuple):
-    """The keywords of every product's op."""
+    """The static arguments that all matrix product ops take."""
 
     limit: int
     precision: Any
@@ -95,13 +95,13 @@ class Product(NamedTuple):
 
 
 def multiply(subscripts: str, a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:
-    """An einsum in the type of `b`, with a widened result."""
+    """Runs an einsum on operands in the dtype of `b`, and accumulates in at least float32."""
     return jnp.einsum(
         subscripts, a.astype(b.dtype), b, precision=precision, preferred_element_type=layout.wide(b.dtype)
     )
 
 
-@op("jagged.matmul", pallas=True)
+@op("jagged.matmul")
 def times_dense(
     x: jax.Array, dense: jax.Array, offsets: jax.Array, *, limit: int, transposed: bool, precision: Any
 ) -> jax.Array:
@@ -111,7 +111,7 @@ def times_dense(
     return tiles.write(faults.blank((len(x), products.shape[2]), x.dtype, offsets), products)
 
 
-@op("jagged.matmul", pallas=True)
+@op("jagged.matmul")
 def outer_sums(x: jax.Array, y: jax.Array, offsets: jax.Array, *, limit: int, precision: Any) -> jax.Array:
     rows = Rows(offsets, len(x), limit)
     tiles = rows.all_tiles()
