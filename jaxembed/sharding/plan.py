@@ -9,6 +9,7 @@ from typing import Any
 import humanize
 import jax
 
+from jaxembed.data.display import text
 from jaxembed.data.packing import Capacity
 from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.ops.quantize.codec import Codec
@@ -90,8 +91,8 @@ class ShardingPlan:
         rows = [
             (repr(table.name), f"{table.rows:,} x {table.dim}", where(table)) for table in largest[:_SHOWN]
         ]
-        name_width, shape_width = (max(len(row[at]) for row in rows) for at in (0, 1))
-        lines = [f"  {name:{name_width}}  {shape:>{shape_width}}  {place}" for name, shape, place in rows]
+        cells = [dict(zip(("name", "shape", "placement"), row, strict=True)) for row in rows]
+        lines = [f"  {line}" for line in text.table(cells, headings=False).splitlines()]
         if len(largest) > _SHOWN:
             lines.append(f"  ... {len(largest) - _SHOWN} more tables")
         size = humanize.naturalsize(self.bytes_per_device, binary=True)

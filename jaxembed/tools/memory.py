@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import humanize
 import jax
 import numpy as np
 
+from jaxembed.data.display import text
 from jaxembed.data.validation import abridge
 from jaxembed.offload.slot_maps import bookkeeping_bytes
 from jaxembed.offload.store import SUM_BYTES
@@ -39,11 +39,11 @@ class MemoryReport:
     """Sizes in bytes. Print it for a table. For sharded tables they are one device's, padding included.
 
     Attributes:
-      tables: each table's `weights` and `optimizer_state`, by its name, or path if two share a name. Of an
-        offloaded table, these are its slots.
+      tables: each table's `weights` and `optimizer_state`, by its name, or by its path if two share a
+        name. For an offloaded table, these count its cache slots.
       other: the same for the rest of the parameters and of the state.
       scratch: the temporary buffers of the step, or None if no step was given.
-      problems: a sentence, with the cure, for each way in which the step holds a table twice.
+      problems: a sentence, with a hint, for each way in which the step holds a table twice.
       cache: the `weights` and `optimizer_state` of all slots, and their `bookkeeping`, also on the device.
       host: the offloaded tables and their state that lie in host memory, once every row has been used.
       disk: those that lie on disk, after a flush.
@@ -59,17 +59,17 @@ class MemoryReport:
 
     @property
     def weights(self) -> int:
-        """Of all tables."""
+        """The bytes of all tables' weights."""
         return sum(table.weights for table in self.tables.values())
 
     @property
     def optimizer_state(self) -> int:
-        """Of all tables, per-row counters included."""
+        """The bytes of all tables' optimizer state, per-row counters included."""
         return sum(table.optimizer_state for table in self.tables.values())
 
     @property
     def total(self) -> int:
-        """On the device. The step's batch and outputs come on top, undonated tables among them."""
+        """The bytes on the device, apart from the step's batch and outputs, such as undonated tables."""
         held = self.weights + self.optimizer_state + sum(self.other)
         return held + self.cache.bookkeeping + (self.scratch or 0)
 
@@ -79,17 +79,18 @@ class MemoryReport:
         if rest := [sizes for _, sizes in largest[_SHOWN:]]:
             rows.append((f"{len(rest)} more tables", [sum(column) for column in zip(*rest, strict=True)]))
         rows.append(("other parameters", self.other))
-        width = max(len(label) for label, _ in rows)
-        lines = [f"{'':{width}}  {'weights':>10}  optimizer state"]
-        lines += [f"{label:{width}}  {_size(a):>10}  {_size(b):>15}" for label, (a, b) in rows]
+        cells = [{"": x, "weights": text.size(a), "optimizer state": text.size(b)} for x, (a, b) in rows]
+        lines = [text.table(cells)]
         if self.scratch is not None:
-            lines.append(f"Scratch of the step: {_size(self.scratch)}")
+            lines.append(f"Scratch of the step: {text.size(self.scratch)}")
         if any(self.cache):
-            weights, state, bookkeeping = map(_size, self.cache)
+            weights, state, bookkeeping = map(text.size, self.cache)
             lines.append(f"Cache, counted above: {weights} of weights, {state} of optimizer state")
             lines.append(f"Bookkeeping of the cache: {bookkeeping}")
-        lines.append(f"Total{' on the device' * any(self.cache)}: {_size(self.total)}")
-        lines += [f"{x}: {_size(y)}" for x, y in (("In host memory", self.host), ("On disk", self.disk)) if y]
+        lines.append(f"Total{' on the device' * any(self.cache)}: {text.size(self.total)}")
+        lines += [
+            f"{x}: {text.size(y)}" for x, y in (("In host memory", self.host), ("On disk", self.disk)) if y
+        ]
         return "\n".join([*lines, *(f"Problem: {x}" for x in self.problems)])
 
 
@@ -168,7 +169,7 @@ def _inspect(
             f"`step` must be lowered, but got {step!r:.80}; "
             "pass jax.jit(step, ...).lower(params, state, batch)."
         )
-    scratch, text = compiled.memory_analysis().temp_size_in_bytes, compiled.as_text()
+    scratch, hlo = compiled.memory_analysis().temp_size_in_bytes, compiled.as_text()
     arguments = jax.tree.leaves(compiled.args_info)
     taken = collections.Counter(map(_kind, arguments))
     donated = collections.Counter(_kind(x) for x in arguments if x.donated)
@@ -184,9 +185,9 @@ def _inspect(
                 fault = "closed"
             elif donated[kind] < min(taken[kind], returned[kind]):
                 fault = "kept"
-            elif is_large and _makes(text, "copy", array.shape, str(array.dtype)):
+            elif is_large and _makes(hlo, "copy", array.shape, str(array.dtype)):
                 fault = "copied"
-            elif is_large and arrays is stacks and _makes(text, "broadcast", array.shape, "float32"):
+            elif is_large and arrays is stacks and _makes(hlo, "broadcast", array.shape, "float32"):
                 fault = "dense"
             if fault:
                 faults[fault, what] |= dict.fromkeys(table.name for table in span.tables)
@@ -215,10 +216,10 @@ _ADVICE = {
 }
 
 
-def _makes(text: str, opcode: str, shape: tuple[int, ...], dtype: str) -> bool:
+def _makes(hlo: str, opcode: str, shape: tuple[int, ...], dtype: str) -> bool:
     """Whether compiled HLO has an instruction of this kind and type."""
     result = re.escape(f"{_HLO_TYPES.get(dtype, dtype)}[{','.join(map(str, shape))}]")
-    return re.search(rf"= {result}\S* {opcode}\(", text) is not None
+    return re.search(rf"= {result}\S* {opcode}\(", hlo) is not None
 
 
 def _shard(array: Any, span: Span) -> Any:
@@ -235,7 +236,3 @@ def _kind(x: Any) -> tuple[tuple[int, ...], str]:
 def _bytes(x: Any) -> int:
     x = x if hasattr(x, "dtype") else np.asarray(x)
     return math.prod(x.shape) * x.dtype.itemsize
-
-
-def _size(count: int) -> str:
-    return humanize.naturalsize(count, binary=True)

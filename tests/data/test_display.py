@@ -18,7 +18,7 @@ from jaxembed.data.display import arrays
 SPECS = [je.TableSpec("user", 1000, 16), je.TableSpec("item", 333, 6)]
 FEATURES = [je.FeatureSpec("a", "item", "mean"), je.FeatureSpec("b", "item")]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:treescope")
-TAGS = {"div", "b", "span", "code", "table", "thead", "tbody", "tr", "th", "td"}
+TAGS = {"div", "b", "table", "thead", "tbody", "tr", "th", "td"}
 
 
 def page(x):
@@ -32,7 +32,7 @@ def words(x):
 
 
 def cells(x):
-    return [["".join(cell.itertext()) for cell in row] for row in page(x).iterfind(".//tbody/tr")]
+    return [["".join(cell.itertext()).strip() for cell in row] for row in page(x).iterfind(".//tbody/tr")]
 
 
 def views(x):
@@ -67,7 +67,7 @@ def mesh():
 def test_a_jagged_shows_its_first_rows(rows):
     x = je.Jagged.from_lists(rows, capacity=200)
     assert cells(x) == [
-        [str(at), str(len(row)), *map(str, row[:12]), *[f"+{len(row) - 12}"] * (len(row) > 12)]
+        [str(at), str(len(row)), f"{str(row[:12])[:-1]}{f', ... {len(row) - 12} more' * (len(row) > 12)}]"]
         for at, row in enumerate(rows[:10])
     ]
     assert f"{sum(map(len, rows))} value" in words(x)
@@ -76,9 +76,9 @@ def test_a_jagged_shows_its_first_rows(rows):
 
 def test_keyed_batches_show_each_key():
     ids = je.KeyedJagged.from_dict({"user": [7, 8], "clicks": [range(6), []]}, capacity=20)
-    assert cells(ids) == [["user", "1.0", "", "7", "8"], ["clicks", "3.0", "", "0, 1, 2, 3 +2", ""]]
+    assert cells(ids) == [["user", "1.0", "[7]", "[8]"], ["clicks", "3.0", "[0, 1, 2, 3, ... 2 more]", "[]"]]
     pooled = je.KeyedArray(["a", "b"], np.arange(22.0).reshape(2, 11), [9, 2])
-    assert cells(pooled) == [["a", "0:9", *"01234567", "+1"], ["b", "9:11", "9", "10"]]
+    assert cells(pooled) == [["a", "0:9", "[0, 1, 2, 3, 4, 5, 6, 7, ... 1 more]"], ["b", "9:11", "[9, 10]"]]
     assert repr(pooled) == "KeyedArray(keys=('a', 'b'), values=float32[2, 11], dims=(9, 2))"
 
 
@@ -98,16 +98,16 @@ def test_empty_and_vector_values(shape, dtype):
 
 def test_an_overflow_is_shown_and_wild_offsets_are_safe():
     x = jax.jit(lambda lengths: je.Jagged.from_lengths(jnp.arange(3), lengths))(np.array([2, 3]))
-    assert cells(x) == [["0", "2", "0", "1"], ["1", "1", "2"]]
+    assert cells(x) == [["0", "2", "[0, 1]"], ["1", "1", "[2]"]]
     assert "Overflow: the offsets end at 5" in words(x)
     wild = jax.jit(je.Jagged)(np.arange(3), np.array([-(2**31), 2**31 - 1, 1, 2]))
-    assert cells(wild) == [["0", "3", "0", "1", "2"], ["1", "0"], ["2", "1", "1"]]
+    assert cells(wild) == [["0", "3", "[0, 1, 2]"], ["1", "0", "[]"], ["2", "1", "[1]"]]
 
 
 def test_tables_show_their_sizes_and_readers():
     assert cells(zeros()) == [
-        ["user", "1,000", "16", "float32", "62.5 KiB", "", "no feature"],
-        ["item", "333", "6", "float32", "7.8 KiB", "", "a mean, b sum"],
+        ["user", "1,000", "16", "float32", "62.5 KiB", "no feature"],
+        ["item", "333", "6", "float32", "7.8 KiB", "'a' (mean), 'b' (sum)"],
     ]
 
 
@@ -116,28 +116,29 @@ def test_quantized_sizes_are_those_of_the_arrays(format):
     tables = zeros([je.TableSpec("item", 30, 6)], None).quantize(format, keep={"item": np.arange(30) < 20})
     size = sum(x.nbytes for x in jax.tree.leaves(tables))
     assert cells(tables) == [
-        ["item", "30", "6", format, f"{size} Bytes", "", "pruned to 20 rows", "item sum"]
+        ["item", "30", "6", format, f"{size} Bytes", "pruned to 20 rows", "'item' (sum)"]
     ]
 
 
 def test_sharded_and_cached_tables_say_where_they_lie(mesh):
     plan = je.plan_sharding(SPECS, mesh, FEATURES, placement={"user": "row", "item": "replicated"})
     sharded = zeros(sharding=plan)
-    assert [row[6] for row in cells(sharded)] == ["placed as 'row'", "placed as 'replicated'"]
+    assert [row[5] for row in cells(sharded)] == ["placed as 'row'", "placed as 'replicated'"]
     each = sum(x.addressable_shards[0].data.nbytes for x in sharded.stacks)
     assert f"{humanize.naturalsize(each, binary=True)} on each device, in a mesh of 4" in words(sharded)
     split = plan.split(je.KeyedJagged.from_dict({"a": [1, 2, 3, 4], "b": [5, 6, 7, 8]}), capacity=2)
     assert all("int32[4, 2]" in view for view in views(split))
     with je.TableCache(SPECS[:1], jax.random.key(0), rule=None, fraction=0.1) as cache:
         tables = cache.create_tables()
-    assert cells(tables) == [["user", "1,000", "16", "float32", "6.2 KiB", "", "with 100 slots", "user sum"]]
+    assert cells(tables) == [["user", "1,000", "16", "float32", "6.2 KiB", "with 100 slots", "'user' (sum)"]]
     assert "a cache of 1,000 rows in host memory" in words(tables)
 
 
 @pytest.mark.parametrize("name", ["<script>alert(1)</script>", '"><img src=x>&amp;', "$a$ 商品"])
 def test_names_stay_text(name):
     for x in one_of_each(name)[1:]:
-        assert cells(x)[0][0] == page(x).find(".//code").text == name
+        assert cells(x)[0][0] == name
+        assert "mathjax_ignore" in page(x).get("class")
         assert "<img" not in (tree := treescope.render_to_html(x, compressed=False))
         assert "<script>alert" not in tree
 
@@ -195,8 +196,8 @@ def test_large_arrays_are_read_in_place_whatever_the_context(mesh, spec, monkeyp
         return as_array(array, *args, **kwargs)
 
     def check():
-        assert cells(x)[2] == ["2", "1", str(whole[200_000, 0])]
-        assert cells(pooled)[1] == ["b", "7:8", "7"]
+        assert cells(x)[2] == ["2", "1", f"[{whole[200_000, 0]}]"]
+        assert cells(pooled)[1] == ["b", "7:8", "[7]"]
         assert "<199999 x 8>" in repr(x)
 
     monkeypatch.setattr(np, "asarray", small_only)
@@ -208,7 +209,7 @@ def test_large_arrays_are_read_in_place_whatever_the_context(mesh, spec, monkeyp
 def test_64_bit_values_are_not_narrowed():
     with jax.enable_x64(True):
         x = je.Jagged(np.full(2**18, 2**40), [0, 1], padded=True)
-    assert cells(x) == [["0", "1", str(2**40)]]
+    assert cells(x) == [["0", "1", f"[{2**40}]"]]
 
 
 def test_no_weight_is_read_to_show_a_model(monkeypatch):

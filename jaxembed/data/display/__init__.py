@@ -1,1 +1,1 @@
-"""How batches and tables look in a terminal and a notebook. Size and time do not grow with the data."""
+"""How batches and tables are displayed in a terminal and a notebook, at a cost that ignores their size."""

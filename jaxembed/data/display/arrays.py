@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_SMALL = 2**20  # bytes that are quicker to copy than to compile a gather for
+_SMALL = 2**20  # up to this many bytes, copying a shard is quicker than compiling a gather
 
 
 def absence(*leaves: Any) -> str | None:
-    """Why the numbers of `leaves` cannot be read here, or None if they can."""
+    """Says why the values of `leaves` cannot be read on this host, or returns None if they can."""
     for x in leaves:
         if isinstance(x, jax.core.Tracer):
             return "traced"
@@ -33,7 +33,7 @@ def is_shaped(x: Any) -> bool:
 
 
 def type_of(leaf: Any) -> str:
-    """Like "int32[8] (traced)". `jax.tree.map` can put anything in an array's place."""
+    """Describes a leaf, as in "int32[8] (traced)". After `jax.tree.map`, a leaf need not be an array."""
     if not is_shaped(leaf):
         return f"{leaf!r:.60}"
     why = absence(leaf)
@@ -41,7 +41,7 @@ def type_of(leaf: Any) -> str:
 
 
 def read(array: Any, *index: np.ndarray) -> np.ndarray:
-    """`array[index]`, for an integer array within bounds for each axis."""
+    """Returns `array[index]` on the host. `index` has an array of valid indices for each axis."""
     if isinstance(array, np.ndarray):
         return array[index]
     # A new thread is outside the caller's trace, mesh and transfer guard.

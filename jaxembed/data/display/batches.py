@@ -1,35 +1,35 @@
-"""Text and HTML for `Jagged`, `KeyedJagged` and `KeyedArray`."""
+"""Text and HTML for `Jagged`, `KeyedJagged` and `KeyedArray`.
+
+Those classes import this module, so it does not import them, and takes its arguments as `Any`.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxembed.data.display import arrays, markup, text
 
-if TYPE_CHECKING:
-    from jaxembed.data.jagged import Jagged, KeyedJagged
-    from jaxembed.data.keyed_array import KeyedArray
-
 _KEYS = 18
-_LISTED = 6  # rows, and values of a row, in a repr
-_ROWS, _VALUES = 10, 12  # in the table of a Jagged
-_CELLS, _IN_CELL = 4, 4  # samples or columns of a key, and values of a sample, in the other tables
+_REPR_ROWS = _REPR_VALUES = 6
+_HTML_ROWS, _HTML_VALUES = 10, 12  # for a Jagged
+_HTML_SAMPLES, _HTML_VALUES_PER_SAMPLE = 4, 4  # for each key of a KeyedJagged
+_HTML_COLUMNS = 8  # for each key of a KeyedArray
 
 
 class _Row(NamedTuple):
     length: int
-    first: list[str]  # of its values; of vectors, their first numbers
+    first: list[str]  # the row's first values; if those are vectors, the first number of each
 
 
 class _Key(NamedTuple):
-    size: int  # the values of all its rows
+    size: int  # the number of values in all of the key's rows
     rows: list[_Row]
 
 
-def _is_readable(x: "Jagged | KeyedJagged", keys: int) -> bool:
-    """Not so if it is a gradient, or has leading axes from `vmap` or `ShardingPlan.split`."""
+def _is_readable(x: Any, keys: int) -> bool:
+    """False for a gradient, and for a batch with leading axes from `vmap` or `ShardingPlan.split`."""
     return (
         arrays.has_numbers(x.values)
         and arrays.has_numbers(x.offsets)
@@ -41,39 +41,40 @@ def _is_readable(x: "Jagged | KeyedJagged", keys: int) -> bool:
     )
 
 
-def _peek(x: "Jagged | KeyedJagged", keys: int, rows: int, width: int) -> list[_Key]:
-    """The first `width` values of the first `rows` rows of the first keys. Offsets may be anything."""
+def _peek(x: Any, keys: int, rows: int, width: int) -> list[_Key]:
+    """Reads the first `width` values of the first `rows` rows of each key. Invalid offsets are clipped."""
     batch = (len(x.offsets) - 1) // keys
     marks = batch * np.arange(min(keys, _KEYS))[:, None] + np.append(np.arange(min(rows, batch) + 1), batch)
     edges = arrays.read(x.offsets, marks).astype(np.int64).clip(0, x.capacity)
     lengths, sizes = np.diff(edges[:, :-1]).clip(0), (edges[:, -1] - edges[:, 0]).clip(0)
     values = np.empty((*lengths.shape, 0))
     if x.values.size:
-        places = np.minimum(edges[:, :-2, None] + np.arange(width), x.capacity - 1)
-        values = arrays.read(x.values, places, *np.zeros(x.values.ndim - 1, int))
+        indices = np.minimum(edges[:, :-2, None] + np.arange(width), x.capacity - 1)
+        values = arrays.read(x.values, indices, *np.zeros(x.values.ndim - 1, int))
     return [
         _Key(size, [_Row(n, list(map(text.number, row[:n]))) for n, row in zip(ns, block, strict=True)])
         for size, ns, block in zip(sizes.tolist(), lengths.tolist(), values.tolist(), strict=True)
     ]
 
 
-def _listed(row: _Row, values: Any) -> str:
+def _row_text(row: _Row, values: Any) -> str:
     if values.ndim > 1:
         return f"<{' x '.join(map(str, (row.length, *values.shape[1:])))}>"
     return f"[{text.listing(row.first, row.length)}]"
 
 
-def _keys(keys: Sequence[str]) -> str:
-    return f"({text.listing([text.quoted(key) for key in keys[:_KEYS]], len(keys))}{',' * (len(keys) == 1)})"
+def _tuple_text(shown: Sequence[str], total: int) -> str:
+    return f"({text.listing(shown, total)}{',' * (total == 1)})"
 
 
 def fields(x: Any) -> dict[str, str]:
-    """A description of any of the three that reads no array."""
-    found = {"keys": _keys(x.keys)} if hasattr(x, "keys") else {}
+    """Describes each field of a batch without reading any array."""
+    found = {}
+    if hasattr(x, "keys"):
+        found["keys"] = _tuple_text([text.quoted(key) for key in x.keys[:_KEYS]], len(x.keys))
     found |= {name: arrays.type_of(getattr(x, name)) for name in ("values", "offsets") if hasattr(x, name)}
     if hasattr(x, "dims"):
-        listed = text.listing([str(dim) for dim in x.dims[:_KEYS]], len(x.dims))
-        found["dims"] = f"({listed}{',' * (len(x.dims) == 1)})"
+        found["dims"] = _tuple_text([str(dim) for dim in x.dims[:_KEYS]], len(x.dims))
     return found
 
 
@@ -82,24 +83,23 @@ def outline(x: Any) -> str:
 
 
 def _outline_html(x: Any) -> str:
-    rows = [[markup.left(name), markup.left(markup.element("code", y))] for name, y in fields(x).items()]
-    return markup.card(type(x).__name__, [], ["field", "holds"], rows)
+    return markup.card(type(x).__name__, [], [{"field": name, "holds": y} for name, y in fields(x).items()])
 
 
-def jagged_text(x: "Jagged") -> str:
+def jagged_text(x: Any) -> str:
     if not _is_readable(x, 1):
         return outline(x)
-    (key,) = _peek(x, 1, _LISTED, _LISTED)
-    rows = text.listing([_listed(row, x.values) for row in key.rows], len(x.offsets) - 1)
+    (key,) = _peek(x, 1, _REPR_ROWS, _REPR_VALUES)
+    rows = text.listing([_row_text(row, x.values) for row in key.rows], len(x.offsets) - 1)
     return f"Jagged([{rows}], dtype={x.values.dtype}, capacity={x.capacity})"
 
 
-def keyed_jagged_text(x: "KeyedJagged") -> str:
+def keyed_jagged_text(x: Any) -> str:
     if not _is_readable(x, len(x.keys)):
         return outline(x)
     lines = [
-        f"  {text.quoted(name)}: [{text.listing([_listed(y, x.values) for y in key.rows], x.batch_size)}],"
-        for name, key in zip(x.keys, _peek(x, len(x.keys), _LISTED, _LISTED), strict=False)
+        f"  {text.quoted(name)}: [{text.listing([_row_text(y, x.values) for y in key.rows], x.batch_size)}],"
+        for name, key in zip(x.keys, _peek(x, len(x.keys), _REPR_ROWS, _REPR_VALUES), strict=False)
     ]
     if len(lines) < len(x.keys):
         lines.append(f"  ... {len(x.keys) - len(lines):,} more keys")
@@ -107,88 +107,59 @@ def keyed_jagged_text(x: "KeyedJagged") -> str:
     return "\n".join([f"{type(x).__name__}({{", *lines, summary])
 
 
-def _buffer(x: "Jagged | KeyedJagged") -> tuple[list[str], str | None]:
-    """Facts about the values, and a warning if some were lost."""
+def _describe_buffer(x: Any) -> tuple[list[str], str | None]:
+    """Returns facts about the values buffer, and a warning if the values overflowed it."""
     start, stop = arrays.read(x.offsets, np.array([0, len(x.offsets) - 1])).tolist()
     each = f"[{', '.join(map(str, x.values.shape[1:]))}]" if x.values.ndim > 1 else ""
     held = max(min(stop, x.capacity) - max(start, 0), 0)
     facts = [f"{text.counted(held, 'value')} of {x.values.dtype}{each}", f"capacity {x.capacity:,}"]
     warning = f"Overflow: the offsets end at {stop:,}, so values were cut off. Pass a larger capacity."
-    return facts, markup.element("b", warning) if stop > x.capacity else None
+    return facts, warning if stop > x.capacity else None
 
 
-def jagged_html(x: "Jagged") -> str:
+def jagged_html(x: Any) -> str:
     if not _is_readable(x, 1):
         return _outline_html(x)
-    (key,), count, (facts, warning) = _peek(x, 1, _ROWS, _VALUES), len(x.offsets) - 1, _buffer(x)
-    lines = []
-    for at, row in enumerate(key.rows):
-        cells = [markup.filled(value) for value in row.first]
-        if row.first and row.length > len(cells):
-            cells.append(markup.left(markup.faint(f"+{row.length - len(cells):,}")))
-        lines.append([markup.right(markup.faint(str(at))), markup.right(f"{row.length:,}"), *cells])
-    header = ["row>", "length>", "values" if x.values.ndim == 1 else "the first number of each value"]
-    notes = [markup.more(len(lines), count, "row"), warning]
-    return markup.card("Jagged", [text.counted(count, "row"), *facts], header, lines, notes)
+    (key,), count = _peek(x, 1, _HTML_ROWS, _HTML_VALUES), len(x.offsets) - 1
+    facts, warning = _describe_buffer(x)
+    heading = "values" if x.values.ndim == 1 else "the first number of each value"
+    rows = [
+        {"row": str(at), "length": f"{row.length:,}", heading: f"[{text.listing(row.first, row.length)}]"}
+        for at, row in enumerate(key.rows)
+    ]
+    notes = [markup.more(len(rows), count, "row"), warning]
+    return markup.card("Jagged", [text.counted(count, "row"), *facts], rows, notes)
 
 
-def keyed_jagged_html(x: "KeyedJagged") -> str:
+def keyed_jagged_html(x: Any) -> str:
     if not _is_readable(x, len(x.keys)):
         return _outline_html(x)
-
-    def cell(row: _Row) -> markup.Html:
-        if not row.length:
-            return markup.left()
-        if x.values.ndim > 1:
-            return markup.filled(
-                " \N{MULTIPLICATION SIGN} ".join(map(str, (row.length, *x.values.shape[1:])))
-            )
-        rest = row.length - len(row.first)
-        return markup.filled(", ".join(row.first), markup.faint(f" +{rest:,}") if rest else "")
-
-    keys, (facts, warning) = _peek(x, len(x.keys), _CELLS, _IN_CELL), _buffer(x)
-    largest, samples = max(1, *(key.size for key in keys)), len(keys[0].rows)
-    lines = [
-        [
-            markup.left(markup.name(name)),
-            markup.right(f"{key.size / max(x.batch_size, 1):,.1f}"),
-            markup.bar(key.size / largest),
-            *map(cell, key.rows),
-        ]
+    keys = _peek(x, len(x.keys), _HTML_SAMPLES, _HTML_VALUES_PER_SAMPLE)
+    facts, warning = _describe_buffer(x)
+    rows = [
+        {"key": text.short(name), "mean length": f"{key.size / max(x.batch_size, 1):,.1f}"}
+        | {f"sample {at}": _row_text(row, x.values) for at, row in enumerate(key.rows)}
         for name, key in zip(x.keys, keys, strict=False)
     ]
-    return markup.card(
-        type(x).__name__,
-        [text.counted(len(x.keys), "key"), text.counted(x.batch_size, "sample"), *facts],
-        ["key", "mean length>", "", *(f"sample {at}>" for at in range(samples))],
-        lines,
-        [markup.more(samples, x.batch_size, "sample"), markup.more(len(lines), len(x.keys), "key"), warning],
-    )
+    counts = [text.counted(len(x.keys), "key"), text.counted(x.batch_size, "sample")]
+    left_out = [markup.more(_HTML_SAMPLES, x.batch_size, "sample"), markup.more(_KEYS, len(x.keys), "key")]
+    return markup.card(type(x).__name__, [*counts, *facts], rows, [*left_out, warning])
 
 
-def keyed_array_html(x: "KeyedArray") -> str:
-    values = x.values
+def keyed_array_html(x: Any) -> str:
+    values, dims = x.values, x.dims[:_KEYS]
     if not arrays.has_numbers(values) or values.shape[-1:] != (sum(x.dims),):
         return _outline_html(x)
-    dims, width = x.dims[:_KEYS], 2 * _CELLS
     starts = np.cumsum([0, *dims[:-1]])
-    first: list[list[Any]] = [[]] * len(dims)
-    if math.prod(values.shape):
-        columns = np.minimum(starts[:, None] + np.arange(width), values.shape[-1] - 1)
-        first = arrays.read(values, *np.zeros(values.ndim - 1, int), columns).tolist()
-    lines = [
-        [
-            markup.left(markup.name(name)),
-            markup.right(f"{start}:{start + dim}"),
-            *(markup.filled(text.number(value)) for value in row[:dim]),
-            *[markup.left(markup.faint(f"+{dim - width:,}"))] * (dim > len(row) > 0),
-        ]
-        for name, start, dim, row in zip(x.keys, starts, dims, first, strict=False)
+    rows = [
+        {"key": text.short(name), "columns": f"{start}:{start + dim}"}
+        for name, start, dim in zip(x.keys, starts, dims, strict=False)
     ]
-    return markup.card(
-        "KeyedArray",
-        [text.counted(len(x.keys), "key"), arrays.type_of(values)],
-        ["key", "columns>", "values" if values.ndim == 1 else "values of the first sample"],
-        lines,
-        [markup.more(len(lines), len(x.keys), "key")],
-    )
+    if math.prod(values.shape):
+        columns = np.minimum(starts[:, None] + np.arange(_HTML_COLUMNS), values.shape[-1] - 1)
+        first_sample = arrays.read(values, *np.zeros(values.ndim - 1, int), columns).tolist()
+        heading = "values" if values.ndim == 1 else "values of the first sample"
+        for row, numbers, dim in zip(rows, first_sample, dims, strict=True):
+            row[heading] = f"[{text.listing(list(map(text.number, numbers[:dim])), dim)}]"
+    facts = [text.counted(len(x.keys), "key"), arrays.type_of(values)]
+    return markup.card("KeyedArray", facts, rows, [markup.more(_KEYS, len(x.keys), "key")])
