@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxembed.host import drafts
+
 FORMAT = 2
-MANIFEST, _DRAFT = "store.json", ".store.json.draft"
+MANIFEST = "store.json"
 START_AGAIN = 'Copy it again, or pass existing="replace" and restore a checkpoint.'
 
 
@@ -69,13 +71,9 @@ class Folder:
     def write_manifest(self, **entries: Any) -> None:
         """Replaces it all at once, after the files that were made or removed before are on the disk."""
         manifest = {"jaxembed_store": FORMAT, **entries}
-        with (self.path / _DRAFT).open("w", encoding="utf-8") as file:
-            file.write(json.dumps(manifest | {"crc32": _checksum(manifest)}))
-            file.flush()
-            os.fsync(file.fileno())
         os.fsync(self._descriptor)
-        os.replace(self.path / _DRAFT, self.path / MANIFEST)
-        os.fsync(self._descriptor)
+        with drafts.writing(self.path / MANIFEST) as file:
+            file.write(json.dumps(manifest | {"crc32": _checksum(manifest)}).encode())
 
     def reserve(self, name: str, length: int) -> None:
         """Makes a file of zeros, or lengthens one."""

@@ -34,7 +34,7 @@ def stored(folder, rule=None, **options):
 
 
 def files(folder):
-    return {x.name: x.read_bytes() for x in folder.iterdir()}
+    return {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
 
 
 @pytest.fixture
@@ -344,6 +344,7 @@ def killed_at_each_call(folder, work):
     for at, state in enumerate(states):
         (copy := folder.with_name(f"killed {at}")).mkdir()
         for name, data in state.items():
+            (copy / name).parent.mkdir(exist_ok=True)
             (copy / name).write_bytes(data)
     return result, [folder.with_name(f"killed {at}") for at in range(len(states))]
 

@@ -57,8 +57,7 @@ def jagged_attention(
     >>> jagged_attention(q, q, v, max_length=8, causal=True).to_lists()
     [[[2.0], [3.0]], [[7.0]]]
     """
-    if activation not in ("softmax", "silu"):
-        raise ValueError(f'`activation` must be "softmax" or "silu", but got {activation!r}.')
+    validation.one_of("activation", activation, ("softmax", "silu"))
     causal = as_flag("causal", causal)
     silu, limit = activation == "silu", checks.as_limit(max_length)
     fault = _check(q, k, v, _HEADS, _ONE_HEAD)
