@@ -18,7 +18,7 @@ from jaxembed.workloads.batches import Batch, HostBatch, used_bags
 FORMAT = 1
 _VERSION = "jaxembed_batch"
 _ARRAYS = ("ids", "offsets", "weights", "batch_sizes", "keys", _VERSION)
-_MAX_BYTES = 8 * checks.MAX_BATCH + 2**16  # of one array, unpacked
+_MAX_BYTES = 8 * checks.MAX_BATCH + 2**16  # the limit for one array after decompression
 _DAMAGE = (OSError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, MemoryError, tokenize.TokenError)
 
 
@@ -60,7 +60,7 @@ def replay(paths: files.Path | Iterable[files.Path]) -> Iterator[Batch]:
 
 
 def _traits(batch: HostBatch) -> dict[str, Any]:
-    """What padding cannot even out."""
+    """Returns the properties that all replayed batches must share, since padding cannot change them."""
     unnamed = batch.keys is None and batch.batch_sizes is None
     return {
         "`keys`": batch.keys,
@@ -125,7 +125,7 @@ def load(path: pathlib.Path) -> HostBatch:
 
 
 def _integers(array: np.ndarray) -> np.ndarray:
-    """NumPy saves an empty list as floats."""
+    """Casts an empty array to integers, because NumPy saves an empty list as floats."""
     return array if array.size else array.astype(np.int32)
 
 

@@ -1,4 +1,4 @@
-"""Generated clicks with planted structure, and the metric for predicting them."""
+"""Synthetic clicks for the demo, and the AUC metric."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class ClickSource:
         self._dense_effect = rng.normal(0, 0.2, DENSE_FEATURES)
 
     def draw(self, size: int) -> dict[str, np.ndarray]:
-        """The columns of a fresh batch. Histories are padded with -1."""
+        """Returns the columns of a new batch. Histories are padded with -1."""
         rng = self._rng
         users = self._popular(USERS, size)
         liked = self._liked_topic[users]
@@ -47,14 +47,14 @@ class ClickSource:
         return (count * self._rng.random(size) ** 2).astype(np.int32)
 
     def _items(self, topics: np.ndarray, loyalty: float) -> np.ndarray:
-        """One item for each topic: of that topic with probability `loyalty`, else of any."""
+        """Draws an item for each topic. It is of that topic with probability `loyalty`, or else of any."""
         size = len(topics)
         topics = np.where(self._rng.random(size) < loyalty, topics, self._rng.integers(TOPICS, size=size))
         return self._popular(ITEMS // TOPICS, size) * TOPICS + topics
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:
-    """The chance that a positive example scores above a negative one, a tie counting half."""
+    """Returns the probability that a positive example outscores a negative one. A tie counts half."""
     labels, scores = np.asarray(labels, bool), np.asarray(scores)
     positives, negatives = scores[labels], np.sort(scores[~labels])
     if not len(positives) or not len(negatives):

@@ -1,13 +1,12 @@
 """The description of a workload."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from jaxembed.data.specs import FeatureSpec, TableSpec, checked_specs
+from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.data.validation import one_of
-from jaxembed.workloads import checks, files
+from jaxembed.workloads import checks, config_file, files
 from jaxembed.workloads.popularity import UNIFORM, Zipf
 
 type Distribution = Literal["normal", "uniform"]
@@ -29,9 +28,9 @@ class Config:
       bag_size: the mean number of ids in a bag. It may be a fraction.
       bag_spread: how far bag sizes vary: their standard deviation if `bag_distribution` is "normal", and
         their greatest distance from the mean if it is "uniform".
-      bag_distribution: "normal" sizes are cut off at 0, and placed so that mean and deviation still hold.
-      ids: their distribution. By default, uniform.
-      reuse: the share of a batch's ids that are copied from the batch before.
+      bag_distribution: "normal" sizes are cut off at 0, and adjusted to keep their mean and deviation.
+      ids: the distribution of the ids. By default, it is uniform.
+      reuse: the fraction of a batch's ids that are copied from the batch before.
       weighted: whether each id has a weight, drawn from a standard normal distribution.
       ranks: makes batches for `lookup_variable_batch`, from this many ranks. By default it is None, or 1 if
         batch sizes vary or differ between features.
@@ -73,7 +72,7 @@ class Config:
         batch_spread: PerFeature[float] = 0,
         batch_distribution: Distribution = "normal",
     ) -> None:
-        specs, features = checked_workload(specs, features)
+        specs, features = checks.tables_and_features(specs, features)
         features = tuple(FeatureSpec(x.name, x.table, x.pooling) for x in features)  # each draws its own ids
         names = [feature.name for feature in features]
         vars(self).update(
@@ -84,9 +83,9 @@ class Config:
             bag_spread=checks.per_feature("bag_spread", bag_spread, checks.number, names),
             bag_distribution=one_of("bag_distribution", bag_distribution, checks.DISTRIBUTIONS),
             ids=checks.per_feature("ids", ids, _check_zipf, names),
-            reuse=checks.per_feature("reuse", reuse, functools.partial(checks.number, most=1), names),
+            reuse=checks.per_feature("reuse", reuse, checks.fraction, names),
             weighted=checks.flag("weighted", weighted),
-            ranks=None if ranks is None else checks.count("ranks", ranks, 1, checks.MAX_RANKS),
+            ranks=None if ranks is None else checks.ranks("ranks", ranks),
             batch_spread=checks.per_feature("batch_spread", batch_spread, checks.number, names),
             batch_distribution=one_of("batch_distribution", batch_distribution, checks.DISTRIBUTIONS),
         )
@@ -107,9 +106,8 @@ class Config:
         ...     Config.load(f"{folder}/config.json") == config
         True
         """
-        from jaxembed.workloads import config_file  # which is built on this module
-
-        return config_file.load(files.local_path("path", path))
+        with files.blaming(path := files.local_path("path", path)):
+            return Config(**config_file.read(path))
 
     def save(self, path: files.Path) -> None:
         """Writes FBGEMM's `TBEDataConfig` JSON, replacing any file there only once the new one is whole.
@@ -123,23 +121,11 @@ class Config:
         ...     json.loads(path.read_text())["E"]
         5000
         """
-        from jaxembed.workloads import config_file
-
-        config_file.save(self, files.local_path("path", path))
-
-
-def checked_workload(specs: Any, features: Any) -> tuple[tuple[TableSpec, ...], tuple[FeatureSpec, ...]]:
-    """As `Tables.create` checks them, but the tables of a workload need not fit in one `Tables`."""
-    specs, features = checked_specs(specs, features)
-    checks.count("len(features)", len(features), 1, checks.MAX_FEATURES)
-    for spec in specs:
-        checks.count(f"rows of {spec.name!r}", spec.rows, 1, checks.MAX_TABLE_ROWS)
-        checks.count(f"dim of {spec.name!r}", spec.dim, 1, checks.MAX_DIM)
-    return specs, features
+        config_file.write(vars(self), files.local_path("path", path))
 
 
 def tables_read(specs: Sequence[TableSpec], features: Sequence[FeatureSpec]) -> list[TableSpec]:
-    """The table of each feature."""
+    """Returns the table that each feature reads."""
     by_name = {spec.name: spec for spec in specs}
     return [by_name[feature.table] for feature in features]
 

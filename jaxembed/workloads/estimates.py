@@ -1,4 +1,4 @@
-"""Estimates of an id distribution, chosen so that it gives as many distinct rows as the ids seen did."""
+"""Estimates a distribution of ids that gives as many distinct rows as the observed ids did."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,15 +10,15 @@ from jaxembed.workloads import popularity
 from jaxembed.workloads.popularity import UNIFORM, Zipf
 
 _MAX_HITTERS = 20  # as in FBGEMM's reports
-_LEAST_HITS = 25  # to know a row's probability within a fifth
-_STEEPEST = 8
-_SUPPORTS = np.array([1, 1.05, 1.2, 1.5, 2, 3, 5, 10])  # to try, as multiples of the rows seen
-_COARSE = 1.2  # the growth of the blocks over which distinct rows are counted
-_DOUBT = 4  # standard deviations, within which a difference is put down to chance
+_LEAST_HITS = 25  # a row seen this often has its probability estimated to within 20%
+_STEEPEST = 8  # the largest exponent that is tried
+_SUPPORTS = np.array([1, 1.05, 1.2, 1.5, 2, 3, 5, 10])  # the supports to try, over the rows seen
+_COARSE = 1.2  # distinct rows are counted over blocks of ranks, each this much wider than the one before
+_NOISE_SIGMAS = 4  # a difference within this many standard deviations is treated as noise
 
 
 class Tally(NamedTuple):
-    """Distinct ids in order, and how often each occurred."""
+    """The distinct ids in sorted order, and how often each occurred."""
 
     ids: np.ndarray
     hits: np.ndarray
@@ -28,18 +28,18 @@ class Tally(NamedTuple):
         return cls(*np.unique(ids, return_counts=True))
 
     def common(self, other: "Tally") -> tuple[np.ndarray, np.ndarray]:
-        """Where the ids of both are in each."""
+        """Returns the indices, in each tally, of the ids that both have."""
         return np.intersect1d(self.ids, other.ids, assume_unique=True, return_indices=True)[1:]
 
     def plus(self, other: "Tally") -> "Tally":
         ids, hits = map(np.concatenate, zip(self, other, strict=True))
-        order = np.argsort(ids, kind="stable")  # which merges the two runs
+        order = np.argsort(ids, kind="stable")  # a stable sort merges the two sorted runs quickly
         firsts = np.flatnonzero(np.diff(ids[order], prepend=-1))
         return Tally(ids[order[firsts]], np.add.reduceat(hits[order], firsts))
 
 
 class Profile(NamedTuple):
-    """How many rows were hit once, twice and so on: all that matters of a batch, in little room."""
+    """A compact summary of a batch: how many rows were hit once, twice and so on."""
 
     hits: np.ndarray
     rows: np.ndarray
@@ -53,7 +53,7 @@ class Profile(NamedTuple):
         return int(self.hits @ self.rows)
 
     def distinct(self, size: np.ndarray) -> np.ndarray:
-        """The expected number of distinct rows in a random part of the ids."""
+        """Returns the expected number of distinct rows in a random subset of the ids, for each size."""
         return (1 - (1 - size[:, None] / self.size) ** self.hits) @ self.rows
 
 
@@ -83,7 +83,7 @@ class Reuse:
         curve = (Profile.of(before).distinct(parts) + Profile.of(after).distinct(parts)) / 2
         if (shortfall := by_row @ rows) > 0:
             lost = size - np.interp(curve[-1] - shortfall, curve, parts)
-        else:  # by chance, which must cancel out over many batches
+        else:  # a negative shortfall is noise, which is kept so that it cancels out over many batches
             lost = max(shortfall * (parts[1] - parts[0]) / max(curve[-1] - curve[-2], 1e-9), -size / 4)
         self._copies += lost / np.prod(1 - half)
         self._ids += sizes[1]
@@ -91,64 +91,74 @@ class Reuse:
         self._variance += by_row**2 @ rows
 
     @property
-    def share(self) -> float:
-        """0 where copies cannot be told from chance, as when every batch reads the whole table."""
-        if self._shortfall <= _DOUBT * np.sqrt(self._variance) + 1e-6:
+    def fraction(self) -> float:
+        """The fraction of copied ids, or 0 if it is within noise, as when batches read the whole table."""
+        if self._shortfall <= _NOISE_SIGMAS * np.sqrt(self._variance) + 1e-6:
             return 0
         return round(float(np.clip(self._copies / self._ids, 0, 1)), 3)
 
 
-def distribution(rows: int, batches: Sequence[Profile], pooled: Tally, independent: float) -> Zipf:
-    """The distribution of these batches. `pooled` has several together, of which this many are not copies."""
+def distribution(rows: int, batches: Sequence[Profile], combined: Tally, independent: float) -> Zipf:
+    """Fits a distribution to one feature's ids.
+
+    Args:
+      rows: the number of rows in the feature's table.
+      batches: the profile of each batch.
+      combined: the ids of several batches together.
+      independent: how many of the ids in `combined` are not copies from an earlier batch.
+    """
     batches = [batch for batch in batches if batch.size]
-    samples = [batches] if independent < pooled.hits.sum() else [batches, [Profile.of(pooled)]]
+    samples = [batches] if independent < combined.hits.sum() else [batches, [Profile.of(combined)]]
     if not batches or all(_is_uniform(rows, sample) for sample in samples):
         return UNIFORM
-    top = -np.sort(-pooled.hits[pooled.hits >= _LEAST_HITS])[: min(_MAX_HITTERS, rows - 1)]
-    hitters = np.floor(top / pooled.hits.sum() * 1e9) / 1e9
+    top = -np.sort(-combined.hits[combined.hits >= _LEAST_HITS])[: min(_MAX_HITTERS, rows - 1)]
+    hitters = np.floor(top / combined.hits.sum() * 1e9) / 1e9
 
     # The distinct rows among a usual batch's ids, among fewer, and among more.
     usual = np.median([batch.size for batch in batches])
     batches = [batch for batch in batches if batch.size >= 0.9 * usual]
     sizes = min(batch.size for batch in batches) / 4.0 ** np.arange(6)
     sizes = sizes[: max((sizes >= 32).sum(), 1)]
-    seen = np.append(np.mean([batch.distinct(sizes) for batch in batches], 0), len(pooled.ids))
+    seen = np.append(np.mean([batch.distinct(sizes) for batch in batches], 0), len(combined.ids))
     repeats = np.append(np.full(len(sizes), len(batches)), 1)
     curve = _Curve(np.append(sizes, independent), seen, repeats)
 
-    error, law = curve.closest(hitters, rows)
-    if error > 2 * _DOUBT:  # as when a small vocabulary is hashed into a large table
-        for support in np.unique(np.ceil(len(pooled.ids) * _SUPPORTS)):
+    error, zipf = curve.closest(hitters, rows)
+    if error > 2 * _NOISE_SIGMAS:  # as when a small vocabulary is hashed into a large table
+        for support in np.unique(np.ceil(len(combined.ids) * _SUPPORTS)):
             if (
                 support < rows
                 and (found := curve.closest(hitters[: int(support) - 1], int(support)))[0] < error - 1
             ):
-                error, law = found[0], dataclasses.replace(found[1], support=support)
-    return law
+                error, zipf = found[0], dataclasses.replace(found[1], support=support)
+    return zipf
 
 
-def unlimited(law: Zipf, rows: int, size: float) -> Zipf:
-    """A distribution over the whole table that gives about as many distinct rows among this many ids."""
-    if law.support is None or law.support >= rows:
-        return law
-    cumulative, edges = popularity.quantiles(law, law.support)
+def without_support(zipf: Zipf, rows: int, size: float) -> Zipf:
+    """Returns a distribution over the whole table that gives about as many distinct rows in `size` ids."""
+    if zipf.support is None or zipf.support >= rows:
+        return zipf
+    cumulative, edges = popularity.quantiles(zipf, zipf.support)
     sizes, widths = np.array([1, 1 / 4, 4]) * max(size, 32), np.diff(edges)
     curve = _Curve(sizes, _distinct(np.diff(cumulative) / widths, widths, sizes), np.full(3, 100))
-    return curve.closest(np.array(law.hitters[: law.support]), rows)[1]
+    return curve.closest(np.array(zipf.hitters[: zipf.support]), rows)[1]
 
 
 class _Curve(NamedTuple):
-    """The distinct rows among several numbers of ids, each a mean of some repeats. The first matters most."""
+    """How the number of distinct rows grows with the number of ids. A fit favours the first point.
+
+    `distinct[i]` is the mean number of distinct rows in `repeats[i]` samples of `sizes[i]` ids.
+    """
 
     sizes: np.ndarray
     distinct: np.ndarray
     repeats: np.ndarray
 
     def closest(self, hitters: np.ndarray, rows: int) -> tuple[float, Zipf]:
-        """The best tail for these hitters, and its squared error in standard deviations."""
-        telling = np.clip(np.minimum(self.sizes, rows) - self.distinct, 0, self.distinct)
+        """Fits a power law after the hitters. Returns its squared error in deviations, and the fit."""
+        informative = np.clip(np.minimum(self.sizes, rows) - self.distinct, 0, self.distinct)
         misfit = np.where(np.arange(len(self.sizes)), 0.05, 0.002)
-        variance = (telling + 1) / self.repeats + (misfit * telling) ** 2
+        variance = (informative + 1) / self.repeats + (misfit * informative) ** 2
         wanted = self.distinct - _distinct(hitters, np.ones(len(hitters)), self.sizes)
         edges = popularity.block_edges(len(hitters), rows, _COARSE)
         widths, left = np.diff(edges), max(1 - hitters.sum(), 0)
@@ -158,11 +168,11 @@ class _Curve(NamedTuple):
         best, step = np.full(shifts.shape, _STEEPEST / 2), _STEEPEST / 8
         for _ in range(6):
             exponents = np.clip(best + step * np.arange(-4, 5), 0, _STEEPEST)
-            shares = popularity.block_shares(edges, exponents[..., None], shifts[..., None])
-            squares = (_distinct(left * shares / widths, widths, self.sizes) - wanted) ** 2 / variance
-            # Where no power law fits, the other points give way to the first.
+            probabilities = popularity.block_probabilities(edges, exponents[..., None], shifts[..., None])
+            squares = (_distinct(left * probabilities / widths, widths, self.sizes) - wanted) ** 2 / variance
+            # The loss is robust for all points but the first, which prevails if no power law fits them all.
             errors = squares[..., 0] + 4 * np.log1p(squares[..., 1:] / 4).sum(-1)
-            # FBGEMM draws by rejection, with about this many digits in the number of tries for one id.
+            # FBGEMM's rejection sampler needs about 10**digits tries for each id, so slow fits are penalized.
             digits = (exponents - 1) * np.log10(shifts + len(hitters))
             errors += 4 * np.maximum(digits - 3, 0) ** 2
             best, step = np.take_along_axis(exponents, errors.argmin(1)[:, None], 1), step / 4
@@ -172,32 +182,34 @@ class _Curve(NamedTuple):
 
 
 def _distinct(chances: np.ndarray, widths: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The expected number of distinct rows for each size, given the chance of one row of each block."""
+    """Returns the expected distinct rows for each size, given the probability of one row in each block."""
     misses = np.log1p(-np.minimum(chances, 1 - 1e-12))
     return -np.expm1(misses[..., None, :] * sizes[:, None]) @ widths
 
 
 def _is_uniform(rows: int, batches: Sequence[Profile]) -> bool:
-    """Whether no more pairs of ids are equal than chance explains. Uniform ids give the fewest."""
+    """Tests for uniform ids by counting equal pairs, of which any other distribution gives more."""
     pairs = sum(float(batch.hits * (batch.hits - 1.0) @ batch.rows) for batch in batches) / 2
     expected = sum(batch.size * (batch.size - 1) for batch in batches) / 2 / rows
-    # Were one row to take the whole of chance, as in a tiny table, it would be squared.
-    excess = _DOUBT * np.sqrt(expected) + _DOUBT**2 * max(batch.size for batch in batches) / rows / 2
+    # The second term allows for tiny tables, where noise in one row's count enters the pairs squared.
+    excess = (
+        _NOISE_SIGMAS * np.sqrt(expected) + _NOISE_SIGMAS**2 * max(batch.size for batch in batches) / rows / 2
+    )
     return pairs <= expected + excess + 1
 
 
-def offsets(rows: int, laws: Sequence[Zipf], batch: Sequence[Tally]) -> list[int]:
-    """For the features of one table: offsets with which they have as many rows in common as in this batch."""
+def offsets(rows: int, zipfs: Sequence[Zipf], batch: Sequence[Tally]) -> list[int]:
+    """Returns an offset for each feature of one table, so that they share as many rows as in `batch`."""
     rng = np.random.default_rng(0)
     tried = np.unique(
         np.concatenate([np.geomspace(1, rows, 32), np.linspace(0, rows, 17)]).astype(int) % rows
     )
     seen = drawn = np.zeros(0, np.int64)  # the rows of the features so far
     found = []
-    for law, tally in zip(laws, batch, strict=True):
-        ranks = np.unique(popularity.draw_ranks(rng, law, rows, tally.hits.sum()))
+    for zipf, tally in zip(zipfs, batch, strict=True):
+        ranks = np.unique(popularity.draw_ranks(rng, zipf, rows, tally.hits.sum()))
         offset = 0
-        if law != UNIFORM and len(drawn) and len(ranks):
+        if zipf != UNIFORM and len(drawn) and len(ranks):
             common = _common(seen, tally.ids)
             errors = np.array([abs(_common(drawn, (ranks + x) % rows) - common) for x in tried])
             chance = 2 * np.sqrt(common * (1 - common / min(len(seen), len(tally.ids))) + 0.25)

@@ -1,4 +1,4 @@
-"""Paths, and writing a file so that it appears whole or not at all."""
+"""Checks the paths that users pass, and names the file in errors about its contents."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ def local_path(argument: str, path: Any) -> pathlib.Path:
 
 
 def writing(path: pathlib.Path) -> contextlib.AbstractContextManager[BinaryIO]:
-    """A hidden draft, which takes the place of `path` once it is complete."""
+    """Opens `path` for an atomic write, creating its folder if need be."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; add a file's name.")
     path = path.resolve()  # writes through a link
@@ -30,7 +30,7 @@ def writing(path: pathlib.Path) -> contextlib.AbstractContextManager[BinaryIO]:
 
 @contextlib.contextmanager
 def blaming(path: pathlib.Path) -> Iterator[None]:
-    """Turns a complaint about a value into one about the file that held it."""
+    """Adds the file's path to any error about a value that was read from it."""
     try:
         yield
     except (TypeError, ValueError) as error:

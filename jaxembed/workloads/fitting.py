@@ -1,4 +1,4 @@
-"""The config that describes given batches."""
+"""Fits a config to given batches."""
 
 import collections
 import dataclasses
@@ -11,13 +11,13 @@ from jaxembed.backends.descriptors import PADDING_ID
 from jaxembed.data import packing
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.specs import FeatureSpec, TableSpec
-from jaxembed.workloads import estimates
+from jaxembed.workloads import checks, estimates
 from jaxembed.workloads.batches import Batch, HostBatch, to_host
-from jaxembed.workloads.config import Config, checked_workload, tables_read
+from jaxembed.workloads.config import Config, tables_read
 from jaxembed.workloads.estimates import Profile, Tally
 from jaxembed.workloads.popularity import Zipf
 
-_MAX_POOLED = 2**20  # ids of a feature, after which further batches add little to knowing its hitters
+_MAX_COMBINED = 2**20  # this many ids of a feature are enough to estimate its heavy hitters
 
 
 def fit(
@@ -44,7 +44,7 @@ def fit(
         raise TypeError(
             f"`batches` must be a list of batches, but is a {type(batches).__name__}; pass [batch]."
         )
-    survey = Survey(*checked_workload(specs, features))
+    survey = Survey(*checks.tables_and_features(specs, features))
     for batch in batches:
         survey.add(to_host(survey.features, *(batch if isinstance(batch, Batch) else [batch])))
     if not survey.batches:
@@ -53,11 +53,11 @@ def fit(
 
 
 class Survey:
-    """What a config needs to know of some batches, gathered without keeping them."""
+    """Accumulates the statistics that a config needs, without keeping the batches."""
 
     def __init__(self, specs: Sequence[TableSpec], features: Sequence[FeatureSpec]) -> None:
         self._specs, self.features = specs, features
-        self._seen = [_Feature(table.rows) for table in tables_read(specs, features)]
+        self._seen = [_FeatureSurvey(table.rows) for table in tables_read(specs, features)]
         self._sizes: list[np.ndarray] = []
         self._ranks: int | None = None
         self._weighted = False
@@ -92,43 +92,45 @@ class Survey:
             self._specs,
             self.features,
             batch_size=np.round(totals.mean(1), 3).tolist() if self._ranks else totals.max(),
-            bag_size=[_brief(feature.bag_size) for feature in self._seen],
-            bag_spread=[_brief(feature.bag_spread) for feature in self._seen],
-            ids=self._laws(),
-            reuse=[feature.reuse.share for feature in self._seen],
+            bag_size=[_rounded(feature.bag_size) for feature in self._seen],
+            bag_spread=[_rounded(feature.bag_spread) for feature in self._seen],
+            ids=self._zipfs(),
+            reuse=[feature.reuse.fraction for feature in self._seen],
             weighted=self._weighted,
             ranks=self._ranks,
-            batch_spread=[_brief(spread) for spread in spreads] if self._ranks else 0,
+            batch_spread=[_rounded(spread) for spread in spreads] if self._ranks else 0,
         )
 
     def statistics(self) -> dict[str, dict[str, float]]:
-        """For each feature, its means over the batches."""
+        """Returns each feature's mean counts in a batch."""
         return {
             spec.name: {name: total / self.batches for name, total in feature.totals.items()}
             for spec, feature in zip(self.features, self._seen, strict=True)
         }
 
-    def _laws(self) -> list[Zipf]:
-        laws = [feature.law() for feature in self._seen]
+    def _zipfs(self) -> list[Zipf]:
+        zipfs = [feature.zipf() for feature in self._seen]
         readers = collections.defaultdict(list)
         for at, feature in enumerate(self.features):
             readers[feature.table].append(at)
-        for group in (group for group in readers.values() if len(group) > 1):
-            first = [self._seen[at].first for at in group]
-            offsets = estimates.offsets(self._seen[group[0]].rows, [laws[at] for at in group], first)
-            for at, offset in zip(group, offsets, strict=True):
-                laws[at] = dataclasses.replace(laws[at], offset=offset)
-        return laws
+        for sharing in (sharing for sharing in readers.values() if len(sharing) > 1):
+            first = [self._seen[at].first for at in sharing]
+            offsets = estimates.offsets(self._seen[sharing[0]].rows, [zipfs[at] for at in sharing], first)
+            for at, offset in zip(sharing, offsets, strict=True):
+                zipfs[at] = dataclasses.replace(zipfs[at], offset=offset)
+        return zipfs
 
 
-class _Feature:
+class _FeatureSurvey:
+    """The statistics of one feature."""
+
     def __init__(self, rows: int) -> None:
         self.rows, self.reuse = rows, estimates.Reuse()
         self.totals = dict.fromkeys(("bags", "ids", "distinct_rows", "bad_ids"), 0)
-        self.first = self._last = self._pooled = Tally.of(np.zeros(0, np.int32))
+        self.first = self._last = self._combined = Tally.of(np.zeros(0, np.int32))
         self._lengths: collections.Counter[int] = collections.Counter()
         self._profiles: list[Profile] = []
-        self._pooled_sizes: list[int] = []
+        self._combined_sizes: list[int] = []
 
     def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
         good = ids[(ids >= 0) & (ids < self.rows)]
@@ -140,9 +142,9 @@ class _Feature:
         self._profiles.append(Profile.of(tally))
         self.reuse.add(self._last, tally)
         self.first, self._last = self.first if len(self.first.ids) else tally, tally
-        if sum(self._pooled_sizes) < _MAX_POOLED:
-            self._pooled = self._pooled.plus(tally)
-            self._pooled_sizes.append(len(good))
+        if sum(self._combined_sizes) < _MAX_COMBINED:
+            self._combined = self._combined.plus(tally)
+            self._combined_sizes.append(len(good))
 
     @property
     def bag_size(self) -> float:
@@ -150,18 +152,18 @@ class _Feature:
 
     @property
     def bag_spread(self) -> float:
-        """0 for sizes that are only the mean, rounded up or down."""
+        """The deviation of bag sizes, or 0 if every size is the mean, rounded up or down."""
         lengths = np.array(list(self._lengths))
         if not len(lengths) or np.ptp(lengths) <= 1:
             return 0
         return np.sqrt(np.average((lengths - self.bag_size) ** 2, weights=list(self._lengths.values())))
 
-    def law(self) -> Zipf:
-        sizes = np.array(self._pooled_sizes)
-        copies = np.minimum(self.reuse.share * sizes[1:], sizes[:-1]).sum()
-        return estimates.distribution(self.rows, self._profiles, self._pooled, sizes.sum() - copies)
+    def zipf(self) -> Zipf:
+        sizes = np.array(self._combined_sizes)
+        copies = np.minimum(self.reuse.fraction * sizes[1:], sizes[:-1]).sum()
+        return estimates.distribution(self.rows, self._profiles, self._combined, sizes.sum() - copies)
 
 
-def _brief(value: Any) -> float:
-    """Without digits that would only clutter a file."""
+def _rounded(value: Any) -> float:
+    """Rounds to six digits, which keeps the config's file readable."""
     return float(f"{value:.6g}")

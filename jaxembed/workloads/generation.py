@@ -10,8 +10,8 @@ from jaxembed.workloads import popularity, sizes
 from jaxembed.workloads.batches import Batch, HostBatch
 from jaxembed.workloads.config import Config, check_batch, tables_read
 
-_MAX_SURVEYED = 2**31  # bags whose sizes are drawn ahead of the first batch
-_OVERHEAD = 1000  # of drawing one feature's sizes, in bags
+_MAX_SURVEYED = 2**31  # the most bags whose sizes may be drawn ahead to find the batches' shape
+_OVERHEAD = 1000  # the fixed cost of drawing one feature's sizes, counted in bags
 
 
 def generate(config: Config, count: int, *, seed: int = 0) -> Iterator[Batch]:
@@ -35,7 +35,7 @@ def generate(config: Config, count: int, *, seed: int = 0) -> Iterator[Batch]:
 
 
 def _largest(config: Config, count: int, seed: int) -> tuple[int, int]:
-    """The most bags and the most ids of any batch."""
+    """Returns the largest number of bags, and of ids, in any of the batches."""
     if not any(config.batch_spread + config.bag_spread) and not any(size % 1 for size in config.bag_size):
         count = 1
     most = max(int(_MAX_SURVEYED // (sum(config.batch_size) + _OVERHEAD * len(config.features))), 1)
@@ -52,7 +52,7 @@ def _largest(config: Config, count: int, seed: int) -> tuple[int, int]:
 
 
 def _draw_sizes(config: Config, seed: int) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
-    """For batch after batch: its `[features, ranks]` sizes, and the lengths of each feature's bags."""
+    """Yields each batch's `[features, ranks]` sizes, and the lengths of each feature's bags."""
     rng, ranks = np.random.default_rng([0, seed]), config.ranks or 1
 
     def by_rank(size: float, spread: float) -> np.ndarray:
@@ -76,10 +76,12 @@ def _draw(config: Config, count: int, seed: int) -> Iterator[HostBatch]:
     before = [np.zeros(0, np.int32)] * len(keys)
     for _, (batch_sizes, lengths) in zip(range(count), _draw_sizes(config, seed), strict=False):
         parts = [np.empty(x.sum(), np.int32) for x in lengths]
-        for part, old, table, law, reuse in zip(parts, before, tables, config.ids, config.reuse, strict=True):
+        for part, old, table, zipf, reuse in zip(
+            parts, before, tables, config.ids, config.reuse, strict=True
+        ):
             # Each old id is copied at most once, so that within a batch the ids stay independent.
             copied = min(int(reuse * len(part) + rng.random()), len(old), len(part))
-            popularity.draw(rng, law, table.rows, part[copied:])
+            popularity.draw(rng, zipf, table.rows, part[copied:])
             if copied:
                 part[:copied] = rng.choice(old, copied, replace=False, shuffle=False)
                 rng.shuffle(part)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxembed.workloads import checks
 
-_FINE = 1.002  # the growth of the blocks that ids are drawn from
+_FINE = 1.002  # ids are drawn from blocks of ranks, each this much wider than the one before
 _CHUNK = 2**20  # ids drawn at once, which bounds the scratch memory
 
 
@@ -39,22 +39,16 @@ class Zipf:
     offset: int = 0
 
     def __post_init__(self) -> None:
-        vars(self).update(
-            exponent=check_exponent("exponent", self.exponent),
-            shift=check_shift("shift", self.shift),
-            hitters=check_hitters("hitters", self.hitters),
-            support=None if self.support is None else check_rows("support", self.support),
-            offset=checks.count("offset", self.offset, 0, checks.MAX_TABLE_ROWS),
-        )
+        given = {name: x for name, x in vars(self).items() if not (name == "support" and x is None)}
+        vars(self).update({name: FIELDS[name](name, value) for name, value in given.items()})
 
 
-check_rows = functools.partial(checks.count, least=1, most=checks.MAX_TABLE_ROWS)
 check_exponent = functools.partial(checks.number, most=100)
 check_shift = functools.partial(checks.number, least=1e-9, most=10**12)
 
 
 def check_hitters(name: str, values: Sequence[float]) -> tuple[float, ...]:
-    hitters = checks.each(name, values, functools.partial(checks.number, most=1))
+    hitters = checks.each(name, values, checks.fraction)
     if (total := math.fsum(hitters)) > 1 + 1e-4:  # FBGEMM keeps them as float32
         raise ValueError(
             f"`{name}` adds up to {total:.6g}; they are probabilities, so keep the sum within 1."
@@ -62,24 +56,33 @@ def check_hitters(name: str, values: Sequence[float]) -> tuple[float, ...]:
     return hitters
 
 
+FIELDS: dict[str, checks.Check] = {  # the check of each field of `Zipf`
+    "exponent": check_exponent,
+    "shift": check_shift,
+    "hitters": check_hitters,
+    "support": checks.rows,
+    "offset": functools.partial(checks.count, most=checks.MAX_TABLE_ROWS),
+}
 UNIFORM = Zipf(0)
 
 
 def block_edges(first: int, stop: int, growth: float) -> np.ndarray:
-    """Cuts ranks into blocks that widen geometrically, so that those of a block are about as popular."""
+    """Cuts ranks into blocks that widen geometrically, so that a block's ranks are about equally popular."""
     steps = growth ** np.arange(math.log(stop - first + 1, growth) + 2)
     return np.unique(np.minimum(first - 1 + np.floor(steps), stop))
 
 
-def block_shares(edges: np.ndarray, exponent: np.ndarray | float, shift: np.ndarray | float) -> np.ndarray:
-    """The share of each block in a power law. The parameters broadcast against the last axis."""
+def block_probabilities(
+    edges: np.ndarray, exponent: np.ndarray | float, shift: np.ndarray | float
+) -> np.ndarray:
+    """Returns each block's probability under a power law. The parameters broadcast against the last axis."""
     middles = (edges[:-1] + edges[1:] - 1) / 2
     masses = np.diff(edges) * ((middles + shift) / (middles[0] + shift)) ** -exponent
     return masses / masses.sum(-1, keepdims=True)
 
 
 def draw_ranks(rng: np.random.Generator, ids: Zipf, rows: int, size: int) -> np.ndarray:
-    """Independent ranks, before the offset."""
+    """Draws independent popularity ranks, without adding the distribution's offset."""
     rows = min(ids.support or rows, rows)
     if not ids.exponent and not ids.hitters:
         return rng.integers(rows, size=size)
@@ -97,20 +100,22 @@ def draw(rng: np.random.Generator, ids: Zipf, rows: int, out: np.ndarray) -> Non
 
 @functools.lru_cache(maxsize=256)
 def quantiles(ids: Zipf, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The probability of all ranks below each edge, and the edges."""
-    shares = np.array(ids.hitters[:rows], float)
-    edges = np.arange(len(shares) + 1.0)
-    if len(shares) < rows:
-        tail = block_edges(len(shares), rows, _FINE)
-        left = max(1 - shares.sum(), 0)
-        shares = np.concatenate([shares, left * block_shares(tail, ids.exponent, ids.shift)])
+    """Returns the cumulative probability at each edge between blocks of ranks, and those edges."""
+    probabilities = np.array(ids.hitters[:rows], float)
+    edges = np.arange(len(probabilities) + 1.0)
+    if len(probabilities) < rows:
+        tail = block_edges(len(probabilities), rows, _FINE)
+        left = max(1 - probabilities.sum(), 0)
+        probabilities = np.concatenate(
+            [probabilities, left * block_probabilities(tail, ids.exponent, ids.shift)]
+        )
         edges = np.concatenate([edges, tail[1:]])
-    cumulative = np.pad(np.cumsum(shares if shares.any() else shares + 1), (1, 0))
+    cumulative = np.pad(np.cumsum(probabilities if probabilities.any() else probabilities + 1), (1, 0))
     return cumulative / cumulative[-1], edges
 
 
 def _stride(rows: int) -> int:
-    """A step that visits every row. Near the golden section, it keeps any run of ranks evenly spread."""
+    """Returns a stride that maps ranks to rows one to one. The golden ratio scatters nearby ranks evenly."""
     stride = round(rows * (math.sqrt(5) - 1) / 2)
     while math.gcd(stride, rows) > 1:
         stride += 1

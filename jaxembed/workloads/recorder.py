@@ -13,7 +13,7 @@ from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.data.validation import whole_number
 from jaxembed.workloads import batch_file, checks, files
 from jaxembed.workloads.batches import check_readable, to_host
-from jaxembed.workloads.config import Config, checked_workload
+from jaxembed.workloads.config import Config
 from jaxembed.workloads.fitting import Survey
 
 
@@ -31,7 +31,7 @@ class Recorder:
       window: how many consecutive batches a report describes; or `interval`, if that is less. The other
         batches are only counted, without waiting for the device.
       start: the number of the first batch to look at, counting from 0.
-      stop: that of the first batch past the end, or None to go on.
+      stop: the number of the batch at which to stop recording, or None to go on.
       keep_batches: also writes each batch of a window, ids and all, for `replay`.
       callback: is given each report's statistics, as a dict that `json` can write: "batch", the number of
         its first batch; "batches"; the config's "path"; and under "features", each one's mean "bags", "ids",
@@ -59,7 +59,7 @@ class Recorder:
         keep_batches: bool = False,
         callback: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
-        self._specs = checked_workload(specs, features)
+        self._specs = checks.tables_and_features(specs, features)
         self._interval = whole_number("interval", interval, 1)
         self._window = min(whole_number("window", window, 1), self._interval)
         self._start = whole_number("start", start, 0)
@@ -71,7 +71,7 @@ class Recorder:
         self._directory = files.local_path("directory", directory).absolute()
         self._folders = {os.getpid(): _new_run(self._directory)}
         self._lock, self._calls = threading.RLock(), 0
-        self._open: tuple[int, Survey] | None = None  # an unfinished window, and its first batch
+        self._open: tuple[int, Survey] | None = None  # the unfinished window's first batch, and its survey
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy sent to a worker process starts a window and a folder of its own."""
@@ -110,18 +110,18 @@ class Recorder:
         check_readable(ids, weights, batch_sizes)
         with self._lock:
             number, self._calls = self._calls, self._calls + 1
-            place = (number - self._start) % self._interval
-            if number < self._start or place >= self._window or number >= (self._stop or number + 1):
+            position = (number - self._start) % self._interval
+            if number < self._start or position >= self._window or number >= (self._stop or number + 1):
                 return None
-            if not place:
-                self.flush()  # a window whose last batch raised
+            if not position:
+                self.flush()  # finishes the previous window, if its last batch raised an error
             first, survey = self._open or (number, Survey(*self._specs))
             batch = to_host(survey.features, ids, weights, batch_sizes)
             survey.add(batch)
             self._open = first, survey
             if self._keeps:
                 batch_file.save(batch, self.folder / f"batch_{number:08}.npz")
-            return self.flush() if place == self._window - 1 or number + 1 == self._stop else None
+            return self.flush() if position == self._window - 1 or number + 1 == self._stop else None
 
     def flush(self) -> Config | None:
         """Reports on the batches of an unfinished window, if there are any. Call it when the data ends.
@@ -148,7 +148,7 @@ class Recorder:
 
 
 def _new_run(directory: pathlib.Path) -> pathlib.Path:
-    """Claims the next number. Only one process can succeed in making a folder."""
+    """Makes the next unused run folder. `mkdir` is atomic, so two processes never get the same one."""
     if directory.exists() and not directory.is_dir():
         raise NotADirectoryError(f"`directory` is the file {directory}; pass a folder.")
     directory.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ from jaxembed.checkpoint import (
     shards,
 )
 from jaxembed.host import drafts
-from jaxembed.workloads import batch_file, config_file
+from jaxembed.workloads import Config, batch_file
 
 CALLS = {
     os: [
@@ -173,7 +173,7 @@ def ids_file(number):
 
 def config(number):
     name = ["format_1_plain.json", "format_1_ranges.json", "format_1_shared.json"][number]
-    return config_file.load(ROOT / "tests/fixtures/workloads" / name)
+    return Config.load(ROOT / "tests/fixtures/workloads" / name)
 
 
 FILES = {
@@ -186,8 +186,8 @@ FILES = {
         lambda path, number: assert_same_bits(batch_file.load(path), ids_file(number)),
     ),
     "config": (
-        lambda path, number: config_file.save(config(number), path),
-        lambda path, number: np.testing.assert_equal(config_file.load(path) == config(number), True),
+        lambda path, number: config(number).save(path),
+        lambda path, number: np.testing.assert_equal(Config.load(path) == config(number), True),
     ),
 }
 

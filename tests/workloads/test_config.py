@@ -198,7 +198,7 @@ BAD_FILES = [
     ({"T": GONE}, "`T` is missing"),
     ({"T": 10**12}, "`T` must lie between"),
     ({"T": 2.5}, "`T` must be a whole"),
-    ({"T": 2}, "`feature_table_map` has 3 entries for 2"),
+    ({"T": 2}, "`batch_params.Bs` has 3 entries for 2"),
     ({"E": "1000"}, "`E` must be a number"),
     ({"D": True}, "`D` must be a number"),
     ({"Es.1": 10**400}, "`Es[1]` must lie between"),

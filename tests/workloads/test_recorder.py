@@ -149,7 +149,7 @@ def test_keys_are_matched_by_name_and_padding_and_bad_ids_are_left_out(tmp_path)
             "path": str(tmp_path / "run_0/config_00000000.json"),
             "features": {
                 "a": {"bags": 2, "ids": 3, "distinct_rows": 2, "bad_ids": 0},
-                "b": {"bags": 2, "ids": 5, "distinct_rows": 1, "bad_ids": 2},
+                "b": {"bags": 2, "ids": 5, "distinct_rows": 1, "bad_ids": 1},
             },
         }
     ]
