@@ -9,10 +9,9 @@ import pathlib
 import statistics
 from typing import Any
 
-from benchmarks import report
-from benchmarks.command import FORMAT
 from jaxembed.tools.bench import chart
 from jaxembed.tools.bench.catalog import HEADLINE
+from jaxembed.tools.bench.runner import FORMAT
 
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -31,11 +30,11 @@ def main() -> None:
 def draw(results: Any, path: pathlib.Path) -> None:
     ours, theirs = (_step_times(results, contender) for contender in ("jaxembed", "fbgemm"))
     speedups = {name: theirs[name] / ours[name] for name in HEADLINE}
-    about, version = results["contenders"], results["contenders"]["fbgemm"]["versions"]["fbgemm-gpu"]
+    version = results["versions"].get("fbgemm-gpu", "")
     chart.draw_bars(
         path,
         f"A training step: {statistics.geometric_mean(speedups.values()):.2f}{_TIMES} as fast as FBGEMM",
-        f"Milliseconds on an {about['jaxembed']['device']}; shorter is better",
+        f"Milliseconds on an {results['device']}; shorter is better",
         {"jaxembed": ours, f"FBGEMM_GPU {version}": theirs},
         {name: f"  ({x:.2f}{_TIMES})" for name, x in speedups.items()},
         transparent=True,
@@ -43,19 +42,21 @@ def draw(results: Any, path: pathlib.Path) -> None:
 
 
 def _step_times(results: Any, contender: str) -> dict[str, float]:
-    if not isinstance(results, dict) or results.get("format") != FORMAT:
+    if not isinstance(results, dict) or (results.get("format"), results.get("benchmark")) != (FORMAT, "tbe"):
         raise ValueError(
             f"this is not the JSON of `python -m benchmarks`, in format {FORMAT}; run that again"
         )
-    times = {}
+    steps = [
+        row for row in results["results"] if (row.get("contender"), row["measure"]) == (contender, "step")
+    ]
+    times = {row["problem"]: row["device_ms"] for row in steps if results["inputs"].get("scale") != "tiny"}
     for name in HEADLINE:
-        times[name] = report.timings_of(results, name, "step").get(contender, {}).get("device_ms")
-        if not times[name] or "device" not in results["contenders"][contender]:
+        if not times.get(name):
             raise ValueError(
                 f"there is no device time for {contender}'s step on {name}. Run `python -m benchmarks` on a "
                 "GPU with fbgemm-gpu installed, and without --tiny"
             )
-    return times
+    return {name: times[name] for name in HEADLINE}
 
 
 if __name__ == "__main__":

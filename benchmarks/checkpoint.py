@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxembed as je
-from benchmarks import report
+from jaxembed.data.display import text
 
 DIM = 128
 
@@ -45,7 +45,7 @@ def measure(name: str, call: Callable[[], Any]) -> tuple[dict[str, str], Any]:
 
 @jax.jit
 def fingerprint(tables: je.Tables) -> jax.Array:
-    bits = jax.lax.bitcast_convert_type(tables.stacks[0], jnp.uint32)
+    bits = jax.lax.bitcast_convert_type(jax.tree.leaves(tables)[0], jnp.uint32)
     return (bits.sum(1) * jnp.arange(1, len(bits) + 1, dtype=jnp.uint32)).sum()
 
 
@@ -73,7 +73,7 @@ def main() -> None:
             if int(fingerprint(tables)) != expected:
                 raise SystemExit(f"{name} gave another table than was saved.")
             rows.append(row)
-    print("\n".join(report.grid(rows)))
+    print(text.table(rows, "github"))
 
 
 if __name__ == "__main__":

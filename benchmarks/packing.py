@@ -16,19 +16,20 @@ import numpy as np
 import pyarrow as pa
 
 import jaxembed as je
-from benchmarks import report
-from benchmarks.model.command import JOBS
-from benchmarks.model.problem import Job
+from benchmarks.model.command import PROBLEMS
+from benchmarks.model.problem import ModelProblem
+from jaxembed.data.display import text
+from jaxembed.tools.bench.flags import whole
 
 
 def milliseconds(*calls: Callable[[], Any]) -> list[float]:
-    """The median time of each call. They take turns, so that a busy machine slows all alike."""
+    """Returns each call's median time. They take turns, so that a busy machine slows all alike."""
     rounds = [[timeit.timeit(call, number=1) for call in calls] for _ in range(21)]
     return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def peak_megabytes(call: Callable[[], Any]) -> float:
-    """Of NumPy's and Python's memory."""
+    """Returns the most memory that NumPy and Python allocate during a call."""
     tracemalloc.start()
     call()
     peak = tracemalloc.get_traced_memory()[1]
@@ -37,10 +38,10 @@ def peak_megabytes(call: Callable[[], Any]) -> float:
 
 
 def time_case(
-    name: str, job: Job, hashed: bool = False, convert: Any = None, pack: Any = None
+    name: str, problem: ModelProblem, hashed: bool = False, convert: Any = None, pack: Any = None
 ) -> dict[str, str]:
     """`convert` changes each column's ids, as an Arrow array. `pack` takes the place of a `Packer`."""
-    work, columns = job.workload, {key: job.columns[0][key] for key in job.keys}
+    work, columns = problem.workload, {key: problem.columns[0][key] for key in problem.keys}
     flat = [x.values.to_numpy() if work.ragged else x.ravel() for x in columns.values()]
     expected = flat
     if convert:
@@ -49,7 +50,7 @@ def time_case(
     if hashed:
         expected = list(map(je.hash_ids, expected, work.rows))
     pack, batch = (
-        pack or je.Packer(job.specs, hashed=job.keys if hashed else ()),
+        pack or je.Packer(problem.specs, hashed=problem.keys if hashed else ()),
         pa.table(columns) if work.ragged else columns,
     )
     ids = pack(batch)
@@ -68,10 +69,10 @@ def time_case(
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.packing", description=__doc__)
-    parser.add_argument("--batch", type=int, default=8192, help="default: %(default)s")
-    batch = parser.parse_args().batch
+    parser.add_argument("--batch-size", type=whole(), default=8192, help="default: %(default)s")
+    batch = parser.parse_args().batch_size
     pa.set_cpu_count(1)
-    arrays, lists = (Job(job.workload.resized(None, batch)) for job in JOBS.values())
+    arrays, lists = (ModelProblem(problem.workload.resized(None, batch)) for problem in PROBLEMS.values())
     work = arrays.workload
     more_keys = dataclasses.replace(
         work, rows=work.rows * 10, dims=work.dims * 10, bag_sizes=work.bag_sizes * 10
@@ -87,10 +88,10 @@ def main() -> None:
         time_case("The same, 5% of them null", lists, convert=with_nulls),
         time_case("Hashed int64 arrays", arrays, hashed=True),
         time_case("Hashed Arrow lists of strings", lists, hashed=True, convert=lambda x: x.cast(pa.string())),
-        time_case("int64 arrays, ten times the samples", Job(work.resized(None, 10 * batch))),
-        time_case("int64 arrays, ten times the keys", Job(more_keys)),
+        time_case("int64 arrays, ten times the samples", ModelProblem(work.resized(None, 10 * batch))),
+        time_case("int64 arrays, ten times the keys", ModelProblem(more_keys)),
     ]
-    print("\n".join(report.grid(rows)))
+    print(text.table(rows, "github"))
 
 
 if __name__ == "__main__":

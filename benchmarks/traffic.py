@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxembed as je
-from benchmarks import report
+from jaxembed.data.display import text
 from jaxembed.tools.bench.catalog import MLPERF_BAGS, MLPERF_ROWS
 
 _COLLECTIVE = re.compile(r"= (.*?) (all-to-all|all-gather|all-reduce|reduce-scatter|collective-\w+)\(")
@@ -95,7 +95,7 @@ def main() -> None:
                     "Sent, MiB": f"{sum(x.sent(devices) for x in found) / 2**20:.0f}",
                 }
             )
-    print("\n".join(["For each device, and one step:", "", *report.grid(rows)]))
+    print("\n".join(["For each device, and one step:", "", text.table(rows, "github")]))
 
 
 if __name__ == "__main__":

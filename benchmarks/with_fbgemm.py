@@ -10,8 +10,8 @@ import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
-from jaxembed.tools.bench.tbe.problem import EPS, LR, Problem
-from jaxembed.tools.bench.timing import CALLS, Call, Kernel, Run, measure
+from jaxembed.tools.bench.tbe.problem import EPS, LR, TbeProblem
+from jaxembed.tools.bench.timing import CALLS, Call, Kernel, Measurement, Run, measure
 
 _BLOCK = 2**20  # rows initialised at a time
 
@@ -21,14 +21,14 @@ def describe() -> dict[str, Any]:
     return {"device": torch.cuda.get_device_name(), "versions": versions}
 
 
-def filled_module(problem: Problem, location: Any, **options: Any) -> Any:
+def filled_module(problem: TbeProblem, location: Any, **options: Any) -> Any:
     work = problem.workload
     module = training.SplitTableBatchedEmbeddingBagsCodegen(
         [
             (rows, dim, location, training.ComputeDevice.CUDA)
             for rows, dim in zip(work.rows, work.dims, strict=True)
         ],
-        optimizer=EmbOptimType.ADAM if work.rule == "adam" else EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        optimizer=EmbOptimType.ADAM if work.optimizer == "adam" else EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         weights_precision=SparseType.FP32 if work.dtype == "float32" else SparseType.FP16,
         pooling_mode=training.PoolingMode.SUM if work.pooled else training.PoolingMode.NONE,
         learning_rate=LR,
@@ -41,12 +41,12 @@ def filled_module(problem: Problem, location: Any, **options: Any) -> Any:
     return module
 
 
-def prepare_fbgemm(problem: Problem, with_loss: bool) -> Run:
+def prepare(problem: TbeProblem) -> Run:
     problem.draw()
-    return functools.partial(_run, problem, with_loss)
+    return functools.partial(_run, problem)
 
 
-def _run(problem: Problem, with_loss: bool) -> dict[str, Any]:
+def _run(problem: TbeProblem) -> list[Measurement]:
     work, module = problem.workload, filled_module(problem, training.EmbeddingLocation.DEVICE)
     tables = module.split_embedding_weights()
     batches = [
@@ -73,7 +73,7 @@ def _run(problem: Problem, with_loss: bool) -> dict[str, Any]:
         output.backward(cotangent[: output.numel()].view_as(output))
         return output
 
-    def loss_step(number: int) -> None:
+    def step_with_loss(number: int) -> None:
         output = lookup(number)
         torch.nn.functional.mse_loss(output, cotangent[: output.numel()].view_as(output)).backward()
 
@@ -81,17 +81,17 @@ def _run(problem: Problem, with_loss: bool) -> dict[str, Any]:
     if work.learns_weights:
         problem.check_weight_gradient(batches[0]["per_sample_weights"].grad.cpu().numpy())
     problem.check_update(lambda table, rows: tables[table][on_gpu(rows)].float().cpu().numpy())
-    timed = {"step": step, "forward": torch.no_grad()(lookup)} | (
-        {"loss_step": loss_step} if with_loss else {}
-    )
-    return {name: measure_torch(call, CALLS) for name, call in timed.items()}
+    timed = {"step": step, "lookup": torch.no_grad()(lookup)}
+    if problem.with_loss:
+        timed["step_with_loss"] = step_with_loss
+    return [Measurement(name, measure_torch(call, CALLS)) for name, call in timed.items()]
 
 
-def blocks(problem: Problem, table: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-    """Slices of a table's rows, with the positions at which the problem gives their values."""
-    height, columns = problem.workload.rows[table], torch.arange(problem.workload.dims[table], device="cuda")
-    for first in range(0, height, _BLOCK):
-        rows = torch.arange(first, min(first + _BLOCK, height), device="cuda") + problem.first_row(table)
+def blocks(problem: TbeProblem, table: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Yields slices of a table, each with the row and column indices to pass to `problem.values`."""
+    size, columns = problem.workload.rows[table], torch.arange(problem.workload.dims[table], device="cuda")
+    for first in range(0, size, _BLOCK):
+        rows = torch.arange(first, min(first + _BLOCK, size), device="cuda") + problem.first_row(table)
         yield slice(first, first + _BLOCK), rows[:, None], columns
 
 

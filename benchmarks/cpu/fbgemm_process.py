@@ -15,13 +15,13 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
 
-class Tables:
+class FbgemmTables:
     def versions(self) -> dict[str, str]:
         return {"fbgemm-gpu-cpu": str(fbgemm_gpu.__version__), "torch": str(torch.__version__)}
 
     def create(
         self,
-        heights: Sequence[int],
+        table_rows: Sequence[int],
         periods: Sequence[np.ndarray],
         dtype: str,
         lr: float,
@@ -29,10 +29,10 @@ class Tables:
         batches: Sequence[tuple[np.ndarray, np.ndarray]],
         cotangent: np.ndarray,
     ) -> None:
-        """Each table repeats the rows of its period."""
+        """Creates the tables, and fills each by repeating the rows of its entry in `periods`."""
         where = training.EmbeddingLocation.HOST, training.ComputeDevice.CPU
         self.module = training.SplitTableBatchedEmbeddingBagsCodegen(
-            [(rows, period.shape[1], *where) for rows, period in zip(heights, periods, strict=True)],
+            [(rows, period.shape[1], *where) for rows, period in zip(table_rows, periods, strict=True)],
             optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
             weights_precision=SparseType.FP32 if dtype == "float32" else SparseType.FP16,
             learning_rate=lr,
@@ -40,7 +40,7 @@ class Tables:
         )
         for table, period in zip(self.module.split_embedding_weights(), periods, strict=True):
             table[:] = torch.from_numpy(period)[torch.arange(len(table)) % len(period)]
-        # In int64, which the module would otherwise convert them to on every call.
+        # The module would otherwise convert ids and offsets to int64 on every call.
         self.batches = [[torch.from_numpy(array).long() for array in batch] for batch in batches]
         self.cotangent = torch.from_numpy(cotangent).clone()
 
@@ -54,7 +54,7 @@ class Tables:
         self._step(number)
 
     @torch.no_grad()
-    def forward(self, number: int) -> None:
+    def lookup(self, number: int) -> None:
         self.module(*self.batches[number % len(self.batches)])
 
     def _step(self, number: int) -> torch.Tensor:
@@ -66,7 +66,7 @@ class Tables:
 def main() -> None:
     descriptor, threads = map(int, sys.argv[1:])
     torch.set_num_threads(threads)
-    connection, tables = Connection(descriptor), Tables()
+    connection, tables = Connection(descriptor), FbgemmTables()
     with contextlib.suppress(EOFError):
         while True:
             method, *arguments = connection.recv()

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxembed.tools.bench.tbe.problem import EPS, LR, PERIOD, Problem
-from jaxembed.tools.bench.timing import CALLS, Run, Timings, measure_on_host
+from jaxembed.tools.bench.tbe.problem import EPS, LR, PERIOD, TbeProblem
+from jaxembed.tools.bench.timing import CALLS, Measurement, Run, measure_on_host
 
 
 @functools.cache
 def _connect(python: str) -> Callable[..., Any]:
-    """A function that calls a method of `fbgemm_process.Tables` by name. The process ends with this one."""
+    """Starts FBGEMM's process, and returns a function that calls its `FbgemmTables` by method name."""
     ours, theirs = multiprocessing.Pipe()
     script, threads = pathlib.Path(__file__).with_name("fbgemm_process.py"), len(os.sched_getaffinity(0))
     with theirs:
@@ -43,8 +43,8 @@ def describe(python: str) -> dict[str, Any]:
     return {"device": "cpu", "versions": _connect(python)("versions")}
 
 
-def prepare(python: str, problem: Problem) -> Run:
-    def run() -> Timings:
+def prepare(python: str, problem: TbeProblem) -> Run:
+    def run() -> list[Measurement]:
         work, call = problem.workload, _connect(python)
         periods = [
             problem.values(np.arange(PERIOD)[:, None] + problem.first_row(at), np.arange(dim)).astype("f")
@@ -54,6 +54,8 @@ def prepare(python: str, problem: Problem) -> Run:
         call("create", work.rows, periods, work.dtype, LR, EPS, batches, problem.cotangent)
         problem.check_output(call("first_step"))
         problem.check_update(functools.partial(call, "read"))
-        return {name: measure_on_host(functools.partial(call, name), CALLS) for name in ("step", "forward")}
+        return [
+            Measurement(x, measure_on_host(functools.partial(call, x), CALLS)) for x in ("step", "lookup")
+        ]
 
     return run

@@ -1,26 +1,39 @@
 """Times the jagged ops of jaxembed and FBGEMM_GPU on the same inputs, forward and with their gradients.
 
-Every result is checked against NumPy first.
+Every result is checked against NumPy first. Where FBGEMM has several kernels for an op, all are timed, and
+the speed-up is over the fastest.
 """
 
 import argparse
 import dataclasses
-import pkgutil
-from typing import Any
 
-from benchmarks import report
-from benchmarks.command import Contender, compare, parse
-from jaxembed.tools.bench.jagged.problem import OPS, SHAPES, Problem
-from jaxembed.tools.bench.timing import Run, ms
+from benchmarks.comparison import compare, fbgemm_contender, parse
+from jaxembed.tools.bench.jagged import with_jax
+from jaxembed.tools.bench.jagged.problem import OPS, SHAPES, JaggedProblem
+from jaxembed.tools.bench.runner import Benchmark, Contender, jaxembed_contender
+
+
+def _pallas_accepts(_: str, problem: JaggedProblem) -> bool:
+    return problem.name in ("jagged_dense_bmm", "jagged_jagged_bmm") and problem.shape.dtype != "float32"
+
+
+def _xla_accepts(_: str, problem: JaggedProblem) -> bool:
+    return problem.op.is_main and problem.shape.dtype != "float32"
+
+
+def _cudnn_accepts(_: str, problem: JaggedProblem) -> bool:
+    return problem.name in ("jagged_attention", "jagged_attention:causal")
+
 
 CONTENDERS = {
-    "jaxembed": Contender("jaxembed.tools.bench.jagged.with_jax:prepare_jaxembed", 4),
-    "fbgemm": Contender("benchmarks.jagged.with_fbgemm:prepare_fbgemm", 4),
-    "pallas": Contender("jaxembed.tools.bench.jagged.with_jax:prepare_pallas", 2),
-    "xla": Contender("jaxembed.tools.bench.jagged.with_jax:prepare_xla", 4),
-    "cudnn": Contender("jaxembed.tools.bench.jagged.with_jax:prepare_cudnn"),  # its padded arrays are large
+    "jaxembed": jaxembed_contender(with_jax.prepare, processes=4),
+    "fbgemm": fbgemm_contender("benchmarks.jagged.with_fbgemm", processes=4),
+    "pallas": jaxembed_contender(with_jax.prepare, "pallas", accepts=_pallas_accepts, processes=2),
+    "xla": jaxembed_contender(with_jax.prepare, "xla", accepts=_xla_accepts, processes=4),
+    "cudnn": Contender(
+        with_jax.prepare_cudnn, accepts=_cudnn_accepts
+    ),  # one process, as its arrays are large
 }
-_MEASURES = {"forward": "forward", "both": "forward and backward"}
 
 
 def main() -> None:
@@ -35,41 +48,9 @@ def main() -> None:
             for name, x in shapes.items()
         }
     problems = {
-        f"{op}, {shape}": Problem(op, shapes[shape])
+        f"{op}, {shape}": JaggedProblem(op, shapes[shape])
         for shape in shapes
         for op in args.ops
-        if OPS[op].everywhere or shape == "even"
+        if OPS[op].is_main or shape == "even"
     }
-    compare(args, CONTENDERS, _prepare, problems, render)
-
-
-def _prepare(contender: str, _: str, problem: Problem) -> Run | None:
-    """Each measure is that of the contender's fastest way. Ways that it lacks are listed with the reason."""
-    ways = pkgutil.resolve_name(CONTENDERS[contender].prepare)(problem)
-
-    def run() -> dict[str, Any]:
-        timed = [(x.measure, {"way": x.way} | x.run()) for x in ways if not isinstance(x, str)]
-        fastest = dict(sorted(timed, key=lambda pair: ms(pair[1]), reverse=True))
-        return fastest | {"all_ways": timed, "not_timed": [x for x in ways if isinstance(x, str)]}
-
-    return run if ways else None
-
-
-def render(results: dict[str, Any]) -> str:
-    lines, problems = report.header(results), [name.split(", ") for name in results["least_bytes"]]
-    for shape in dict.fromkeys(shape for _, shape in problems):
-        for measure, title in _MEASURES.items():
-            rows = []
-            for op in (op for op, its_shape in problems if its_shape == shape):
-                row = report.compare(timings := report.timings_of(results, f"{op}, {shape}", measure))
-                if report.speedup(timings):
-                    row["Its kernel"] = timings["fbgemm"]["way"]
-                rows += [{"Op": op} | row] if row else []
-            lines += report.table(f"{shape}, {title}", rows)
-    lacking = [
-        f"- Not timed: {contender}, {problem}: {reason}"
-        for contender, about in results["contenders"].items()
-        for problem, found in about["problems"].items()
-        for reason in found["not_timed"]
-    ]
-    return "\n".join([*lines, "", *lacking])
+    compare(Benchmark("jagged", CONTENDERS, problems), args)

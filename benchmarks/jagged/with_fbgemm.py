@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import fbgemm_gpu.sll  # noqa: F401  (registers the Triton ops)
 import numpy as np
@@ -10,21 +9,21 @@ import torch
 from fbgemm_gpu.triton.jagged import triton_jagged_tensor_ops as triton_ops
 
 from benchmarks.with_fbgemm import measure_torch, on_gpu
-from jaxembed.tools.bench.jagged.problem import CALLS, CUT, Problem, Shape, Timed, place_in_pool, pool
+from jaxembed.tools.bench.jagged.problem import CALLS, CUT, JaggedProblem, Shape, index_in_noise, noise
 from jaxembed.tools.bench.report import reason
-from jaxembed.tools.bench.timing import INPUT_SETS
+from jaxembed.tools.bench.timing import INPUT_SETS, Measurement, Run, Skipped
 
 ops = torch.ops.fbgemm
 
 
-def _ways(problem: Problem, number: int) -> dict[str, Callable[..., torch.Tensor]]:
+def _variants(problem: JaggedProblem, number: int) -> dict[str, Callable[..., torch.Tensor]]:
     shape, (name, _, form) = problem.shape, problem.name.partition(":")
     n, size = shape.longest, shape.of(problem.op.output)[0]
     rows = lengths, offsets = on_gpu(shape.lengths(number)), on_gpu(shape.offsets(number))
     blocks = on_gpu(shape.lengths(number, "blocks")), on_gpu(shape.offsets(number, "blocks"))
     gaps, indices = on_gpu(shape.offsets(number, "gaps")), on_gpu(shape.indices(number))
     mask = torch.ones(n, n, device="cuda", dtype=getattr(torch, shape.dtype)).tril()
-    ways = {
+    variants = {
         "jagged_to_padded_dense": {
             "cuda": lambda x: ops.jagged_to_padded_dense(x, [offsets], [n]),
             "triton": lambda x: triton_ops.jagged_to_dense(x, [offsets], [n]),
@@ -102,21 +101,21 @@ def _ways(problem: Problem, number: int) -> dict[str, Callable[..., torch.Tensor
             "triton": lambda first, x: ops.sll_dense_jagged_cat_jagged_out(first, x, offsets, n)[0]
         },
     }
-    return ways.get(name, {})
+    return variants.get(name, {})
 
 
 def _values(shape: Shape, spec: str, number: int, argument: int) -> torch.Tensor:
     index = torch.arange(math.prod(shape.of(spec)), device="cuda", dtype=torch.int32)
-    values = on_gpu(pool())[place_in_pool(index, number, argument)].to(getattr(torch, shape.dtype))
+    values = on_gpu(noise())[index_in_noise(index, number, argument)].to(getattr(torch, shape.dtype))
     values = values.reshape(shape.of(spec))
     if values.ndim == 3 and spec.startswith("rows"):  # FBGEMM keeps the heads first in memory
         values = values.transpose(0, 1).contiguous().transpose(0, 1)
     return values.requires_grad_()
 
 
-def _caller(problem: Problem, way: str, measure: str) -> Callable[[int], list[torch.Tensor]]:
+def _caller(problem: JaggedProblem, variant: str, measure: str) -> Callable[[int], list[torch.Tensor]]:
     """Makes the inputs, and a function that returns the gradients, if any, and then the output."""
-    functions = [_ways(problem, number)[way] for number in range(INPUT_SETS)]
+    functions = [_variants(problem, number)[variant] for number in range(INPUT_SETS)]
     sets = [
         [_values(problem.shape, spec, number, at) for at, spec in enumerate(problem.specs)]
         for number in range(INPUT_SETS)
@@ -124,7 +123,7 @@ def _caller(problem: Problem, way: str, measure: str) -> Callable[[int], list[to
 
     def call(number: int) -> list[torch.Tensor]:
         *inputs, cotangent = sets[number % INPUT_SETS]
-        with torch.set_grad_enabled(measure == "both"):
+        with torch.set_grad_enabled(measure == "forward_backward"):
             output = functions[number % INPUT_SETS](*inputs)
         if measure == "forward":
             return [output]
@@ -133,27 +132,30 @@ def _caller(problem: Problem, way: str, measure: str) -> Callable[[int], list[to
     return call
 
 
-def _checked(problem: Problem, way: str, measure: str) -> Timed | str:
+def _check(problem: JaggedProblem, variant: str, measure: str) -> Skipped | None:
+    """Runs a kernel once, and says why it cannot be timed if it fails or is wrong."""
+
     def read(at: int, span: slice) -> np.ndarray:
         if results[at] is None:  # an input that is only there for its offsets
             return np.zeros(span.stop - span.start)
         return results[at][span].detach().double().cpu().numpy()
 
-    def run() -> dict[str, Any]:
-        return measure_torch(_caller(problem, way, measure), CALLS)
-
     try:
-        results = _caller(problem, way, measure)(0)
-        problem.check(
-            read, measure == "both", 1 / problem.shape.longest if problem.name == "jagged_attention" else 1
-        )
+        results = _caller(problem, variant, measure)(0)
+        gain = 1 / problem.shape.longest if problem.name == "jagged_attention" else 1
+        problem.check(read, measure == "forward_backward", gain)
     except Exception as error:  # a kernel may be missing, lack a gradient or a type, or be wrong
-        return f"{way}, {measure}: {reason(error)}"
-    return Timed(way, measure, run)
+        return Skipped(f"{variant}, {measure}: {reason(error)}")
+    return None
 
 
-def prepare_fbgemm(problem: Problem) -> list[Timed | str]:
-    measures = ["forward", "both"] if problem.op.backward else ["forward"]
-    prepared = [_checked(problem, way, measure) for way in _ways(problem, 0) for measure in measures]
+def prepare(problem: JaggedProblem) -> Run:
+    measures = ["forward", "forward_backward"] if problem.op.backward else ["forward"]
+    checked = [
+        (x, measure, _check(problem, x, measure)) for x in _variants(problem, 0) for measure in measures
+    ]
     torch.cuda.empty_cache()
-    return prepared
+    return lambda: [
+        skipped or Measurement(measure, measure_torch(_caller(problem, variant, measure), CALLS), variant)
+        for variant, measure, skipped in checked
+    ]

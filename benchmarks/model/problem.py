@@ -1,4 +1,4 @@
-"""The model's first weights and its data, and the NumPy reference that each loop is checked against."""
+"""The model's initial weights and its data, and the NumPy reference that each loop is checked against."""
 
 import contextlib
 import dataclasses
@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import jaxembed as je
-from jaxembed.tools.bench.tbe.problem import Problem
+from jaxembed.tools.bench.tbe.problem import TbeProblem
 from jaxembed.tools.bench.tbe.with_jax import table_specs
-from jaxembed.tools.bench.timing import CALLS, Call, Timings, measure
+from jaxembed.tools.bench.timing import CALLS, Call, Measurement, measure
 
 DENSE_FEATURES, DENSE_LR, ACCUMULATOR = 13, 0.005, 0.1
 STEPS = 200  # in a timed round
@@ -30,7 +30,7 @@ type Layer = tuple[np.ndarray, np.ndarray | None]  # an [inputs, outputs] kernel
 
 
 @dataclasses.dataclass(frozen=True)
-class Job(Problem):
+class ModelProblem(TbeProblem):
     """DLRM-DCNv2 on a workload. Ragged batches are read from Parquet, and the others from NumPy arrays."""
 
     shrink: int = 1  # divides the widths of the hidden layers and the number of steps
@@ -44,7 +44,7 @@ class Job(Problem):
         return table_specs(self.workload)
 
     def threads(self, for_arrays: int) -> int:
-        """For Parquet, two thirds of the cores. With more, threads only queue longer for the GIL."""
+        """Returns the number of input threads. Parquet gets 2/3 of the cores; more only wait for the GIL."""
         return max((os.cpu_count() or 1) * 2 // 3, 2) if self.workload.ragged else for_arrays
 
     def values(self, rows: Any, columns: Any) -> Any:
@@ -72,7 +72,7 @@ class Job(Problem):
     @functools.cached_property
     def columns(self) -> list[dict[str, Any]]:
         """For each batch, int64 ids by key, the dense features and the labels."""
-        rng, size, found = np.random.default_rng(1), self.workload.batch, []
+        rng, size, found = np.random.default_rng(1), self.workload.batch_size, []
         for batch in self.batches:
             columns: dict[str, Any] = {}
             for at, key in enumerate(self.keys):
@@ -92,7 +92,7 @@ class Job(Problem):
 
     @contextlib.contextmanager
     def reader(self) -> Iterator[Read]:
-        """Rotates through the batches. The Parquet file has a row group for each, and default settings."""
+        """Yields a function that reads the batches in rotation. In Parquet, each is one row group."""
         if not self.workload.ragged:
             batches = [(x, x["dense"], x["label"]) for x in self.columns]
             yield lambda number: batches[number % len(batches)]
@@ -102,7 +102,9 @@ class Job(Problem):
             for x in self.columns
         ]
         with tempfile.TemporaryDirectory() as folder:
-            pq.write_table(pa.concat_tables(tables), path := f"{folder}/data.parquet", self.workload.batch)
+            pq.write_table(
+                pa.concat_tables(tables), path := f"{folder}/data.parquet", self.workload.batch_size
+            )
             local = threading.local()
 
             def read(number: int) -> tuple[Any, ...]:
@@ -116,8 +118,8 @@ class Job(Problem):
 
     @functools.cached_property
     def _first_logits(self) -> np.ndarray:
-        """Of the first samples of the first batch, in float32."""
-        batch, size, layers = self.batches[0], self.workload.batch, self.layers
+        """The logits of the first samples of the first batch, computed with NumPy in float32."""
+        batch, size, layers = self.batches[0], self.workload.batch_size, self.layers
         x, columns = self.columns[0]["dense"][: min(_CHECKED_SAMPLES, size)], np.arange(self.workload.dims[0])
         for kernel, _ in layers["bottom"]:
             x = np.maximum(x @ kernel, 0)
@@ -135,18 +137,23 @@ class Job(Problem):
             x = np.maximum(x @ kernel, 0)
         return (x @ layers["top"][-1][0])[:, 0]
 
-    def time_loops(self, loops: Mapping[str, Callable[[Read], tuple[Any, Call]]], profile: Any) -> Timings:
-        """Each loop gives its wall times, and a step on resident batches, which is profiled last."""
-        gc.collect()  # the tables of the job before
+    def time_loops(
+        self, loops: Mapping[str, Callable[[Read], tuple[Any, Call]]], profile: Any
+    ) -> list[Measurement]:
+        """Times each loop, which returns its wall times and a step on batches that are already on the device.
+
+        Those steps are profiled last, because the profiler slows all later launches.
+        """
+        gc.collect()  # frees the previous problem's tables
         with self.reader() as read:
             timed = {name: loop(read) for name, loop in loops.items()}
         for timing, resident_step in timed.values():
             on_device = profile(resident_step, CALLS)
             timing |= {name: on_device[name] for name in ("device_ms", "kernels")}
-        return {name: timing for name, (timing, _) in timed.items()}
+        return [Measurement("step", timing, name) for name, (timing, _) in timed.items()]
 
     def check_and_time(self, step: Call, wait: Callable[[Any], Any], to_numpy: Callable[[Any], Any]) -> Any:
-        """`step` trains a fresh model on the next batch, and returns its logits."""
+        """Checks and times a loop. `step` trains a new model on its next batch, and returns the logits."""
         expected, losses = self._first_logits, []
         for number in range(CHECKED_STEPS):
             logits = to_numpy(step(number))

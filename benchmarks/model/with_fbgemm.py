@@ -15,16 +15,16 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from torch import nn
 
 import jaxembed as je
-from benchmarks.model.problem import ACCUMULATOR, DENSE_LR, Job, Layer, Read
+from benchmarks.model.problem import ACCUMULATOR, DENSE_LR, Layer, ModelProblem, Read
 from benchmarks.with_fbgemm import filled_module, measure_torch
-from jaxembed.tools.bench.timing import Call
+from jaxembed.tools.bench.timing import Call, Run
 
-type Batch = list[torch.Tensor]  # ids, offsets, dense features and labels
-type Step = Callable[[Batch], torch.Tensor]
+type Tensors = list[torch.Tensor]  # ids, offsets, dense features and labels
+type Step = Callable[[Tensors], torch.Tensor]
 
 
 class Dense(nn.Module):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, problem: ModelProblem) -> None:
         def linear(layer: Layer) -> nn.Linear:
             kernel, bias = layer
             made = nn.Linear(*kernel.shape, bias=bias is not None, device="cuda")
@@ -35,7 +35,7 @@ class Dense(nn.Module):
 
         super().__init__()
         self.bottom, self.down, self.up, self.top = (
-            nn.ModuleList(map(linear, x)) for x in job.layers.values()
+            nn.ModuleList(map(linear, x)) for x in problem.layers.values()
         )
 
     def forward(
@@ -53,17 +53,18 @@ class Dense(nn.Module):
         return nn.functional.binary_cross_entropy_with_logits(logits, labels), logits.detach()
 
 
-def _modules(job: Job) -> tuple[Any, Dense]:
-    return filled_module(job, training.EmbeddingLocation.DEVICE, output_dtype=SparseType.BF16), Dense(job)
+def _modules(problem: ModelProblem) -> tuple[Any, Dense]:
+    tables = filled_module(problem, training.EmbeddingLocation.DEVICE, output_dtype=SparseType.BF16)
+    return tables, Dense(problem)
 
 
-def _compiled_step(job: Job, _: Batch) -> Step:
-    """What `torch.compile` gives: CUDA graphs of the dense layers, with FBGEMM and the optimizer outside."""
-    tables, dense = _modules(job)
+def _compiled_step(problem: ModelProblem, _: Tensors) -> Step:
+    """Uses `torch.compile`, whose CUDA graphs hold the dense layers but not FBGEMM or the optimizer."""
+    tables, dense = _modules(problem)
     optimizer = torch.optim.Adagrad(dense.parameters(), DENSE_LR, initial_accumulator_value=ACCUMULATOR)
     compiled = torch.compile(dense, mode="reduce-overhead")
 
-    def step(batch: Batch) -> torch.Tensor:
+    def step(batch: Tensors) -> torch.Tensor:
         torch.compiler.cudagraph_mark_step_begin()
         optimizer.zero_grad()
         loss, logits = compiled(tables(*batch[:2]), *batch[2:])
@@ -81,9 +82,9 @@ def _adagrad(weights: list[torch.Tensor], grads: list[torch.Tensor], sums: list[
         weight.sub_(DENSE_LR * grad * total.rsqrt())
 
 
-def _captured_step(job: Job, example: Batch) -> Step:
+def _captured_step(problem: ModelProblem, example: Tensors) -> Step:
     """One CUDA graph of the whole step, FBGEMM and a compiled optimizer included. It needs fixed shapes."""
-    tables, dense = _modules(job)
+    tables, dense = _modules(problem)
     compiled, inputs = torch.compile(dense), [x.clone() for x in example]
     weights = [x.data for x in dense.parameters()]
     sums = [torch.full_like(x, ACCUMULATOR) for x in weights]
@@ -106,7 +107,7 @@ def _captured_step(job: Job, example: Batch) -> Step:
     for array, first in zip(state, before, strict=True):
         array.copy_(first)
 
-    def step(batch: Batch, _keep: Any = (whole, stream)) -> torch.Tensor:
+    def step(batch: Tensors, _keep: Any = (whole, stream)) -> torch.Tensor:
         torch._foreach_copy_(inputs, batch)
         graph.replay()
         return logits
@@ -114,23 +115,25 @@ def _captured_step(job: Job, example: Batch) -> Step:
     return step
 
 
-def run(job: Job) -> dict[str, Any]:
-    loops = {"compiled": _compiled_step} | ({} if job.workload.ragged else {"one graph": _captured_step})
-    return job.time_loops(
-        {name: functools.partial(time_loop, job, x) for name, x in loops.items()}, measure_torch
+def prepare(problem: ModelProblem) -> Run:
+    loops = {"compiled": _compiled_step} | ({} if problem.workload.ragged else {"one graph": _captured_step})
+    return lambda: problem.time_loops(
+        {name: functools.partial(time_loop, problem, x) for name, x in loops.items()}, measure_torch
     )
 
 
-def time_loop(job: Job, make_step: Callable[[Job, Batch], Step], read: Read) -> tuple[Any, Call]:
-    copying, keys, pack = torch.cuda.Stream(), job.keys, je.Packer(job.specs, capacity=None)
-    fixed = None if job.workload.ragged else torch.from_numpy(job.batches[0].offsets).cuda()
+def time_loop(
+    problem: ModelProblem, make_step: Callable[[ModelProblem, Tensors], Step], read: Read
+) -> tuple[Any, Call]:
+    copying, keys, pack = torch.cuda.Stream(), problem.keys, je.Packer(problem.specs, capacity=None)
+    fixed = None if problem.workload.ragged else torch.from_numpy(problem.batches[0].offsets).cuda()
 
     def upload(pieces: list[np.ndarray], dtype: torch.dtype) -> torch.Tensor:
         pinned = torch.empty((sum(map(len, pieces)), *pieces[0].shape[1:]), dtype=dtype, pin_memory=True)
         np.concatenate(pieces, out=pinned.numpy(), casting="unsafe")
         return pinned.to("cuda", non_blocking=True)
 
-    def prepare(number: int) -> Batch:
+    def load(number: int) -> Tensors:
         """FBGEMM checks ids on the device, so arrays are only cast. Arrow's lists go through `Packer`."""
         columns, *others = read(number)
         with torch.cuda.stream(copying):
@@ -145,21 +148,21 @@ def time_loop(job: Job, make_step: Callable[[Job, Batch], Step], read: Read) -> 
             array.record_stream(torch.cuda.default_stream())
         return batch
 
-    resident = [prepare(number) for number in range(len(job.columns))]
-    step = make_step(job, resident[0])
-    with contextlib.closing(_ahead(prepare, job.threads(4))) as batches:
-        timing = job.check_and_time(
+    resident = [load(number) for number in range(len(problem.columns))]
+    step = make_step(problem, resident[0])
+    with contextlib.closing(_prefetch(load, problem.threads(4))) as batches:
+        timing = problem.check_and_time(
             lambda _: step(next(batches)), lambda _: torch.cuda.synchronize(), lambda x: x.cpu().numpy()
         )
     return timing, lambda number: step(resident[number % len(resident)])
 
 
-def _ahead(prepare: Callable[[int], Batch], threads: int) -> Iterator[Batch]:
-    yield prepare(0)  # the first steps record CUDA graphs, during which no other thread may allocate
-    yield prepare(1)
-    yield prepare(2)
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        pending = collections.deque(pool.submit(prepare, 3 + number) for number in range(threads))
+def _prefetch(load: Callable[[int], Tensors], threads: int) -> Iterator[Tensors]:
+    yield load(0)  # the first steps record CUDA graphs, during which no other thread may allocate
+    yield load(1)
+    yield load(2)
+    with concurrent.futures.ThreadPoolExecutor(threads) as executor:
+        pending = collections.deque(executor.submit(load, 3 + number) for number in range(threads))
         for number in itertools.count(3 + threads):
-            pending.append(pool.submit(prepare, number))
+            pending.append(executor.submit(load, number))
             yield pending.popleft().result()

@@ -13,15 +13,15 @@ import optax
 from flax import nnx
 
 import jaxembed as je
-from benchmarks.model.problem import ACCUMULATOR, DENSE_LR, Job, Layer, Read
+from benchmarks.model.problem import ACCUMULATOR, DENSE_LR, Layer, ModelProblem, Read
 from jaxembed.tools.bench.tbe.problem import EPS, LR
-from jaxembed.tools.bench.timing import Call, measure_jax
+from jaxembed.tools.bench.timing import Call, Run, measure_jax
 
 type Step = Callable[..., jax.Array]
 
 
 class Model(nnx.Module):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, problem: ModelProblem) -> None:
         def linear(layer: Layer) -> nnx.Linear:
             kernel, bias = layer
             options: dict[str, Any] = {
@@ -32,11 +32,13 @@ class Model(nnx.Module):
             return nnx.Linear(*kernel.shape, kernel_init=lambda *_: jax.device_put(kernel), **options)
 
         def fill(stack: Any) -> jax.Array:
-            return job.values(jnp.arange(stack.shape[0])[:, None], jnp.arange(stack.shape[1]))
+            return problem.values(jnp.arange(stack.shape[0])[:, None], jnp.arange(stack.shape[1]))
 
-        shapes = jax.eval_shape(lambda: je.Tables.create(job.specs, jax.random.key(0)))
+        shapes = jax.eval_shape(lambda: je.Tables.create(problem.specs, jax.random.key(0)))
         self.bags = je.nnx.EmbeddingBags.from_tables(jax.jit(lambda: jax.tree.map(fill, shapes))())
-        self.bottom, self.down, self.up, self.top = (nnx.List(map(linear, x)) for x in job.layers.values())
+        self.bottom, self.down, self.up, self.top = (
+            nnx.List(map(linear, x)) for x in problem.layers.values()
+        )
 
     def __call__(self, ids: je.KeyedJagged, x: jax.Array) -> jax.Array:
         for layer in self.bottom:
@@ -60,7 +62,7 @@ def train(model: Model, optimizer: nnx.Optimizer, ids: Any, dense: jax.Array, la
 
 
 def _nnx_step(model: Model, optimizer: nnx.Optimizer) -> Step:
-    """As the manual shows."""
+    """Builds the step as the manual recommends."""
     return nnx.jit_partial(train, model, optimizer, donate_argnums=0, graph=False)
 
 
@@ -82,22 +84,24 @@ def _jax_step(model: Model, optimizer: nnx.Optimizer) -> Step:
 LOOPS = {"jax.jit": _jax_step, "NNX": _nnx_step}
 
 
-def run(job: Job) -> dict[str, Any]:
-    return job.time_loops(
-        {name: functools.partial(time_loop, job, x) for name, x in LOOPS.items()}, measure_jax
+def prepare(problem: ModelProblem) -> Run:
+    return lambda: problem.time_loops(
+        {name: functools.partial(time_loop, problem, x) for name, x in LOOPS.items()}, measure_jax
     )
 
 
-def time_loop(job: Job, make_step: Callable[[Model, nnx.Optimizer], Step], read: Read) -> tuple[Any, Call]:
-    model, pack = Model(job), je.Packer(job.specs)
+def time_loop(
+    problem: ModelProblem, make_step: Callable[[Model, nnx.Optimizer], Step], read: Read
+) -> tuple[Any, Call]:
+    model, pack = Model(problem), je.Packer(problem.specs)
     tx = je.optimizer(je.optim.rowwise_adagrad(LR, EPS), optax.adagrad(DENSE_LR, ACCUMULATOR))
     step = make_step(model, nnx.Optimizer(model, tx, wrt=nnx.Param))
 
-    def prepare(number: int) -> tuple[Any, ...]:
+    def load(number: int) -> tuple[Any, ...]:
         columns, dense, labels = read(number)
         return pack(columns), dense, labels
 
-    with contextlib.closing(je.prefetch(itertools.count(), prepare, threads=job.threads(8))) as batches:
-        timing = job.check_and_time(lambda _: step(*next(batches)), jax.block_until_ready, np.asarray)
-    resident = list(je.prefetch(range(len(job.columns)), prepare))
+    with contextlib.closing(je.prefetch(itertools.count(), load, threads=problem.threads(8))) as batches:
+        timing = problem.check_and_time(lambda _: step(*next(batches)), jax.block_until_ready, np.asarray)
+    resident = list(je.prefetch(range(len(problem.columns)), load))
     return timing, lambda number: step(*resident[number % len(resident)])

@@ -7,66 +7,50 @@ pin_memory=False.
 
 import argparse
 import dataclasses
-import functools
-import pkgutil
-from typing import Any
 
-from benchmarks import report
-from benchmarks.command import Contender, compare, parse
-from benchmarks.offload.problem import Stream
+from benchmarks.comparison import compare, fbgemm_contender, lazy, parse
+from benchmarks.offload.problem import OffloadProblem
 from jaxembed.tools.bench.catalog import HEADLINE
-from jaxembed.tools.bench.timing import Run
+from jaxembed.tools.bench.runner import Benchmark, Contender
 
+
+def _is_not_oversize(name: str, _: OffloadProblem) -> bool:
+    return name != "oversize"
+
+
+_PREPARE = "benchmarks.offload.with_jax:prepare"
 CONTENDERS = {
-    "jaxembed": Contender("benchmarks.offload.with_jax:run"),
-    "unpinned": Contender("benchmarks.offload.with_jax:run_unpinned"),
-    "fbgemm": Contender("benchmarks.offload.with_fbgemm:run"),
+    "jaxembed": Contender(lazy(_PREPARE), "auto"),
+    "unpinned": Contender(lazy(_PREPARE, pin_memory=False), "auto", accepts=_is_not_oversize),
+    "fbgemm": fbgemm_contender("benchmarks.offload.with_fbgemm", accepts=_is_not_oversize),
 }
 _ZIPF = HEADLINE["zipf"]
-STREAMS = {
-    "zipf": Stream(_ZIPF, 0.2, warm_up=20),
-    "oversize": Stream(dataclasses.replace(_ZIPF, rows=(11_000_000,) * 16), 0.03, warm_up=12),
+PROBLEMS = {
+    "zipf": OffloadProblem(_ZIPF, 0.2, warm_up=20),
+    "oversize": OffloadProblem(dataclasses.replace(_ZIPF, rows=(11_000_000,) * 16), 0.03, warm_up=12),
+}
+_COLUMNS = {
+    "Hit rate": ("hit_rate", "{:.0%}".format),
+    "MB in": ("bytes_in", lambda count: f"{count / 1e6:.1f}"),
+    "MB out": ("bytes_out", lambda count: f"{count / 1e6:.1f}"),
+    "Link GB/s": ("link_gb_per_s", "{:.0f}".format),
+    "Of the link": ("link_utilization", "{:.0%}".format),
+    "Host GB": ("host_bytes", lambda count: f"{count / 1e9:.1f}"),
+    "Device GB": ("device_bytes", lambda count: f"{count / 1e9:.1f}"),
+    "Made in s": ("made_in_s", "{:.1f}".format),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.offload", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=STREAMS, default=["zipf"])
+    parser.add_argument("--workloads", nargs="+", choices=PROBLEMS, default=["zipf"])
     args = parse(parser, CONTENDERS, "offload.json")
-    streams = {name: STREAMS[name] for name in args.workloads}
-    if args.tiny:
-        streams = {f"tiny {name}": _shrink(stream) for name, stream in streams.items()}
-    compare(args, CONTENDERS, _prepare, streams, render)
+    problems = {name: _shrink(PROBLEMS[name]) if args.tiny else PROBLEMS[name] for name in args.workloads}
+    compare(Benchmark("offload", CONTENDERS, problems, clock="wall_ms", columns=_COLUMNS), args)
 
 
-def _shrink(stream: Stream) -> Stream:
-    work = stream.workload
-    small = dataclasses.replace(work, rows=tuple(rows // 256 for rows in work.rows), batch=work.batch // 256)
-    return dataclasses.replace(stream, workload=small)
-
-
-def _prepare(contender: str, name: str, stream: Stream) -> Run | None:
-    if name.endswith("oversize") and contender != "jaxembed":
-        return None
-    stream.draw()
-    return functools.partial(pkgutil.resolve_name(CONTENDERS[contender].prepare), stream)
-
-
-def render(results: dict[str, Any]) -> str:
-    rows = []
-    for workload in results["least_bytes"]:
-        found = report.timings_of(results, workload, "step")
-        row = {"Workload": workload} | {name: f"{x['wall_ms']:.2f}" for name, x in found.items()}
-        if ours := found.get("jaxembed"):
-            if "fbgemm" in found:
-                row["Over FBGEMM"] = f"{found['fbgemm']['wall_ms'] / ours['wall_ms']:.2f}x"
-            row["Hit rate"] = f"{ours['hit_rate']:.0%}"
-            row["MB in, out"] = f"{ours['bytes_in'] / 1e6:.1f}, {ours['bytes_out'] / 1e6:.1f}"
-            row["GB on host, device"] = f"{ours['host_bytes'] / 1e9:.1f}, {ours['device_bytes'] / 1e9:.1f}"
-            row["Made in"] = f"{ours['made_in_s']:.1f} s"
-            if link := ours["link_gb_per_s"]:
-                row["Of the link, each way"] = (
-                    f"{ours['bytes_in'] / ours['wall_ms'] / 1e6 / link:.0%} of {link:.0f} GB/s"
-                )
-        rows.append(row)
-    return "\n".join([*report.header(results), "", "Step, wall ms:", "", *report.grid(rows)])
+def _shrink(problem: OffloadProblem) -> OffloadProblem:
+    work = problem.workload
+    rows = tuple(rows // 256 for rows in work.rows)
+    small = dataclasses.replace(work, rows=rows, batch_size=work.batch_size // 256)
+    return dataclasses.replace(problem, workload=small)

@@ -1,15 +1,21 @@
 """FBGEMM's MANAGED_CACHING with its default LRU cache, on pinned host memory rather than managed memory."""
 
-from typing import Any
+import functools
 
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 
-from benchmarks.offload.problem import Stream, wall_ms
+from benchmarks.offload.problem import OffloadProblem, wall_ms
 from benchmarks.with_fbgemm import filled_module, on_gpu
+from jaxembed.tools.bench.timing import Measurement, Run
 
 
-def run(problem: Stream) -> dict[str, Any]:
+def prepare(problem: OffloadProblem) -> Run:
+    problem.draw()
+    return functools.partial(_run, problem)
+
+
+def _run(problem: OffloadProblem) -> list[Measurement]:
     module = filled_module(
         problem,
         training.EmbeddingLocation.MANAGED_CACHING,
@@ -31,4 +37,4 @@ def run(problem: Stream) -> dict[str, Any]:
     for _ in range(problem.warm_up):
         step()
     torch.cuda.synchronize()
-    return {"step": {"wall_ms": wall_ms(step, lambda _: torch.cuda.synchronize())}}
+    return [Measurement("step", {"wall_ms": wall_ms(step, lambda _: torch.cuda.synchronize())})]

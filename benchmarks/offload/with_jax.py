@@ -1,5 +1,6 @@
 """jaxembed's `TableCache`, prefetching one batch."""
 
+import functools
 import statistics
 import time
 from typing import Any
@@ -10,13 +11,14 @@ import numpy as np
 import optax
 
 import jaxembed as je
-from benchmarks.offload.problem import CALLS, ROUNDS, Stream, wall_ms
+from benchmarks.offload.problem import CALLS, ROUNDS, OffloadProblem, wall_ms
 from jaxembed.tools.bench.tbe import with_jax
 from jaxembed.tools.bench.tbe.problem import EPS, LR, PERIOD
+from jaxembed.tools.bench.timing import Measurement, Run
 
 
 def _link_gb_per_s() -> float | None:
-    """The bandwidth of a copy from pinned host memory to the GPU."""
+    """Measures the bandwidth of a copy from pinned host memory to the GPU."""
     if jax.default_backend() != "gpu":
         return None
     device = jnp.zeros(1).sharding
@@ -28,16 +30,17 @@ def _link_gb_per_s() -> float | None:
     return pinned.nbytes / statistics.median(seconds) / 1e9
 
 
-def run_unpinned(problem: Stream) -> dict[str, Any]:
-    return run(problem, pin_memory=False)
+def prepare(problem: OffloadProblem, pin_memory: bool | None = None) -> Run:
+    problem.draw()
+    return functools.partial(_run, problem, pin_memory)
 
 
-def run(problem: Stream, pin_memory: bool | None = None) -> dict[str, Any]:
+def _run(problem: OffloadProblem, pin_memory: bool | None) -> list[Measurement]:
     work, rule = problem.workload, je.optim.rowwise_adagrad(LR, EPS)
     specs, tx = with_jax.table_specs(work), je.fused(rule)
     names = [spec.name for spec in specs]
     batches = [je.KeyedJagged(names, x.ids.values, x.ids.offsets) for x in with_jax.padded_inputs(problem)]
-    cotangent = jnp.asarray(problem.cotangent.reshape(work.batch, -1))
+    cotangent = jnp.asarray(problem.cotangent.reshape(work.batch_size, -1))
 
     @jax.jit(donate_argnums=0)
     def update(tree: Any, ids: je.KeyedJagged, cotangent: jax.Array) -> tuple[Any, jax.Array]:
@@ -59,8 +62,8 @@ def run(problem: Stream, pin_memory: bool | None = None) -> dict[str, Any]:
         tree, source = (tables, tx.init(tables)), cache.prefetch(batches)
         report = je.memory_report(*tree)
         for at, spec in enumerate(specs):
-            # Unpinned, a row that was never written would not be read either.
-            rows = np.arange(spec.rows) if pin_memory is False else np.unique(problem.entries(at)[0])
+            # An unpinned store does not read rows that were never written, so write all of them.
+            rows = np.arange(spec.rows) if pin_memory is False else np.unique(problem.feature_ids(at).ids)
             period = problem.values(np.arange(PERIOD)[:, None], np.arange(spec.dim)).astype(work.dtype)
             cache.assign(tree, spec.name, rows, period[(problem.first_row(at) + rows) % PERIOD])
 
@@ -82,14 +85,16 @@ def run(problem: Stream, pin_memory: bool | None = None) -> dict[str, Any]:
         before, ms = cache.stats(), wall_ms(step, jax.block_until_ready)
         timed = type(before)(*np.subtract(cache.stats(), before).tolist())
     row_bytes = (report.cache.weights + report.cache.optimizer_state) / sum(x.rows for x in tables.specs)
+    bytes_in = timed.misses * row_bytes / (ROUNDS * CALLS)
     timing = {
         "wall_ms": ms,
         "link_gb_per_s": link,
+        "link_utilization": link and bytes_in / ms / 1e6 / link,
         "made_in_s": made_in,
         "hit_rate": timed.hit_rate,
-        "bytes_in": timed.misses * row_bytes / (ROUNDS * CALLS),
+        "bytes_in": bytes_in,
         "bytes_out": timed.evictions * row_bytes / (ROUNDS * CALLS),
         "host_bytes": report.host,
         "device_bytes": report.total,
     }
-    return {"step": timing}
+    return [Measurement("step", timing)]

@@ -4,22 +4,20 @@ Every result is checked against NumPy first.
 """
 
 import argparse
-import functools
-import pkgutil
+from typing import Any
 
-from benchmarks import report
-from benchmarks.command import Contender, compare, parse, shrink
+from benchmarks.comparison import compare, fbgemm_contender, parse, shrink
 from jaxembed.tools.bench.catalog import HEADLINE
-from jaxembed.tools.bench.quantize.problem import BITS, FORMATS, Served, Stream
-from jaxembed.tools.bench.timing import Run
+from jaxembed.tools.bench.quantize import with_jax
+from jaxembed.tools.bench.quantize.problem import BITS, FORMATS, RoundTripProblem, ServingProblem
+from jaxembed.tools.bench.runner import Benchmark, jaxembed_contender
 
 CONTENDERS = {
-    "jaxembed": Contender("jaxembed.tools.bench.quantize.with_jax:prepare_jaxembed", 2),
-    "fbgemm": Contender("benchmarks.quantized.with_fbgemm:prepare_fbgemm"),
-    "pallas": Contender("jaxembed.tools.bench.quantize.with_jax:prepare_pallas"),
-    "xla": Contender("jaxembed.tools.bench.quantize.with_jax:prepare_xla"),
+    "jaxembed": jaxembed_contender(with_jax.prepare, processes=2),
+    "fbgemm": fbgemm_contender("benchmarks.quantized.with_fbgemm"),
+    "pallas": jaxembed_contender(with_jax.prepare, "pallas", accepts=lambda _, x: x.format == "mx4"),
+    "xla": jaxembed_contender(with_jax.prepare, "xla"),
 }
-_TITLES = {"quantize": "Quantize", "dequantize": "Dequantize", "lookup": "Lookup into float16"}
 
 
 def main() -> None:
@@ -27,14 +25,8 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--workloads", nargs="*", choices=HEADLINE, default=["uniform", "dlrm"])
     args = parse(parser, CONTENDERS, "quantized.json")
-    problems: dict[str, Stream | Served] = {
-        x: Stream(x, 64) if args.tiny else Stream(x) for x in args.formats
-    }
+    problems: dict[str, Any] = {x: RoundTripProblem(x, 64 if args.tiny else 2**21, 128) for x in args.formats}
     for name in args.workloads:
         work = shrink(HEADLINE[name]) if args.tiny else HEADLINE[name]
-        problems |= {f"{name}, {x}": Served(work, x) for x in args.formats if x in BITS}
-    compare(args, CONTENDERS, _prepare, problems, functools.partial(report.render_plainly, _TITLES))
-
-
-def _prepare(contender: str, _: str, problem: Stream | Served) -> Run | None:
-    return pkgutil.resolve_name(CONTENDERS[contender].prepare)(problem)
+        problems |= {f"{name}, {x}": ServingProblem(work, x) for x in args.formats if x in BITS}
+    compare(Benchmark("quantize", CONTENDERS, problems), args)

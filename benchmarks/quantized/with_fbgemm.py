@@ -1,7 +1,6 @@
 """The FBGEMM_GPU contender: its ops, and its inference module with default settings, tables on the device."""
 
 import functools
-from typing import Any
 
 import torch
 from fbgemm_gpu import quantize_utils
@@ -9,21 +8,21 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
 from fbgemm_gpu.split_embedding_configs import SparseType
 
 from benchmarks.with_fbgemm import blocks, measure_torch, on_gpu
-from jaxembed.tools.bench.quantize.problem import Served, Stream
+from jaxembed.tools.bench.quantize.problem import RoundTripProblem, ServingProblem
 from jaxembed.tools.bench.tbe.problem import initial_weights
-from jaxembed.tools.bench.timing import CALLS, INPUT_SETS, Run
+from jaxembed.tools.bench.timing import CALLS, INPUT_SETS, Measurement, Run
 
 ops = torch.ops.fbgemm
 
 
-def prepare_fbgemm(problem: Stream | Served) -> Run:
-    if isinstance(problem, Stream):
-        return functools.partial(_stream, problem)
+def prepare(problem: RoundTripProblem | ServingProblem) -> Run:
+    if isinstance(problem, RoundTripProblem):
+        return functools.partial(_round_trip, problem)
     problem.draw()
     return functools.partial(_serve, problem)
 
 
-def _stream(problem: Stream) -> dict[str, Any]:
+def _round_trip(problem: RoundTripProblem) -> list[Measurement]:
     encode, decode = {
         "mx4": (quantize_utils.fp32_to_mx4, quantize_utils.mx4_to_fp32),
         "int8": (ops.FloatToFused8BitRowwiseQuantized, ops.Fused8BitRowwiseQuantizedToFloat),
@@ -36,13 +35,12 @@ def _stream(problem: Stream) -> dict[str, Any]:
     inputs = [initial_weights(rows[:, None] + number, columns) for number in range(INPUT_SETS)]
     packed = [encode(x) for x in inputs]
     problem.check(tuple(packed[0].shape), decode(packed[0])[on_gpu(problem.sample)].cpu().numpy())
-    return {
-        "quantize": measure_torch(lambda number: encode(inputs[number % INPUT_SETS]), CALLS),
-        "dequantize": measure_torch(lambda number: decode(packed[number % INPUT_SETS]), CALLS),
-    }
+    encoding = measure_torch(lambda number: encode(inputs[number % INPUT_SETS]), CALLS)
+    decoding = measure_torch(lambda number: decode(packed[number % INPUT_SETS]), CALLS)
+    return [Measurement("quantize", encoding), Measurement("dequantize", decoding)]
 
 
-def _serve(problem: Served) -> dict[str, Any]:
+def _serve(problem: ServingProblem) -> list[Measurement]:
     work = problem.workload
     module = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
         [
@@ -63,4 +61,4 @@ def _serve(problem: Served) -> dict[str, Any]:
             table[block, : codes.shape[1]] = codes
     batches = [(on_gpu(batch.ids), on_gpu(batch.offsets)) for batch in problem.batches]
     problem.check(module(*batches[0]).cpu().numpy())
-    return {"lookup": measure_torch(lambda number: module(*batches[number % INPUT_SETS]), CALLS)}
+    return [Measurement("lookup", measure_torch(lambda number: module(*batches[number % INPUT_SETS]), CALLS))]

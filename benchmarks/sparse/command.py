@@ -4,21 +4,18 @@ Every result is checked against NumPy first.
 """
 
 import argparse
-import functools
-import pkgutil
 
-from benchmarks import report
-from benchmarks.command import Contender, compare, parse, shrink
+from benchmarks.comparison import compare, fbgemm_contender, parse, shrink
 from jaxembed.tools.bench.catalog import HEADLINE
-from jaxembed.tools.bench.sparse.problem import OPS, Routed
-from jaxembed.tools.bench.timing import Run
+from jaxembed.tools.bench.runner import Benchmark, jaxembed_contender
+from jaxembed.tools.bench.sparse import with_jax
+from jaxembed.tools.bench.sparse.problem import OPS, SparseProblem
 
 CONTENDERS = {
-    "jaxembed": Contender("jaxembed.tools.bench.sparse.with_jax:prepare_jaxembed", 2),
-    "fbgemm": Contender("benchmarks.sparse.with_fbgemm:prepare_fbgemm", 2),
-    "xla": Contender("jaxembed.tools.bench.sparse.with_jax:prepare_xla", 2),
+    "jaxembed": jaxembed_contender(with_jax.prepare, processes=2),
+    "fbgemm": fbgemm_contender("benchmarks.sparse.with_fbgemm", processes=2),
+    "xla": jaxembed_contender(with_jax.prepare, "xla", processes=2),
 }
-_TITLES = {"forward": "Sparse and pooled ops"}
 
 
 def main() -> None:
@@ -27,9 +24,5 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=HEADLINE, default=["zipf", "dlrm"])
     args = parse(parser, CONTENDERS, "sparse.json")
     workloads = {name: shrink(HEADLINE[name]) if args.tiny else HEADLINE[name] for name in args.workloads}
-    problems = {f"{op}, {name}": Routed(work, op) for op in args.ops for name, work in workloads.items()}
-    compare(args, CONTENDERS, _prepare, problems, functools.partial(report.render_plainly, _TITLES))
-
-
-def _prepare(contender: str, _: str, problem: Routed) -> Run:
-    return pkgutil.resolve_name(CONTENDERS[contender].prepare)(problem)
+    problems = {f"{op}, {name}": SparseProblem(x, op) for op in args.ops for name, x in workloads.items()}
+    compare(Benchmark("sparse", CONTENDERS, problems), args)

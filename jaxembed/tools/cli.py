@@ -26,12 +26,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     demo = commands.add_parser("demo", help="train a small DLRM-style model on generated clicks")
     demo.add_argument("--steps", type=whole(), default=500, help="default: %(default)s")
     placements = ["table", "row", "column", "auto"]
-    demo.add_argument("--shard", choices=placements, help="spread the tables over all visible devices")
+    demo.add_argument("--shard", choices=placements, help="shard the tables over all visible devices")
     demo.add_argument(
         "--cache-fraction",
         type=_fraction,
         metavar="F",
-        help="keep the users' table in host memory, with this share of it cached on the device",
+        help="keep the users' table in host memory, with this fraction of it cached on the device",
     )
     demo.add_argument(
         "--store",
@@ -40,23 +40,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         help=f"keep it on disk instead, in DIR/jaxembed-demo; F is then {_FRACTION} by default",
     )
     info = commands.add_parser("info", help="say which implementations can run here, and why others cannot")
-    benchmarks = bench.add_parsers(
-        commands.add_parser("bench", help="check and time a workload, or some ops")
-    )
-    for command, run in ((demo, _demo), (info, _info), *((x, bench.run) for x in benchmarks)):
+    bench.add_parsers(commands.add_parser("bench", help="check and time a workload, or some ops"))
+    for command, run in ((demo, _demo), (info, _info)):
         command.add_argument("--json", action="store_true", help="end the output with one line of JSON")
         command.set_defaults(run=run)
     args = parser.parse_args(argv)
     if args.command is None:
         parser.print_help()
-        return
-    result = args.run(args)
-    if args.json:
-        print(json.dumps(result))
-    if result.get("failed"):
-        raise SystemExit(
-            f"jaxembed {args.command}: failures, which are listed above: {len(result['failed'])}"
-        )
+    elif args.command == "bench":
+        bench.run(args)
+    else:
+        result = args.run(args)
+        if args.json:
+            print(json.dumps(result))
 
 
 def _fraction(text: str) -> float:

@@ -16,16 +16,16 @@ import jaxembed as je
 from jaxembed.workloads import clicks
 
 _DIM, _HIDDEN = 16, 64
-_BATCH, _HELD_OUT = 1024, 16  # samples, and batches
+_BATCH, _HELD_OUT = 1024, 16  # the samples in a batch, and the batches that are held out
 _TABLES = [je.TableSpec("users", clicks.USERS, _DIM), je.TableSpec("items", clicks.ITEMS, _DIM)]
 _FEATURES = [
     je.FeatureSpec("user", "users"),
     je.FeatureSpec("item", "items"),
     je.FeatureSpec("history", "items", pooling="mean"),
 ]
-_RULE = je.optim.rowwise_adagrad(0.5)
+_OPTIMIZER = je.optim.rowwise_adagrad(0.5)
 _INIT = nnx.initializers.normal(0.05)
-_SEED = 0  # of the tables
+_SEED = 0  # initializes the tables
 
 
 class Dlrm(nnx.Module):
@@ -59,21 +59,21 @@ def _step(model: Dlrm, optimizer: nnx.Optimizer, batch: clicks.Clicks) -> jax.Ar
 
 
 def plan(placement: str) -> je.ShardingPlan:
-    """For all visible devices."""
+    """Plans the sharding of the tables over all visible devices."""
     mesh = jax.sharding.Mesh(jax.devices(), ("data",))
     lengths = {"history": clicks.LONGEST_HISTORY / 2}
     return je.plan_sharding(
-        _TABLES, mesh, _FEATURES, placement=placement, batch_size=_BATCH, bag_size=lengths, rule=_RULE
+        _TABLES, mesh, _FEATURES, placement=placement, batch_size=_BATCH, bag_size=lengths, rule=_OPTIMIZER
     )
 
 
 def offload(fraction: float, store: pathlib.Path | None) -> je.TableCache:
-    """For the users. The items stay on the device, as one batch reads most of them."""
+    """Offloads the users' table. The items stay on the device, because one batch reads most of them."""
     return je.TableCache(
         _TABLES,
         jax.random.key(_SEED),
         _FEATURES,
-        rule=_RULE,
+        rule=_OPTIMIZER,
         fraction=fraction,
         resident=["items"],
         directory=store and store / "jaxembed-demo",
@@ -98,7 +98,7 @@ def train(
         return Dlrm(je.Tables.create(_TABLES, key, _FEATURES, init=_INIT, sharding=sharding), nnx.Rngs(1))
 
     model = create()
-    optimizer = nnx.Optimizer(model, je.optimizer(sparse=_RULE, dense=optax.adam(1e-2)), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, je.optimizer(sparse=_OPTIMIZER, dense=optax.adam(1e-2)), wrt=nnx.Param)
     step = nnx.jit_partial(_step, model, optimizer, donate_argnums=0, graph=False)
     pack = je.Packer(_TABLES, _FEATURES)
 

@@ -128,8 +128,8 @@ def _read_batch_sizes(data: _Json) -> _Fields:
     params, totals = data["batch_params"], _read_moved_list(data, "batch_params", "Bs")
     varies = "sigma_B" in params or len(set(totals)) > 1
     ranks = params.get("vbe_num_ranks", 1) if varies else 1
-    means = [total / ranks for total in totals]  # `B` is one rank's size, but `Bs` are totals
-    means, spreads, kind = _read_spread(data, "batch_params", "B", means, [1] * data["T"])
+    by_rank = [total / ranks for total in totals]  # `B` is one rank's size, but `Bs` are totals
+    means, spreads, kind = _read_spread(data, "batch_params", "B", by_rank, [1] * data["T"])
     if not totals and not any(spreads):
         checks.count("batch_params.B", params["B"])
     return {
@@ -141,8 +141,8 @@ def _read_batch_sizes(data: _Json) -> _Fields:
 
 
 def _read_bag_sizes(data: _Json, bags: Sequence[float]) -> _Fields:
-    means = _read_moved_list(data, "pooling_params", "Ls")
-    means, spreads, kind = _read_spread(data, "pooling_params", "L", means, bags)
+    listed = _read_moved_list(data, "pooling_params", "Ls")
+    means, spreads, kind = _read_spread(data, "pooling_params", "L", listed, bags)
     return {"bag_size": means, "bag_spread": tuple(spreads), "bag_distribution": kind}
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import jaxembed as je
 from jaxembed.tools import cli
 from jaxembed.tools.bench import catalog, device, sources, timing
-from jaxembed.tools.bench.tbe.problem import EPS, LR, Problem
+from jaxembed.tools.bench.tbe.problem import EPS, LR, TbeProblem
 from jaxembed.workloads import Config, Recorder
 
 SPECS = [je.TableSpec("a", 7, 4), je.TableSpec("unread", 3, 4), je.TableSpec("b", 30, 6)]
@@ -51,7 +51,9 @@ def timed(result):
 def test_a_config_is_timed_and_drawn(bench, tmp_path):
     config, chart = tmp_path / r"$\nonsense$ <b>--.json", tmp_path / "chart.svg"
     Config(SPECS[:2], FEATURES[::2], batch_size=8, bag_size=[3, 1], weighted=True).save(config)
-    result, printed = bench("tbe", "--config", config, "--chart", chart)
+    result, printed = bench("tbe", "--config", config, "--chart", chart, "--output", tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text()) == result
+    assert {(row["contender"], row["implementation"]) for row in result["results"]} == {("jaxembed", "auto")}
     assert (result["format"], result["benchmark"], result["failed"]) == (1, "tbe", [])
     assert timed(result) == ["tables lookup", "tables step", "tables step_with_loss"]
     assert result["inputs"].items() >= {"tables": 2, "features": 2, "rows": 10, "bags": 16, "ids": 32}.items()
@@ -70,9 +72,9 @@ def test_recorded_batches_are_replayed_as_they_were(bench, tmp_path):
     (config,) = recorder.folder.glob("*.json")
     options = ["--config", config, "--replay", recorder.folder, "--ops", "permute", "bucketize"]
     result, printed = bench("sparse", *options)
-    assert result["inputs"].items() >= {"bags": 4, "ids": 7, "distinct_rows": 3, "bad_ids": 2}.items()
+    assert result["inputs"].items() >= {"bags": 4, "ids": 7, "distinct_rows": 3, "bad_ids": 1}.items()
     assert timed(result) == ["permute forward"]
-    assert "28.6% of the ids lie outside" in printed.out and "Skipped: bucketize" in printed.out
+    assert "14.3% of the ids lie outside" in printed.out and "Skipped: bucketize" in printed.out
 
 
 def test_a_jagged_op_is_timed_with_its_gradient(bench):
@@ -86,7 +88,7 @@ def test_a_wrong_result_is_not_timed_and_the_others_are(bench, monkeypatch):
     result, printed = bench("quantize", "--formats", "mx4", "int4", *SMALL, fails=True)
     assert timed(result) == ["int4 quantize", "int4 dequantize", "int4 tables lookup"]
     assert [x["problem"] for x in result["failed"]] == ["mx4"]
-    assert "FAILED: mx4 (auto): AssertionError: wrong round trip" in printed.out
+    assert "FAILED: mx4, jaxembed: AssertionError: wrong round trip" in printed.out
 
 
 @pytest.mark.slow
@@ -179,9 +181,8 @@ def test_what_cannot_run_is_refused_before_anything_is_allocated(
 
 
 def test_scratch_counts_towards_what_must_fit(bench, monkeypatch):
-    monkeypatch.setattr(device, "describe", lambda: {"device": "", "versions": {}, "copy_gb_per_s": 1})
     work = catalog.HEADLINE["uniform"].resized(10, 4)
-    monkeypatch.setattr(device, "device_bytes", lambda: Problem(work).footprint.device + 1)
+    monkeypatch.setattr(device, "device_bytes", lambda: TbeProblem(work).footprint.device + 1)
     result, _ = bench("tbe", "--workload", "uniform", "--max-rows", 10, "--batch-size", 4, fails=True)
     assert not result["results"] and "Lower --max-rows" in result["failed"][0]["reason"]
 
@@ -195,7 +196,7 @@ def test_a_chart_without_matplotlib_is_refused_at_once(capsys, monkeypatch, tmp_
 
 def step_by_loops(problem, config):
     """The flat output of the first batch, and the tables after a step on it."""
-    batch, rule = problem.batches[0], problem.workload.rule
+    batch, optimizer = problem.batches[0], problem.workload.optimizer
     tables = {
         x.name: problem.values(np.arange(x.rows)[:, None] + problem.first_row(at), np.arange(x.dim))
         for at, x in enumerate(config.specs)
@@ -218,16 +219,18 @@ def step_by_loops(problem, config):
         np.add.at(gradients[feature.table], ids, np.outer(weights, cotangent))
         output += list(weights @ table[ids])
     for name, g in gradients.items():
-        squares = (g**2).mean(1, keepdims=True) if rule == "rowwise_adagrad" else g**2
-        tables[name] -= LR * g / (1 if rule == "sgd" else squares**0.5 + EPS)
+        squares = (g**2).mean(1, keepdims=True) if optimizer == "rowwise_adagrad" else g**2
+        tables[name] -= LR * g / (1 if optimizer == "sgd" else squares**0.5 + EPS)
     return np.array(output), list(tables.values())
 
 
-@given(st.sampled_from(list(catalog.RULES)), st.booleans(), st.sampled_from([None, 1, 3]), st.integers(2, 9))
-def test_the_checks_pass_a_right_step_and_catch_a_wrong_one(rule, weighted, ranks, batch):
+@given(
+    st.sampled_from(list(catalog.OPTIMIZERS)), st.booleans(), st.sampled_from([None, 1, 3]), st.integers(2, 9)
+)
+def test_the_checks_pass_a_right_step_and_catch_a_wrong_one(optimizer, weighted, ranks, batch):
     sizes = {"batch_size": batch, "bag_size": [2, 0, 3, 2], "bag_spread": [1, 0, 2, 0], "ranks": ranks}
     config = Config(SPECS, FEATURES, weighted=weighted, batch_spread=ranks or 0, **sizes)
-    problem = Problem(dataclasses.replace(sources.described(config), rule=rule))
+    problem = TbeProblem(dataclasses.replace(sources.from_config(config), optimizer=optimizer))
     output, tables = step_by_loops(problem, config)
     problem.check_output(output)
     problem.check_update(lambda table, rows: tables[table][rows])

@@ -130,7 +130,7 @@ def test_the_benchmarks_workloads_are_recovered(name):
     ]
     config = fit(batches, specs)
     assert config.bag_size == pytest.approx(workload.bag_sizes, rel=0.05)
-    assert np.mean(config.batch_size) == pytest.approx(workload.batch, rel=0.1 * bool(workload.ranks))
+    assert np.mean(config.batch_size) == pytest.approx(workload.batch_size, rel=0.1 * bool(workload.ranks))
     assert (config.ranks or 0, config.weighted, max(config.reuse)) == (workload.ranks, workload.weighted, 0)
     assert errors(config, batches, 4).max() < 0.1
 

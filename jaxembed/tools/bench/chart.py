@@ -7,16 +7,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxembed.tools.bench.flags import output_file
-from jaxembed.tools.bench.report import figure
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-# Each has a contrast of at least 3 to 1, and the ink of 4 to 1, on a white page and on a nearly black one.
+# On both white and nearly black pages, text has a contrast of at least 4 to 1, and bars of 3 to 1.
 INK = "#767b82"
-COLORS = ("#2f81f7", "#c9772b", "#2e9e6b", "#a371f7")
+COLORS = ("#2f81f7", "#c9772b", "#2e9e6b", "#a371f7", "#db61a2", "#1b9aaa")
+
+
+def figure(value: float) -> str:
+    """Formats a number to three significant digits or more, without an exponent."""
+    return f"{value:,.{3 if value < 1 else 2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
 def file(text: str) -> pathlib.Path:
-    """A type for `argparse`, which finds out before any timing whether a chart can be drawn."""
+    """Parses the path of a chart, and checks before anything is timed that the chart can be drawn."""
     if (path := output_file(text)).suffix.lower() not in _SUFFIXES:
         raise argparse.ArgumentTypeError(f"must end in {', '.join(_SUFFIXES)}, but got {text!r}")
     if importlib.util.find_spec("matplotlib") is None:
@@ -39,7 +43,7 @@ def draw_bars(
     from matplotlib.figure import Figure
 
     groups = list(dict.fromkeys(group for values in series.values() for group in values))
-    ink, height = INK if transparent else "#24292f", 0.8 / len(series)
+    ink, thickness = INK if transparent else "#24292f", 0.8 / len(series)
     style: Any = {
         **dict.fromkeys(
             ["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], ink
@@ -54,8 +58,10 @@ def draw_bars(
         canvas = Figure((9, 1.3 + len(groups) * (0.12 + 0.22 * len(series))), layout="constrained")
         axes = canvas.subplots()
         for at, (name, values) in enumerate(series.items()):
-            places = [groups.index(group) - 0.4 + (at + 0.5) * height for group in values]
-            bars = axes.barh(places, list(values.values()), 0.92 * height, color=COLORS[at], label=name)
+            positions = [groups.index(group) - 0.4 + (at + 0.5) * thickness for group in values]
+            bars = axes.barh(
+                positions, list(values.values()), 0.92 * thickness, color=COLORS[at % len(COLORS)], label=name
+            )
             after = notes if notes and at == 0 else {}
             axes.bar_label(bars, [figure(x) + after.get(group, "") for group, x in values.items()], padding=4)
         axes.set_yticks(range(len(groups)), groups)

@@ -3,15 +3,16 @@
 import importlib.metadata
 from typing import Any, NamedTuple
 
-import humanize
 import jax
 import jax.numpy as jnp
 
 import jaxembed
+from jaxembed.backends import registry
+from jaxembed.data.display import text
 from jaxembed.host import memory
 from jaxembed.tools.bench.timing import measure_jax, ms
 
-_SPARE = 0.1  # of the host's memory, for Python, the compiler and the system
+_SPARE = 0.1  # the fraction of host memory that is left for Python, the compiler and the system
 
 
 class Footprint(NamedTuple):
@@ -22,7 +23,7 @@ class Footprint(NamedTuple):
 
 
 def describe() -> dict[str, Any]:
-    """The device, the versions, and the copy bandwidth, counting bytes read and written."""
+    """Returns the device's name, versions, and the bandwidth of a copy, counting bytes read and written."""
     if jax.default_backend() == "cpu":  # in place, or the time would be that of mapping new pages
         arrays, copy = [jnp.arange(2**25, dtype="f")], jax.jit(jnp.negative, donate_argnums=0)
 
@@ -41,6 +42,7 @@ def describe() -> dict[str, Any]:
     return {
         "device": jax.devices()[0].device_kind,
         "versions": {"jaxembed": jaxembed.__version__, **versions},
+        "default_implementation": registry.choose(registry.default_platform()),
         "copy_gb_per_s": 2 * arrays[0].nbytes / ms(timing) / 1e6,
     }
 
@@ -54,19 +56,18 @@ def device_bytes() -> int:
 
 
 def require(footprint: Footprint) -> None:
-    """Raises `MemoryError` unless so much fits."""
+    """Raises `MemoryError` unless the footprint fits on the host and on the device."""
     on_cpu = jax.default_backend() == "cpu"
     for needed, limit, whose in [
         (footprint.host + footprint.device * on_cpu, host_bytes(), "the host's memory"),
         (footprint.device, device_bytes(), "the device's memory"),
     ]:
         if needed > limit:
-            needed_text, limit_text = (humanize.naturalsize(x, binary=True) for x in (needed, limit))
             raise MemoryError(
-                f"This needs about {needed_text} of {whose}, of which {limit_text} can be used."
+                f"This needs about {text.size(needed)} of {whose}, of which {text.size(limit)} can be used."
             )
 
 
 def require_program(compiled: Any, footprint: Footprint) -> None:
-    """`require`, now that the scratch of a compiled function is known too."""
+    """Like `require`, but also counts the temporary buffers of a compiled function."""
     require(footprint._replace(device=footprint.device + compiled.memory_analysis().temp_size_in_bytes))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 
 def whole(least: int = 1, most: float = math.inf) -> Callable[[str], int]:
-    """Takes 1e6 and 1_000_000 too."""
+    """Returns a parser of integers in a range, which also accepts 1e6 and 1_000_000."""
 
     def parse(text: str) -> int:
         with contextlib.suppress(ValueError):
@@ -21,7 +21,7 @@ def whole(least: int = 1, most: float = math.inf) -> Callable[[str], int]:
 
 
 def output_file(text: str) -> pathlib.Path:
-    """Fails now, rather than after the timing."""
+    """Parses the path of a file to write, so that a bad one is refused before anything is timed."""
     if not (path := pathlib.Path(text).expanduser()).parent.is_dir():
         raise argparse.ArgumentTypeError(f"{path.parent} does not exist; create it first")
     if path.is_dir():

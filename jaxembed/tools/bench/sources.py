@@ -11,19 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxembed import workloads
+from jaxembed import Tables, TableSpec, workloads
 from jaxembed.data import packing
-from jaxembed.data.specs import TableSpec
-from jaxembed.tables.layout import Layout
 from jaxembed.tools.bench import device
-from jaxembed.tools.bench.catalog import WORKLOADS, Batch, Feature, Workload
+from jaxembed.tools.bench.catalog import WORKLOADS, Feature, NumpyBatch, Workload
 from jaxembed.tools.bench.flags import whole
 from jaxembed.tools.bench.timing import CALLS, INPUT_SETS
 from jaxembed.workloads import checks
 from jaxembed.workloads.batches import to_host
 from jaxembed.workloads.popularity import check_exponent
 
-SMALLER = "Lower --max-rows or --batch-size."
+MEMORY_HINT = "Lower --max-rows or --batch-size."
 _ON_CPU: dict[str, Any] = {"tables": 8, "rows": [100_000], "dim": [64], "batch_size": 512, "bag_size": [16]}
 _ELSEWHERE: dict[str, Any] = {
     "tables": 8,
@@ -37,11 +35,11 @@ _OPTIONS = ("bag_spread", "reuse", "weighted", "ranks", "batch_spread")  # as `C
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Described(Workload):
+class ConfigWorkload(Workload):
     """A config's tables and features, with batches generated from it, or recorded ones."""
 
     config: workloads.Config
-    recorded: list[Batch] | None = None
+    recorded: list[NumpyBatch] | None = None
 
     @functools.cached_property
     def features(self) -> tuple[Feature, ...]:
@@ -49,8 +47,8 @@ class Described(Workload):
         return tuple(Feature(numbers[x.table], x.pooling) for x in self.config.features)
 
     @functools.cached_property
-    def batches(self) -> list[Batch]:
-        """They start with the fullest, since the first is the one that is checked."""
+    def batches(self) -> list[NumpyBatch]:
+        """The batches, starting with the one that has the most ids, because only the first is checked."""
         batches = self.recorded or _on_host(self.config, workloads.generate(self.config, INPUT_SETS))
         first = int(np.argmax([len(batch.ids) for batch in batches]))
         return batches[first:] + batches[:first]
@@ -81,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("its size, wherever it comes from")
     group.add_argument("--batch-size", type=whole(), metavar="N", help=_defaults("batch_size"))
-    group.add_argument("--max-rows", type=whole(), metavar="N", help="cut taller tables to this height")
+    group.add_argument("--max-rows", type=whole(), metavar="N", help="cut larger tables to this many rows")
     group = parser.add_argument_group(
         "the workload, by flags", "--rows, --dim and --bag-size take one value, or one for each table."
     )
@@ -90,14 +88,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(_flag(name), type=kind, nargs="+", metavar="N", help=_defaults(name))
     group.add_argument("--bag-spread", type=float, metavar="N", help="the standard deviation of bag sizes")
     group.add_argument("--zipf", type=float, metavar="S", help="the ids' exponent; default: 0, for uniform")
-    group.add_argument("--reuse", type=float, metavar="F", help="the share of ids from the batch before")
+    group.add_argument("--reuse", type=float, metavar="F", help="the fraction of ids from the batch before")
     group.add_argument("--weighted", action="store_true", default=None, help="give each id a weight")
     group.add_argument("--ranks", type=whole(), metavar="N", help="for variable batch sizes")
     group.add_argument("--batch-spread", type=float, metavar="N", help="the deviation of a rank's batch size")
 
 
 def workload(args: argparse.Namespace) -> Workload:
-    """Nothing is drawn yet."""
+    """Returns the workload that the command line asks for, without drawing any batch."""
     source = "--config" if args.config else "--workload" if args.workload else None
     if args.replay and not args.config:
         raise ValueError(
@@ -110,10 +108,10 @@ def workload(args: argparse.Namespace) -> Workload:
     config = workloads.Config.load(args.config) if args.config else _from_flags(args)
     if args.replay:
         _refuse(args, ("batch_size", "max_rows"), "--replay")
-        return described(config, _on_host(config, itertools.islice(workloads.replay(args.replay), CALLS)))
+        return from_config(config, _on_host(config, itertools.islice(workloads.replay(args.replay), CALLS)))
     specs = [dataclasses.replace(x, rows=min(x.rows, args.max_rows or x.rows)) for x in config.specs]
     changes: dict[str, Any] = {"specs": specs, "batch_size": args.batch_size or config.batch_size}
-    return described(dataclasses.replace(config, **changes))
+    return from_config(dataclasses.replace(config, **changes))
 
 
 def name(args: argparse.Namespace) -> str:
@@ -121,7 +119,7 @@ def name(args: argparse.Namespace) -> str:
 
 
 def summary(work: Workload) -> dict[str, Any]:
-    """The sizes of the tables, and of the first batch."""
+    """Returns the sizes of the tables and of the first batch, for the report."""
     if not len((batch := work.batches[0]).ids):
         raise ValueError("The batches hold no ids, so there is nothing to time. Use larger batches or bags.")
     return {
@@ -137,8 +135,9 @@ def summary(work: Workload) -> dict[str, Any]:
 
 
 def check_rows(work: Workload) -> None:
-    """That one `Tables` can hold them."""
-    Layout.build([TableSpec(str(at), rows, 1) for at, rows in enumerate(work.rows)], None)
+    """Raises if the tables have more rows than one `Tables` can hold."""
+    specs = [TableSpec(str(at), rows, 1) for at, rows in enumerate(work.rows)]
+    jax.eval_shape(lambda: Tables.create(specs, jax.random.key(0)))
 
 
 def _flag(name: str) -> str:
@@ -174,17 +173,17 @@ def _from_flags(args: argparse.Namespace) -> workloads.Config:
     )
 
 
-def described(config: workloads.Config, recorded: list[Batch] | None = None) -> Described:
+def from_config(config: workloads.Config, recorded: list[NumpyBatch] | None = None) -> ConfigWorkload:
     batch, weighted, ranks = int(max(config.batch_size)), config.weighted, config.ranks or 0
     if recorded:
         batch, weighted = int(recorded[0].sizes.sum(1).max()), recorded[0].weights is not None
         varies = recorded[0].sizes.shape[1] > 1 or any((x.sizes != batch).any() for x in recorded)
         ranks = recorded[0].sizes.shape[1] * varies
-    return Described(
+    return ConfigWorkload(
         rows=tuple(spec.rows for spec in config.specs),
         dims=tuple(spec.dim for spec in config.specs),
         dtype="float32",
-        batch=batch,
+        batch_size=batch,
         bag_sizes=(),
         weighted=weighted,
         ranks=ranks,
@@ -193,13 +192,15 @@ def described(config: workloads.Config, recorded: list[Batch] | None = None) -> 
     )
 
 
-def _on_host(config: workloads.Config, batches: Iterable[workloads.Batch]) -> list[Batch]:
+def _on_host(config: workloads.Config, batches: Iterable[workloads.Batch]) -> list[NumpyBatch]:
     features, found, held = config.features, [], 0
     for batch in batches:
         _, ids, lengths, weights, sizes = to_host(features, *batch)
         if sizes is None:
             sizes = np.full((len(features), 1), len(lengths) // len(features))
-        found.append(Batch(ids, packing.offsets_of(lengths).astype(np.int32), weights, sizes.astype(int)))
+        found.append(
+            NumpyBatch(ids, packing.offsets_of(lengths).astype(np.int32), weights, sizes.astype(int))
+        )
         held += sum(x.nbytes for x in found[-1] if x is not None)
         device.require(device.Footprint(held, 2 * held))
     return found

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxembed.tools.bench import sources
-from jaxembed.tools.bench.catalog import RULES, Workload
+from jaxembed.tools.bench.catalog import OPTIMIZERS, Workload
 from jaxembed.tools.bench.flags import whole
 from jaxembed.tools.bench.jagged import problem as jagged
 from jaxembed.tools.bench.jagged import with_jax as jagged_side
@@ -25,26 +24,25 @@ from jaxembed.tools.bench.timing import Run
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _JAGGED_ON_CPU = jagged.Shape("float32", rows=64, longest=64, dim=32)
-_MOST_VALUES = 2**31 - 2**20  # of a jagged input, whose values are numbered in int32
+_MOST_VALUES = 2**31 - 2**20  # the values of a jagged input are indexed in int32
 
 
 class Setup(NamedTuple):
     problems: dict[str, Any]
-    summary: Callable[[], dict[str, Any]]  # of the inputs, which it may draw
+    summarize: Callable[[], dict[str, Any]]  # describes the inputs, and may have to draw them first
 
 
 class Suite(NamedTuple):
     help: str
     add_arguments: Callable[[argparse.ArgumentParser], None]
-    set_up: Callable[[argparse.Namespace], Setup]  # allocates nothing large
-    prepare: Callable[..., Run]  # of a problem and an `implementation`
-    measures: dict[str, str]  # in order, with their names in the results
-    smaller: str  # the cure for a problem that does not fit
+    set_up: Callable[[argparse.Namespace], Setup]  # must not allocate anything large
+    prepare: Callable[..., Run]  # takes a problem and an `implementation`
+    memory_hint: str  # what to do about a problem that does not fit
 
 
 def _tbe_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--optimizer", choices=RULES, help="default: rowwise_adagrad, or the named workload's"
+        "--optimizer", choices=OPTIMIZERS, help="default: rowwise_adagrad, or the named workload's"
     )
     parser.add_argument("--dtype", choices=_DTYPES, help="default: float32, or the named workload's")
     sources.add_arguments(parser)
@@ -52,10 +50,12 @@ def _tbe_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _tbe(args: argparse.Namespace) -> Setup:
     work = sources.workload(args)
-    work = dataclasses.replace(work, rule=args.optimizer or work.rule, dtype=args.dtype or work.dtype)
+    work = dataclasses.replace(
+        work, optimizer=args.optimizer or work.optimizer, dtype=args.dtype or work.dtype
+    )
     sources.check_rows(work)
-    summary = _summary(args, work, dtype=work.dtype, optimizer=work.rule)
-    return Setup({"tables": tbe.Problem(work)}, summary)
+    summary = _summary(args, work, dtype=work.dtype, optimizer=work.optimizer)
+    return Setup({"tables": tbe.TbeProblem(work, with_loss=True)}, summary)
 
 
 def _summary(args: argparse.Namespace, work: Workload, **more: Any) -> Callable[[], dict[str, Any]]:
@@ -68,7 +68,7 @@ def _jagged_arguments(parser: argparse.ArgumentParser) -> None:
         defaults = f"default: {usual}, or {on_cpu} on a CPU"
         parser.add_argument(flag, dest=field, type=whole(least, most), metavar="N", help=defaults)
 
-    usual = [name for name, op in jagged.OPS.items() if op.everywhere]
+    usual = [name for name, op in jagged.OPS.items() if op.is_main]
     ops = f"of %(choices)s; default: the first {len(usual)}"
     parser.add_argument("--ops", nargs="+", choices=jagged.OPS, default=usual, metavar="OP", help=ops)
     size("--batch-size", "rows", 4, 2**24)
@@ -85,7 +85,7 @@ def _jagged(args: argparse.Namespace) -> Setup:
     shape = jagged.Shape(**{name: getattr(args, name) or usual for name, usual in vars(shape).items()})
     if shape.median and shape.median > shape.longest:
         raise ValueError(f"--median-length is {shape.median}, above --max-length, {shape.longest}. Lower it.")
-    problems = {name: jagged.Problem(name, shape) for name in args.ops}
+    problems = {name: jagged.JaggedProblem(name, shape) for name in args.ops}
     for spec in dict.fromkeys(spec for problem in problems.values() for spec in problem.specs):
         if (values := math.prod(shape.of(spec))) > _MOST_VALUES:
             raise MemoryError(f"An array would have {values:,} values, past the limit of {_MOST_VALUES:,}.")
@@ -101,11 +101,6 @@ def _jagged(args: argparse.Namespace) -> Setup:
     return Setup(problems, summary.copy)
 
 
-def _prepare_jagged(problem: jagged.Problem, implementation: str | None) -> Run:
-    ways = jagged_side.prepare_jaxembed(problem, implementation)
-    return lambda: {way.measure: way.run() for way in ways}
-
-
 def _quantize_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--formats", nargs="+", choices=quantize.FORMATS, default=quantize.FORMATS)
     sources.add_arguments(parser)
@@ -115,8 +110,8 @@ def _quantize(args: argparse.Namespace) -> Setup:
     work = sources.workload(args)
     sources.check_rows(work)
     largest = max(zip(work.rows, work.dims, strict=True), key=math.prod)
-    problems: dict[str, Any] = {x: quantize.Stream(x, *largest) for x in args.formats}
-    problems |= {f"{x} tables": quantize.Served(work, x) for x in args.formats if x in quantize.BITS}
+    problems: dict[str, Any] = {x: quantize.RoundTripProblem(x, *largest) for x in args.formats}
+    problems |= {f"{x} tables": quantize.ServingProblem(work, x) for x in args.formats if x in quantize.BITS}
     return Setup(problems, _summary(args, work, largest_table=list(largest)))
 
 
@@ -129,7 +124,7 @@ def _sparse(args: argparse.Namespace) -> Setup:
     work = sources.workload(args)
     if work.ranks or not work.pooled:
         raise ValueError("The sparse ops need pooled features with one batch size. Choose another workload.")
-    return Setup({op: sparse.Routed(work, op) for op in args.ops}, _summary(args, work))
+    return Setup({op: sparse.SparseProblem(work, op) for op in args.ops}, _summary(args, work))
 
 
 SUITES = {
@@ -137,32 +132,28 @@ SUITES = {
         "time a lookup and a training step on table-batched embeddings",
         _tbe_arguments,
         _tbe,
-        functools.partial(tbe_side.prepare_jaxembed, with_loss=True),
-        {"forward": "lookup", "step": "step", "loss_step": "step_with_loss"},
-        sources.SMALLER,
+        tbe_side.prepare,
+        sources.MEMORY_HINT,
     ),
     "jagged": Suite(
         "time jagged ops, forward and with their gradients",
         _jagged_arguments,
         _jagged,
-        _prepare_jagged,
-        {"forward": "forward", "both": "forward_backward"},
+        jagged_side.prepare,
         "Lower --batch-size, --max-length or --dim.",
     ),
     "quantize": Suite(
         "time quantizing a workload's largest table, and lookups in its quantized tables",
         _quantize_arguments,
         _quantize,
-        quantize_side.prepare_jaxembed,
-        {"quantize": "quantize", "dequantize": "dequantize", "lookup": "lookup"},
-        sources.SMALLER,
+        quantize_side.prepare,
+        sources.MEMORY_HINT,
     ),
     "sparse": Suite(
         "time permuting, bucketizing and selecting a workload's ids, and regrouping its embeddings",
         _sparse_arguments,
         _sparse,
-        sparse_side.prepare_jaxembed,
-        {"forward": "forward"},
+        sparse_side.prepare,
         "Lower --batch-size.",
     ),
 }

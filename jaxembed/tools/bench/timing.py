@@ -11,13 +11,23 @@ from typing import Any, NamedTuple
 
 import jax
 
-type Call = Callable[[int], Any]  # takes the number of the call, by which it rotates its inputs
-type Timings = dict[str, dict[str, Any]]  # by measure
-type Run = Callable[[], Timings]  # checks and times a problem that is drawn and compiled
+INPUT_SETS = 3  # calls rotate through this many different inputs
+CALLS = 30  # in each round
+_HOST_ROUND_S = 0.15  # on a CPU, a round has as many calls as fit in this time
 
-INPUT_SETS = 3
-CALLS = 30  # per round
-_HOST_ROUND_S = 0.15
+
+class Measurement(NamedTuple):
+    measure: str
+    timing: dict[str, Any]  # what `measure` returns, and perhaps more figures
+    variant: str | None = None  # tells apart a contender's kernels or training loops, if it has several
+
+
+class Skipped(NamedTuple):
+    reason: str
+
+
+type Call = Callable[[int], Any]  # takes the number of the call, by which it chooses its inputs
+type Run = Callable[[], Sequence[Measurement | Skipped]]  # checks and times a problem that has been prepared
 
 
 class Kernel(NamedTuple):
@@ -37,7 +47,7 @@ def measure(
       call: starts the work.
       wait: given a result of `call`, returns when the device has finished.
       profile: runs a function, and returns what ran on the device meanwhile.
-      calls: per round.
+      calls: the number of calls in each round.
 
     Returns:
       Milliseconds per call: "wall_ms", the median of the three "rounds_ms"; "device_ms", the median over
@@ -70,7 +80,7 @@ def measure(
 
 
 def per_call(kernels: Sequence[Kernel], calls: int) -> float | None:
-    """The median device time of a call; the mean if the calls did not all launch equally many kernels."""
+    """Returns the median device time of a call, or the mean if calls launch different numbers of kernels."""
     if not kernels:
         return None
     each, uneven = divmod(len(kernels), calls)
@@ -82,7 +92,7 @@ def per_call(kernels: Sequence[Kernel], calls: int) -> float | None:
 
 
 def profile_jax(run: Callable[[], None]) -> list[Kernel]:
-    """What JAX runs on the GPU during `run`."""
+    """Returns the kernels that JAX launches on the GPU during `run`."""
     if jax.default_backend() != "gpu":
         return []
     options = jax.profiler.ProfileOptions()
@@ -109,7 +119,7 @@ def measure_jax(call: Call, calls: int) -> dict[str, Any]:
 
 
 def measure_on_host(call: Call, most_calls: int) -> dict[str, Any]:
-    """`measure` for a call that returns when it is done. The slower it is, the fewer make a round."""
+    """Like `measure`, for a call that blocks until it is done. A slow call is repeated fewer times."""
     call(0)
     start = time.perf_counter()
     call(1)
@@ -117,6 +127,6 @@ def measure_on_host(call: Call, most_calls: int) -> dict[str, Any]:
     return measure(call, lambda _: None, lambda _: [], min(calls, most_calls))
 
 
-def ms(timing: dict[str, Any]) -> float:
-    """The time that comparisons go by."""
-    return timing["device_ms"] or timing["wall_ms"]
+def ms(timing: dict[str, Any], clock: str = "device_ms") -> float:
+    """Returns the time on `clock`, or the wall time if there is none, as without a GPU."""
+    return timing.get(clock) or timing["wall_ms"]

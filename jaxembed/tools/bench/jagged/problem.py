@@ -1,4 +1,4 @@
-"""The inputs that all contenders share, and the NumPy references that each is checked against."""
+"""The inputs of the jagged ops, and the NumPy references that contenders must match."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from jaxembed.tools.bench.device import Footprint
 from jaxembed.tools.bench.timing import INPUT_SETS
 
-CALLS = 12  # per round
+CALLS = 12  # in each round
 CUT = 64  # the length that truncation keeps
 _PERIOD = 1_000_003
 
@@ -52,21 +52,25 @@ class Shape:
         return np.random.default_rng(1).integers(0, self.rows, self.rows)
 
     def indices(self, number: int) -> np.ndarray:
-        """Rows to select, with repeats. They have the same lengths in every input set."""
+        """Returns the rows to select, with repeats. They have the same lengths in every input set."""
         return np.argsort(self._order(number))[self._picked]
 
     def offsets(self, number: int, kind: str = "rows") -> np.ndarray:
         return np.pad(np.cumsum(self.lengths(number, kind)), (1, 0))
 
     def of(self, spec: str) -> tuple[int, ...]:
-        """The shape for a spec such as "rows:dim": a kind of lengths, or "each" row, then the other axes."""
+        """Returns the shape of the array that a spec such as "rows:dim" describes.
+
+        Before the colon is a kind of `lengths`, whose sum is the size of the first axis, or "each" for a
+        dense array with one entry for each row. After the colon come the other axes.
+        """
         kind, axes = spec.split(":")
         first = self.rows if kind == "each" else int(self.lengths(0, kind).sum())
         sizes = {"dim": self.dim, "half": self.dim // 2, "longest": self.longest, "2": 2}
         return first, *(sizes[axis] for axis in axes.split(",") if axis)
 
     def span(self, spec: str, row: int) -> slice:
-        """A row of the first input set, along the first axis."""
+        """Returns the slice of the first axis that holds one row of the first input set."""
         kind = spec.split(":")[0]
         return slice(*([row, row + 1] if kind == "each" else self.offsets(0, kind)[row : row + 2].tolist()))
 
@@ -80,23 +84,23 @@ SHAPES = {
 
 
 @functools.cache
-def pool() -> np.ndarray:
-    """Random numbers that bfloat16 holds exactly."""
+def noise() -> np.ndarray:
+    """Returns the random numbers from which all inputs are taken. They are exact in bfloat16."""
     numbers = np.random.default_rng(0).standard_normal(_PERIOD, np.float32) / 4
     return (numbers.view(np.uint32) & 0xFFFF0000).view(np.float32)
 
 
-def place_in_pool(index: Any, number: int, argument: int) -> Any:
-    """For the flat indices of an argument of an input set, in any array library."""
+def index_in_noise(index: Any, number: int, argument: int) -> Any:
+    """Maps the flat indices of one argument of input set `number` into `noise`, in any array library."""
     return (index + 7919 * (INPUT_SETS * argument + number)) % _PERIOD
 
 
 class Op(NamedTuple):
-    inputs: str  # a spec for each
+    inputs: str  # a spec for each input, as `Shape.of` reads them
     output: str
-    reference: Callable[..., np.ndarray]  # of the shape and one row of each input
+    reference: Callable[..., np.ndarray]  # takes the `Shape` and one row of each input
     backward: bool = True
-    everywhere: bool = False  # on every shape, and not just the first
+    is_main: bool = False  # main ops are timed by default, and on all of the `SHAPES`
 
 
 def _softmax(scores: np.ndarray, axis: int) -> np.ndarray:
@@ -137,7 +141,7 @@ _MAIN = {
     "jagged_attention": Op(_QKV, _X, lambda _, q, k, v: _softmax(q @ k.T, 1) @ v),
     "jagged_attention:causal": Op(_QKV, _X, _causal),
 }
-OPS = {name: op._replace(everywhere=True) for name, op in _MAIN.items()} | {
+OPS = {name: op._replace(is_main=True) for name, op in _MAIN.items()} | {
     "jagged_attention:silu": Op(_QKV, _X, _silu),
     "jagged_flash_attention_basic:masked": Op(
         _QKV, _X, lambda shape, q, k, v: np.triu(_softmax(q @ k.T, 1)) @ v / shape.longest
@@ -174,7 +178,7 @@ OPS = {name: op._replace(everywhere=True) for name, op in _MAIN.items()} | {
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class JaggedProblem:
     name: str
     shape: Shape
 
@@ -184,27 +188,27 @@ class Problem:
 
     @property
     def specs(self) -> list[str]:
-        """Of the inputs, and then of the output's cotangent."""
+        """The specs of the inputs, followed by that of the output's cotangent."""
         return [*self.op.inputs.split(), self.op.output]
 
     @property
     def footprint(self) -> Footprint:
-        """The input sets and the results; and on the host, those results and the reference for one row."""
+        """The device holds the input sets and results. The host holds results, and one row's reference."""
         shape = self.shape
         held = sum(math.prod(shape.of(spec)) for spec in self.specs) * (4 if shape.dtype == "float32" else 2)
         square = "attention" in self.name or any("blocks" in x or "gaps" in x for x in self.specs)
         return Footprint((INPUT_SETS + 1) * held, held + 64 * shape.longest**2 * square)
 
     def least_bytes(self) -> dict[str, int]:
-        """None are counted, since arithmetic rather than memory bounds many of these ops."""
+        """Counts no bytes, because many of these ops are limited by arithmetic rather than by memory."""
         return {}
 
     def check(self, read: Callable[[int, slice], np.ndarray], with_gradients: bool, gain: float = 1) -> None:
         """Compares a short, a middling and a long row, and their gradients along a random direction.
 
         Args:
-          read: gives part of an input's gradient, or with -1 of the output.
-          with_gradients: whether there are any.
+          read: takes an input's index and a slice, and returns that part of its gradient. -1 is the output.
+          with_gradients: whether to check the gradients too.
           gain: the factor by which this contender's op is known to differ.
         """
         shape, rng = self.shape, np.random.default_rng(0)
@@ -232,13 +236,5 @@ class Problem:
         spec = self.specs[argument]
         span, (_, *axes) = self.shape.span(spec, row), self.shape.of(spec)
         index = np.arange(span.start * math.prod(axes), span.stop * math.prod(axes))
-        values = pool()[place_in_pool(index, 0, argument)].astype(np.float64).reshape(-1, *axes)
+        values = noise()[index_in_noise(index, 0, argument)].astype(np.float64).reshape(-1, *axes)
         return values[0] if spec.startswith("each") else values
-
-
-class Timed(NamedTuple):
-    """One way to run an op, compiled and checked."""
-
-    way: str
-    measure: str  # "forward" or "both"
-    run: Callable[[], dict[str, Any]]

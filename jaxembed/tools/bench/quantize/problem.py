@@ -1,4 +1,4 @@
-"""The inputs that all contenders share, and what each is checked against."""
+"""The inputs of quantization and of quantized lookups, and the checks of their results."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxembed.tools.bench.device import Footprint
-from jaxembed.tools.bench.tbe.problem import DRAWING, Problem, compare, initial_weights
+from jaxembed.tools.bench.tbe.problem import HOST_OVERHEAD, TbeProblem, compare, initial_weights
 from jaxembed.tools.bench.timing import INPUT_SETS
 
 BITS = {"int8": 8, "int4": 4}
@@ -14,12 +14,12 @@ FORMATS = ("mx4", *BITS)
 
 
 @dataclasses.dataclass(frozen=True)
-class Stream:
+class RoundTripProblem:
     """Float32 rows, quantized and then dequantized."""
 
     format: str  # "mx4", "int8" or "int4"
-    rows: int = 2**21
-    dim: int = 128
+    rows: int
+    dim: int
 
     @property
     def row_bytes(self) -> int:
@@ -39,7 +39,7 @@ class Stream:
         return np.linspace(0, self.rows - 1, 64, dtype=int)
 
     def check(self, packed_shape: tuple[int, ...], decoded: np.ndarray) -> None:
-        """Checks that the `sample` of the first input came back to within half of the widest step."""
+        """Checks that the `sample` rows of the first input are within half a quantization step."""
         np.testing.assert_equal(packed_shape, (self.rows, self.row_bytes), "wrong size")
         # The values lie within ±0.5, for which MX4's scale is at most 1/8, and its codes up to 4 are 1 apart.
         step = 1 / 8 if self.format == "mx4" else 1 / (2 ** BITS[self.format] - 1)
@@ -48,18 +48,18 @@ class Stream:
 
 
 @dataclasses.dataclass(frozen=True)
-class Served(Problem):
+class ServingProblem(TbeProblem):
     """A workload's lookup from integer tables into float16. The format holds the values exactly."""
 
     format: str
 
     @property
     def scale_and_bias(self) -> tuple[float, float]:
-        """Of every row."""
+        """The scale and the bias, which are the same for every row."""
         return 2.0 ** -BITS[self.format], -0.5
 
     def codes(self, rows: Any, columns: Any) -> Any:
-        """At these positions, in any array library. Each row starts with the least and the greatest code."""
+        """Returns the integer codes, in any array library. A row starts with the least and the greatest."""
         levels = 2 ** BITS[self.format]
         return (rows % 1009 * 31 + columns * 17) % 251 % levels * (columns > 1) + (levels - 1) * (
             columns == 1
@@ -73,7 +73,9 @@ class Served(Problem):
     def footprint(self) -> Footprint:
         work = self.workload  # the tables are made in float16 first
         tables = np.array(work.rows, float) @ (2 * np.array(work.dims) + self._row_bytes)
-        return Footprint(tables + work.input_bytes() + 2 * work.mean_sizes()[2], DRAWING * work.input_bytes())
+        return Footprint(
+            tables + work.input_bytes() + 2 * work.mean_sizes()[2], HOST_OVERHEAD * work.input_bytes()
+        )
 
     @property
     def _row_bytes(self) -> np.ndarray:
@@ -83,7 +85,7 @@ class Served(Problem):
         _ = self._output_samples
 
     def least_bytes(self) -> dict[str, int]:
-        """If each distinct row moves only once."""
+        """Returns the bytes that a lookup must move, if each distinct row moves only once."""
         work, batch = self.workload, self.batches[0]
         streamed = batch.ids.nbytes * (1 + work.weighted) + batch.offsets.nbytes + 2 * work.output_size(batch)
         return {"lookup": int(work.distinct_rows(batch) @ self._row_bytes) + streamed}

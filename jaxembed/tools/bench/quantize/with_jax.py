@@ -1,4 +1,4 @@
-"""The JAX contenders: jaxembed's public API with default settings, and with a named implementation."""
+"""Quantization and quantized lookups through jaxembed's public API."""
 
 import functools
 from typing import Any
@@ -9,26 +9,19 @@ import numpy as np
 
 import jaxembed as je
 from jaxembed.tools.bench import device
-from jaxembed.tools.bench.quantize.problem import BITS, Served, Stream
+from jaxembed.tools.bench.quantize.problem import BITS, RoundTripProblem, ServingProblem
 from jaxembed.tools.bench.tbe.problem import initial_weights
-from jaxembed.tools.bench.tbe.with_jax import compile_filling, looking_up, padded_inputs, table_shapes
-from jaxembed.tools.bench.timing import CALLS, INPUT_SETS, Run, Timings, measure_jax
+from jaxembed.tools.bench.tbe.with_jax import compile_fill, make_lookup, padded_inputs, table_shapes
+from jaxembed.tools.bench.timing import CALLS, INPUT_SETS, Measurement, Run, measure_jax
 
 
-def prepare_jaxembed(problem: Stream | Served, implementation: str | None = None) -> Run:
-    if isinstance(problem, Stream):
-        return _stream(problem, implementation)
+def prepare(problem: RoundTripProblem | ServingProblem, implementation: str | None = None) -> Run:
+    if isinstance(problem, RoundTripProblem):
+        return _round_trip(problem, implementation)
     return _serve(problem, implementation)
 
 
-prepare_xla = functools.partial(prepare_jaxembed, implementation="xla")
-
-
-def prepare_pallas(problem: Stream | Served) -> Run | None:
-    return prepare_jaxembed(problem, "pallas") if problem.format == "mx4" else None
-
-
-def _stream(problem: Stream, implementation: str | None) -> Run:
+def _round_trip(problem: RoundTripProblem, implementation: str | None) -> Run:
     quantize: Any = je.ops.quantize_mx4
     dequantize: Any = je.ops.dequantize_mx4
     options: dict[str, Any] = {"implementation": implementation}
@@ -47,21 +40,20 @@ def _stream(problem: Stream, implementation: str | None) -> Run:
     for compiled in (encode, decode):
         device.require_program(compiled, problem.footprint)
 
-    def run() -> Timings:
+    def run() -> list[Measurement]:
         inputs = [draw(number) for number in range(INPUT_SETS)]
         packed = [encode(x) for x in inputs]
         problem.check(packed[0].shape, np.asarray(decode(packed[0])[problem.sample]))
-        return {
-            "quantize": measure_jax(lambda number: encode(inputs[number % INPUT_SETS]), CALLS),
-            "dequantize": measure_jax(lambda number: decode(packed[number % INPUT_SETS]), CALLS),
-        }
+        encoding = measure_jax(lambda number: encode(inputs[number % INPUT_SETS]), CALLS)
+        decoding = measure_jax(lambda number: decode(packed[number % INPUT_SETS]), CALLS)
+        return [Measurement("quantize", encoding), Measurement("dequantize", decoding)]
 
     return run
 
 
-def _serve(problem: Served, implementation: str | None) -> Run:
+def _serve(problem: ServingProblem, implementation: str | None) -> Run:
     shapes, batches = table_shapes(problem.workload, jnp.float16), padded_inputs(problem)
-    fill, lookup = compile_filling(problem, shapes), looking_up(problem, jnp.float16, implementation)
+    fill, lookup = compile_fill(problem, shapes), make_lookup(problem, jnp.float16, implementation)
 
     def quantize(tables: je.Tables) -> je.QuantizedTables:
         return tables.quantize(problem.format, implementation=implementation)
@@ -70,9 +62,10 @@ def _serve(problem: Served, implementation: str | None) -> Run:
     device.require_program(compiled, problem.footprint)
     problem.draw()
 
-    def run() -> Timings:
+    def run() -> list[Measurement]:
         tables = quantize(fill())
         problem.check(np.asarray(compiled(tables, batches[0])))
-        return {"lookup": measure_jax(lambda number: compiled(tables, batches[number % len(batches)]), CALLS)}
+        timing = measure_jax(lambda number: compiled(tables, batches[number % len(batches)]), CALLS)
+        return [Measurement("lookup", timing)]
 
     return run
