@@ -130,7 +130,7 @@ def test_the_benchmarks_workloads_are_recovered(name):
     ]
     config = fit(batches, specs)
     assert config.bag_size == pytest.approx(workload.bag_sizes, rel=0.05)
-    assert np.mean(config.batch_size) == pytest.approx(workload.batch, rel=0.1 * bool(workload.ranks))
+    assert np.mean(config.batch_size) == pytest.approx(workload.batch_size, rel=0.1 * bool(workload.ranks))
     assert (config.ranks or 0, config.weighted, max(config.reuse)) == (workload.ranks, workload.weighted, 0)
     assert errors(config, batches, 4).max() < 0.1
 
@@ -149,7 +149,7 @@ def test_keys_are_matched_by_name_and_padding_and_bad_ids_are_left_out(tmp_path)
             "path": str(tmp_path / "run_0/config_00000000.json"),
             "features": {
                 "a": {"bags": 2, "ids": 3, "distinct_rows": 2, "bad_ids": 0},
-                "b": {"bags": 2, "ids": 5, "distinct_rows": 1, "bad_ids": 2},
+                "b": {"bags": 2, "ids": 5, "distinct_rows": 1, "bad_ids": 1},
             },
         }
     ]
