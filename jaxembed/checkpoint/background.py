@@ -70,6 +70,6 @@ def _finish() -> None:
 
 
 # A bucket's client needs thread pools, and Python closes those before it joins threads or runs `atexit`.
-threading._register_atexit(_finish)  # type: ignore[attr-defined]
+threading._register_atexit(_finish)  # type: ignore[attr-defined]  # noqa: SLF001
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_saves.clear)

@@ -24,6 +24,7 @@ from jaxembed.tables.guards import Advising
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.search import check_trainable, find_stacks, path_name
 from jaxembed.tables.storage import HoldsStack, Tables
+from jaxembed.tables.support import check_rules
 
 _LEAVE_OUT = "keep it out of the optimizer's parameters, or train the Tables that it was made from"
 _ONLY_TABLES = "send only tables to it, as jaxembed.optimizer(sparse=..., dense=...) does"
@@ -218,14 +219,7 @@ def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[G
             raise ValueError(f"jaxembed.fused got a parameter of shape {jnp.shape(leaf)}; {_ONLY_TABLES}.")
     rule_of = assignment.indices(table.name for _, span in stacks for table in span.tables)
     for _, span in stacks:
-        # Such tables take the same rows of different devices, which all run one program.
-        first, *others = (table.name for table in span.tables)
-        odd = [name for name in others if rule_of[name] != rule_of[first]]
-        if odd and span.placement.kind == "table":
-            raise ValueError(
-                f"The tables {first!r} and {odd[0]!r} have one dim and are placed whole, so they need one "
-                'rule. Pass the per_table(...) to plan_sharding as `rule`, or place one by "row".'
-            )
+        check_rules(span, rule_of)
 
     @functools.cache
     def describe(rule: int, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:

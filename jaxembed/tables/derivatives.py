@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxembed.backends.formats import PackedRows
+from jaxembed.backends.formats import format_of
 from jaxembed.ops import lookup as ops
 from jaxembed.ops import varying
 from jaxembed.tables import gradient_log
@@ -54,7 +54,7 @@ def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: st
         source, owner = _Source(tuple(stack.unwrap() for stack in logged), logged[0].token), logged[0].owner
         request = dataclasses.replace(request, offsets=gradient_log.force_mapped(request.offsets))
     source, request = varying.vary_alike((source, request))
-    dtypes = tuple(None if isinstance(stack, PackedRows) else stack.dtype for stack in stacks)
+    dtypes = tuple(map(format_of, stacks))
     return _read(_How(dtype, dtypes, implementation, owner), source, request)
 
 
@@ -120,7 +120,7 @@ def _weight_gradient_backward(how: _How, residuals: Any, weights: Any) -> tuple[
 def _wanted(how: _How, source: Any, operand: Any) -> _Wanted:
     # The key is made here because `cond` traces a backward rule twice, and needs the same key both times.
     return _Wanted(
-        tuple(not isinstance(stack, PackedRows) and stack.perturbed for stack in source.stacks),
+        tuple(jax.tree.leaves(stack)[0].perturbed for stack in source.stacks),
         gradient_log.new_log_key(how.owner) if how.owner is not None and source.token.perturbed else None,
         operand is not None and operand.perturbed,
     )

@@ -16,7 +16,7 @@ from jaxembed.tables.layout import Layout
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.routing import HasRouter
 from jaxembed.tables.rows import write_rows
-from jaxembed.tables.support import COPY_THEM, check_not_offloaded, refuse
+from jaxembed.tables.support import check_not_offloaded
 
 
 class HoldsStack:
@@ -145,8 +145,6 @@ class Tables(TableSet):
           'item': int4[3, 8] pruned to 2 rows, read by 'item' (sum)
         )
         """
-        if keep and (offloaded := self.layout.id_map.offloaded):
-            refuse("pruned cache", f"To prune them, {COPY_THEM}.", sorted(offloaded))
         check_not_offloaded(self.layout, self.layout.positions, "use TableCache.quantize")
         check_not_donated("tables", self)
         return QuantizedTables(*converting.from_tables(self, formats, keep, implementation))

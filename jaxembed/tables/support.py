@@ -1,11 +1,11 @@
 """Refuses the combinations of features that are not supported. The manual has a table of the same ones."""
 
 from collections.abc import Iterable, Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jaxembed.backends.formats import CODE_BITS
 from jaxembed.data.validation import abridge
-from jaxembed.tables.layout import Layout
+from jaxembed.tables.layout import Layout, Span
 
 COPY_THEM = "make whole ones with Tables.from_arrays(cache.to_arrays(tree), tables.features)"
 
@@ -16,6 +16,7 @@ UNSUPPORTED: dict[str, tuple[type[Exception], str]] = {
         ValueError,
         "A rule that cannot be fused cannot train tables that are split by column",
     ),
+    "rules of table-wise tables": (ValueError, "Table-wise tables of one dim need one rule"),
     "sharded cache": (TypeError, "Offloaded tables cannot be sharded"),
     "pruned cache": (TypeError, "Offloaded tables cannot be pruned"),
     "whole tables from a cache": (
@@ -40,6 +41,14 @@ def check_formats(layout: Layout, formats: Mapping[str, str]) -> None:
     split = (x.name for x in layout.tables if layout.router.shards(x).placement.kind == "column")
     if names := [name for name in split if formats[name] in CODE_BITS]:
         refuse("quantized by column", 'Place them by "row" or "table", or choose "float16".', names)
+
+
+def check_rules(span: Span, rule_of: Mapping[str, Any]) -> None:
+    """Table-wise tables of one stack take the same rows of different devices, which all run one program."""
+    first, *others = (table.name for table in span.tables)
+    if span.placement.kind == "table" and (odd := [x for x in others if rule_of[x] != rule_of[first]]):
+        hint = 'Pass the per_table(...) to plan_sharding as `rule`, or place one by "row".'
+        refuse("rules of table-wise tables", hint, [first, odd[0]])
 
 
 def check_not_offloaded(layout: Layout, names: Iterable[str], hint: str) -> None:

@@ -231,6 +231,18 @@ def test_pallas_kernels_compile_for_an_h100():
     assert max(report["scratch"]) < 2**26  # each table has over 2**29 bytes
 
 
+def test_a_sharded_step_compiles_for_eight_h100s():
+    pytest.importorskip("jax_triton")
+    if not (compiler := pathlib.Path(sys.prefix, "cuda-compiler")).is_dir():
+        pytest.skip("compiling for a GPU needs XLA's CUDA compiler, which `make test` installs on Linux")
+    result = run_python(ROOT / "tests/support/compile_sharded_for_h100.py", compiler, JAX_PLATFORMS="cpu")
+    report = json.loads(result.stdout)
+    assert report["kernels"] >= 20
+    assert report["collectives"].keys() >= {"all-to-all", "all-gather", "all-reduce", "reduce-scatter"}
+    assert report["held"] == pytest.approx((10**8 + 10**7) / 8 * 516 + 10**6 * 516, 0.01)
+    assert report["scratch"] < 2**30
+
+
 def test_more_rows_than_a_kernel_can_count_are_declined():
     pytest.importorskip("jax_triton")
     quantize = jax.jit(lambda x: je.ops.quantize_rowwise(x, implementation="triton"))

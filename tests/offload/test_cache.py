@@ -18,12 +18,12 @@ from flax.training.train_state import TrainState
 from helpers import apply, assert_close, assert_same_bits
 from hypothesis import given
 from hypothesis import strategies as st
-from jaxembed.tables.cached import STAMP_ROWS
 from offload_cases import ADAM, FEATURES, SPECS, as_resident, draw, ids_of, make_cache, start, train, trainer
 
 import jaxembed as je
 from jaxembed.host import memory
 from jaxembed.offload import cache_groups, slot_maps, stamps, store, transfers
+from jaxembed.tables.cache_slots import STAMP_ROWS
 
 KEY = jax.random.key(0)
 STEPS = range(40)
@@ -213,10 +213,7 @@ def test_the_policies_evict_what_a_plain_model_does(policy, batches):
             held[slot] = row
         worth |= {row: number if policy == "lru" else worth.get(row, 0) + 1 for row in wanted}
         tables, ids = cache.load(tables, ids_of(*batch))
-        others = {-1: -1, 12: slot_maps.BAD_SLOT}
-        assert ids.slots[0][0].tolist() == [
-            held.index(row) if row in wanted else others[row] for row in batch
-        ]
+        assert ids.slots[0][0].tolist() == [held.index(row) if row in wanted else -1 for row in batch]
     assert cache.stats("t") == (counts["hits"], counts["misses"], counts["evictions"], 0)
 
 

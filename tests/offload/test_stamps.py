@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import apply, assert_close, assert_same_bits
-from jaxembed.tables.cached import STAMP_SIZE, stamp_of_ids, stamp_of_stack
 from offload_cases import ADAM, TINY, ids_of, tiny, tiny_step, tiny_train, tiny_weights
 
 import jaxembed as je
 from jaxembed.offload import stamps
-from jaxembed.offload.slot_maps import BAD_SLOT
+from jaxembed.tables.cache_slots import STAMP_SIZE, stamp_of_ids
 from jaxembed.tables.layout import Layout
 
 
@@ -207,4 +206,8 @@ def test_padding_bad_ids_and_overflowed_offsets_reach_the_lookup():
     cache, (tables, _) = tiny(None)
     ids = je.KeyedJagged.tree_unflatten(("t",), (jnp.array([-1, -2, 40, 39]), jnp.array([0, 2, 9])))
     _, slots = cache.load(tables, ids)
-    assert (slots.slots[0][0].tolist(), slots.offsets.tolist()) == ([-1, BAD_SLOT, BAD_SLOT, 0], [0, 2, 9])
+    assert (slots.slots[0][0].tolist(), slots.offsets.tolist()) == ([-1, -1, -1, 0], [0, 2, 9])
+
+
+def stamp_of_stack(layout, at, stack):
+    return layout.id_map.stamp(layout, [stack if x == at else None for x in range(len(layout.shapes))])

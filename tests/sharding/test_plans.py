@@ -134,7 +134,8 @@ def compiled(rows, devices, kinds=("table", "row", "column", "replicated")):
         je.TableSpec(f"{kind} {at}", rows, 32) for kind in kinds for at in range(8 if kind == "table" else 1)
     ]
     plan = je.plan_sharding(specs, cpu_mesh(devices), placement={x.name: x.name.split()[0] for x in specs})
-    return compile_step(specs, plan, RULE, samples=4, capacity=64)
+    ids = je.KeyedJagged.from_dict({x.name: [[]] * (4 * devices) for x in specs})
+    return compile_step(specs, plan, plan.split(ids, 64))
 
 
 def test_nothing_but_the_tables_grows_with_their_rows():

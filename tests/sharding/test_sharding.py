@@ -47,10 +47,10 @@ def test_twenty_steps_match_one_device(placement, devices, split):
     untouched = np.setdiff1d(np.arange(130), touched)
     assert len(untouched)
     assert_same_bits(carry[0]["tables"].to_arrays()["c"][untouched], ARRAYS["c"][untouched])
-    for stack, spread in zip(carry[0]["tables"].stacks, carry[0]["tables"].layout.spreads, strict=True):
-        assert stack.sharding.is_equivalent_to(spread.sharding(stack.shape), 2)
+    for stack, placement in zip(carry[0]["tables"].stacks, carry[0]["tables"].layout.placements, strict=True):
+        assert stack.sharding.is_equivalent_to(placement.sharding(stack.shape), 2)
         assert (
-            spread.kind != "replicated"
+            placement.kind != "replicated"
             or len({np.asarray(x.data).tobytes() for x in stack.addressable_shards}) == 1
         )
 

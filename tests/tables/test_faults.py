@@ -245,7 +245,9 @@ def test_one_device_with_a_faulty_batch_stops_them_all(headroom):
 
 def test_split_weights_must_have_the_lengths_of_their_ids():
     tables = tables_of("row")
-    ids, weights = tables.layout.plan.split((GOOD, FAULTS["other lengths"][1]), 8)
+    ids, weights = je.plan_sharding(SPECS, cpu_mesh(), FEATURES, placement="row").split(
+        (GOOD, FAULTS["other lengths"][1]), 8
+    )
     assert np.isnan(jax.jit(je.lookup)(tables, ids, weights)).any(1).tolist() == [True, True, False, False]
 
 

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from jaxembed.tables.cached import SlotIds
 from workload_cases import FEATURES, SPECS, STORED, TWINS, bags_of, distinct_share, ids_and_lengths
 
 import jaxembed as je
+from jaxembed.tables.cache_slots import SlotIds
 from jaxembed.tools.bench.catalog import WORKLOADS
 from jaxembed.workloads import Batch, Config, Recorder, Zipf, fit, generate, replay
 
