@@ -14,7 +14,7 @@ IDS = [f"C{number}" for number in range(1, 27)]
 
 
 def open_logs(path: pathlib.Path) -> ds.Dataset:
-    """A .parquet or .pq file, or a folder of them. Anything else is Criteo's TSV, which may be gzipped."""
+    """Opens a .parquet or .pq file, or a folder of them. Anything else is read as Criteo's TSV."""
     if files := sorted(
         x for x in (path, *path.rglob("*")) if x.suffix in (".parquet", ".pq") and x.is_file()
     ):
@@ -31,7 +31,7 @@ def open_logs(path: pathlib.Path) -> ds.Dataset:
 
 
 def skipping(pieces: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
-    """All but the first `rows` rows."""
+    """Yields all but the first `rows` rows."""
     for piece in pieces:
         if rows < len(piece):
             yield piece.slice(rows)
@@ -39,7 +39,7 @@ def skipping(pieces: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordB
 
 
 def in_batches(pieces: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
-    """Tables of `size` rows, without a copy. The last may be shorter."""
+    """Yields tables of `size` rows, without a copy. The last may be shorter."""
     held: list[pa.RecordBatch] = []
     count = 0
     for piece in pieces:

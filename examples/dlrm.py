@@ -4,7 +4,7 @@ Without a path it writes a small Parquet file of made-up clicks, and trains on t
 column of labels and some of dense features. Every other column holds ids or lists of them, which are hashed
 into a table of their own. The first samples are held out, and give the AUC. It needs the `data` extra.
 
-Unlike MLPerf's, the tables all have one height and use row-wise Adagrad, so that they fit on one device.
+Unlike MLPerf's, the tables all have one size and use row-wise Adagrad, so that they fit on one device.
 """
 
 import argparse
@@ -24,10 +24,10 @@ import numpy as np
 import optax
 import pyarrow as pa
 from flax import nnx
+from metrics import auc
 from tqdm import tqdm
 
 import jaxembed as je
-from jaxembed.workloads.clicks import auc
 
 
 class Batch(NamedTuple):
@@ -75,7 +75,7 @@ def train_step(model: Dlrm, optimizer: nnx.Optimizer, batch: Batch) -> jax.Array
 
 
 def as_floats(column: pa.ChunkedArray) -> np.ndarray:
-    """A null becomes NaN."""
+    """Converts a column to NumPy, with NaN for each null."""
     return column.cast(pa.float32(), safe=False).to_numpy()
 
 
@@ -117,7 +117,7 @@ def train(path: pathlib.Path, args: argparse.Namespace) -> dict[str, Any]:
             progress.update(len(batch.labels))
             if number % 100 == 0:  # reading the loss waits for the device
                 progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
-            if number == 0:  # which compiled the step
+            if number == 0:  # the first step compiles, so it is not timed
                 start, timed_from = time.perf_counter(), seen
             if args.checkpoints and (number + 1) % args.save_every == 0:
                 je.checkpoint.save(args.checkpoints, saved := seen, (model, optimizer), keep=2)
@@ -149,15 +149,20 @@ def main() -> None:
     for flag, kind, default, text in [
         ("--label", str, "label", "the column of labels"),
         ("--dense", re.compile, r"I\d+|int_\d+", "a pattern for the names of the dense features"),
-        ("--rows", positive, 20_000 if on_cpu else 500_000, "of each table"),
-        ("--dim", positive, 16 if on_cpu else 128, "of the tables, which also sets the layers' widths"),
-        ("--batch-size", positive, 512 if on_cpu else 2048, "in samples"),
+        ("--rows", positive, 20_000 if on_cpu else 500_000, "the rows of each table"),
+        (
+            "--dim",
+            positive,
+            16 if on_cpu else 128,
+            "the dim of the tables, which also sets the layers' widths",
+        ),
+        ("--batch-size", positive, 512 if on_cpu else 2048, "the samples in a batch"),
         ("--lr", float, 0.005, "the learning rate"),
         ("--epochs", positive, 1, "passes over the data, those of a resumed run included"),
-        ("--steps", positive, None, "stop after so many more"),
+        ("--steps", positive, None, "stop after this many more steps"),
         ("--held-out", positive, 16_384, "samples at the start of the data that are never trained on"),
         ("--checkpoints", pathlib.Path, None, "a folder to save in, and to resume from"),
-        ("--save-every", positive, 10_000, "steps"),
+        ("--save-every", positive, 10_000, "the steps between checkpoints"),
     ]:
         parser.add_argument(flag, type=kind, default=default, help=f"{text} (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="end the output with one line of JSON")

@@ -18,11 +18,11 @@ import numpy as np
 import optax
 import pyarrow as pa
 from flax import nnx
+from metrics import auc
 from ratings import RatingsError, numbered, read_ratings
 from tqdm import tqdm
 
 import jaxembed as je
-from jaxembed.workloads.clicks import auc
 
 DIM, BATCH, LONGEST_HISTORY = 32, 512, 50
 SPARE = 64  # rows of a table for each id that is hashed into it, so that under 2% of the ids share a row

@@ -1,6 +1,5 @@
 """The examples that read data files, on made-up data in the real formats."""
 
-import importlib.util
 import json
 
 import jax
@@ -11,9 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import ROOT, run_python
 
-spec = importlib.util.spec_from_file_location("ratings", ROOT / "examples/ratings.py")
-ratings = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(ratings)
+from examples import metrics, ratings
 
 CSV = "userId,movieId,rating,timestamp\n7,30,4.5,86400\n2,30,1,1000000\n7,5,3,0\n"
 BARE = CSV.partition("\n")[2]
@@ -67,6 +64,13 @@ def test_faults_are_explained(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ratings.RatingsError, match=message):
         ratings.read_ratings(tmp_path / name)
+
+
+def test_auc_counts_pairs():
+    rng = np.random.default_rng(0)
+    labels, scores = rng.random(50) < 0.3, rng.integers(0, 5, 50)
+    pairs = [(p > n) + (p == n) / 2 for p in scores[labels] for n in scores[~labels]]
+    assert metrics.auc(labels, scores) == pytest.approx(np.mean(pairs))
 
 
 def test_a_missing_file_gets_one_line(tmp_path):
