@@ -40,7 +40,7 @@ def bounds_check_indices(
     `replacement=0, padded=False`.
 
     Args:
-      rows_per_table: the height of each feature's table.
+      rows_per_table: the number of rows of each feature's table.
       indices: the ids, of any integer dtype.
       offsets: of every feature's bags in turn, with a closing one.
       replacement: -1, which lookups skip, or 0, which reads and trains the first row.

@@ -100,7 +100,7 @@ def sum_without_atomics(values: jax.Array, segments: jax.Array, count: int) -> j
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def spread(totals: jax.Array, segments: jax.Array, count: int) -> jax.Array:
+def segment_broadcast(totals: jax.Array, segments: jax.Array, count: int) -> jax.Array:
     """Gives each position its segment's total, or zero: the transpose of `segment_sum`."""
     if count == 0:
         return jnp.zeros((len(segments), *totals.shape[1:]), totals.dtype)
@@ -109,9 +109,9 @@ def spread(totals: jax.Array, segments: jax.Array, count: int) -> jax.Array:
 
 segment_sum.defvjp(
     lambda values, segments, count: (segment_sum(values, segments, count), segments),
-    lambda count, segments, cotangent: (spread(cotangent, segments, count), None),
+    lambda count, segments, cotangent: (segment_broadcast(cotangent, segments, count), None),
 )
-spread.defvjp(
-    lambda totals, segments, count: (spread(totals, segments, count), segments),
+segment_broadcast.defvjp(
+    lambda totals, segments, count: (segment_broadcast(totals, segments, count), segments),
     lambda count, segments, cotangent: (segment_sum(cotangent, segments, count), None),
 )

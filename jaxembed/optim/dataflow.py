@@ -11,7 +11,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jaxembed.backends.optimizer_ir import CALLS, PROBE_ROWS
 
 type Tags = frozenset[Any]
-type Spread = Callable[[Any, list[Tags]], Tags]  # from an equation and its operands' tags, to its results'
+type Propagate = Callable[[Any, list[Tags]], Tags]  # from an equation and its operands' tags, to its results'
 
 NO_TAGS: Tags = frozenset()
 _MOVES = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy")
@@ -38,7 +38,7 @@ def has_rows(variable: Any) -> bool:
     return PROBE_ROWS in variable.aval.shape
 
 
-def follow(jaxpr: Any, inputs: Sequence[Tags], spread: Spread) -> list[Tags]:
+def follow(jaxpr: Any, inputs: Sequence[Tags], propagate: Propagate) -> list[Tags]:
     """The tags of the outputs, given those of the inputs. A literal 0 has the tag "zero"."""
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -50,12 +50,14 @@ def follow(jaxpr: Any, inputs: Sequence[Tags], spread: Spread) -> list[Tags]:
     for equation in jaxpr.eqns:
         name, params, operands = equation.primitive.name, equation.params, [*map(read, equation.invars)]
         if name in CALLS:
-            results = follow(params.get("jaxpr") or params["call_jaxpr"], operands, spread)
+            results = follow(params.get("jaxpr") or params["call_jaxpr"], operands, propagate)
         elif name == "cond":
-            branches = [follow(branch, operands[1:], spread) for branch in params["branches"]]
-            results = [spread(equation, [operands[0], *each]) for each in zip(*branches, strict=True)]
+            branches = [follow(branch, operands[1:], propagate) for branch in params["branches"]]
+            results = [propagate(equation, [operands[0], *each]) for each in zip(*branches, strict=True)]
         else:
-            results = [operands[0] if name in _MOVES else spread(equation, operands)] * len(equation.outvars)
+            results = [operands[0] if name in _MOVES else propagate(equation, operands)] * len(
+                equation.outvars
+            )
         known.update(zip(equation.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
 
@@ -93,7 +95,7 @@ def divides_by_magnitudes(jaxpr: Any) -> list[bool]:
     """
     divisors: set[Any] = set()
 
-    def spread(equation: Any, operands: list[Tags]) -> Tags:
+    def propagate(equation: Any, operands: list[Tags]) -> Tags:
         name, tags = equation.primitive.name, NO_TAGS.union(*operands) - {"zero"}
         if name in ("div", "rsqrt", "pow"):
             divisors.update(operands[name == "div"])
@@ -102,5 +104,7 @@ def divides_by_magnitudes(jaxpr: Any) -> list[bool]:
         return tags | {"magnitude"} if is_magnitude else tags
 
     leaves = range(len(jaxpr.invars) - 2)
-    new = follow(jaxpr, [frozenset(["gradient"]), NO_TAGS, *(frozenset([at]) for at in leaves)], spread)[1:]
+    new = follow(jaxpr, [frozenset(["gradient"]), NO_TAGS, *(frozenset([at]) for at in leaves)], propagate)[
+        1:
+    ]
     return [at in divisors and "magnitude" in new[at] for at in leaves]

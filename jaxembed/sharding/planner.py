@@ -174,9 +174,9 @@ def _weigh(tables: Sequence[_Table], kinds: dict[str, str], devices: int, batch:
             owner = int(((loads / totals) @ (need / totals)).argmin())
             shards[table.spec.name] = "table", owner
             loads[owner] += need
-        most_rows, slots, most_ids = loads.max(0)
+        most_rows, most_features, most_ids = loads.max(0)
         size += int(most_rows) * max(table.wide_bytes + table.narrow_bytes for table in whole)
-        sent += batch * (2 * slots * dim + most_ids)
+        sent += batch * (2 * most_features * dim + most_ids)
         read += 3 * batch * most_ids * max(dim, _NARROWEST)
     return _Option(shards, size, _LINK * sent + read)
 

@@ -42,7 +42,7 @@ class FreshRows:
     def of(
         cls, key: jax.Array, tables: Sequence[TableSpec], init: Initializer, as_one_row: Container[str] = ()
     ) -> Self:
-        """`init` is for tables with none of their own. Those named `as_one_row` hide their height from it."""
+        """`init` is the default initializer. It sees the tables named in `as_one_row` as having one row."""
         check_initializer(init)
         dim, choices, members = tables[0].dim, [], dict[Any, list[tuple[Any, ...]]]()
         trace, numbers = functools.cache(functools.partial(_trace, key, dim)), dict[Any, int]()
@@ -108,7 +108,7 @@ def _recipe(table: TableSpec, init: Initializer, trace: Callable[..., Recipe | N
     # Every table may have a function of its own, and only recipes spare us compiling each.
     if recipe is None or table.init is not None or any(step.op == "position" for step in recipe.steps):
         return recipe
-    # A function that ignores the height is called as it is, which keeps the last bits of its values.
+    # A function that ignores the number of rows is called as it is, so its values keep every bit.
     with contextlib.suppress(NotByRow, TypeError, ValueError, ArithmeticError, LookupError):
         if (alone := trace(init, 1)) and recipe.equals(alone):
             return None

@@ -2,7 +2,7 @@
 
 The initializer is traced at the table's shape, so the numbers that it works out from that shape are those of
 the whole table. Its operations are then followed back from the result, and the axis of rows is shrunk to one
-row in each. Tables of different heights get equal steps and different constants, so they share a program.
+row in each. Tables of different sizes get equal steps and different constants, so they share a program.
 """
 
 import math

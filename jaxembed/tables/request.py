@@ -25,7 +25,7 @@ from jaxembed.data.packing import Capacity, narrow_ids
 from jaxembed.data.specs import FeatureSpec
 from jaxembed.ops import lookup as ops
 from jaxembed.ops.jagged.layout import packed, without_padding
-from jaxembed.ops.segments import row_of_each, segment_sum, spread
+from jaxembed.ops.segments import row_of_each, segment_broadcast, segment_sum
 from jaxembed.tables import batch_sizes as sizing
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.matching import Ids, Inputs, match, only_reader, repeat_keys
@@ -343,7 +343,9 @@ def _normalize(weights: jax.Array, request: Request) -> jax.Array:
     divided = by_norm | bags_with("weighted_mean")
     bag = row_of_each(offsets, len(weights))
     weights = jnp.where((bag < bags) & (request.ids != PADDING_ID), weights, 0)
-    totals = segment_sum(jnp.where(spread(by_norm, bag, bags), weights * weights, weights), bag, bags)
+    totals = segment_sum(
+        jnp.where(segment_broadcast(by_norm, bag, bags), weights * weights, weights), bag, bags
+    )
     safe = jnp.where(divided & (totals != 0), totals, 1)
     scales = 1 / jnp.where(by_norm, jnp.sqrt(jnp.where(by_norm, safe, 1)), safe)
-    return weights * spread(jnp.where(divided & (totals == 0), 0, scales), bag, bags)
+    return weights * segment_broadcast(jnp.where(divided & (totals == 0), 0, scales), bag, bags)

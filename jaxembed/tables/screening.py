@@ -78,7 +78,7 @@ def screen(
     Args:
       ids: of the request, as are `offsets`, `placement` and `plan`.
       given: the batch that the request was made from.
-      keys: for each slot, the index of the key of `given` that it reads.
+      keys: for each input, the index of the key of `given` that it reads.
       capacity: of `given`.
       checks: as the user chose.
     """
@@ -98,7 +98,7 @@ def screen(
         faults = faults.ravel() if plan.pooled else _union(faults, 1)
 
     def of_bags(facts: list[Any]) -> jax.Array:
-        """A fact about each slot, repeated for each of its bags."""
+        """A fact about each input, repeated for each of its bags."""
         if variable_batch is None:
             return lax.broadcast_in_dim(
                 jnp.array(facts), (len(facts), len(faults) // len(facts)), [0]
@@ -132,7 +132,7 @@ def _faults_of_bags(given: Given, capacity: int) -> jax.Array:
 def _faults_of_ids(
     ids: jax.Array, edges: jax.Array, of_features: jax.Array, plan: LookupPlan, checks: Checks
 ) -> jax.Array:
-    """For each position of a sequence lookup, in which each slot has the ids between two `edges`."""
+    """For each position of a sequence lookup, in which each input has the ids between two `edges`."""
     position = lax.iota(jnp.int32, len(ids))
     feature = (
         jnp.searchsorted(edges[1:-1], position, side="right", method="scan_unrolled") if len(edges) > 2 else 0

@@ -125,10 +125,10 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
                 (x for x in owners if f"/{span.owner}".endswith(f"/{x}")), key=len, default=span.owner
             )
             # The rows that a cache sets aside for stamps count as its bookkeeping.
-            height = sum(table.rows for table in span.tables) if span.placement.kind else span.rows
+            total_rows = sum(table.rows for table in span.tables) if span.placement.kind else span.rows
             for table in span.tables:
                 name = table.name if counts[table.name] < 2 else f"{owner}/{table.name}"
-                sizes[name][column] += _bytes(_shard(array, span)) * table.rows // height
+                sizes[name][column] += _bytes(_shard(array, span)) * table.rows // total_rows
     other = [
         sum(map(_bytes, every)) - sum(_bytes(x) for x, _ in some)
         for every, some in ((weights, stacks), (states, by_row))

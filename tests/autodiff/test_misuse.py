@@ -1,4 +1,4 @@
-"""Every likely mistake raises an error that names the cure."""
+"""Every likely mistake raises an error that names the fix."""
 
 import jax
 import jax.numpy as jnp

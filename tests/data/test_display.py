@@ -226,3 +226,8 @@ def test_no_weight_is_read_to_show_a_model(monkeypatch):
         for x in (tables, model, nnx.state(model)):
             assert "float32[1000, 16]" in treescope.render_to_text(x)
         assert "int8[4, 8]" in treescope.render_to_text(served)
+
+
+def test_a_batch_whose_keys_have_their_own_sizes():
+    ids = je.KeyedJagged(["a", "b"], np.arange(4), np.arange(5), batch_sizes=[1, 3])
+    assert all("batch_sizes" in view and "int32[2, 1]" in view for view in views(ids))

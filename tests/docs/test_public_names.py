@@ -37,7 +37,7 @@ def private_names(code):
         prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
         imported |= {x.asname or x.name: prefix + x.name for x in node.names}
     for node in (node for node in nodes if isinstance(node, ast.Attribute)):
-        first, _, rest = ast.unparse(node).partition(".")
+        first, _, rest = ast.unparse(node).partition("(")[0].partition(".")
         used.add(f"{imported.get(first)}.{rest}")
     ours = {name for name in {*imported.values(), *used} if name.split(".")[0] == "jaxembed"}
     return {name for name in ours if not is_exported(name)} | {

@@ -202,6 +202,11 @@ def test_a_store_of_format_2_opens_and_goes_on(tmp_path):
     assert_close(stored(folder, init=GLOROT), whole.to_arrays()["t"])
 
 
+def test_a_quantized_store_of_format_2_opens(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/store_2_int4", tmp_path / "store")
+    assert_close(stored(folder, formats="int4"), np.load(ROOT / "tests/fixtures/store_2_int4.npy"), 1e-6)
+
+
 def test_a_store_of_format_1_keeps_its_unused_rows_also_once_it_is_trained_on(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/store_1_glorot", tmp_path / "store")
     before, expected = files(folder), np.load(ROOT / "tests/fixtures/store_1_glorot.npy")

@@ -1,4 +1,4 @@
-"""A small model for the tests of sharding: every pooling, a shared table, and uneven heights."""
+"""A small model for the tests of sharding: every pooling, a shared table, and uneven sizes."""
 
 import functools
 

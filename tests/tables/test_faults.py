@@ -149,14 +149,14 @@ def test_bad_ids_and_padding_are_found_anywhere(implementation, pooling, seed):
     rng = np.random.default_rng(seed)
     features = [je.FeatureSpec(name, name, pooling) for name in ARRAYS]
     lengths = rng.multinomial(1500, rng.dirichlet(np.full(40, 0.3)))
-    offsets, heights = np.cumsum([20, *lengths]), np.repeat([12, 6], 20)
-    values = np.pad(rng.integers(np.repeat(heights, lengths)), (20, 80), constant_values=99)
+    offsets, row_counts = np.cumsum([20, *lengths]), np.repeat([12, 6], 20)
+    values = np.pad(rng.integers(np.repeat(row_counts, lengths)), (20, 80), constant_values=99)
     values[rng.integers(1600, size=rng.integers(4))] = rng.choice([-1, -1, -2, 6, 12, 2**31 - 1])
     ids = je.Jagged(values, offsets, padded=True)
     tables = je.Tables.from_arrays(ARRAYS, features)
     bags = ids.to_lists()
     expected = oracle.pooled(ARRAYS, features, {"a": bags[:20], "b": bags[20:]}).reshape(20, 2, 4)
-    is_bad = [any(not -1 <= x < height for x in bag) for bag, height in zip(bags, heights, strict=True)]
+    is_bad = [any(not -1 <= x < rows for x in bag) for bag, rows in zip(bags, row_counts, strict=True)]
     expected[np.reshape(is_bad, (2, 20)).T] = np.nan
     pooled = jitted_lookup(tables, ids, implementation=implementation)
     np.testing.assert_allclose(pooled, expected.reshape(20, 8), rtol=1e-5)

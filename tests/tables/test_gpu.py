@@ -115,8 +115,8 @@ def test_hot_rows_are_no_slower_than_uniform_ids(implementation):
     )
     step = jax.jit(explicit_step(tx), donate_argnums=(0, 1))
 
-    def milliseconds(height, distinct):
-        tables = je.Tables.create([je.TableSpec("t", height, 128)], jax.random.key(0))
+    def milliseconds(rows, distinct):
+        tables = je.Tables.create([je.TableSpec("t", rows, 128)], jax.random.key(0))
         carry, ids = [tables, tx.init(tables)], je.Jagged.from_padded(rng.integers(0, distinct, (batch, 64)))
 
         def call(_):

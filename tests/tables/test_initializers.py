@@ -39,7 +39,7 @@ def create(init, rows=300, dim=6):
     ],
 )
 def test_rows_have_the_distribution_of_the_whole_table(init):
-    """With tables of several heights in one stack, one of them square."""
+    """With tables of several sizes in one stack, one of them square."""
     specs = [je.TableSpec("tall", 3000, 16), je.TableSpec("square", 16, 16), je.TableSpec("low", 200, 16)]
     levels = np.linspace(0.1, 0.9, 9)
     for name, ours in je.Tables.create(specs, KEY, init=init).to_arrays().items():

@@ -183,3 +183,23 @@ IDS, BLOCKS = je.Jagged.from_lists([[0], [0]]), je.Jagged.from_lists([[1.0, 2.0]
 def test_bad_input_is_explained(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x["a"],
+        lambda x: x.lengths,
+        lambda x: x.to_dict(),
+        lambda x: x.select(["b"]),
+        lambda x: x.split([1, 1]),
+        lambda x: x.take([0]),
+        lambda x: je.KeyedJagged.concatenate([x, x], 1),
+        lambda x: je.KeyedJagged.concatenate([x], 0),
+        lambda x: je.ops.jagged_to_padded_dense(x, 2),
+        lambda x: je.lookup(je.Tables.from_arrays({"a": np.ones((4, 1), "f"), "b": np.ones((4, 1), "f")}), x),
+    ],
+)
+def test_what_needs_one_batch_size_is_refused(use):
+    with pytest.raises((TypeError, ValueError), match="batch_sizes"):
+        use(je.KeyedJagged(["a", "b"], np.arange(4), np.arange(5), batch_sizes=[1, 3]))

@@ -29,9 +29,10 @@ class _Key(NamedTuple):
 
 
 def _is_readable(x: Any, keys: int) -> bool:
-    """False for a gradient, and for a batch with leading axes from `vmap` or `ShardingPlan.split`."""
+    """False for a gradient, for keys with their own batch sizes, and for a batch with leading axes."""
     return (
-        arrays.has_numbers(x.values)
+        getattr(x, "batch_sizes", None) is None
+        and arrays.has_numbers(x.values)
         and arrays.has_numbers(x.offsets)
         and x.offsets.dtype.kind in "iu"
         and x.values.ndim > 0
@@ -73,6 +74,8 @@ def fields(x: Any) -> dict[str, str]:
     if hasattr(x, "keys"):
         found["keys"] = _tuple_text([text.quoted(key) for key in x.keys[:_KEYS]], len(x.keys))
     found |= {name: arrays.type_of(getattr(x, name)) for name in ("values", "offsets") if hasattr(x, name)}
+    if getattr(x, "batch_sizes", None) is not None:
+        found["batch_sizes"] = arrays.type_of(x.batch_sizes)
     if hasattr(x, "dims"):
         found["dims"] = _tuple_text([str(dim) for dim in x.dims[:_KEYS]], len(x.dims))
     return found
