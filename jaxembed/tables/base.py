@@ -1,4 +1,4 @@
-"""What trainable and quantized tables have in common."""
+"""The base class of `Tables` and `QuantizedTables`, and the argument checks that both use."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -55,7 +55,7 @@ class TableSet:
         return KeyedArray(names, pooled, dims)
 
     def _new_rows(self, table: str, ids: Any, rows: Any) -> tuple[Span, jax.Array, jax.Array]:
-        """The stack that an `assign` writes to, and its checked ids and rows."""
+        """Checks the arguments of `assign`, and returns the span of the table's stack, ids and rows."""
         check_not_donated("tables", self)
         _, stack, _ = self.layout.position("table", table)
         check_not_offloaded(self.layout, [table], "write their rows with TableCache.assign")
@@ -68,7 +68,7 @@ class TableSet:
         return self.layout.in_order({name: x for arrays in each for name, x in arrays.items()})
 
     def _entry(self, table: TableSpec) -> views.Entry:
-        """What is displayed of a table."""
+        """Returns the facts that `repr` and the HTML view show for one table."""
         layout = self.layout
         (stored, at, _), whole = layout.positions[table.name], layout.whole[table.name]
         size = stored.rows * _row_bytes(self.stacks[at]) + 4 * whole.rows * (whole in layout.id_map.pruned)
@@ -79,7 +79,7 @@ class TableSet:
         )
 
     def _whereabouts(self) -> str | None:
-        """Where the tables lie, if not on one device."""
+        """Describes where sharded or offloaded tables are stored. Returns None for other tables."""
         if (sharding := self.layout.placements[0].sharding(self.layout.shapes[0])) is None:
             return self.layout.id_map.summary()
         shapes = zip(self.layout.local_shapes, self.layout.shapes, self.stacks, strict=True)
@@ -87,7 +87,7 @@ class TableSet:
         return f"{text.size(each)} on each device, in a mesh of {sharding.mesh.size}"
 
     def _entries(self) -> list[views.Entry]:
-        """Empty if `jax.tree.map` has put other things in the place of the stacks."""
+        """Returns each table's display entry, or none if `jax.tree.map` left stacks that are not arrays."""
         if all(isinstance(stack, PackedRows) or arrays.is_shaped(stack) for stack in self.stacks):
             return [self._entry(table) for table in self.specs]
         return []
@@ -151,7 +151,7 @@ def as_table(argument: str, data: Any) -> Any:
 
 
 def checked_rows(table: TableSpec, ids: Any, rows: Any) -> tuple[jax.Array, Any]:
-    """The arguments of an `assign`. Rows on the host stay there."""
+    """Checks and returns the ids and rows given to an `assign`. Rows on the host stay there."""
     ids, values = checked_ids("ids", ids, table), as_table("rows", rows)
     if values.shape != (len(ids), table.dim):
         raise ValueError(

@@ -1,4 +1,7 @@
-"""Variable batch sizes: bags arrive ordered by feature, rank, sample, and leave by rank, feature, sample."""
+"""Computes the output layout of a lookup with variable batch sizes.
+
+Input bags are ordered by feature, rank and sample. The output is ordered by rank, feature and sample.
+"""
 
 import functools
 from typing import Any
@@ -14,7 +17,7 @@ from jaxembed.data.packing import checked_batch_sizes
 
 
 def check(batch_sizes: Any, dims: tuple[int, ...], bags: int, capacity: Any) -> tuple[jax.Array, int]:
-    """The sizes as `[features, ranks]`, and the size of the output."""
+    """Checks `batch_sizes`, and returns them as `[features, ranks]`, with the capacity of the output."""
     sizes = checked_batch_sizes(batch_sizes, len(dims), bags)
     if not validation.is_traced(sizes):
         needed = int(sizes.sum(1, np.int64) @ np.array(dims))
@@ -32,12 +35,12 @@ def check(batch_sizes: Any, dims: tuple[int, ...], bags: int, capacity: Any) -> 
 def lay_out(
     sizes: jax.Array, dims: tuple[int, ...], order: tuple[int, ...], unit: int, bags: int, capacity: int
 ) -> tuple[VariableBatch, jax.Array, jax.Array]:
-    """Where each bag goes, the offsets of the output's blocks, and whether the sizes fit.
+    """Returns each bag's output offset, the offsets of the (rank, feature) blocks, and whether the sizes fit.
 
-    `order` has the features that are read, in the order of the output; the others have the dim 0. Any sizes
-    give offsets inside the output. Sizes that do not fit give a last block offset past its capacity.
+    `order` lists the features that are read, in output order; the others have the dim 0. No bag is placed
+    outside the output, whatever the sizes. If they do not fit, the last block offset is past `capacity`.
     """
-    # Given constant sizes, XLA would compute all this while compiling, and slowly.
+    # The barrier keeps XLA from constant-folding this function, which is slow, when the sizes are constants.
     given = lax.optimization_barrier(sizes)
     sizes = jnp.clip(given, 0, bags)
     ranks, position = sizes.shape[1], np.zeros(len(dims), np.int32)
@@ -69,6 +72,6 @@ def lay_out(
 
 
 def _offsets(lengths: jax.Array, most: int) -> jax.Array:
-    """Running sums from 0, which stay at `most` once they pass it or wrap around."""
+    """Returns running sums that start at 0, and saturate at `most` once they pass it or overflow int32."""
     sums = jnp.cumulative_sum(lengths, include_initial=True)
     return lax.cummax(jnp.where(sums < 0, most, jnp.minimum(sums, most)))

@@ -1,7 +1,7 @@
 """The id map of offloaded tables, whose stacks hold a cache. `TableCache.load` gives each id its slot.
 
-Each load has a *stamp*, which it gives to the ids that it returns, and writes into the last rows of each
-array of slots, where no id reaches. Ids, tables and gradients belong together if their stamps agree.
+Each load has a *stamp*. The load attaches it to the ids that it returns, and writes it into the last rows of
+each array of slots, which no id can read. Ids, tables and gradients belong together if their stamps agree.
 """
 
 import dataclasses
@@ -23,11 +23,12 @@ from jaxembed.tables.matching import Inputs
 from jaxembed.tables.request import Request
 from jaxembed.tables.screening import Fault
 
-# For each key of a batch, the table whose slots a buffer holds; or None where it holds ids.
+# Describes one buffer: for each key of the batch, the table whose slots it holds, or None if it holds ids.
 type SlotTables = tuple[TableSpec | None, ...]
 
-STAMP_SIZE = 8  # digits below 256, which bfloat16 holds exactly
-STAMP_ROWS = STAMP_SIZE + 1  # a row for each digit, and one that counts the gradients that were turned away
+# A stamp has this many digits. Each is below 256, so bfloat16 holds it exactly.
+STAMP_SIZE = 8
+STAMP_ROWS = STAMP_SIZE + 1  # one row for each digit, and one that counts rejected stale gradients
 
 STALE_GRADIENT = (
     "A gradient from an earlier `load` was not applied, because its slots may now hold other rows. To "
@@ -38,11 +39,11 @@ STALE_GRADIENT = (
 
 @jax.tree_util.register_pytree_with_keys_class
 class SlotIds(KeyedJagged):
-    """What `TableCache.load` makes of ids. `values` still holds the ids, and only lookups read the slots."""
+    """A batch returned by `TableCache.load`. `values` still holds the ids; only lookups read the slots."""
 
-    # Buffers like `values`, each with its stamp. Where offloaded tables share a key, each needs its own.
+    # Pairs of a buffer shaped like `values` and its stamp. Offloaded tables that share a key need one each.
     slots: tuple[tuple[jax.Array, jax.Array], ...]
-    slot_tables: tuple[SlotTables, ...]  # for each buffer
+    slot_tables: tuple[SlotTables, ...]  # one entry for each buffer
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         children = (*super().tree_flatten_with_keys()[0], (GetAttrKey("slots"), self.slots))
@@ -57,11 +58,11 @@ class SlotIds(KeyedJagged):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CacheSlots(IdMap):
-    """An offloaded table stores a row for each of its slots. No resident table shares its stack."""
+    """Maps ids to cache slots. Offloaded tables store a row per slot, in stacks without resident tables."""
 
     policy: str
     on_disk: bool
-    # The tables after which `STAMP_ROWS` are set aside: the last of each run that shares a stack and a rule.
+    # The tables that are followed by `STAMP_ROWS` reserved rows: the last table of each group.
     stamped: frozenset[str]
 
     @functools.cached_property
@@ -76,7 +77,7 @@ class CacheSlots(IdMap):
         for tables, stack in zip(layout.members, stacks, strict=True):
             if stack is not None and tables[0].name in self.offloaded:
                 digits = jax.lax.stop_gradient(stamp_rows(jax.tree.leaves(stack)[0])[:-1])
-                # The average of two stamps must match none.
+                # Fractional digits, as from averaging two copies of the tables, must match no stamp.
                 stamps.append(jnp.where(digits == jnp.round(digits), digits.astype(jnp.int32), -1))
         return functools.reduce(common_stamp, stamps) if stamps else None
 
@@ -97,7 +98,7 @@ class CacheSlots(IdMap):
         return f"a cache of {rows} {'on disk' if self.on_disk else 'in host memory'}"
 
     def _slots_for(self, layout: Layout, ids: Any, readers: Inputs) -> jax.Array:
-        """One buffer for these readers of the keys: slots for offloaded tables, and ids for the others."""
+        """Returns a buffer with slots for the keys that offloaded tables read, and ids for the others."""
         buffers: dict[SlotTables, jax.Array] = {(None,) * len(readers): narrow_ids(ids.values)}
         if isinstance(ids, SlotIds):
             buffers |= {x: slots for x, (slots, _) in zip(ids.slot_tables, ids.slots, strict=True)}
@@ -123,9 +124,9 @@ class CacheSlots(IdMap):
 
 
 def stamp_of_ids(ids: Any, layout: Layout) -> jax.Array | None:
-    """The stamp, `int32[..., STAMP_SIZE]`, of the load that gave `ids` their slots in tables of `layout`.
+    """Returns the stamp, `int32[..., STAMP_SIZE]`, of the load that gave `ids` slots in `layout`'s tables.
 
-    It is None if they have no such slots. The layout is needed because several caches may load one batch.
+    Returns None if `ids` has no such slots. The layout is needed because several caches may load one batch.
     """
     if not isinstance(ids, SlotIds):
         return None
@@ -137,21 +138,21 @@ def stamp_of_ids(ids: Any, layout: Layout) -> jax.Array | None:
 
 
 def common_stamp(first: jax.Array, second: jax.Array) -> jax.Array:
-    """The stamp that both hold, along any leading axes. If they differ, it is one that matches none."""
+    """Returns the stamp that both arrays hold along all leading axes, or if they differ, an invalid stamp."""
     stamps = jnp.concatenate([first.reshape(-1, STAMP_SIZE), second.reshape(-1, STAMP_SIZE)])
     return jnp.where((stamps == stamps[0]).all(), stamps[0], -1)
 
 
 def is_stale(first: jax.Array, second: jax.Array) -> jax.Array:
-    """Whether two stamps fail to name one load."""
+    """Returns whether two stamps come from different loads, or either is invalid."""
     return (common_stamp(first, second) < 0).any()
 
 
 def note_stale_gradient(array: jax.Array, condition: jax.Array) -> jax.Array:
-    """An offloaded stack, marked in place if `condition` holds, so that its cache's next call says so."""
+    """Adds `condition` to the stack's count of stale gradients, which its cache later reports as an error."""
     return array.at[-1, 0].add(jnp.asarray(condition).astype(array.dtype))
 
 
 def stamp_rows(array: jax.Array) -> jax.Array:
-    """The first number in each of the rows that are set aside at the end of a stack or of optimizer state."""
+    """Returns the first element of each reserved row at the end of a stack or of its optimizer state."""
     return array[(slice(-STAMP_ROWS, None), *(0 for _ in array.shape[1:]))]

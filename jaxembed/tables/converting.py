@@ -67,7 +67,7 @@ def _copy(
     span: Span,
     implementation: Any,
 ) -> Stack:
-    """Checks each table's `kept` rows of `source`, and then encodes them into `stack`, a block at a time."""
+    """Checks the range of each table's `kept` rows of `source`, then encodes them into `stack` in blocks."""
     format, placement = format_of(stack), span.placement
     old = np.concatenate([source_span.address(name, x) for name, x in kept.items()], axis=1)
     new = np.concatenate(
@@ -101,7 +101,7 @@ def _copy(
 
 
 def _finished[T](tree: T) -> T:
-    """Waits, or the blocks of many calls would be alive at once."""
+    """Waits until `tree` is computed, so that asynchronous dispatch does not keep many blocks in memory."""
     return tree if isinstance(jax.tree.leaves(tree)[0], jax.core.Tracer) else jax.block_until_ready(tree)
 
 
@@ -146,7 +146,7 @@ def from_fbgemm(layout: Layout, rows: Any, formats: Any, remappings: Any, alignm
             )
         if name in remappings:
             remappings[name] = _remapping(table, remappings[name], num_rows)
-            rows[name] = array if num_rows else np.zeros((1, width), np.uint8)  # no stack is empty
+            rows[name] = array if num_rows else np.zeros((1, width), np.uint8)  # a stack needs a row
     stored, stacks = stored_layout(layout, formats, {name: len(rows[name]) for name in remappings}), []
     for members in stored.members:
         parts = [stacking.from_bytes(rows[t.name], formats[t.name], t.dim) for t in members]
@@ -197,7 +197,7 @@ def checked_formats(layout: Layout, formats: Any) -> dict[str, str]:
 
 
 def stored_layout(layout: Layout, formats: Mapping[str, str], pruned: Mapping[str, int]) -> Layout:
-    """`layout` with its tables in these formats, and the `pruned` ones cut to so many rows."""
+    """Returns `layout` restacked for these formats, with each table in `pruned` cut to its number of rows."""
     support.check_formats(layout, formats)
     specs = [dataclasses.replace(table, rows=pruned.get(table.name, table.rows)) for table in layout.tables]
     stored = Layout.build(specs, layout.features, [formats[x.name] for x in specs]).with_router(layout.router)

@@ -13,14 +13,14 @@ from jaxembed.tables.request import Request
 
 
 class Backlog(NamedTuple):
-    """What decides how far rows have decayed by one step."""
+    """The current step and the decay settings, which determine how much weight decay a row has missed."""
 
     step: jax.Array
-    log_kept: jax.Array  # of the share of a row that one step's decay leaves
+    log_kept: jax.Array  # the log of the factor that one step's decay multiplies a row by
     lower_bound: jax.Array
 
     def factor(self, last_step: jax.Array) -> jax.Array:
-        """For rows last updated at `last_step`, which is 0 if never."""
+        """Returns the missed decay factor of rows last updated at `last_step`, which is 0 for never."""
         missed = jnp.where(last_step == 0, 0, self.step - last_step - 1)
         kept = jnp.exp(missed.astype(jnp.float32) * self.log_kept)
         return jnp.where(missed > 0, jnp.maximum(kept, self.lower_bound), 1)
@@ -37,7 +37,7 @@ class PendingDecay:
 
 
 def with_decay(request: Request, layout: Layout, decay: Any, implementation: str | None) -> Request:
-    """The request that reads each row as if it had decayed on every step."""
+    """Returns the request with per-id factors that read each row as if it had decayed on every step."""
     if decay is None:
         return request
     if not isinstance(decay, PendingDecay):

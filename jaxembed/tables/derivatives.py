@@ -1,7 +1,7 @@
-"""Reading tables, with derivative rules: logged and sparse inside `value_and_grad`, and dense elsewhere.
+"""Reads tables, and defines the derivatives: logged and sparse in `value_and_grad`, and dense elsewhere.
 
-A lookup is linear in the table and in the weights. So its derivatives are one another's: `_read` and
-`_weight_gradient` are differentiated in terms of each other, which gives higher orders too.
+A lookup is linear in the table and in the weights, so `_read` and `_weight_gradient` can be differentiated in
+terms of each other. That also gives derivatives of higher order.
 """
 
 import dataclasses
@@ -36,15 +36,15 @@ class _Source(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Wanted:
-    """Which gradients the backward pass owes."""
+    """Says which gradients the backward pass must compute."""
 
     stacks: tuple[bool, ...]
     log_key: str | None
-    operand: bool  # the weights, or the cotangent
+    operand: bool  # the weights of `_read`, or the cotangent argument of `_weight_gradient`
 
 
 def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: str | None) -> jax.Array:
-    """The output of `request`, from stacks that are arrays, `PackedRows` or `LoggedStack`."""
+    """Returns the output of `request`. Each stack is an array, a `PackedRows` or a `LoggedStack`."""
     if request.is_empty:
         return jnp.full(request.output_shape, jnp.where(request.is_faulty, jnp.nan, 0), dtype)
     request = varying.as_device_values(request)
@@ -68,7 +68,7 @@ def _output(stacks: Sequence[Any], request: Request, **settings: Any) -> jax.Arr
         operands = request.ids, request.offsets, request.id_weights, request.divisors, request.variable_batch
         return ops.pool(stacks, *operands, plan=request.plan, **settings)
     entries = request.entries(settings["implementation"])
-    if (marks := request.divisors) is not None:  # each is 1 or NaN
+    if (marks := request.divisors) is not None:  # 1 for each id, or NaN if it is faulty
         entries = entries._replace(
             id_weights=marks if entries.id_weights is None else entries.id_weights * marks
         )

@@ -1,8 +1,9 @@
-"""How lookups hand their gradients to `value_and_grad`: as logs of the backward pass.
+"""Passes the gradients of lookups to `value_and_grad`, as logs of the backward pass.
 
-Inside the loss each stack is a `LoggedStack`: the array, held constant, and a scalar token that is
-differentiated in its place. A lookup's backward rule logs its `LookupGradient`, and also adds a tiny receipt
-to the token's cotangent. JAX never loses a cotangent, so receipts without logs reveal a lost gradient.
+Inside the loss each stack is a `LoggedStack`: the array, held constant, and a scalar *token* that is
+differentiated in its place. A lookup's backward rule logs its `LookupGradient`. It also adds a tiny number,
+the *receipt*, to both the log and the token's cotangent. JAX may drop a log but never a cotangent, so if the
+logged receipts do not add up to the token's cotangent, part of the gradient was lost.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ DENSE_USE = (
     "or use jax.grad"
 )
 _SEAL = Seal("jaxembed_table", DENSE_USE)
-_RECEIPT = 2.0**-60  # so small that any other use of the token drowns it
+_RECEIPT = 2.0**-60  # so small that a gradient from any other use of the token changes the sum
 _counter = itertools.count()
 
 
@@ -37,10 +38,10 @@ _counter = itertools.count()
 class LoggedStack:
     """What the loss function sees in the place of a stack."""
 
-    guard: jax.Array  # sealed, so that arithmetic over all leaves fails
+    guard: jax.Array  # has a dtype without arithmetic (see `Seal`), so that math on all leaves fails
     array: jax.Array
     token: jax.Array
-    owner: int = dataclasses.field(metadata={"static": True})  # which Tables of the parameters
+    owner: int = dataclasses.field(metadata={"static": True})  # its Tables' index in the parameters
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: Any = dataclasses.field(metadata={"static": True})
 
@@ -70,14 +71,14 @@ class Log(NamedTuple):
 
 
 def new_log_key(owner: int) -> str:
-    """A key for one traced lookup. Keys sort in the order they were made."""
+    """Returns a new log key for one traced lookup. An owner's keys sort in the order they were made."""
     return f"{_prefix(owner)}{next(_counter):012d}"
 
 
 def make_log(key: str, lookup: LookupGradient, counts: bool = True) -> tuple[jax.Array, dict[str, Log]]:
-    """The token's cotangent and the logs, for a lookup's backward rule to return.
+    """Returns the token's cotangent and the logs, for a lookup's backward rule to return.
 
-    Unless it `counts`, the log repeats what others hold, and needs no receipt.
+    `counts=False` is for a log that only repeats the gradient in other logs. Its receipt is zero.
     """
     if (written := _written.get()) is not None:
         written.add(key)
@@ -88,7 +89,10 @@ def make_log(key: str, lookup: LookupGradient, counts: bool = True) -> tuple[jax
 
 
 def logs_of(owner: int, logs: dict[Any, Any]) -> list[Log]:
-    """The logs of one Tables. `cond` nests them by branch, with zeros, so empty bags, for those not taken."""
+    """Returns the logs of one `Tables`, in the order that its lookups were traced.
+
+    `cond` nests logs by branch. Those of a branch that was not taken are all zeros, which means empty bags.
+    """
     mine = [logs[key] for key in sorted(key for key in logs if str(key).startswith(_prefix(owner)))]
     return [x for x in jax.tree.leaves(mine, is_leaf=lambda x: isinstance(x, Log)) if isinstance(x, Log)]
 
@@ -102,7 +106,7 @@ _written: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("writ
 
 @contextlib.contextmanager
 def watching() -> Iterator[set[str]]:
-    """Collects the keys of the logs that are written, whether or not they arrive."""
+    """Collects the key of every log that a backward rule writes, even if JAX later drops the log."""
     written: set[str] = set()
     reset = _written.set(written)
     try:
@@ -121,7 +125,7 @@ _contexts: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.Con
 
 @contextlib.contextmanager
 def retracing() -> Iterator[None]:
-    """Within this, no trace that holds a lookup is reused."""
+    """Keeps JAX from reusing any cached trace that contains a lookup, while the context is active."""
     with contextlib.ExitStack() as contexts:
         contexts.callback(_contexts.reset, _contexts.set(contexts))
         expire_traces()
@@ -134,7 +138,7 @@ def expire_traces() -> None:
 
 
 def force_mapped(x: jax.Array) -> jax.Array:
-    """Makes `x` batched under every `vmap`, which would count an unbatched lookup's log once per lane."""
+    """Makes `x` batched under every `vmap`. Otherwise an unbatched lookup's log would count once per lane."""
     return _mapped_p.bind(x)
 
 

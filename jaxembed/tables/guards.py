@@ -1,8 +1,7 @@
-"""Makes misuse fail with a hint, in the places where JAX raises before any code of ours can.
+"""Adds hints to the errors that JAX raises before any jaxembed code can run.
 
-Wherever our code runs, it raises a plain error. But when Optax or a user maps over the leaves of a gradient,
-or `jit` rejects a result, JAX calls nothing of ours. All that we can choose there is what its own message
-prints: the name of a leaf's dtype, and the name of a class.
+When Optax or a user maps over the leaves of a gradient, or `jit` rejects a result, JAX raises without calling
+jaxembed. Its message prints the name of a leaf's dtype or of a class, so the hint is put into those names.
 """
 
 from typing import Any, NoReturn
@@ -39,7 +38,7 @@ class Seal:
 
 
 class Advising(type):
-    """The metaclass of classes whose name, in a foreign error message, is followed by their `hint`."""
+    """A metaclass that adds a class's `hint` to its repr, so that the hint shows in JAX's error messages."""
 
     hint: str
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class IdMap:
     """The direct map, in which an id is the number of its row. Other maps override it for some tables."""
 
-    tables: tuple[TableSpec, ...] = ()  # those whose ids are mapped, with a row for each id
+    tables: tuple[TableSpec, ...] = ()  # the tables whose ids are mapped, at their full number of rows
 
     @property
     def pruned(self) -> tuple[TableSpec, ...]:
@@ -28,30 +28,33 @@ class IdMap:
 
     @property
     def offloaded(self) -> frozenset[str]:
-        """The names of the tables whose rows are not all in the stacks."""
+        """The names of the offloaded tables, whose stacks hold only a cache."""
         return frozenset()
 
     def spare_rows(self, table: TableSpec) -> int:
-        """How many rows the map keeps for itself after those of `table`."""
+        """Returns how many rows the map reserves for its own use after the rows of `table`."""
         return 0
 
     def stamp(self, layout: "Layout", stacks: Sequence[Any]) -> jax.Array | None:
-        """If the map changes over time, the version of it that `stacks` follow. Any of them may be None."""
+        """Returns the version of the map that `stacks` match, or None if the map never changes.
+
+        Entries of `stacks` that are None are ignored.
+        """
         return None
 
     def faults(self, layout: "Layout", stacks: Sequence[Any], ids: Any) -> jax.Array | None:
-        """The `Fault`s that keep `ids` from being mapped to rows of `stacks`."""
+        """Returns the `Fault` flags that keep `ids` from being mapped to rows of `stacks`, or None."""
         return None
 
     def rows(self, request: "Request", tables: Any, ids: Any) -> jax.Array:
-        """For each id of the request that was made from `ids`, its stored row in its table.
+        """Returns the stored row, within its table, of each id of `request`, which was made from `ids`.
 
-        Where there is none, it is any number outside the table.
+        An id with no stored row gets any number outside the table.
         """
         return request.ids
 
     def remark(self, stored: TableSpec) -> str:
-        """What is displayed beside a mapped table."""
+        """Returns the text that `repr` shows beside a mapped table."""
         raise NotImplementedError
 
     def summary(self) -> str | None:
@@ -88,6 +91,6 @@ def _remap(stored: Sequence[Any], request: "Request", starts: tuple[int, ...]) -
 
 @functools.lru_cache(maxsize=64)
 def first_rows(tables: tuple[TableSpec, ...]) -> dict[str, int]:
-    """Where each table starts in an array that has an entry for each row of each."""
+    """Returns each table's first row, by name, if the tables' rows were concatenated in order."""
     starts = itertools.accumulate((table.rows for table in tables), initial=0)
     return {table.name: start for table, start in zip(tables, starts, strict=False)}

@@ -1,4 +1,4 @@
-"""Fresh rows, whose values do not depend on where they are stored."""
+"""Initializes rows, with values that do not depend on where the rows are stored."""
 
 import contextlib
 import dataclasses
@@ -26,14 +26,15 @@ def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Arr
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class FreshRows:
-    """Makes any rows of some tables of one dim. Each row has its own key, from its table's name and number.
+    """Generates the initial values of any rows of some tables of one dim.
 
-    A *way* is an initializer that can be called for one row, or a `Recipe` whose constants differ by table.
+    Each row has its own random key, derived from its table's name and its row number. Each table uses one of
+    `ways`: an initializer that is called for one row, or a `Recipe` whose constants differ by table.
     """
 
     key: jax.Array
-    names: Any  # a digest for each table
-    choices: Any  # [tables, 2]: each one's way, and its place among that way's constants
+    names: Any  # a 32-bit hash of each table's name
+    choices: Any  # [tables, 2]: each table's index in `ways`, and its index in that way's constants
     constants: tuple[tuple[Any, ...], ...]  # for each way, stacked over its tables
     ways: tuple[Initializer | Recipe, ...] = dataclasses.field(metadata={"static": True})
     dim: int = dataclasses.field(metadata={"static": True})
@@ -42,7 +43,10 @@ class FreshRows:
     def of(
         cls, key: jax.Array, tables: Sequence[TableSpec], init: Initializer, as_one_row: Container[str] = ()
     ) -> Self:
-        """`init` is the default initializer. It sees the tables named in `as_one_row` as having one row."""
+        """Builds the generator for `tables`. `init` serves the tables that have no initializer of their own.
+
+        For the tables named in `as_one_row`, the initializer is always called with the shape `(1, dim)`.
+        """
         check_initializer(init)
         dim, choices, members = tables[0].dim, [], dict[Any, list[tuple[Any, ...]]]()
         trace, numbers = functools.cache(functools.partial(_trace, key, dim)), dict[Any, int]()
@@ -56,13 +60,13 @@ class FreshRows:
         return cls(key, _digests(tables), np.array(choices, np.int32), stacked, tuple(members), dim)
 
     def make(self, tables: jax.Array, rows: jax.Array) -> jax.Array:
-        """Float32 rows, given the index of each one's table and its number there."""
+        """Returns float32 rows, given each row's table index and its row number in that table."""
         keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.names)[tables]
         chosen, places = jnp.asarray(self.choices)[tables].T
         made = []
         for way, constants in zip(self.ways, self.constants, strict=True):
             if isinstance(way, Recipe):
-                # Were they folded into the program, a table's last bits would depend on its neighbours.
+                # If XLA folded these constants, a table's rounding would depend on the other tables.
                 own = tuple(lax.optimization_barrier(x).at[places].get(mode="clip") for x in constants)
                 made.append(jax.vmap(functools.partial(_follow, way))(own, keys, rows))
             else:
@@ -71,17 +75,17 @@ class FreshRows:
 
 
 def table_keys(key: jax.Array, tables: Iterable[TableSpec]) -> jax.Array:
-    """A key for each table, which depends on its name."""
+    """Returns a random key for each table, derived from its name."""
     return jax.vmap(jax.random.fold_in, (None, 0))(key, _digests(tables))
 
 
 def initial_rows(keys: jax.Array, rows: jax.Array, dim: int, init: Initializer) -> jax.Array:
-    """What `init` gives for one row at a time, given each one's number and the key of its table."""
+    """Calls `init` for one row at a time, given each row's number and its table's random key."""
     return jax.vmap(lambda key, row: _call(init, 1, dim, jax.random.fold_in(key, row))[0])(keys, rows)
 
 
 def fill(shape: tuple[int, int], dtype: Any, dim: int, make: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """An array whose rows are `make(their numbers)`, asked for a few at a time as befits rows of `dim`."""
+    """Builds an array in blocks of rows, each `make(row_numbers)`. `dim` determines the size of a block."""
     num_rows = shape[0]
     block = min(max(_BLOCK // dim, 1), num_rows)
 
@@ -93,7 +97,7 @@ def fill(shape: tuple[int, int], dtype: Any, dim: int, make: Callable[[jax.Array
 
 
 def _recipe(table: TableSpec, init: Initializer, trace: Callable[..., Recipe | None]) -> Recipe | None:
-    """None if `init` is to be called for one row."""
+    """Returns the recipe for one row of `table`, or None if `init` should be called directly for each row."""
     try:
         recipe = trace(init, table.rows)
     except NotByRow as reason:
@@ -105,10 +109,10 @@ def _recipe(table: TableSpec, init: Initializer, trace: Callable[..., Recipe | N
             "Tables.from_arrays, or for an offloaded table, to TableCache.assign. If each row is to be made "
             "alone, pass lambda key, shape, dtype: init(key, (1, shape[1]), dtype)."
         ) from None
-    # Every table may have a function of its own, and only recipes spare us compiling each.
+    # A table's own initializer keeps its recipe: equal recipes compile once, but distinct functions do not.
     if recipe is None or table.init is not None or any(step.op == "position" for step in recipe.steps):
         return recipe
-    # A function that ignores the number of rows is called as it is, so its values keep every bit.
+    # An initializer that ignores the number of rows is called directly, which keeps its values bitwise exact.
     with contextlib.suppress(NotByRow, TypeError, ValueError, ArithmeticError, LookupError):
         if (alone := trace(init, 1)) and recipe.equals(alone):
             return None
@@ -122,7 +126,7 @@ def _trace(key: jax.Array, dim: int, init: Initializer, rows: int) -> Recipe | N
 
 
 def _call(init: Initializer, rows: int, dim: int, key: jax.Array) -> jax.Array:
-    """The table that `init` gives, or its one row, if it gives no more whatever it is asked for."""
+    """Calls `init` for `(rows, dim)`, and returns float32. An initializer may also return just one row."""
     try:
         values = init(key, (rows, dim), jnp.float32)
         return jnp.asarray(values.reshape(1 if values.size == dim else rows, dim), jnp.float32)

@@ -1,7 +1,7 @@
 """Where each table's rows are stored.
 
-Storage has three independent properties. A `Layout` holds two: its router says which device has a row, and
-its id map says which row an id has. The third, the format of the rows, is the type of each stack.
+Storage has three independent properties. A `Layout` holds two: its router gives the device of each row, and
+its id map gives the row of each id. The third, the format of the rows, is the type of each stack.
 """
 
 import collections
@@ -23,7 +23,7 @@ MAX_ROWS = 2**31 - 2  # rows are numbered in int32 across all tables, with one n
 
 
 class Block(NamedTuple):
-    """Some rows of a table, from its row `first`, which an array holds from its row `at`."""
+    """A run of `rows` rows that starts at row `first` of a table, and is stored from row `at` of an array."""
 
     table: TableSpec
     first: int
@@ -38,11 +38,10 @@ class Layout:
     All devices of a mesh run one program, so their shards are equally long. Shorter ones end in unused rows.
     """
 
-    tables: tuple[
-        TableSpec, ...
-    ]  # with the rows that are stored, which an id map may make fewer than the ids
+    # These specs count stored rows. With an id map, a table may have fewer stored rows than ids.
+    tables: tuple[TableSpec, ...]
     features: tuple[FeatureSpec, ...]
-    stack_of: tuple[int, ...]  # for each table
+    stack_of: tuple[int, ...]  # the index of each table's stack
     router: Router = dataclasses.field(default_factory=Router)
     id_map: IdMap = dataclasses.field(default_factory=IdMap)
 
@@ -53,7 +52,7 @@ class Layout:
         features: Iterable[FeatureSpec] | None,
         formats: Sequence[Any] | None = None,
     ) -> Self:
-        """Checks the specs and stacks the tables on one device. Tables of other `formats` are kept apart."""
+        """Checks the specs and stacks the tables on one device, by dim and by their entry in `formats`."""
         tables, features = checked_specs(tables, features)
         if (rows := sum(table.rows for table in tables)) > MAX_ROWS:
             raise ValueError(
@@ -67,7 +66,7 @@ class Layout:
         return dataclasses.replace(self, stack_of=_numbered(kinds), router=router)
 
     def with_sharding(self, plan: Any) -> Self:
-        """This layout, sharded as a user's argument `sharding` says."""
+        """Returns this layout sharded by `plan`, which is the user's `sharding` argument and may be None."""
         if plan is None:
             return self
         if not isinstance(getattr(plan, "router", None), Router):
@@ -80,7 +79,7 @@ class Layout:
 
     @functools.cached_property
     def whole(self) -> dict[str, TableSpec]:
-        """Each table as its ids see it, by name."""
+        """Each table's spec with a row for every id, that is, before pruning or caching, by name."""
         return {table.name: table for table in (*self.tables, *self.id_map.tables)}
 
     @functools.cached_property
@@ -98,7 +97,7 @@ class Layout:
 
     @functools.cached_property
     def sharding_groups(self) -> dict[Placement, tuple[int, ...]]:
-        """The stacks of each placement. One request to a device reads those of one group."""
+        """The indices of each placement's stacks. A request to an owner reads only one sharding group."""
         return {x: tuple(at for at, y in enumerate(self.placements) if x == y) for x in self.placements}
 
     @functools.cached_property
@@ -114,7 +113,7 @@ class Layout:
 
     @functools.cached_property
     def positions(self) -> dict[str, tuple[TableSpec, int, int]]:
-        """For each table's name: its spec, its stack, and its first row in a device's shard of that."""
+        """For each table's name: its spec, its stack, and its first row in a device's shard of the stack."""
         used, positions = collections.Counter[tuple[int, int]](), {}
         for table, stack in zip(self.tables, self.stack_of, strict=True):
             _, device, rows = self.router.shards(table)
@@ -124,20 +123,20 @@ class Layout:
 
     @functools.cached_property
     def arrangement(self) -> Any:
-        """Equal for layouts whose arrays can stand in for each other."""
+        """A value that is equal for two layouts if their stacks are interchangeable."""
         return self.positions, {table.name: self.router.shards(table) for table in self.tables}
 
     def span(self, stack: int, owner: str = "") -> "Span":
         return Span(owner, self, self.members[stack])
 
     def position(self, argument: str, name: Any) -> tuple[TableSpec, int, int]:
-        """`positions[name]`, for a name that a user gave."""
+        """Returns `positions[name]`, or raises an error that names the user's `argument`."""
         if not isinstance(name, str) or name not in self.positions:
             raise ValueError(f"`{argument}` names {name!r}, but the tables are {abridge(self.positions)}.")
         return self.positions[name]
 
     def in_order[T](self, by_name: Mapping[str, T]) -> dict[str, T]:
-        """An entry for each table. JAX would sort a plain dict, and so reorder tables made from it."""
+        """Returns `by_name` as an `OrderedDict` in table order, because JAX would sort a plain dict."""
         return collections.OrderedDict((table.name, by_name[table.name]) for table in self.tables)
 
     def __repr__(self) -> str:
@@ -179,7 +178,7 @@ class Span:
 
     @functools.cached_property
     def local_rows(self) -> int:
-        """The length of one device's shard of that array."""
+        """The length of one device's shard of an array that covers the span."""
         layout = self.layout
         ends = (
             layout.positions[x.name][2] + layout.router.shards(x).rows_each + layout.id_map.spare_rows(x)
@@ -201,13 +200,16 @@ class Span:
         return blocks
 
     def blocks_within(self, start: int, stop: int) -> Iterator[tuple[TableSpec, slice, slice]]:
-        """What lies in these rows of such an array: a table, its rows, and where they are, from `start`."""
+        """Yields the parts of tables that are stored in rows `start:stop` of an array that covers the span.
+
+        Each part is a table, a slice of its rows, and the matching slice of the array, counted from `start`.
+        """
         for table, first, count, at in self.blocks:
             if (low := max(at, start)) < (high := min(at + count, stop)):
                 yield table, slice(first + low - at, first + high - at), slice(low - start, high - start)
 
     def address(self, name: str, rows: Any) -> tuple[Any, Any]:
-        """The device of each of a table's `rows`, and its row in that device's shard. -1 stays -1."""
+        """Returns the device of each of a table's `rows`, and its row in that device's shard. -1 stays -1."""
         table, _, first_row = self.layout.positions[name]
         _, first_device, each = self.layout.router.shards(table)
         where: Any = np.where if isinstance(rows, np.ndarray) else jnp.where
@@ -218,6 +220,6 @@ class Span:
 
 
 def _numbered(kinds: Iterable[Any]) -> tuple[int, ...]:
-    """A number for each, which is equal for equal kinds, and counts up in the order of first appearance."""
+    """Numbers the distinct values in order of first appearance, and returns the number of each item."""
     numbers: dict[Any, int] = {}
     return tuple(numbers.setdefault(kind, len(numbers)) for kind in kinds)

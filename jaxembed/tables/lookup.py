@@ -1,4 +1,4 @@
-"""The public lookups. `pipeline` has their stages."""
+"""The public lookups. Their stages are in `pipeline`."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -25,7 +25,7 @@ class LookupGradient(NamedTuple):
 
 
 def lookup_gradient(cotangent: jax.Array, request: Request) -> LookupGradient:
-    """Leaves out of the request what only the forward pass reads."""
+    """Returns a `LookupGradient`, without the fields of `request` that only the forward pass reads."""
     divisors = request.divisors if request.plan.divides else None
     return LookupGradient(
         cotangent, dataclasses.replace(request, decay=None, block_offsets=None, divisors=divisors)
@@ -62,7 +62,10 @@ def _sort(lookups: Sequence[LookupGradient], shapes: Shapes, implementation: str
 def is_finite(
     lookups: Sequence[LookupGradient], placement: Placement, implementation: str | None
 ) -> jax.Array:
-    """Whether all that reaches a row of a sharding group is finite. Padding and skipped ids reach none."""
+    """Returns whether every gradient that reaches a row of a sharding group is finite.
+
+    Padding and skipped ids reach no row, so their gradients are ignored.
+    """
     if not lookups:
         return jnp.array(True)
     return placement.map(_is_finite, (), _devices_first(lookups), implementation=implementation).all()
@@ -73,7 +76,7 @@ def _is_finite(_: object, lookups: Sequence[LookupGradient], implementation: str
     (keys, output_offsets, id_weights), cotangent = _merge(lookups, implementation)
     bad_units = ~jnp.isfinite(cotangent.reshape(-1, plan.unit)).all(1)
     bad_before = jnp.cumulative_sum(bad_units.astype(jnp.int32), include_initial=True)
-    starts = jnp.array(plan.first_keys[:-1], jnp.int32)  # an empty one can crash jax 0.11's shard_map
+    starts = jnp.array(plan.first_keys[:-1], jnp.int32)  # never empty: that can crash jax 0.11's shard_map
     stack = jnp.searchsorted(starts, keys, side="right", method="compare_all") - 1
     ends = output_offsets + jnp.array([dim // plan.unit for _, dim in plan.shapes])[stack]
     bad = bad_before[ends] > bad_before[output_offsets]
@@ -92,9 +95,9 @@ def _devices_first(lookups: Sequence[LookupGradient]) -> Sequence[LookupGradient
 
 
 def _merge(lookups: Sequence[LookupGradient], implementation: str | None) -> tuple[Entries, jax.Array]:
-    """The entries of all lookups, with output offsets that point into their cotangents laid end to end.
+    """Concatenates the entries of all lookups, and their flattened cotangents.
 
-    Those of a faulty lookup read no row.
+    The output offsets point into the concatenated cotangent. The entries of a faulty lookup read no row.
     """
     unit = lookups[0].request.plan.unit
     check_addressable(sum(lookup.cotangent.size for lookup in lookups), unit)

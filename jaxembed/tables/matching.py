@@ -18,9 +18,10 @@ type Inputs = tuple[FeatureSpec | None, ...]  # in the order of the ids; None fo
 def match(
     layout: Layout, ids: Ids, names: Iterable[str] | None, pooled: bool
 ) -> tuple[list[Inputs], tuple[FeatureSpec, ...]]:
-    """The features in the order of the input, and in the order of the output.
+    """Returns the features to look up, both in the order of the input and in the order of the output.
 
-    The first result has one entry, unless features share a key. Then entry `n` has each key's nth reader.
+    The first result is a list with one entry, unless features share a key. Then entry `n` has the nth feature
+    that reads each key, or None.
     """
     outputs = _by_default(layout, ids, pooled) if names is None else _by_name(layout, names)
     if isinstance(ids, KeyedJagged):
@@ -44,7 +45,7 @@ def match(
 
 
 def only_reader(copies: list[Inputs], lookup: str) -> Inputs:
-    """For lookups whose result has one place for each key."""
+    """Returns the one feature that reads each key, and raises if two features share a key."""
     if len(copies) > 1:
         first, second = next((a, b) for a, b in zip(*copies[:2], strict=True) if a and b)
         raise ValueError(
@@ -89,10 +90,11 @@ def _by_default(layout: Layout, ids: Ids, pooled: bool) -> tuple[FeatureSpec, ..
 def repeat_keys(
     copies: Sequence[Inputs], offsets: jax.Array, capacity: int
 ) -> tuple[Inputs, tuple[int, ...], jax.Array]:
-    """The inputs, their keys' indices and the offsets, for a buffer with the ids once for each of `copies`.
+    """Describes a buffer that repeats the batch's ids once for each of `copies`, for features sharing a key.
 
-    Whole buffers are laid end to end, which moves no id. What lies between the keys that are read in one
-    and in the next, padding included, becomes the bags of a key that no feature reads.
+    Returns the buffer's inputs, the index of each input's key, and its offsets. Whole buffers are
+    concatenated, so no id has to be moved. Everything between the last key read in one copy and the first key
+    read in the next, padding included, becomes the bags of an extra input that no feature reads.
     """
     packing.choose_capacity(len(copies) * capacity, None)
     batch = (len(offsets) - 1) // len(copies[0])

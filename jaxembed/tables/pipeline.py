@@ -24,7 +24,7 @@ from jaxembed.tables.request import Options, Request, make_request
 
 
 def prepare(tables: TableSet, options: Options, ids: Any, weights: Any, batch_sizes: Any = None) -> Request:
-    """Stages 1 and 2: the sender's request, in stored rows."""
+    """Runs stages 1 and 2, and returns the sender's request with its ids mapped to stored rows."""
     check_tables(tables)
     layout, names = tables.layout, options.features
     options = options._replace(features=names if names is None or isinstance(names, str) else tuple(names))
@@ -40,7 +40,7 @@ def prepare(tables: TableSet, options: Options, ids: Any, weights: Any, batch_si
 
 
 def read(tables: TableSet, request: Request, dtype: Any, decay: Any, implementation: str | None) -> jax.Array:
-    """Stages 3 and 4: the output for a request from `prepare`."""
+    """Runs stages 3 and 4 on a request from `prepare`, and returns the lookup's output."""
     layout, dtype = tables.layout, float_dtype("output_dtype", dtype)
 
     def read_locally(request: Request, dtype: Any) -> jax.Array:
@@ -50,7 +50,8 @@ def read(tables: TableSet, request: Request, dtype: Any, decay: Any, implementat
         )
 
     output = layout.router.read(layout, request, read_locally, dtype, implementation)
-    # Owners have logged their part of the gradient. The sender's is kept too, for the order of its ids.
+    # For sharded tables, each owner logs its own part of the gradient. The sender's request is logged too,
+    # because only it has the ids in their original order, which `autodiff.occurrences` needs.
     is_local = request.placement in layout.sharding_groups
     return output if is_local else derivatives.log_gradient(tables.stacks, request, output)
 
@@ -58,6 +59,6 @@ def read(tables: TableSet, request: Request, dtype: Any, decay: Any, implementat
 def gradients(
     layout: Layout, request: Request, cotangent: jax.Array, implementation: str | None
 ) -> list[LookupGradient]:
-    """What the backward pass of `read` would log, given the gradient of its output."""
+    """Returns what the backward pass of `read` would log, given the gradient of its output."""
     routed = layout.router.route_gradient(layout, request, cotangent, implementation)
     return [lookup_gradient(*x) for x in (*routed, (cotangent, request))]

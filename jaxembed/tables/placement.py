@@ -1,7 +1,7 @@
-"""Where one stack lies, and running work on it there.
+"""Says which devices hold a stack, and runs functions on its shards.
 
-`Placement` is one device. `jaxembed.sharding` overrides its methods for a stack that is sharded over a mesh,
-so the code that calls them is the same for both.
+`Placement` is the case of one device. `jaxembed.sharding` overrides its methods for a stack that is sharded
+over a mesh, so the code that calls them is the same for both.
 """
 
 import dataclasses
@@ -24,13 +24,16 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A *row-aligned* array is a stack, or optimizer state with an entry for each of a stack's rows."""
+    """The placement of a stack on one device, and the base class of sharded placements.
+
+    A *row-aligned* array is a stack, or optimizer state with an entry for each of a stack's rows.
+    """
 
     kind: str | None = None  # the sharding type, as in `plan_sharding(placement=)`
 
     @property
     def row_shards(self) -> int:
-        """A stack is this many devices' own stacks, one after another."""
+        """The number of per-device shards that are concatenated along the rows to form a stack."""
         return 1
 
     @property
@@ -38,15 +41,15 @@ class Placement:
         return 1
 
     def sharding(self, shape: Sequence[int]) -> jax.NamedSharding | None:
-        """That of a row-aligned array of this shape."""
+        """Returns the sharding of a row-aligned array of this shape, or None on one device."""
         return None
 
     def constrain(self, array: jax.Array, is_row_aligned: bool = True) -> jax.Array:
-        """Shards a row-aligned array like the stack, and gives every device the whole of any other."""
+        """Shards a row-aligned array like the stack, and replicates any other array."""
         return array
 
     def per_device[T](self, tree: T) -> T:
-        """Gives arrays the axis of devices that `map` expects."""
+        """Broadcasts each array along the leading device axis that `map` expects on a mesh."""
         return tree
 
     def map(self, function: Callable[..., Any], stored: Sequence[Any], *own: Any, **static: Any) -> Any:
@@ -57,41 +60,41 @@ class Placement:
         return function(stored, *own, **static)
 
     def map_rows(self, function: Callable[..., jax.Array], *arrays: jax.Array, **static: Any) -> jax.Array:
-        """Runs `function(*arrays)` on each device's shard. The result is row-aligned, like the first."""
+        """Runs `function(*arrays)` on each device's shard. The result is sharded like the first array."""
         return function(*arrays, **static)
 
     def map_replicated(self, function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
-        """Runs `function(*arrays)` whole on every device, as a kernel needs to be."""
+        """Runs `function(*arrays)` on whole arrays on every device, since XLA cannot partition a kernel."""
         return function(*arrays, **static)
 
     def take(self, array: jax.Array, devices: Any, rows: jax.Array) -> jax.Array:
-        """The rows of a row-aligned array at these addresses (see `Span.address`), and zeros for -1."""
+        """Returns the rows of a row-aligned array at these addresses (see `Span.address`); -1 gives zeros."""
         return jnp.asarray(array).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def put(self, array: jax.Array, devices: Any, rows: jax.Array, values: jax.Array) -> jax.Array:
-        """Replaces the rows that `take` would give, which must be distinct."""
+        """Replaces the rows at these addresses, which must be distinct. A row of -1 writes nothing."""
         values = values.astype(array.dtype)
         return jnp.asarray(array).at[rows].set(values, mode="drop", wrap_negative_indices=False)
 
     def create(self, span: "Span", fresh: FreshRows, dtype: Any) -> jax.Array:
-        """A stack of new rows."""
+        """Returns a stack of newly initialized rows."""
         return _create(fresh, tuple(table.rows for table in span.tables), dtype)
 
     def from_arrays(self, span: "Span", arrays: Mapping[str, Any]) -> jax.Array:
-        """A stack with a copy of each table's array."""
+        """Returns a stack that holds a copy of each table's array."""
         parts = [arrays[table.name] for table in span.tables]
         if all(isinstance(array, np.ndarray) for array in parts):
             return jnp.asarray(np.concatenate(parts))  # joined on the host, so the device holds one copy
         return jnp.concatenate(parts) if len(parts) > 1 else parts[0].copy()
 
     def to_arrays(self, span: "Span", array: Any) -> dict[str, Any]:
-        """A copy of each table's rows of a row-aligned array."""
+        """Returns a copy of each table's rows of a row-aligned array."""
         slices = {table.name: array[at : at + rows] for table, _, rows, at in span.blocks}
         # A slice of everything is the array itself, which the next step may donate.
         return {name: x.copy() if len(slices) == 1 else x for name, x in slices.items()}
 
     def sort_gradients(self, sort: Callable[..., Any], lookups: Any, **static: Any) -> list[RowGradient]:
-        """Runs `sort(lookups)` on each device. On a mesh, the results hold all devices' arrays end to end."""
+        """Runs `sort(lookups)` on each device. On a mesh, the devices' results are concatenated."""
         return sort(lookups, **static)
 
     def apply_rule(

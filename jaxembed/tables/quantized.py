@@ -31,7 +31,8 @@ class QuantizedTables(TableSet):
     """
 
     stacks: tuple[Any, ...]
-    remapping: Any  # those of the pruned tables in turn, or None
+    # The `remappings` of all pruned tables, concatenated, or None if no table is pruned.
+    remapping: Any
     layout: Layout = jax.tree.static()
 
     @classmethod
@@ -106,7 +107,7 @@ class QuantizedTables(TableSet):
 
 
 def to_fbgemm_rows(name: str, rows: Any, alignment: int = 1) -> np.ndarray:
-    """Some rows of a table, on the host, as FBGEMM's bytes."""
+    """Converts rows of the table `name`, which are on the host, to FBGEMM's bytes."""
     if format_of(rows) == "fp8" and (rows.codes[:, 0] == NAN_WORD).any():
         raise ValueError(
             f"Table {name!r} has rows of NaN, which FBGEMM's fp8 would read as numbers. They were refused "

@@ -1,8 +1,8 @@
-"""Whether a table's values lie in the range of the format that it is quantized to.
+"""Checks that a table's values lie in the range of the format that it is quantized to.
 
 A row that is too large or not finite is always refused. A row that is too small loses its precision, which
-does no harm next to rows of ordinary size. So those are refused only where they are most of a table's rows,
-not counting rows of zeros.
+does no harm next to rows of ordinary size. So small rows are refused only if they are the majority of a
+table's nonzero rows.
 """
 
 from collections.abc import Callable
@@ -18,11 +18,11 @@ from jaxembed.data.specs import TableSpec
 from jaxembed.ops.quantize import stacks as stacking
 
 ZERO, FITTING, SMALL, LARGE = np.arange(4, dtype=np.int8)
-_SAMPLE = 1024  # rows, by which an assignment judges the rest of its table
+_SAMPLE = 1024  # the most rows that `assign` samples, to estimate how many of the table's rows are small
 
 
 def sizes(values: jax.Array, format: str) -> jax.Array:
-    """What each row is for `format`: `ZERO`, `FITTING`, `SMALL`, or `LARGE`, which includes not finite."""
+    """Classifies each row for `format` as `ZERO`, `FITTING`, `SMALL` or `LARGE` (includes not finite)."""
     size = abs(values.astype(jnp.float32))
     smallest = 0.0 if str(values.dtype) == format else stacking.SMALLEST[format]
     kinds = jnp.where(size.max(1) < smallest, SMALL, FITTING)
@@ -32,14 +32,14 @@ def sizes(values: jax.Array, format: str) -> jax.Array:
 def encode_checked(
     table: TableSpec, format: str, read: Callable[[Any], Stack], ids: Any, values: Any
 ) -> Stack:
-    """Encodes the rows of an `assign`, if they leave the table in range. `read` gives its stored rows."""
+    """Checks the range of the rows of an `assign`, and encodes them. `read(rows)` returns stored rows."""
     step = -(-table.rows // _SAMPLE)
     sample = sizes(stacking.decode(read(np.arange(0, table.rows, step, dtype=np.int32))), format)
     replaced = jnp.where((ids >= 0) & (ids % step == 0), ids // step, len(sample))
     others = _excess(sample.at[replaced].set(ZERO, mode="drop")) * step
     kinds = jnp.where(ids >= 0, sizes(values, format), ZERO)
     lost = check(table.name, kinds, format, lambda at: (f"`rows[{at}]`", values[at]), others)
-    # All that is written depends on the sample, so XLA reads that first and copies nothing.
+    # The result depends on the sample, so XLA reads the sample before the write and need not copy the table.
     return stacking.encode(faults.spoil(values, lost), format, None)
 
 
@@ -50,14 +50,14 @@ def _excess(kinds: jax.Array) -> jax.Array:
 def check(
     table: str, kinds: Any, format: str, describe: Callable[[int], tuple[str, Any]], others: Any = 0
 ) -> jax.Array:
-    """Raises if rows are refused. Under `jit`, returns which are.
+    """Raises if any new row is out of range. Under `jit`, returns a mask of those rows instead.
 
     Args:
-      table: its name.
-      kinds: the `sizes` of the new rows.
-      format: that they are quantized to.
-      describe: gives the name of a new row, and its values.
-      others: about how many more of the rows that stay are small than fit.
+      table: the table's name.
+      kinds: the result of `sizes` for the new rows.
+      format: the format that they are quantized to.
+      describe: given a new row's index, returns its name for the error message, and its values.
+      others: an estimate of `SMALL` rows minus `FITTING` rows, among the rows that are not replaced.
     """
     large, small = kinds == LARGE, (kinds == SMALL) & (_excess(kinds) + others > 0)
     limit = f"{format} holds finite values up to {stacking.LARGEST[format]:g}"

@@ -1,8 +1,9 @@
-"""Turns an initializer of a whole table into a recipe for one of its rows.
+"""Turns an initializer of a whole table into a `Recipe`, which computes one of its rows.
 
-The initializer is traced at the table's shape, so the numbers that it works out from that shape are those of
-the whole table. Its operations are then followed back from the result, and the axis of rows is shrunk to one
-row in each. Tables of different sizes get equal steps and different constants, so they share a program.
+The initializer is traced at the table's shape, so numbers that it derives from the shape, such as a fan-in,
+are those of the whole table. The jaxpr is then walked back from the result, and the row axis of each
+operation is shrunk to one row. Tables of different sizes get equal steps and different constants, so they
+share compiled code.
 """
 
 import math
@@ -25,7 +26,7 @@ _ELEMENTWISE = """
 """.split()  # noqa: SIM905
 _REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
 _ALONG_ONE_AXIS = ("concatenate", "split", "stack", "sort", "cumsum", "cumprod")
-_LARGEST_SHARED = 2**22  # numbers in a value that all rows share
+_LARGEST_SHARED = 2**22  # the most elements allowed in a value that all rows share
 
 
 class NotByRow(Exception):
@@ -33,11 +34,15 @@ class NotByRow(Exception):
 
 
 class Step(NamedTuple):
-    """`op` is a primitive, or "key", "constant" (the next one), or "position" (adds the row's number)."""
+    """One operation of a recipe.
+
+    `op` is a JAX primitive, "key" (the row's random key), "constant" (the recipe's next constant), or
+    "position" (adds the row's number, times a stride, to its operand).
+    """
 
     op: Any
     params: tuple[tuple[str, Any], ...] = ()
-    operands: tuple[tuple[int, int], ...] = ()  # for each, an earlier step and which of its results
+    operands: tuple[tuple[int, int], ...] = ()  # pairs of an earlier step's index and a result's index
 
 
 class Recipe(NamedTuple):
@@ -47,7 +52,7 @@ class Recipe(NamedTuple):
 
     @property
     def program(self) -> "Recipe":
-        """All but the constants, which is hashable."""
+        """The recipe without its constants, which makes it hashable."""
         return self._replace(constants=())
 
     def equals(self, other: "Recipe") -> bool:
@@ -57,7 +62,7 @@ class Recipe(NamedTuple):
         )
 
     def run(self, key: jax.Array, row: jax.Array) -> jax.Array:
-        """The row of this number, drawn with a key of its own."""
+        """Computes row number `row`, given that row's own random key."""
         constants, results = iter(self.constants), list[Sequence[Any]]()
         for op, pairs, operands in self.steps:
             params, inputs = dict(pairs), [results[step][at] for step, at in operands]
@@ -74,7 +79,7 @@ class Recipe(NamedTuple):
 
 
 def for_one_row(jaxpr: Any, rows: int) -> Recipe:
-    """The recipe of a function from a key to an array of so many rows, given its jaxpr."""
+    """Returns the recipe for one row, given the jaxpr of a function from a random key to `rows` rows."""
     (table,) = _inline(jaxpr, [_Value(jaxpr.in_avals[0], is_random=True)])
     writer = _Writer(rows)
     result = writer.place_of(table, 0)
@@ -82,10 +87,10 @@ def for_one_row(jaxpr: Any, rows: int) -> Recipe:
 
 
 class _Value(NamedTuple):
-    """The key, a constant, or one of the results of an equation."""
+    """A value in the initializer's jaxpr: the random key, a constant, or one result of an equation."""
 
     aval: Any
-    is_random: bool = False  # it depends on the key
+    is_random: bool = False  # whether it depends on the random key
     constant: Any = None
     equation: Any = None
     operands: Sequence["_Value"] = ()
@@ -114,7 +119,11 @@ def _inline(jaxpr: Any, inputs: Sequence[_Value]) -> list[_Value]:
 
 
 class _Writer:
-    """An `axis` is where a value has its rows, or None if all rows share it. It may be a multiple of them."""
+    """Emits the steps and constants of a recipe.
+
+    `axis` is the axis of a value that runs over the table's rows, or None if all rows share the value. The
+    length of that axis may be a multiple of the number of rows.
+    """
 
     def __init__(self, rows: int) -> None:
         self.rows = rows
@@ -151,7 +160,7 @@ class _Writer:
         return Step(primitive, tuple(params.items()), operands)
 
     def _shrink(self, value: _Value, params: dict[str, Any], axis: int) -> Sequence[int | None]:
-        """The axis of each operand. Changes `params` to those for one row."""
+        """Returns the row axis of each operand, and changes `params` in place to those for one row."""
         name, shape = value.equation.primitive.name, value.aval.shape
         shapes = [x.aval.shape for x in value.operands]
         first = shapes[0] if shapes else ()

@@ -36,10 +36,10 @@ _MESSAGES = {
 
 
 def report_faults(request: Request, policy: Policy, layout: Layout) -> Request:
-    """Raises for a faulty batch that can be read here, and warns of bad ids if the policy asks for it.
+    """Raises if a batch that is not traced is faulty, and warns of bad ids if the policy asks for it.
 
-    Under `jit`, the policies "warn" and "error" do so when the returned request runs. On a mesh, every device
-    reports the whole batch, so that none is left waiting for one that raised.
+    Under `jit`, the policies "warn" and "error" report through a host callback when the returned request
+    runs. On a mesh, every device reports the whole batch, so that none is left waiting for one that raised.
     """
     if request.faults is None:
         return request
@@ -52,7 +52,10 @@ def report_faults(request: Request, policy: Policy, layout: Layout) -> Request:
 
 
 def _check(request: Request, counts: jax.Array, policy: Policy) -> jax.Array:
-    """The request's offsets, once the counts have been reported."""
+    """Reports the faults in `counts`, and returns the request's offsets.
+
+    Under `jit` with the policy "error", the offsets depend on the callback, so XLA cannot remove it.
+    """
     names = [None if feature is None else feature.name for feature in request.inputs]
     report = functools.partial(_report, policy, names, tuple(x.rows for x in request.plan.features))
     if not is_traced(counts):
@@ -73,7 +76,7 @@ def _check(request: Request, counts: jax.Array, policy: Policy) -> jax.Array:
 
 @jax.jit
 def _count(request: Request) -> jax.Array:
-    """Whether the batch has each fault of `_MESSAGES`, followed by the number of bad ids of each feature."""
+    """Returns a flag for each fault in `_MESSAGES`, followed by the number of bad ids of each feature."""
     assert request.faults is not None
     ids = request.ids
     edges = jnp.clip(request.feature_offsets(), 0, len(ids))

@@ -53,11 +53,12 @@ class Options(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Request:
-    """What a lookup reads. In a sequence lookup each feature is a single bag.
+    """A lookup's ids, offsets and weights, with its static plan.
 
-    The *sender* of a request holds the batch. For sharded tables, routing turns that request into one for
-    each sharding group on the *owners* of the rows. Where devices differ, arrays have an axis of devices
-    before their last.
+    The *sender* of a request is the device that holds the batch. For sharded tables, routing turns the
+    sender's request into requests to the *owners* of the rows, each for one sharding group. If each device
+    has its own request, the arrays have a device axis before their last axis. In a sequence lookup each
+    feature is a single bag.
     """
 
     ids: jax.Array
@@ -69,17 +70,17 @@ class Request:
     block_offsets: jax.Array | None = None  # of the output, for variable batch sizes
     # What each bag's sum is divided by, or in a sequence lookup, each id's row. A fault makes it NaN.
     divisors: jax.Array | None = None
-    faults: jax.Array | None = None  # [1]: every `Fault` that was found
+    faults: jax.Array | None = None  # [1]: the bitwise OR of every `Fault` that was found
     decay: jax.Array | None = None  # scales each id's row as it is read, but not that row's gradient
-    # `ids` holds the batch's buffer once for each entry here, which has the feature that reads each key.
+    # `ids` repeats the batch's ids once for each entry here. An entry has the feature that reads each key.
     readers: tuple[Inputs, ...] = jax.tree.static(default=())
-    samples: int = jax.tree.static(default=0)  # the batch size; for variable ones, their mean
+    samples: int = jax.tree.static(default=0)  # the batch size; if variable, the mean bags per input
     capacity: int = jax.tree.static(default=0)  # of the output, for variable batch sizes
-    placement: Placement = jax.tree.static(default=ONE_DEVICE)  # on which devices it runs
-    is_routed: bool = jax.tree.static(
-        default=False
-    )  # it lies with the owners, and its plan is for their shards
-    loads: Any = jax.tree.static(default=None)  # what `ShardingPlan.split` counted in the batch
+    placement: Placement = jax.tree.static(default=ONE_DEVICE)  # the devices that run the request
+    # Whether the request has been sent to the owners. Its plan then describes their shards.
+    is_routed: bool = jax.tree.static(default=False)
+    # Bounds on the ids that one device sends to another, if `ShardingPlan.split` counted them.
+    loads: Any = jax.tree.static(default=None)
 
     @property
     def bags(self) -> int:
@@ -94,12 +95,12 @@ class Request:
 
     @property
     def is_split(self) -> bool:
-        """Whether it is a sender's request, of which each device of a mesh has its own."""
+        """Whether this is a sender's request for a split batch, in which each device has its own samples."""
         return self.placement.kind == "batch"
 
     @property
     def joins_samples(self) -> bool:
-        """Whether the output has a row for each sample, so that those of a split batch can be joined."""
+        """Whether the output has one row per sample, so that the devices' outputs can be concatenated."""
         return self.plan.pooled and self.variable_batch is None
 
     @property
@@ -125,17 +126,17 @@ class Request:
         return jnp.array(False) if self.faults is None else (self.faults != 0).any()
 
     def bare(self) -> Self:
-        """This request without what can be differentiated."""
+        """Returns this request without its weights and divisors."""
         return dataclasses.replace(self, weights=None, divisors=None)
 
     def feature_offsets(self) -> jax.Array:
-        """Where each input's ids start, and where the last one's stop."""
+        """Returns the offset of each input's first id, followed by the end of the last input's ids."""
         if self.variable_batch is None:
             return self.offsets[:: self.bags // len(self.inputs)]
         return self.offsets[self.variable_batch.edges]
 
     def feature_of_each_id(self) -> jax.Array:
-        """The index of each id's input. Padding gets the nearest one."""
+        """Returns the index of each id's input. Padding gets the nearest input."""
         positions = jnp.arange(len(self.ids), dtype=jnp.int32)
         return jnp.searchsorted(self.feature_offsets()[1:-1], positions, side="right", method="scan_unrolled")
 
@@ -148,14 +149,14 @@ class Request:
         return ops.locate(*operands, plan=self.plan, implementation=implementation)
 
     def run(self, function: Callable[..., Any], stored: Sequence[Any], *own: Any, **static: Any) -> Any:
-        """Calls `function(stored, self, *own)` on each device that the request lies on."""
+        """Calls `function(stored, self, *own)` on each device of the request's placement."""
         return self.placement.map(function, stored, self, *own, **static)
 
 
 def make_request(
     layout: Layout, options: Options, ids: Ids, weights: Any, batch_sizes: Any, faults: jax.Array | None
 ) -> Request:
-    """The sender's request, still in ids. `faults` are those that the id map has found."""
+    """Returns the sender's request, with ids not yet mapped to rows. `faults` come from the id map."""
     _check_ids(ids)
     readers, outputs = match(layout, ids, options.features, options.form != "lookup_sequence")
     inputs = readers[0] if options.form == "lookup" else only_reader(readers, options.form)
@@ -167,7 +168,7 @@ def make_request(
     else:
         batch = -(-(len(offsets) - 1) // len(inputs))
     if len(readers) > 1:
-        if weights is not None:  # the padding will lie in a bag, where a NaN would reach the gradient
+        if weights is not None:  # repeating puts padding inside a bag, where a NaN would reach the gradient
             weights = jnp.tile(without_padding(packed(weights, offsets)), len(readers))
         values, (inputs, keys, offsets) = (
             jnp.tile(values, len(readers)),
@@ -217,7 +218,7 @@ def _with_batch_sizes(
     variable_batch, block_offsets, sizes_fit = sizing.lay_out(sizes, dims, order, plan.unit, bags, capacity)
     features = tuple(x._replace(column=0) for x in plan.features)
     plan = dataclasses.replace(plan, features=features, width=plan.unit, flat_rows=-(-capacity // plan.unit))
-    # The bags after the last are emptied, so that their ids and weights are ordinary padding.
+    # Bags beyond the sum of the batch sizes are emptied, so that their ids and weights are ordinary padding.
     kept = jnp.minimum(jnp.arange(bags + 1), variable_batch.edges[-1])
     offsets, weight_offsets = jax.tree.map(lambda x: jnp.asarray(x, jnp.int32)[kept], given[:2])
     faults = Fault.BATCH_SIZES.where(~sizes_fit) | (0 if given.faults is None else given.faults)
@@ -243,7 +244,7 @@ def _screened(
 
 
 def _own_offsets(weights: Any, ids: Ids) -> jax.Array | None:
-    """The offsets of weights that were packed apart from the ids."""
+    """Returns the offsets of `weights` if they were packed separately from the ids, and otherwise None."""
     is_packed = isinstance(weights, Jagged | KeyedJagged) and weights.offsets is not ids.offsets
     return weights.offsets if is_packed else None
 
@@ -258,7 +259,7 @@ def _with_weights(request: Request, weights: jax.Array | None) -> Request:
 
 
 def check_addressable(size: int, unit: int) -> None:
-    """Refuses outputs whose offsets do not fit in int32."""
+    """Raises if the offsets into an output of `size` numbers do not fit in int32."""
     if size // unit >= 2**31:
         raise ValueError(
             f"The lookup's output has {size:,} numbers, past the limit of 2**31 times {unit}, the greatest "

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Shards(NamedTuple):
-    """How a table is cut: its row `r` lies on device `first_device + r // rows_each`."""
+    """Describes how a table is sharded: its row `r` is on device `first_device + r // rows_each`."""
 
     placement: Placement
     first_device: int
@@ -42,7 +42,7 @@ class Router:
     def report(
         self, request: "Request", count: Callable[..., Any], check: Callable[..., Any], **static: Any
     ) -> Any:
-        """`check(request, count(request))`, with the counts of all devices added up."""
+        """Returns `check(request, count(request))`, with the counts summed over all devices."""
         return check(request, count(request), **static)
 
     def read(
@@ -53,7 +53,7 @@ class Router:
         dtype: Any,
         implementation: Any,
     ) -> jax.Array:
-        """A lookup's output. `read(request, dtype)` answers a request on the device that holds its rows."""
+        """Returns a lookup's output. `read(request, dtype)` answers a request on the owner of its rows."""
         return read(request, dtype)
 
     def route_gradient(
@@ -64,7 +64,7 @@ class Router:
 
 
 class HasRouter(Protocol):
-    """What tables need of a `ShardingPlan`."""
+    """The part of a `ShardingPlan` that this package uses."""
 
     @property
     def router(self) -> Router: ...

@@ -15,7 +15,7 @@ from jaxembed.tables.support import check_not_offloaded
 
 
 def checked_ids(argument: str, ids: Any, table: TableSpec) -> jax.Array:
-    """Row numbers as int32, with -1 for padding. Under `jit`, bad ids become -1 too."""
+    """Checks row numbers, and returns them as int32 with -1 for padding. Under `jit`, bad ids become -1."""
     ids = packing.as_indices(argument, ids)
     if not validation.is_traced(ids):
         known = np.asarray(ids)
@@ -29,7 +29,7 @@ def checked_ids(argument: str, ids: Any, table: TableSpec) -> jax.Array:
 
 
 def by_table(array: Any, span: Span) -> dict[str, Any]:
-    """A copy of each table's rows of an array or `PackedRows` that covers `span`."""
+    """Returns a copy of each table's rows of an array or `PackedRows` that covers `span`."""
     names = [table.name for table in span.tables]
     check_not_offloaded(span.layout, names, "use TableCache.to_arrays, or for their state, a checkpoint")
     leaves, tree = jax.tree.flatten(array, is_leaf=lambda x: not isinstance(x, PackedRows | None))
@@ -38,12 +38,12 @@ def by_table(array: Any, span: Span) -> dict[str, Any]:
 
 
 def write_rows(array: Any, span: Span, table: str, ids: jax.Array, values: Any) -> Any:
-    """Sets a table's rows `ids`, but for -1. Of equal ids the first wins, on every platform."""
+    """Sets a table's rows `ids` to `values`, skipping -1. Of equal ids the first wins, on every platform."""
     ordered, order = sort_with_order(ids)
     address = span.address(table, ids.at[order].set(jnp.where(run_starts(ordered), ordered, -1)))
     return jax.tree.map(lambda old, new: span.placement.put(old, *address, new), array, values)
 
 
 def read_rows(array: Any, span: Span, table: str, ids: Any) -> Any:
-    """The rows that `write_rows` would replace."""
+    """Returns a table's rows `ids` from an array or `PackedRows` that covers `span`; -1 gives zeros."""
     return jax.tree.map(lambda x: span.placement.take(x, *span.address(table, ids)), array)

@@ -1,7 +1,7 @@
-"""Checks a batch on the device, and works out what each bag's sum is divided by.
+"""Checks a batch on the device, and computes what each bag's sum is divided by.
 
-A faulty bag gets the divisor NaN. So the later stages of a lookup need no checks of their own, and may mark
-an id that reads no row as they like.
+A faulty bag gets the divisor NaN. So the later stages of a lookup need no checks of their own, and may use
+any number outside the table for an id that reads no row.
 """
 
 import dataclasses
@@ -54,11 +54,11 @@ class Checks:
 
 
 class Given(NamedTuple):
-    """A batch's bags as the user laid them out."""
+    """The offsets of a batch as the user passed them, before any keys are repeated."""
 
     offsets: jax.Array
     weight_offsets: jax.Array | None
-    faults: jax.Array | None  # that are known already, and concern the whole batch
+    faults: jax.Array | None  # faults that were found earlier, and apply to the whole batch
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "keys", "capacity", "checks"))
@@ -73,21 +73,21 @@ def screen(
     capacity: int,
     checks: Checks,
 ) -> tuple[jax.Array, jax.Array]:
-    """The `divisors` and `faults` of a request.
+    """Returns the `divisors` and `faults` of a request.
 
     Args:
-      ids: of the request, as are `offsets`, `placement` and `plan`.
+      ids: the request's ids. `offsets`, `variable_batch` and `plan` are also the request's.
       given: the batch that the request was made from.
       keys: for each input, the index of the key of `given` that it reads.
-      capacity: of `given`.
-      checks: as the user chose.
+      capacity: the capacity of the user's batch.
+      checks: the user's `bad_ids` and `implementation`.
     """
     found = None
     if plan.pooled and len(ids) and (plan.divides or not checks.skips):
         found = ops.screen(ids, offsets, variable_batch, plan=plan, implementation=checks.implementation)
-    has_own_offsets = len(ids) == capacity  # unless features share a key
+    has_own_offsets = len(ids) == capacity  # false if ids were repeated for features that share a key
     faults = _faults_of_bags(given, capacity)
-    # Offsets out of order spoil every bag, since no id's bag is then certain.
+    # Offsets out of order make every bag faulty, since no id's bag is then certain.
     faults |= Fault.DISORDER.where(
         found.is_disordered if found and has_own_offsets else ops.is_disordered(given.offsets)
     )
@@ -98,7 +98,7 @@ def screen(
         faults = faults.ravel() if plan.pooled else _union(faults, 1)
 
     def of_bags(facts: list[Any]) -> jax.Array:
-        """A fact about each input, repeated for each of its bags."""
+        """Repeats each input's value for each of its bags."""
         if variable_batch is None:
             return lax.broadcast_in_dim(
                 jnp.array(facts), (len(facts), len(faults) // len(facts)), [0]
@@ -132,7 +132,7 @@ def _faults_of_bags(given: Given, capacity: int) -> jax.Array:
 def _faults_of_ids(
     ids: jax.Array, edges: jax.Array, of_features: jax.Array, plan: LookupPlan, checks: Checks
 ) -> jax.Array:
-    """For each position of a sequence lookup, in which each input has the ids between two `edges`."""
+    """Returns the faults of each position of a sequence lookup. Input `i` spans `edges[i]:edges[i + 1]`."""
     position = lax.iota(jnp.int32, len(ids))
     feature = (
         jnp.searchsorted(edges[1:-1], position, side="right", method="scan_unrolled") if len(edges) > 2 else 0

@@ -11,7 +11,7 @@ from jaxembed.tables.support import refuse
 
 
 class TableLeaf(NamedTuple):
-    """An array with a row for each row of some tables."""
+    """A leaf of a pytree that has an entry for each row of a span."""
 
     leaf: int  # its index in `jax.tree.leaves` of the tree
     span: Span
@@ -39,7 +39,7 @@ def path_name(path: Any) -> str:
 
 
 def find_stacks(tree: Any) -> list[TableLeaf]:
-    """The stacks in `tree`, in order. Dense optimizer state that mirrors tables counts too."""
+    """Returns the stacks in `tree`, in order, including dense optimizer state that mirrors tables."""
     stacks, leaf = [], 0
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: _layout(x) is not None):
         arrays, layout = jax.tree.leaves(node), _layout(node)
@@ -55,7 +55,7 @@ def find_stacks(tree: Any) -> list[TableLeaf]:
 
 
 def find_quantized(tree: Any) -> list[QuantizedLeaf]:
-    """The arrays of every `QuantizedTables` in `tree`, in order."""
+    """Returns the arrays of every `QuantizedTables` in `tree`, in order."""
     arrays, leaf = [], 0
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, QuantizedTables)):
         if isinstance(node, QuantizedTables):
@@ -71,7 +71,7 @@ def find_quantized(tree: Any) -> list[QuantizedLeaf]:
 
 
 def find_all(tree: Any) -> list[TableLeaf]:
-    """The arrays of `find_stacks`, and then those of `find_quantized`."""
+    """Returns the results of `find_stacks`, followed by those of `find_quantized`."""
     return find_stacks(tree) + [TableLeaf(x.leaf, x.span) for x in find_quantized(tree)]
 
 

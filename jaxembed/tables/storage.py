@@ -20,7 +20,7 @@ from jaxembed.tables.support import check_not_offloaded
 
 
 class HoldsStack:
-    """Marks a container of one stack of a `Tables`: an NNX variable."""
+    """Marks an NNX variable that holds one stack, so that it can be recognized without importing Flax."""
 
 
 @jax.tree_util.register_dataclass

@@ -1,4 +1,4 @@
-"""Refuses the combinations of features that are not supported. The manual has a table of the same ones."""
+"""Raises for unsupported combinations of capabilities. `docs/lookups.md` lists the same combinations."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
@@ -37,14 +37,17 @@ def refuse(case: str, hint: str, tables: Iterable[str] = ()) -> NoReturn:
 
 
 def check_formats(layout: Layout, formats: Mapping[str, str]) -> None:
-    """Checks that each table can be stored in its format where it lies."""
+    """Raises if a column-wise table is given a packed format: int8, int4, int2 or fp8."""
     split = (x.name for x in layout.tables if layout.router.shards(x).placement.kind == "column")
     if names := [name for name in split if formats[name] in CODE_BITS]:
         refuse("quantized by column", 'Place them by "row" or "table", or choose "float16".', names)
 
 
 def check_rules(span: Span, rule_of: Mapping[str, Any]) -> None:
-    """Table-wise tables of one stack take the same rows of different devices, which all run one program."""
+    """Raises if the table-wise tables of one stack have different rules.
+
+    Such tables occupy the same row numbers on different devices, and all devices run the same update.
+    """
     first, *others = (table.name for table in span.tables)
     if span.placement.kind == "table" and (odd := [x for x in others if rule_of[x] != rule_of[first]]):
         hint = 'Pass the per_table(...) to plan_sharding as `rule`, or place one by "row".'
