@@ -45,12 +45,14 @@ class SparseGrad(metaclass=Advising):
 
     hint: ClassVar[str] = _HINT
 
-    # Their weights and divisors are sealed, so that scaling every float leaf scales the gradient once.
+    # A sealed array has a dtype without arithmetic (see `Seal`). The lookups' weights and divisors are
+    # sealed, so that scaling every float leaf scales the gradient just once.
     _lookups: tuple[LookupGradient, ...]
     _enabled: jax.Array  # sealed; when 0, no row is touched
-    _stamp: jax.Array | None  # sealed; of the load whose slots it refers to, if tables are offloaded
+    _stamp: jax.Array | None  # sealed; for offloaded tables, the stamp of the load that assigned the slots
     _layout: Layout = dataclasses.field(metadata={"static": True})
-    _only: int | None = dataclasses.field(default=None, metadata={"static": True})  # stands for one stack
+    # If set, this is the gradient of only the stack with this index, as NNX needs.
+    _only: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def from_cotangent(
@@ -109,7 +111,7 @@ class SparseGrad(metaclass=Advising):
         return Tables(stacks, self._layout) if self._only is None else stacks[0]
 
     def __add__(self, other: Any) -> "SparseGrad":
-        if isinstance(other, int) and other == 0:  # as `sum` starts
+        if isinstance(other, int) and other == 0:  # the built-in `sum` starts from 0
             return self
         if not isinstance(other, SparseGrad):
             raise TypeError(f"Cannot add {type(other).__name__} and SparseGrad: {_HINT}.")
@@ -170,7 +172,7 @@ def from_lookups(lookups: Sequence[LookupGradient], tables: Tables, enabled: jax
 
 
 def for_stack(gradient: SparseGrad, stack: int) -> SparseGrad:
-    """The gradient of one stack alone. XLA merges the sorts that these have in common."""
+    """Returns the gradient of one stack. XLA merges the identical sorts of different stacks' gradients."""
     return dataclasses.replace(gradient, _only=stack)
 
 
@@ -179,19 +181,19 @@ def is_enabled(gradient: SparseGrad) -> jax.Array:
 
 
 def enable_if(gradient: SparseGrad, condition: jax.Array) -> SparseGrad:
-    """A gradient that, unless `condition` holds, touches no row and advances no optimizer."""
+    """Disables the gradient unless `condition` holds. It then touches no row and advances no optimizer."""
     enabled = (is_enabled(gradient) & condition).astype(jnp.int32)
     return dataclasses.replace(gradient, _enabled=_SEAL.close(enabled))
 
 
 def all_or_none(gradients: Sequence[SparseGrad]) -> tuple[list[SparseGrad], jax.Array]:
-    """The gradients of one step, each disabled if any is; and whether they are enabled."""
+    """Disables all gradients of a step if any is disabled. Returns them, and whether they are enabled."""
     enabled = jnp.array([is_enabled(x) for x in gradients], bool).all()
     return [enable_if(x, enabled) for x in gradients], enabled
 
 
 def check_belongs(gradient: SparseGrad, params: Any) -> None:
-    """Checks that `gradient` is that of `params`, a `Tables` or one stack."""
+    """Raises unless `gradient` has the layout of `params`, which is a `Tables` or one stack."""
     shapes = [gradient._layout.shapes[stack] for stack in _stacks(gradient)]
     other_tables = isinstance(params, Tables) and params.layout.arrangement != gradient._layout.arrangement
     if other_tables or shapes != [jnp.shape(x) for x in jax.tree.leaves(params)]:
@@ -199,7 +201,10 @@ def check_belongs(gradient: SparseGrad, params: Any) -> None:
 
 
 def unless_stale(gradient: SparseGrad, stacks: Sequence[jax.Array]) -> tuple[SparseGrad, list[jax.Array]]:
-    """Disables a gradient whose slots are from another load than its `stacks`, and notes that in those."""
+    """Disables a gradient that comes from another cache load than `stacks`, or outside `jit`, raises.
+
+    Returns the gradient and the stacks. Each offloaded stack counts the stale gradients that it was given.
+    """
     marked, layout = list(stacks), gradient._layout
     for at, index in enumerate(_stacks(gradient)):
         alone = [stacks[at] if other == index else None for other in range(len(layout.shapes))]
@@ -222,7 +227,7 @@ def _refuse_if_stale(is_stale: jax.Array) -> None:
 
 
 def row_gradients(gradient: SparseGrad, implementation: str | None) -> list[tuple[Placement, RowGradient]]:
-    """The gradient of each stack, in the form that the update op takes."""
+    """Returns each stack's placement and its gradient, in the form that the update op takes."""
     layout, found = gradient._layout, dict[int, RowGradient]()
     for placement, lookups in _by_placement(gradient).items():
         stacks = layout.sharding_groups[placement]
@@ -234,7 +239,7 @@ def row_gradients(gradient: SparseGrad, implementation: str | None) -> list[tupl
 
 
 def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
-    """Whether the gradient is enabled, and all that reaches a row is finite."""
+    """Returns whether the gradient is enabled, and every value that reaches a row is finite."""
     groups = [
         merging.is_finite(x, placement, implementation) for placement, x in _by_placement(gradient).items()
     ]
@@ -244,7 +249,7 @@ def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
 def keep_first_occurrences(
     gradient: SparseGrad, features: Container[str] | None, implementation: str | None
 ) -> SparseGrad:
-    """Turns into padding all but the first of each row's ids in `features`."""
+    """Keeps only the first occurrence of each row among the ids of `features`. The rest become padding."""
     kept = occurrences.keep_first(_opened(gradient), gradient._layout, features, implementation)
     return dataclasses.replace(gradient, _lookups=tuple(_map_weights(_SEAL.close, x) for x in kept))
 
@@ -263,13 +268,13 @@ def _map_weights(function: Any, lookup: LookupGradient) -> LookupGradient:
 
 
 def _by_placement(gradient: SparseGrad) -> dict[Placement, list[LookupGradient]]:
-    """The opened lookups of each sharding group that the gradient stands for."""
+    """Returns the `_opened` lookups of each sharding group that the gradient covers."""
     lookups, placements = _opened(gradient), (gradient._layout.placements[at] for at in _stacks(gradient))
     return {at: [x for x in lookups if x.request.placement == at] for at in placements}
 
 
 def _opened(gradient: SparseGrad) -> list[LookupGradient]:
-    """The lookups with their weights unsealed, and marked as faulty if the gradient is disabled."""
+    """Returns the lookups with weights and divisors unsealed, and marked faulty if `gradient` is disabled."""
     enabled = is_enabled(gradient)
     lookups = [_map_weights(lambda x: _SEAL.open(x, jnp.float32), lookup) for lookup in gradient._lookups]
     faults = jax.tree.map(lambda x: jnp.where(enabled, x, 1), [lookup.request.faults for lookup in lookups])

@@ -26,9 +26,10 @@ def keep_first(
     features: Container[str] | None,
     implementation: str | None,
 ) -> list[LookupGradient]:
-    """Turns into padding all ids but the first of each row in `features`.
+    """Keeps only the first occurrence of each row among the ids of `features`. All other ids become padding.
 
-    Only senders know the order of their ids, so what the owners of sharded rows logged is worked out again.
+    Only a sender's request has the ids in their original order. So for sharded tables, the owners' logs are
+    discarded, and the filtered ids are routed to the owners again.
     """
     if not (senders := [x for x in lookups if not x.request.is_routed]):
         return []
@@ -44,7 +45,7 @@ def keep_first(
 
 
 def _firsts(requests: Sequence[Request], layout: Layout, features: Container[str] | None) -> list[jax.Array]:
-    """The ids of each request, with -1 for all that are not the first of their row."""
+    """Returns the ids of each request, with -1 for every id that is not the first occurrence of its row."""
     keys, turns, before = [], [], 0
     for request in requests:
         flat = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), request)
@@ -54,7 +55,7 @@ def _firsts(requests: Sequence[Request], layout: Layout, features: Container[str
         keys.append(key.ravel())
         turns.append((before + copy * len(request.inputs) + feature).ravel())
         before += copies * len(request.inputs)
-    # A split batch is ordered by device first, but must count by feature first, as it did before the split.
+    # A split batch is ordered by device first. Sorting by `turns` too restores its order by feature.
     operands = [jnp.concatenate(x) for x in (keys, turns)[: 1 + any(x.is_split for x in requests)]]
     ordered, *_, order = lax.sort([*operands, lax.iota(jnp.int32, len(operands[0]))], num_keys=len(operands))
     is_first = (
@@ -67,7 +68,7 @@ def _firsts(requests: Sequence[Request], layout: Layout, features: Container[str
 
 
 def _keys(layout: Layout, features: Container[str] | None, request: Request) -> tuple[jax.Array, jax.Array]:
-    """For each position, a number for its row among those of all tables, and the index of its feature."""
+    """Returns each id's row, numbered across all tables (or `_NO_ROW`), and the index of its feature."""
     starts, feature = first_rows(layout.tables), request.feature_of_each_id().astype(jnp.int32)
     facts = [
         (starts[spec.table], x.rows) if spec and (features is None or spec.name in features) else (0, 0)

@@ -24,7 +24,7 @@ _LOST = (
 
 
 def refusing_argnums[**P, R](transform: Callable[P, R]) -> Callable[P, R]:
-    """Gives advice to a caller who passes the `argnums` of JAX and Flax."""
+    """Wraps `transform` to raise a helpful error if it is given `argnums`, as in JAX and Flax."""
 
     @functools.wraps(transform)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -112,7 +112,7 @@ def _with_log(leaf: Any, primal: Any, owner: int) -> Any:
 
 
 def split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
-    """The loss and the aux, or None, of what a loss function returned."""
+    """Checks a loss function's result, and returns the loss and the aux, which is None without `has_aux`."""
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(
             f"With has_aux=True the function must return (loss, aux), but it returned {result!r:.80}."
@@ -131,7 +131,7 @@ def split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
 
 
 def _differentiate(loss_of: Callable[..., Any], primals: list[Any]) -> tuple[Any, ...]:
-    """The loss, its aux, the gradients and the logs."""
+    """Returns the loss, its aux, the gradients and the logs."""
 
     def forward() -> tuple[Any, ...]:
         return jax.vjp(loss_of, primals, has_aux=True)
@@ -162,7 +162,7 @@ def _finish_reading(results: Any) -> Any:
 
 
 def _lookups(logs: list[gradient_log.Log], receipts: jax.Array) -> tuple[list[LookupGradient], jax.Array]:
-    """The lookups of one gradient, and whether they account for all of it and come from sound batches."""
+    """Returns a gradient's lookups, and a flag that is true if no log was lost and no batch was faulty."""
 
     def gather(log: gradient_log.Log) -> gradient_log.Log:
         # Tables that `shard_map` replicates get every shard's lookups, as dense parameters get a sum.
@@ -178,6 +178,9 @@ def _lookups(logs: list[gradient_log.Log], receipts: jax.Array) -> tuple[list[Lo
 
 
 def _on_all_shards(condition: jax.Array) -> jax.Array:
-    """Inside `shard_map`, all shards must take a step or skip it, or their replicas would drift apart."""
+    """Returns whether `condition` holds on every shard of an enclosing `shard_map`.
+
+    All shards must take a step or all must skip it, or their replicas would drift apart.
+    """
     axes = tuple(sorted(varying_axes(condition)))
     return lax.pmin(condition.astype(jnp.int32), axes) > 0 if axes else condition
