@@ -41,7 +41,7 @@ class EmbeddingBags(nn.Module):
     sharding: ShardingPlan | None = None
 
     def __post_init__(self) -> None:
-        # As tuples the module is hashable, which `jit` needs of a TrainState's `apply_fn`.
+        # Tuples make the module hashable, which `jit` requires of a TrainState's `apply_fn`.
         self.specs = tuple(self.specs) if isinstance(self.specs, Iterable) else self.specs
         self.features = Layout.build(self.specs, self.features).features
         super().__post_init__()
@@ -53,8 +53,8 @@ class EmbeddingBags(nn.Module):
                 self.specs, key, self.features, self.dtype, init=init, sharding=self.sharding
             )
 
-        # `self.param` would compare leaves with those of fresh tables, and `value_and_grad` adds some.
-        # Linen would pass an attribute that held the tables themselves through flax.serialization.
+        # `self.param` would compare the leaves with those of new tables, but `value_and_grad` adds leaves.
+        # The attribute holds the variable, since Linen would pass bare tables through flax.serialization.
         self._variable = self.variable("params", "tables", create)
         if not isinstance(self.tables, TableSet) or (self.tables.specs, self.tables.features) != (
             checked_specs(self.specs, self.features)

@@ -37,7 +37,7 @@ class TableParam(nnx.Param, HoldsStack):
 
 
 class _Quantized(nnx.Variable):
-    """Holds a whole `QuantizedTables`. It is no parameter, so the rest of a model can be trained."""
+    """Holds a whole `QuantizedTables`. It is not an `nnx.Param`, so the rest of a model can be trained."""
 
 
 class EmbeddingBags(nnx.Module):
@@ -193,7 +193,7 @@ def restore(directory: str | os.PathLike[str], target: Any, **options: Any) -> N
 
 
 def _with_old_statistics(is_skipped: jax.Array, new: nnx.State, old: nnx.State) -> nnx.State:
-    """A running average would stay NaN for good."""
+    """Restores the old batch statistics if the step is skipped: a NaN running average never recovers."""
     before, flat = dict(nnx.to_flat_state(old)), dict(nnx.to_flat_state(new))
     for path, variable in flat.items():
         if isinstance(variable, nnx.BatchStat) and path in before:

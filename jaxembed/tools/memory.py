@@ -1,4 +1,4 @@
-"""How much memory tables, their optimizer and a compiled step take, and whether the step copies a table."""
+"""Reports the memory of tables, their optimizer and a compiled step, and whether the step copies a table."""
 
 import collections
 import dataclasses
@@ -41,12 +41,12 @@ class MemoryReport:
     Attributes:
       tables: each table's `weights` and `optimizer_state`, by its name, or by its path if two share a
         name. For an offloaded table, these count its cache slots.
-      other: the same for the rest of the parameters and of the state.
+      other: the same two sizes for the remaining parameters and optimizer state.
       scratch: the temporary buffers of the step, or None if no step was given.
       problems: a sentence, with a hint, for each way in which the step holds a table twice.
       cache: the `weights` and `optimizer_state` of all slots, and their `bookkeeping`, also on the device.
-      host: the offloaded tables and their state that lie in host memory, once every row has been used.
-      disk: those that lie on disk, after a flush.
+      host: the offloaded tables and their state in host memory, once every row has been used.
+      disk: the offloaded tables and their state on disk, after a flush.
     """
 
     tables: Mapping[str, TableBytes]
@@ -120,7 +120,7 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
     sizes: dict[str, list[int]] = collections.defaultdict(lambda: [0, 0])
     for column, arrays in enumerate((stacks, by_row)):
         for array, span in arrays:
-            # State mirrors the parameters, so its path ends as theirs does.
+            # Optimizer state mirrors the parameters, so its path ends with the path of its tables.
             owner = max(
                 (x for x in owners if f"/{span.owner}".endswith(f"/{x}")), key=len, default=span.owner
             )
@@ -141,7 +141,7 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
 def _offloading(
     stacks: list[tuple[Any, Span]], by_row: list[tuple[Any, Span]]
 ) -> tuple[CacheBytes, int, int]:
-    """The bytes of caches, and of their stores in host memory and on disk."""
+    """Returns the bytes of all caches, of their stores in host memory, and of their stores on disk."""
     cache, stored = [0, 0, 0], [0, 0]
     for column, arrays in enumerate((stacks, by_row)):
         for array, span in arrays:
@@ -152,7 +152,7 @@ def _offloading(
                 cache[2] += (span.rows - slots) * row_bytes
                 if is_weights := arrays is stacks and len(array.shape) == 2:
                     cache[2] += bookkeeping_bytes(rows, slots, id_map.policy)
-                # On disk each column has checksums. In memory a byte says whether a row has been written.
+                # On disk, each array has a checksum per row. In memory, a byte marks each written row.
                 stored[id_map.on_disk] += rows * (row_bytes + (SUM_BYTES if id_map.on_disk else is_weights))
     return CacheBytes(*cache), stored[False], stored[True]
 
@@ -215,13 +215,13 @@ _ADVICE = {
 
 
 def _makes(hlo: str, opcode: str, shape: tuple[int, ...], dtype: str) -> bool:
-    """Whether compiled HLO has an instruction of this kind and type."""
+    """Returns whether the compiled HLO has an instruction with this opcode, result shape and dtype."""
     result = re.escape(f"{_HLO_TYPES.get(dtype, dtype)}[{','.join(map(str, shape))}]")
     return re.search(rf"= {result}\S* {opcode}\(", hlo) is not None
 
 
 def _shard(array: Any, span: Span) -> Any:
-    """What one device holds of `array`."""
+    """Returns the shape and dtype of one device's shard of `array`, or `array` if it is not sharded."""
     if (sharding := span.placement.sharding(array.shape)) is None:
         return array
     return jax.ShapeDtypeStruct(sharding.shard_shape(array.shape), array.dtype)
