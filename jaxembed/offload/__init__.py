@@ -1,1 +1,1 @@
-"""Tables that lie in host memory or on disk, with a cache on the device."""
+"""Tables stored in host memory or on disk, with a cache on the device."""

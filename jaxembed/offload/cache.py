@@ -33,11 +33,11 @@ from jaxembed.tables.search import find_all, find_quantized, find_stacks
 from jaxembed.tables.storage import Tables
 from jaxembed.tables.support import COPY_THEM, refuse
 
-_BLOCK_BYTES = 2**26  # of a whole table, handled at a time
+_BLOCK_BYTES = 2**26  # how much of a whole table is read or written at a time
 
 
 class CacheStats(NamedTuple):
-    """Counts of rows. One that a batch reads several times counts once."""
+    """Counts of rows. A row that a batch reads several times counts once."""
 
     hits: int
     misses: int
@@ -46,7 +46,7 @@ class CacheStats(NamedTuple):
 
     @property
     def hit_rate(self) -> float:
-        """NaN before any row has been read."""
+        """The fraction of reads that were hits, or NaN before any row has been read."""
         return self.hits / (self.hits + self.misses) if self.hits + self.misses else float("nan")
 
 
@@ -68,25 +68,26 @@ def _exclusive[F: Callable[..., Any]](method: F) -> F:
 class TableCache:
     """Tables in host memory or on disk, whose rows pass through a cache on the device.
 
-    The cache is a `Tables`, from `create_tables`, so the model and the step stay as they are. Between steps,
-    `load` swaps rows and their optimizer state in and out, and gives a batch's ids their slots. Below, `tree`
-    is what holds those tables and that state: `(params, state)`, a `TrainState`, or `(model, optimizer)`.
-    It must descend from the latest `load`; an older copy is refused.
+    The cache is the `Tables` that `create_tables` returns, so the model and the step need no change. Between
+    steps, `load` swaps rows and their optimizer state in and out, and maps a batch's ids to cache slots.
+    In the methods below, `tree` is a pytree with those tables and their optimizer state: `(params, state)`, a
+    `TrainState`, or `(model, optimizer)`. It must be the result of the latest `load`, or of steps that ran on
+    that result. An older copy is refused.
 
     Args:
-      specs: as in `Tables.create`, as are `key`, `features`, `dtype` and `init`. A row gets the same first
-        values as there, when it is first used.
-      rule: what the optimizer gets as `sparse`. None, for serving, never writes a row back.
+      specs: as in `Tables.create`, as are `key`, `features`, `dtype` and `init`. A row is initialized on
+        first use, to the values that `Tables.create` would give it.
+      rule: the rule that the optimizer gets as `sparse`. With None, for serving, no row is written back.
       formats: as in `Tables.quantize`, to store and cache quantized rows for serving. See also `quantize`.
-      fraction: the share of the offloaded rows that the cache holds. Tables get equally many slots, but no
-        more than they have rows. Or a dict with each table's own share.
-      memory: in place of `fraction`, the device's bytes for slots, their state and the bookkeeping.
-      resident: the tables that lie whole on the device instead.
-      policy: evicts the row that was read longest ago ("lru"), or by the fewest batches ("lfu").
-      directory: a folder for the rows. By default they lie in host memory.
-      existing: if that holds a store: "error", "open" it, or "replace" it.
-      pin_memory: whether the GPU reads and writes host memory itself, which is much faster than threads
-        that copy, but claims all of it at the start. By default it does, where the Triton kernels run.
+      fraction: the fraction of the offloaded rows that the cache holds. Tables get equally many slots, but no
+        more than they have rows. A dict gives each table its own fraction.
+      memory: instead of `fraction`, the bytes of device memory for slots, their state and the bookkeeping.
+      resident: the names of tables to keep whole on the device instead of offloading them.
+      policy: evicts the least recently read row ("lru"), or the row read by the fewest batches ("lfu").
+      directory: a folder to store the rows in. By default they are stored in host memory.
+      existing: what to do if `directory` already holds a store: raise an "error", "open" it, or "replace" it.
+      pin_memory: whether the GPU accesses pinned host memory directly. That is much faster than copying
+        with threads, but allocates the whole store up front. It is the default where the Triton kernels run.
 
     >>> import jaxembed as je
     >>> cache = TableCache([je.TableSpec("item", 1000, 8)], jax.random.key(0), rule=None, fraction=0.1)
@@ -151,7 +152,7 @@ class TableCache:
         )
         self._slot_map = slot_maps.empty(self._geometry, policy)
         self._counts = np.zeros((4, len(self._numbers)), np.int64)
-        self._places: dict[Any, list[list[int]]] = {}  # by the structure of a tree
+        self._places: dict[Any, list[list[int]]] = {}  # leaf indices, cached for each tree structure
         self._handed_out: list[tuple[jax.Array, jax.Array]] = []  # the last batch's slots and stamps
         self._ahead: _Fetch | None = None
         self._upcoming: tuple[Any, ...] = ()  # in `prefetch`: the batch being yielded, and the next
@@ -159,15 +160,16 @@ class TableCache:
         self._trained = [
             name for cache_group in self._groups if cache_group.rule is not None for name in cache_group.names
         ]
-        # The records of a reopened store that the optimizer's state has yet to take up.
+        # Step counts and other shared state from a reopened store, not yet copied into the optimizer state.
         shared = self._mover.store.shared
         self._to_resume = {name: shared[name] for name in self._trained if shared.get(name, {}) != {}}
-        self._lineage: Lineage | None = None  # of the trained slots, if the store outlives the cache
+        # Lets `close` find the latest arrays. It is set only when training with a store on disk.
+        self._lineage: Lineage | None = None
         self._saves_on_close, self._is_flushed, self._lock = True, True, threading.RLock()
-        self._fault: str | None = None  # why it cannot be used
+        self._fault: str | None = None  # why the cache cannot be used, if it cannot
 
     def create_tables(self) -> Any:
-        """The resident tables and the empty slots: a `Tables`, or with `formats`, a `QuantizedTables`."""
+        """Returns a `Tables` (a `QuantizedTables` with `formats`) of resident tables and empty slots."""
         if not self._is_empty:
             raise ValueError(
                 "This cache has loaded rows into the tables that it created. Go on with those, or make "
@@ -190,15 +192,15 @@ class TableCache:
 
     @_exclusive
     def load[T, B](self, tree: T, batch: B) -> tuple[T, B]:
-        """Brings in the rows that `batch` reads, once the steps already started have finished with theirs.
+        """Loads the rows that `batch` reads, once the running steps have finished with theirs.
 
         Args:
-          tree: its arrays are donated, so go on with the result. NNX objects are changed in place.
-          batch: any pytree. Each `KeyedJagged` of integers in it is taken for ids, and may have leading axes.
+          tree: its arrays are donated, so continue with the returned tree. NNX objects are changed in place.
+          batch: any pytree. Each integer `KeyedJagged` in it is treated as ids, and may have leading axes.
 
         Returns:
-          The new `tree`, and `batch` with slots beside its ids. The next `load` deletes those. In a
-          reopened store, the first `load` also gives the optimizer's state the store's step counts.
+          The new `tree`, and `batch` with slots beside its ids. The next `load` deletes those slots. After a
+          store is reopened, the first `load` also copies its step counts into the optimizer state.
         """
         places, arrays = self._arrays(tree)
         found = trees.find_ids(batch, self._tables_by_key)
@@ -220,7 +222,7 @@ class TableCache:
         if fetch is ahead:
             stacks, states = _by_leaf(places, arrays)
             self._checker.judge_without_waiting(verdict, [*stacks.values(), *states.values()])
-        else:  # the plan has just waited for the step
+        else:  # planning has just waited for the step, so the verdict needs no long wait
             self._checker.judge(verdict)
         with self._changing("loading a batch"):
             self._outdate()
@@ -234,14 +236,14 @@ class TableCache:
             tree = trees.replace_leaves(tree, dict(zip([*stacks, *states], new, strict=True)) | resumed)
             self._follow(tree, is_flushed=False)
         self._counts += [*counts, counts[1] * (fetch is ahead)]
-        # Planned before the step is started, the next batch does not have to queue behind it on the device.
+        # Plan the next batch before the step starts, so that it does not queue behind the step on the device.
         if self._upcoming and batch is self._upcoming[0]:
-            with contextlib.suppress(TypeError, ValueError):  # its own `load` will say what is wrong with it
+            with contextlib.suppress(TypeError, ValueError):  # an invalid batch raises in its own `load`
                 self._ahead = self._fetch(trees.find_ids(self._upcoming[1], self._tables_by_key))
         return tree, found.with_slots(self._handed_out)
 
     def prefetch[B](self, batches: Iterable[B]) -> Iterator[B]:
-        """Yields `batches` as they are, reading one ahead, so that `load` starts on the next one's rows."""
+        """Yields `batches` unchanged, reading one ahead so that `load` can prefetch the next batch's rows."""
         current: tuple[B, ...] = ()
         try:
             for batch in batches:
@@ -259,12 +261,15 @@ class TableCache:
 
     @_exclusive
     def flush(self, tree: Any) -> None:
-        """Writes the cached rows to the store, and keeps them. A store on disk returns here after a crash."""
+        """Writes the cached rows to the store, and keeps them cached.
+
+        After a crash, a store on disk reopens in the state of its last flush.
+        """
         self._flush(tree, self._current_arrays(tree))
 
     @_exclusive
     def to_arrays(self, tree: Any) -> dict[str, np.ndarray]:
-        """Flushes, and copies each whole table to the host, by name. Quantized ones are decoded."""
+        """Flushes, and returns each whole table by name, on the host. Quantized tables are dequantized."""
         self.flush(tree)
         arrays = self._resident_arrays(tree)
         for name in self._numbers:
@@ -278,7 +283,10 @@ class TableCache:
 
     @_exclusive
     def assign(self, tree: Any, table: str, ids: Any, rows: Any) -> None:
-        """`Tables.assign` for an offloaded table. The rows leave the cache, so load a batch afterwards."""
+        """Overwrites rows of an offloaded table, like `Tables.assign`.
+
+        The rows are evicted from the cache, so load a batch afterwards.
+        """
         arrays, group = self._current_arrays(tree), self._group_of(table)
         ids, values = map(np.asarray, checked_rows(self._layout.whole[table], ids, rows))
         if not self._formats:
@@ -294,12 +302,12 @@ class TableCache:
 
     @_exclusive
     def reset_rows(self, tree: Any, ids: Mapping[str, Any], key: jax.Array | None = None) -> None:
-        """`optim.reset_rows` for offloaded tables. The rows leave the cache, so load a batch afterwards.
+        """Resets rows of offloaded tables, like `optim.reset_rows`. They are evicted, so load a batch again.
 
         Args:
           tree: as in `load`.
-          ids: for a table's name, its rows to reset, with their optimizer state. Entries of -1 are padding.
-          key: the rows become what a cache with this key and the same `init` starts with; without one, zeros.
+          ids: the rows to reset, with their optimizer state, by table name. Entries of -1 are padding.
+          key: the random key with which the cache's `init` initializes the rows. By default they are zeroed.
         """
         arrays = self._current_arrays(tree)
         if not isinstance(ids, Mapping):
@@ -320,7 +328,7 @@ class TableCache:
     def quantize(self, tree: Any, formats: Any, **options: Any) -> "TableCache":
         """Flushes, and returns a cache for serving whose store has every table quantized, resident ones too.
 
-        The rows pass through in blocks, and get the bytes that `Tables.quantize` would give them.
+        The rows are quantized in blocks, to the same bytes that `Tables.quantize` would give.
 
         Args:
           tree: as in `load`.
@@ -349,7 +357,7 @@ class TableCache:
         blocks = {x.name: _blocks_of(x.rows, 4 * x.dim) for x in specs}
         for name, format in formats.items():
             quantizing.check_table(name, format, blocks[name], functools.partial(read, name))
-        # With a key that nobody has, a store on disk opens only once every row has been written.
+        # Reopening a store with unwritten rows needs its key, so a secret key keeps a partial store shut.
         key = jax.random.key(secrets.randbits(31))
         served = TableCache(specs, key, self._layout.features, rule=None, formats=formats, **options)
         with contextlib.ExitStack() as on_failure:
@@ -363,7 +371,7 @@ class TableCache:
         return served
 
     def stats(self, table: str | None = None) -> CacheStats:
-        """The counts since the cache was made, for one offloaded table or for all."""
+        """Returns the counts since the cache was created, for one offloaded table or for all."""
         if table is None:
             return CacheStats(*self._counts.sum(1).tolist())
         self._group_of(table)
@@ -371,11 +379,12 @@ class TableCache:
 
     @_exclusive
     def close(self) -> None:
-        """Flushes a store on disk, ends the threads and lets go of the store. So does leaving a `with` block.
+        """Flushes a store on disk, stops the threads and releases the store. Leaving a `with` block calls it.
 
-        It finds the tables and the state that the last step returned, if the program still holds them. If it
-        does not, or holds several that differ, this raises and the cache stays open: call `flush`, or close
-        it again to leave the store at its last flush. An exception in a `with` block also leaves it there.
+        To flush, it searches the live arrays for the tables and state that the last step returned. If the
+        program has dropped them, or holds several that differ, it raises and the cache stays open. Then call
+        `flush`, or call `close` again to leave the store at its last flush. An exception in a `with` block
+        also leaves the store at its last flush.
         """
         is_usable, tree = self._fault is None, None
         saves = is_usable and self._saves_on_close and self._mover.store.is_kept
@@ -405,7 +414,7 @@ class TableCache:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return self.close()
-        if self._mover.store.is_kept:  # the failure may have spoiled the rows
+        if self._mover.store.is_kept:  # no flush, since the failure may have corrupted the rows
             error.add_note("The TableCache was closed without a flush, so its store is as of the last one.")
         self._let_go()
 
@@ -438,7 +447,7 @@ class TableCache:
         return self._places_and_arrays(tree)
 
     def _places_and_arrays(self, tree: Any) -> tuple[list[list[int]], list[list[jax.Array]]]:
-        """For each column of each group, its place among the leaves of `tree`, and its array."""
+        """Returns, for each column of each group, its index among the leaves of `tree`, and its array."""
         leaves, structure = jax.tree.flatten(tree)
         if structure not in self._places:
             self._places[structure] = cache_groups.locate(self._groups, tree)
@@ -464,7 +473,7 @@ class TableCache:
         return _Fetch(batch.sources, plan, self._mover.stage(plan))
 
     def _flush(self, tree: Any, arrays: list[list[jax.Array]]) -> None:
-        self._resumed_leaves(tree)  # which refuses state from another step than the store's
+        self._resumed_leaves(tree)  # raises if the optimizer state is at another step than the store
         rows = np.array(self._slot_map.row_of_slot)
         self._write_back(arrays, rows, np.arange(len(rows)))
         self._record_shared_state(tree)
@@ -502,7 +511,7 @@ class TableCache:
         padded = np.pad(numbers, padding, constant_values=self._geometry.first_rows[-1])
         self._mover.store.begin_changes()
         slots = np.asarray(slot_maps.find(self._slot_map, padded))[: len(numbers)]
-        self._write_back(arrays, numbers, slots)  # for the other columns
+        self._write_back(arrays, numbers, slots)  # so that the other columns keep their cached values
         with self._changing("assigning rows"):
             self._outdate()
             self._slot_map = slot_maps.forget(self._slot_map, padded)
@@ -510,7 +519,7 @@ class TableCache:
             self._mover.write(numbers, [*columns, *others])
 
     def _write_back(self, arrays: list[list[jax.Array]], rows: np.ndarray, slots: np.ndarray) -> None:
-        """Skips entries with no row or no slot."""
+        """Copies `rows` from their `slots` to the store, except negative entries and frozen tables."""
         self._mover.wait()
         for cache_group, own in zip(self._groups, arrays, strict=True):
             first, stop = self._geometry.first_slots[[cache_group.tables.start, cache_group.tables.stop]]
@@ -520,14 +529,14 @@ class TableCache:
                 self._mover.write_back(cache_group, own, rows[chosen], slots[chosen])
 
     def _outdate(self) -> None:
-        """Drops what was worked out from the slot map or the store, which are about to change."""
+        """Discards the last batch's slots and any prefetch, before the slot map or the store changes."""
         for slots, _ in self._handed_out:
             slots.delete()
         self._handed_out, self._ahead = [], None
 
     @contextlib.contextmanager
     def _changing(self, work: str) -> Iterator[None]:
-        """Marks work that leaves rows lost or mixed if it is cut short."""
+        """Leaves the cache unusable if the block is interrupted, since rows may then be lost or mixed up."""
         self._fault = f"was interrupted while {work}; restore a checkpoint into it"
         yield
         self._fault = None
@@ -575,7 +584,7 @@ class TableCache:
         self._mover.write(np.arange(block.start, block.stop) + self._first_row(table), columns)
 
     def _read(self, table: str, block: slice) -> dict[str | None, np.ndarray]:
-        """By field, from the store."""
+        """Returns a block of a table's rows from the store, by field."""
         cache_group, rows = self._group_of(table), np.arange(block.start, block.stop) + self._first_row(table)
         values = self._mover.read(cache_group, rows)
         if not self._is_flushed:
@@ -589,9 +598,9 @@ class TableCache:
     def _replace(
         self, tree: Any, sources: Mapping[str, Mapping[str | None, Any]], restored: Any = None
     ) -> None:
-        """Empties the cache, and fills the store from `sources[table][field]`. What they lack is kept.
+        """Empties the cache, and fills the store from `sources[table][field]`. Other fields are kept.
 
-        `restored` is what becomes of `tree`. A store on disk takes the optimizer's step counts from it.
+        `restored` is `tree` after the restore. A store on disk records the optimizer's step counts from it.
         """
         fields = {name: [x.field for x in self._group_of(name).columns] for name in self._numbers}
         keeps = any(field not in sources.get(name, ()) for name in fields for field in fields[name])
@@ -631,7 +640,7 @@ class TableCache:
 
 @dataclasses.dataclass(frozen=True)
 class WholeTables:
-    """What a checkpoint needs of a cache: reading and replacing its tables whole."""
+    """The interface through which a checkpoint reads and replaces a cache's whole tables."""
 
     cache: TableCache
 
@@ -640,13 +649,13 @@ class WholeTables:
         return self.cache._layout
 
     def flush[T](self, tree: T) -> T:
-        """Returns `tree` with the step counts of a reopened store, which the first `load` would give it."""
+        """Flushes, and returns `tree` with a reopened store's step counts, as the first `load` would."""
         self.cache.flush(tree)
         self.cache._check_counted(tree)
         return trees.replace_leaves(tree, self.cache._resumed_leaves(tree))
 
     def read(self, table: str) -> Iterator[tuple[slice, dict[str | None, np.ndarray]]]:
-        """Each block of a flushed table's rows, by field."""
+        """Yields each block of a table's rows, with its values by field. The cache must have been flushed."""
         return ((block, self.cache._read(table, block)) for block in self.cache._blocks(table))
 
     def replace(self, tree: Any, sources: Mapping[str, Mapping[str | None, Any]], restored: Any) -> None:
@@ -659,7 +668,7 @@ def _blocks_of(rows: int, row_bytes: int) -> list[slice]:
 
 
 def _by_leaf(places: list[list[int]], arrays: list[list[jax.Array]]) -> tuple[dict[int, jax.Array], ...]:
-    """The stacks, each once, and the optimizer's state, by their places among the leaves."""
+    """Returns the stacks, and the other columns (optimizer state or scales), as dicts by leaf index."""
     pairs = list(zip(places, arrays, strict=True))
     stacks = {own[0]: its[0] for own, its in pairs}
     return stacks, {at: x for own, its in pairs for at, x in zip(own[1:], its[1:], strict=True)}

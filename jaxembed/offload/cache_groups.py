@@ -1,4 +1,4 @@
-"""The arrays that hold a cache's slots: what they are, where a pytree has them, and changing their rows."""
+"""Describes the arrays that hold a cache's slots, finds them in a pytree, and swaps their rows."""
 
 import dataclasses
 import itertools
@@ -22,11 +22,11 @@ from jaxembed.tables.layout import Layout, Span
 from jaxembed.tables.search import find_all, find_quantized
 from jaxembed.tables.support import refuse
 
-WEIGHTS = None  # in place of a field's name
+WEIGHTS = None  # the `field` of the column that holds the weights
 
 
 class Column(NamedTuple):
-    """Something that each row has: its weights, their scales, or one field of its rule's state."""
+    """One per-row array: the weights, their quantization scales, or one field of the optimizer state."""
 
     field: str | None
     shape: tuple[int, ...]
@@ -44,10 +44,10 @@ class Column(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CacheGroup:
-    """Adjacent offloaded tables of one dim and rule. Their slots lie in the same arrays."""
+    """Adjacent offloaded tables of one dim and rule. Their slots are in the same arrays."""
 
     span: Span
-    first_table: int  # among the offloaded ones
+    first_table: int  # its index among the offloaded tables
     rule: optax.GradientTransformation | None  # None if the rows never change
     columns: tuple[Column, ...]
     is_on_disk: bool
@@ -66,7 +66,7 @@ class CacheGroup:
 
     @property
     def starts(self) -> tuple[int, ...]:
-        """Where the first slot lies in the array of each column."""
+        """The row of the group's first slot in each column's array."""
         return self.span.first_row, *(0 for _ in self.columns[1:])
 
 
@@ -96,7 +96,7 @@ def columns_of(
 
 
 def as_stack(columns: Sequence[Column], values: Sequence[Any]) -> Stack:
-    """The weights among the `values` of these columns, as a lookup reads them."""
+    """Returns the weights in `values`, which has an array for each column, as a stack for a lookup."""
     if (quantized := columns[0].quantized) is None or quantized[0] not in CODE_BITS:
         return values[0]
     return PackedRows(values[0], values[1] if values[1:] else None, *quantized)
@@ -119,7 +119,7 @@ def make_groups(
 
 
 def locate(cache_groups: Sequence[CacheGroup], tree: Any) -> list[list[int]]:
-    """For each column of each group, the index of its array among the leaves of `tree`."""
+    """Returns, for each column of each group, the index of its array among the leaves of `tree`."""
     layout, leaves = cache_groups[0].span.layout, jax.tree.leaves(tree)
     served = {x.leaf: x for x in find_quantized(tree)}
     stacks = [x for x in find_all(tree) if x.span.layout == layout]
@@ -182,7 +182,7 @@ def _state_of(cache_group: CacheGroup, groups: list[Any]) -> list[int]:
 
 
 def _needs_state(cache_group: CacheGroup) -> bool:
-    """A store on disk keeps the rule's state even if no row has any, as with a schedule."""
+    """Returns whether `tree` must hold the rule's state. A store on disk needs shared state too."""
     if cache_group.rule is None:
         return False
     names, by_row = lifting.describe_state(cache_group.rule, cache_group.span.dim)
@@ -193,7 +193,7 @@ def _needs_state(cache_group: CacheGroup) -> bool:
 def swap(
     starts: tuple[int, ...], arrays: list[jax.Array], slots: jax.Array, rows: Sequence[jax.Array]
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    """Puts `rows` in `slots`, of which -1 is padding, and also returns what was there."""
+    """Writes `rows` into `slots` (-1 is padding), and returns the new arrays and the rows they replaced."""
     # Every read comes before every write, or XLA may copy the arrays.
     old, rows, slots = jax.lax.optimization_barrier((take(starts, arrays, slots), rows, slots))
     return [
@@ -212,12 +212,12 @@ def take(starts: tuple[int, ...], arrays: list[jax.Array], slots: jax.Array) -> 
 def first_values(
     rule: Any, weights: Column, maker: FreshRows, tables: jax.Array, rows: jax.Array
 ) -> list[jax.Array]:
-    """Every column of rows that have not been used, given each one's table in the group, and its id."""
+    """Returns every column's initial values, given each row's table index in the group and its id."""
     return untrained(rule, weights, maker.make(tables, rows))
 
 
 def untrained(rule: Any, weights: Column, values: jax.Array) -> list[jax.Array]:
-    """Every column of rows that start out with these float32 `values`."""
+    """Returns every column of untrained rows whose weights are these float32 `values`."""
     if weights.quantized:
         return jax.tree.leaves(stacking.encode(values, weights.quantized[0], None))
     values = values.astype(weights.dtype)
@@ -231,7 +231,10 @@ def untrained(rule: Any, weights: Column, values: jax.Array) -> list[jax.Array]:
 def with_fresh(
     cache_group: CacheGroup, maker: FreshRows, fresh: Any, stored: Sequence[Any]
 ) -> list[jax.Array]:
-    """`stored`, with first values for unused rows. `fresh` has their tables in the group, or -1, and ids."""
+    """Returns `stored`, with initial values for the rows that were never written.
+
+    `fresh[0]` is each row's table index in the group, or -1 if the row is stored. `fresh[1]` is its id.
+    """
     return _with_fresh(cache_group.rule, cache_group.columns[0], maker, fresh, stored)
 
 

@@ -1,6 +1,6 @@
 """The store on disk: a folder of memory-mapped files, which a crash at any moment leaves at its last flush.
 
-The manifest is replaced all at once, and decides what the other files mean. The manual gives the format.
+The manifest is replaced atomically, and decides what the other files mean. The manual gives the format.
 """
 
 import contextlib
@@ -29,10 +29,10 @@ from jaxembed.offload.disk_table import (
 from jaxembed.offload.folder import FORMAT, MANIFEST, START_AGAIN, Folder
 from jaxembed.offload.store import Contents, Store, StoredTable, size
 
-# Gives the start of each table's first fresh row, by which a key and an `init` are known. It takes the tables
-# whose `init` is to be called for one row.
+# Returns the first initial values of each table's row 0, which identify a key and an `init`. Its argument is
+# the set of tables whose `init` is called for one row.
 type Sampler = Callable[[frozenset[str]], Mapping[str, list[float]]]
-type About = dict[str, Any]  # what the manifest says of a table
+type About = dict[str, Any]  # a table's entry in the manifest
 
 _WHOLE = "whole"  # in format 1, this empty file exists only while the others hold one flushed state
 _BLOCK_BYTES = 2**24
@@ -64,7 +64,7 @@ class DiskStore(Store):
         self._folder = Folder(path, read_only)
         self._why_read_only = _NO_RULE
         self._about: list[About] = []  # as of the last flush
-        self._all: dict[int, DiskTable] = {}  # a writer also looks after the tables that it does not use
+        self._all: dict[int, DiskTable] = {}  # a writer also opens the tables that it does not use
         self._is_settled = True  # whether the manifest is known to name no journal
         try:
             if existing != "open":
@@ -116,7 +116,7 @@ class DiskStore(Store):
             self._folder.close()
 
     def _publish(self) -> None:
-        """Makes `_about` the last flush, and empties the journals. It can be repeated."""
+        """Writes `_about` to the manifest, then applies and deletes the journals. It is safe to repeat."""
         self._folder.write_manifest(tables=self._about)
         if any("journal" in x for x in self._about):
             for table in self._all.values():
@@ -138,7 +138,7 @@ class DiskStore(Store):
         held = sum((self._path / name).stat().st_blocks * 512 for name in old)
         if (needed := sum(files.values())) > (free := shutil.disk_usage(self._path).free + held):
             raise self._no_room(needed, f"has {size(free)} free")
-        # From here on the folder holds no store, and says which of its files are ours.
+        # This manifest marks the folder as holding no store, and lists the files that may be deleted.
         self._folder.write_manifest(tables=None, leftovers=sorted({*old, *files}))
         self._folder.remove(old)
         try:
@@ -150,13 +150,17 @@ class DiskStore(Store):
         self._folder.write_manifest(tables=about)
 
     def _replaceable(self, wanted: set[str], replace: bool) -> set[str]:
-        """The files of an earlier store. Refuses if a new one with the `wanted` files would harm others."""
+        """Returns the files of an earlier store, to be deleted.
+
+        Raises if the folder has files but no store, if a `wanted` name is taken by a file that is not the
+        store's, or if it holds a store and `replace` is false.
+        """
         found = {x.name for x in self._path.iterdir() if not x.name.startswith(".")} - {"lost+found"}
         if not found:
             return set()
         ours, is_made = set(), False
         if self._folder.has_store():
-            ours, is_made = wanted, True  # all that can be known of a damaged one
+            ours, is_made = wanted, True  # assumed if the manifest is damaged
             with contextlib.suppress(ValueError), self._explaining_damage():
                 manifest = self._folder.read_manifest()
                 ours = _names(manifest["tables"] or (), manifest["jaxembed_store"])
@@ -229,7 +233,7 @@ class DiskStore(Store):
             )
         rows, saved = (about[numbers[table.name]][key] for key in ("rows", "columns"))
         ours = list(map(_describe, columns))
-        # A reader needs the weights alone. A writer that left state behind would make it stale.
+        # A reader needs only the weights. A writer needs every column, or the stored state would go stale.
         if (rows, columns_read(self._folder, saved)) != (table.rows, ours):
             raise ValueError(
                 f"The store in {self._path} has {rows} rows of {saved} for {table.name!r}, but the cache has "
@@ -238,7 +242,7 @@ class DiskStore(Store):
             )
 
     def _add_checksums(self, number: int, about: About, table: StoredTable) -> About:
-        """Brings a table from format 1 to format 2, and returns what the manifest must say of that."""
+        """Upgrades a table from format 1 to format 2, and returns its new manifest fields."""
         name, length = list(files_of(number, about).items())[-1]
         self._folder.remove([name])
         self._folder.reserve(name, length)
@@ -275,7 +279,7 @@ def _describe(column: Column) -> dict[str, Any]:
 
 
 def _outgrows_float16(about: About, columns: Sequence[Column]) -> bool:
-    """Whether a stored table differs from `columns` only in having optimizer state in float16."""
+    """Returns whether a stored table differs from `columns` only in having optimizer state in float16."""
     saved, ours = about["columns"], list(map(_describe, columns))
     if saved == ours or len(saved) != len(ours) or saved[0] != ours[0]:
         return False
@@ -283,7 +287,7 @@ def _outgrows_float16(about: About, columns: Sequence[Column]) -> bool:
 
 
 def _checked(about: About, is_old: bool) -> About:
-    """A table of the manifest, with every entry of format 2. Format 1 called `init` for one row."""
+    """Validates a table's manifest entry, and completes one of format 1, which called `init` for one row."""
     about = about | {"init_by_row": True, "total": 0, "shared": None} if is_old else about
     if not (isinstance(about["name"], str) and isinstance(about["rows"], int) and min(widths_of(about)) > 0):
         raise ValueError(about["name"])
@@ -291,7 +295,7 @@ def _checked(about: About, is_old: bool) -> About:
 
 
 def _names(about: Sequence[About], version: int = FORMAT) -> set[str]:
-    """The files that a store of these tables may have, besides the manifest."""
+    """Returns the files that a store of these tables may have, besides the manifest."""
     names = {name for at, x in enumerate(about) for name in (*files_of(at, x), *journals_of(at))}
     return names if version == FORMAT else {*names, _WHOLE, *(f"{at}.written" for at in range(len(about)))}
 
@@ -313,5 +317,5 @@ class _OldTable:
 
 
 def _is_close(ours: list[float], saved: list[float]) -> bool:
-    """Devices differ in the last bits of random floats."""
+    """Compares initial values with a tolerance, since devices differ in the last bits of random floats."""
     return len(ours) == len(saved) and np.allclose(ours, saved, 0, 1e-4 * max(map(abs, saved)))

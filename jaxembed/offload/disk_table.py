@@ -1,8 +1,8 @@
 """One table of a store on disk, whose files keep the last flush while its rows change.
 
-Each column of a row has a checksum, which is 0 if the row is not stored. Between flushes, a row that was not
-stored is written to its place, and its checksums to the journal `added`. A row that was stored goes whole to
-the journal `changed`. A flush names the journals in the manifest, and only then copies them into place.
+Each column of a row has a checksum, which is 0 if the row is not stored. Between flushes, a new row is
+written in place, and its checksums go to the journal `added`. A row that was already stored goes whole to the
+journal `changed`. A flush lists the journals in the manifest, and only then copies them into place.
 """
 
 import functools
@@ -24,12 +24,12 @@ _BLOCK_BYTES = 2**24  # copied at a time
 
 
 def widths_of(about: Mapping[str, Any]) -> list[int]:
-    """The bytes of a row in each column of a table in the manifest."""
+    """Returns the bytes per row of each column, given a table's entry in the manifest."""
     return [math.prod(x["shape"]) * jnp.dtype(x["dtype"]).itemsize for x in about["columns"]]
 
 
 def files_of(number: int, about: Mapping[str, Any]) -> dict[str, int]:
-    """The files that a table always has, and their sizes. The checksums come last."""
+    """Returns the names and sizes of a table's files other than its journals. The checksums come last."""
     rows, widths = about["rows"], widths_of(about)
     files = {f"{number}.{at}.rows": rows * width for at, width in enumerate(widths)}
     return files | {f"{number}.sums": rows * len(widths) * SUM_BYTES}
@@ -40,7 +40,7 @@ def journals_of(number: int) -> tuple[str, str]:
 
 
 def columns_read(folder: Folder, columns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A reader needs only a table's weights. Those of a quantized table are all that it has."""
+    """Returns the columns to read. A read-only store needs only the weights and any scales."""
     return columns[:1] if folder.weights_only and "quantized" not in columns[0] else columns
 
 
@@ -50,7 +50,7 @@ def map_columns(folder: Folder, number: int, about: Mapping[str, Any]) -> list[n
 
 
 def checksums(number: int, rows: np.ndarray, values: Sequence[np.ndarray]) -> np.ndarray:
-    """`[rows, columns]`, never 0. NumPy has no CRC for each row, so this is a multiply-shift hash."""
+    """Returns nonzero checksums, `[rows, columns]`, by a multiply-shift hash, as NumPy has no per-row CRC."""
     sums = np.empty((len(rows), len(values)), np.uint32)
     for at, data in enumerate(values):
         words = data.view(f"<u{math.gcd(data.shape[1], 4)}")
@@ -66,7 +66,7 @@ def _factors(number: int, column: int, count: int) -> np.ndarray:
 
 
 class _Journal:
-    """A file with a record for each of some rows, which grows as they are added."""
+    """A growing file with one record for each row that is appended."""
 
     def __init__(self, folder: Folder, name: str, record: np.dtype, count: int) -> None:
         self._folder, self.name, self.count = folder, name, count
@@ -79,7 +79,7 @@ class _Journal:
         return self.records[: self.count]
 
     def append(self, rows: np.ndarray) -> np.ndarray:
-        """Returns the places of their records."""
+        """Adds a record for each of `rows`, and returns the records' indices."""
         start, stop, record = self.count, self.count + len(rows), self.records.dtype
         if stop > len(self.records):
             length = stop * 5 // 4 * record.itemsize
@@ -91,14 +91,14 @@ class _Journal:
                     f"The disk of {self._folder.path} refused the rows that have changed ({error.strerror}). "
                     "The store keeps its last flush. Free some space, open it again, and flush more often.",
                 ) from error
-            # Other threads may go on with the old map, which shows the same pages.
+            # Other threads may keep using the old memory map, which shares the same pages.
             self.records = self._folder.map(self.name, length).view(record)
         self.records["row"][start:stop], self.count = rows, stop
         return np.arange(start, stop)
 
 
 class DiskTable:
-    """Like a `StoredTable`. Only `read` and `write` may run in several threads."""
+    """A stored table in memory-mapped files. Only `read` and `write` may run in several threads."""
 
     def __init__(self, folder: Folder, number: int, about: Mapping[str, Any]) -> None:
         self._folder, self._number, self._name = folder, number, about["name"]
@@ -111,12 +111,12 @@ class DiskTable:
             raise folder.damaged(f"the checksum of the journal of table {self._name!r} is wrong")
         self._places[self._added.used["row"]] = -1 - np.arange(self._added.count)
         self._places[self._changed.used["row"]] = 1 + np.arange(self._changed.count)
-        # A checksum that is lost would make its row look unused.
+        # Check the total, since a checksum lost to zeros would make its row look unwritten.
         if self._total(int(self._sums.sum(dtype=np.uint64))) != about["total"]:
             raise folder.damaged(f"the checksums of table {self._name!r} are not those of its last flush")
 
     def is_full(self) -> bool:
-        """Whether every row is stored."""
+        """Returns whether every row is stored."""
         return bool(((self._sums[:, 0] != 0) | (self._places != 0)).all())
 
     def read(self, rows: np.ndarray, into: Sequence[np.ndarray]) -> np.ndarray:
@@ -158,7 +158,7 @@ class DiskTable:
             self._changed.records["data"][places[changed] - 1, part] = new[changed]
 
     def prepare(self, total: int) -> dict[str, Any]:
-        """Syncs what has changed, and returns what the manifest must say of it, given the `total` there."""
+        """Syncs the changes, and returns the table's new manifest fields. `total` is its old total."""
         if not (journals := [x.name for x in (self._added, self._changed) if x.count]):
             return {}
         self._folder.sync([*journals, *self._files])
@@ -166,7 +166,7 @@ class DiskTable:
         return {"total": self._total(total), "journal": counts | {"crc32": self._journal_checksum()}}
 
     def settle(self) -> None:
-        """Copies the journals into place. It can be repeated."""
+        """Copies the journals into place. It is safe to repeat."""
         for records in self._blocks():
             self._sums[records["row"]] = records["sums"]
             for at, column in enumerate(self._columns if records["data"].size else ()):
@@ -175,12 +175,12 @@ class DiskTable:
             self._folder.sync(self._files)
 
     def drop_journals(self) -> None:
-        """Only while the manifest does not name them."""
+        """Deletes the journals. Call it only while the manifest does not list them."""
         self._start(0, 0)
         self._folder.remove(journals_of(self._number))
 
     def _start(self, *counts: int) -> None:
-        # For each row 0, or its record: in `changed` from 1 up, and in `added` from -1 down.
+        # For each row: 0 if it has no record, 1 + i for record i of `changed`, or -1 - i for that of `added`.
         self._places = np.zeros(len(self._sums), np.int32)
         head = [("row", "<i4"), ("sums", "<u4", self._sums.shape[1:])]
         self._added, self._changed = (
@@ -196,12 +196,12 @@ class DiskTable:
             yield from (records[at : at + step] for at in range(0, len(records), step))
 
     def _total(self, in_place: int) -> int:
-        """The sum of all checksums once the journals are settled, given that of the ones in place."""
+        """Returns the sum of all checksums once the journals are applied, given their sum before that."""
         for records in self._blocks():
             in_place += int(records["sums"].sum(dtype=np.uint64))
             in_place -= int(self._sums[records["row"]].sum(dtype=np.uint64))
         return in_place % 2**64
 
     def _journal_checksum(self) -> int:
-        """Of the rows' numbers. Their checksums are in the total, and vouch for their data."""
+        """Returns a CRC of the journals' row numbers. Their data is covered by the row checksums."""
         return functools.reduce(lambda crc, x: zlib.crc32(x["row"].tobytes(), crc), self._blocks(), 0)

@@ -21,7 +21,7 @@ START_AGAIN = 'Copy it again, or pass existing="replace" and restore a checkpoin
 
 
 class Folder:
-    """Holds the lock until it is closed. Readers share that, and a writer has it alone."""
+    """A store's folder, locked until it is closed. Readers share the lock, and a writer holds it alone."""
 
     def __init__(self, path: pathlib.Path, read_only: bool) -> None:
         self.path, self.read_only = path, read_only
@@ -48,7 +48,7 @@ class Folder:
         self._unlock()
 
     def has_store(self) -> bool:
-        """Also if it is damaged, or its making was cut short."""
+        """Returns whether the folder holds a store, even a damaged or partly created one."""
         with contextlib.suppress(OSError), (self.path / MANIFEST).open("rb") as file:
             return b'"jaxembed_store"' in file.read(64)
         return False
@@ -69,7 +69,7 @@ class Folder:
         return manifest
 
     def write_manifest(self, **entries: Any) -> None:
-        """Replaces it all at once, after the files that were made or removed before are on the disk."""
+        """Replaces the manifest atomically, after syncing the earlier creation and removal of files."""
         manifest = {"jaxembed_store": FORMAT, **entries}
         os.fsync(self._descriptor)
         with drafts.writing(self.path / MANIFEST) as file:
@@ -83,7 +83,7 @@ class Folder:
             os.fsync(file.fileno())
 
     def map(self, name: str, length: int, *, at_least: bool = False, scattered: bool = False) -> np.ndarray:
-        """The first `length` bytes of a file. `scattered` says that reading ahead would be wasted."""
+        """Memory-maps the first `length` bytes of a file. `scattered` turns off read-ahead."""
         path = self.path / name
         if not path.is_file() or (size := path.stat().st_size) < length or (size > length and not at_least):
             raise self.damaged(f"{name} should have {length:,} bytes")
@@ -97,7 +97,7 @@ class Folder:
         return np.frombuffer(mapped, np.uint8)
 
     def sync(self, names: Iterable[str]) -> None:
-        """Returns once what was written to these mapped files is on the disk."""
+        """Waits until the writes to these mapped files are on the disk."""
         for name in names:
             self._maps[name].flush()
 
@@ -115,7 +115,7 @@ def _checksum(manifest: dict[str, Any]) -> int:
 
 
 def _allocate(descriptor: int, length: int) -> None:
-    """Claims the space now: a write through a map that finds the disk full kills the process."""
+    """Allocates the disk space now, since a write to a memory map on a full disk kills the process."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(descriptor, 0, length)
 
@@ -126,7 +126,7 @@ def _unlock(descriptor: int) -> None:
 
 
 def _leave_locks_to_parent() -> None:
-    """A forked worker would share them, and keep them after its parent had been killed."""
+    """Closes the locks in a forked child, which would otherwise hold them after its parent is killed."""
     for folder in _FOLDERS:
         if folder._unlock.detach():
             os.close(folder._descriptor)

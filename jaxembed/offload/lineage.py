@@ -1,7 +1,7 @@
-"""Finds what became of the arrays that a cache saw last, so that closing it can save the rows in them.
+"""Finds the latest tables and optimizer state, so that closing a cache can flush their rows.
 
-The user's step has usually donated those arrays, and its results never pass through the cache. But they carry
-the latest stamp, by which they can be told from everything else that is alive.
+The user's step has usually donated the arrays that the cache saw last, and its results never pass through the
+cache. But those results carry the latest stamp, which distinguishes them from all other live arrays.
 """
 
 import gc
@@ -22,7 +22,7 @@ from jaxembed.tables.storage import Tables
 
 class Lineage:
     def __init__(self, layout: Layout, tree: Any, is_flushed: bool) -> None:
-        """`tree` is what `load` returns, or if `is_flushed`, what `flush` was given."""
+        """Remembers `tree`, which is the result of `load`, or if `is_flushed`, the argument of `flush`."""
         self._layout, leaves = layout, jax.tree.leaves(tree)
         self._stacks = {
             span.stack: leaves[leaf]
@@ -34,12 +34,12 @@ class Lineage:
             jax.tree.map(lambda x: x, x) for _, _, x in fused_states(tree) if self._row_state(x) is not None
         ]
         self._states = [(state, _step(state).copy()) for state in states]
-        # Whatever a flush did not choose is out of the running.
+        # A flush names the latest tree, so no other array that is alive by then can be a newer version.
         older = jax.live_arrays() if is_flushed else jax.tree.leaves((self._stacks, states))
         self._older = weakref.WeakValueDictionary({id(x): x for x in older})
 
     def latest(self, stamp: jax.Array) -> Any:
-        """A tree with the newest slots and optimizer state, or None if they are gone or there are rivals."""
+        """Returns a tree with the newest slots and optimizer state, or None if they are gone or ambiguous."""
 
         def is_current(stacks: Sequence[jax.Array], states: Sequence[jax.Array] = ()) -> bool:
             return bool(stamps.inspect(stamp, list(stacks), list(states)).is_current)
@@ -72,7 +72,10 @@ class Lineage:
         ), states
 
     def _successor(self, old: FusedState, step: int, is_current: Callable[..., bool]) -> FusedState | None:
-        """State without rows has no stamp, so it counts only if it is at most one step further."""
+        """Returns the newest live version of `old`, if there is one.
+
+        State with no per-row arrays has no stamp, so it is accepted only if it is at most one step ahead.
+        """
         found = [
             x
             for x in gc.get_objects()
@@ -87,7 +90,7 @@ class Lineage:
         return max(found, key=lambda x: int(_step(x)), default=None)
 
     def _row_state(self, state: FusedState) -> list[jax.Array] | None:
-        """The arrays that move with the cache's rows, or None if `state` trains none of its tables."""
+        """Returns the per-row state of the cache's tables, or None if `state` trains none of them."""
         leaves, layout = jax.tree.leaves(state), self._layout
         ours = [
             [leaves[places[at]] for at in group.by_row]

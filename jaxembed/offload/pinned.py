@@ -1,7 +1,7 @@
 """A store in pinned host memory, whose rows the GPU fetches and writes back itself.
 
-The host learns only how many rows move. Kernels on streams of their own fill a buffer while the step runs;
-`swap` then exchanges that with the slots, and what it took out is sent back during the next step.
+The host learns only how many rows move. Kernels on separate streams fill a buffer while the step runs. `swap`
+then exchanges the buffer's rows with the slots, and the evicted rows are written back during the next step.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from jaxembed.offload.transfers import Mover, Staged, only_if
 from jaxembed.tables.initializers import FreshRows
 from jaxembed.triton.host_rows import Link, Pinned, Rows, pin
 
-_FILL_BYTES = 2**27  # of first values, made at a time
+_FILL_BYTES = 2**27  # how many bytes of initial values are generated at a time
 _TOUCH_BYTES = 2**28
 _CURE = "Pass pin_memory=False, which is slower, or `directory` to keep them on disk."
 
@@ -35,7 +35,7 @@ class Arrival(NamedTuple):
     cache_group: int
     plan: LoadPlan
     values: list[jax.Array]  # padded
-    leaving: Rows | None  # if any have to be written back
+    leaving: Rows | None  # the evicted rows, if any have to be written back
 
 
 class PinnedMover(Mover):
@@ -54,7 +54,7 @@ class PinnedMover(Mover):
             )
         self._inward, self._outward = Link(self._device, False), Link(self._device, True)
         self._writer = futures.ThreadPoolExecutor(1, "jaxembed")
-        self._lengths = [_buffer_length(0)] * len(groups)  # enough for the last batch
+        self._lengths = [_buffer_length(0)] * len(groups)  # buffer lengths that fit the last batch
         self._hosts: list[list[Pinned]] = []
         for cache_group, own in zip(groups, row_counts, strict=True):
             first_row = int(geometry.first_rows[cache_group.first_table])
@@ -67,7 +67,7 @@ class PinnedMover(Mover):
             self._fill(cache_group, self._hosts[-1])
 
     def stage(self, plan: LoadPlan) -> futures.Future[Staged]:
-        # Memory that is asked for later would not be ready before the step has finished.
+        # Allocate the buffers now: if they were requested later, they would not be ready until the step ends.
         buffers = [
             self._buffers(cache_group, length)
             for cache_group, length in zip(self._groups, self._lengths, strict=True)
@@ -113,7 +113,7 @@ class PinnedMover(Mover):
                 arrivals.append(Arrival(number, plan, values, rows[LEAVING] if evicts else None))
                 self._inward.copy(self._hosts[number], jax.block_until_ready(values), rows[MISSING])
                 returning.append((self._hosts[number], values, rows[RETURNING]))
-            # Rows that the last batch evicted may have been on their way to the store, so are read again.
+            # Rows that the last batch evicted may not have reached the store yet, so read them again.
             for write in writes:
                 write.result()
             for job in returning if is_behind else ():
@@ -135,13 +135,14 @@ class PinnedMover(Mover):
 
     def _allocate(self, rows: int, column: Column, first_row: int) -> Pinned:
         memory = mmap.mmap(-1, max(rows * column.bytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        # The GPU reaches large pages sooner, and a forked data loader has no use for a copy of them.
+        # The GPU accesses huge pages faster, and a forked data loader does not need a copy of the store.
         for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):
             with contextlib.suppress(OSError):
                 memory.madvise(advice)
         flat = np.frombuffer(memory, np.uint8)
         parts = (flat[at : at + _TOUCH_BYTES : mmap.PAGESIZE] for at in range(0, len(flat), _TOUCH_BYTES))
-        list(self._readers.map(lambda part: part.fill(0), parts))  # the driver would claim them one by one
+        # Touch the pages in parallel. Otherwise the driver would fault them in one by one.
+        list(self._readers.map(lambda part: part.fill(0), parts))
         try:
             address = pin(self._device, flat)
         except OSError as error:
@@ -151,7 +152,7 @@ class PinnedMover(Mover):
         return Pinned(flat[: rows * column.bytes].reshape(rows, column.bytes), address, first_row)
 
     def _fill(self, cache_group: CacheGroup, hosts: list[Pinned]) -> None:
-        """Gives every row its first values."""
+        """Writes the initial values of every row of the group."""
         firsts = self._geometry.first_rows[cache_group.tables.start : cache_group.tables.stop + 1]
         first, stop = int(firsts[0]), int(firsts[-1])
         length = min(max(_FILL_BYTES // cache_group.row_bytes, 1), _buffer_length(stop - first))
@@ -164,7 +165,7 @@ class PinnedMover(Mover):
 
 
 def _buffer_length(count: int) -> int:
-    """One of few sizes, since each is compiled for."""
+    """Rounds `count` up to one of a few sizes, since each size needs its own compilation."""
     length = max(1 << (count - 1).bit_length(), 1024)
     return length * 3 // 4 if length > 2**16 and count <= length * 3 // 4 else length
 

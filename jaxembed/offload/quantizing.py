@@ -1,4 +1,4 @@
-"""Quantizes tables that only pass through memory in blocks."""
+"""Quantizes tables block by block, without holding a whole table in memory."""
 
 from collections.abc import Callable, Iterable
 
@@ -19,5 +19,5 @@ def check_table(name: str, format: str, blocks: Iterable[slice], read: Callable[
 
 
 def encode(rows: np.ndarray, format: str) -> list[np.ndarray]:
-    """The columns that a store keeps for float `rows`."""
+    """Quantizes float `rows`, and returns the columns to store."""
     return jax.device_get(jax.tree.leaves(_encode(rows, format, None)))

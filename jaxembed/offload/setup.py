@@ -1,4 +1,4 @@
-"""Turns the arguments of a `TableCache` into its layout, its store and what moves its rows."""
+"""Builds the layout, the store and the `Mover` of a `TableCache` from its arguments."""
 
 import dataclasses
 import functools
@@ -25,11 +25,11 @@ from jaxembed.tables.converting import checked_formats
 from jaxembed.tables.initializers import FreshRows, Initializer
 from jaxembed.tables.layout import Layout
 
-_SAMPLE = 4  # numbers of a table's first row that a store on disk keeps
+_SAMPLE = 4  # how many initial values of a table's first row a store on disk keeps, to check `key` and `init`
 
 
 def formats_of(specs: Mapping[str, TableSpec], formats: Any) -> dict[str, str]:
-    """The argument `formats`, by table. Those that it does not name keep their dtype."""
+    """Returns each table's format. A table that `formats` does not name keeps its dtype."""
     return {x.name: str(x.dtype) for x in specs.values()} | checked_formats(
         Layout.build(specs.values(), None), formats
     )
@@ -46,7 +46,10 @@ def make_layout(
     policy: str,
     on_disk: bool,
 ) -> tuple[Layout, tuple[CacheGroup, ...], Budget]:
-    """`specs` have their dtypes. `formats` has every table if they are quantized, and is empty otherwise."""
+    """Returns the cache's layout, its groups and its budget.
+
+    Each spec must have its dtype. `formats` names every table of a quantized cache, and is empty otherwise.
+    """
     whole = Layout.build(specs.values(), features, [formats.get(x.name, x.dtype) for x in specs.values()])
     kept = {whole.position("resident", name)[0] for name in names_of("resident", resident)}
     if not (offloaded := tuple(table for table in whole.tables if table not in kept)):

@@ -1,7 +1,7 @@
-"""The optimizer state that rows share, such as step counts, on its way to and from a store on disk.
+"""Saves and resumes the optimizer state that all rows share, such as step counts, for a store on disk.
 
-A table's *record* has the optimizer's `step` and its rule's shared `fields`. It is empty if the table has not
-been trained, and None if that is not known.
+A table's *record* has the optimizer's `step` and its rule's shared `fields`. The record is empty if the table
+has not been trained, and None if its training history is unknown.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ type Records = Mapping[str, dict[str, Any] | None]
 
 
 class _Places(NamedTuple):
-    """Where a cache group's shared state lies among the leaves of a tree."""
+    """The indices of a cache group's shared state among the leaves of a tree."""
 
     names: list[str]  # of the tables
     step: int
@@ -27,7 +27,7 @@ class _Places(NamedTuple):
 
 
 def records_of(cache_groups: Sequence[CacheGroup], tree: Any) -> Records:
-    """For the tables whose optimizer state `tree` holds."""
+    """Returns the record of each table whose optimizer state is in `tree`."""
     leaves, records = jax.tree.leaves(tree), dict[str, Any]()
     for names, step, fields in _places(cache_groups, tree):
         record = {"step": int(leaves[step]), "fields": {x: _encode(leaves[at]) for x, at in fields.items()}}
@@ -36,7 +36,7 @@ def records_of(cache_groups: Sequence[CacheGroup], tree: Any) -> Records:
 
 
 def resumed(cache_groups: Sequence[CacheGroup], tree: Any, records: Records) -> dict[int, jax.Array]:
-    """The leaves of `tree` that must change for its optimizer to go on from `records`."""
+    """Returns the new leaves, by index, that `tree` needs for its optimizer to resume from `records`."""
     leaves, new = jax.tree.leaves(tree), {}
     places = [(x, [y for name in x.names if (y := records.get(name))]) for x in _places(cache_groups, tree)]
     for (names, step, fields), saved in places:
@@ -61,7 +61,7 @@ def resumed(cache_groups: Sequence[CacheGroup], tree: Any, records: Records) -> 
                 f"The store's rows of {abridge(names)} were not trained together by this `rule`. Pass the "
                 "one that they were trained with, or give each table its own with optim.per_table."
             )
-        # State that has been restored to this step may since have been given other hyperparameters.
+        # Leave state that is already at this step alone, since its hyperparameters may have been changed.
         if int(leaves[step]) != latest or any(x != ours[name] for name, x in theirs.items() if _counts(x)):
             new[step] = _like(leaves[step], np.asarray(latest))
             for name, x in theirs.items():
@@ -71,7 +71,7 @@ def resumed(cache_groups: Sequence[CacheGroup], tree: Any, records: Records) -> 
 
 
 def check_counted(cache_groups: Sequence[CacheGroup], tree: Any, unknown: Collection[str]) -> None:
-    """Refuses to count steps from 0 for trained rows whose own count is `unknown`."""
+    """Raises if the optimizer would count steps from 0 for the `unknown` tables, whose step is not stored."""
     leaves = jax.tree.leaves(tree)
     for names, _, fields in _places(cache_groups, tree):
         counts = [name for name, at in fields.items() if leaves[at].dtype == jnp.int32]

@@ -1,4 +1,4 @@
-"""How many slots each offloaded table gets."""
+"""Decides how many slots each offloaded table gets."""
 
 import bisect
 import dataclasses
@@ -14,11 +14,11 @@ from jaxembed.offload.slot_maps import bookkeeping_bytes
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """With one number for all, tables get equally many slots, except that none gets more than it has rows."""
+    """A cache's size. With one `fraction` or `memory`, tables get equally many slots, up to their rows."""
 
     tables: Sequence[TableSpec]
-    row_bytes: Sequence[int]  # state included
-    stamp_bytes: int  # of the rows that are set aside for stamps
+    row_bytes: Sequence[int]  # including optimizer state
+    stamp_bytes: int  # the size of the rows that are reserved for stamps
     policy: str
     fraction: Any
     memory: Any
@@ -50,7 +50,7 @@ class Budget:
         return {table.name: min(table.rows, max(level, 1)) for table in self.tables}
 
     def too_small(self, slots: Mapping[str, int], needed: Mapping[str, int]) -> ValueError:
-        """The error for a batch that has `needed` distinct rows."""
+        """Returns the error for a batch whose distinct rows per table, `needed`, do not fit in `slots`."""
         short = [table for table in self.tables if needed[table.name] > slots[table.name]]
         worst = max(short, key=lambda table: needed[table.name])
         level = needed[worst.name]
@@ -86,6 +86,6 @@ def _share(argument: str, fraction: Any, rows: int) -> int:
 
 
 def _rounded_up(fraction: float) -> float:
-    """To three digits."""
+    """Rounds up to three significant digits."""
     digits = 2 - math.floor(math.log10(fraction))
     return math.ceil(fraction * 10**digits) / 10**digits

@@ -1,7 +1,7 @@
-"""Which row lies in which slot, kept on the device. Any row may take any slot of its own table.
+"""The map between rows and cache slots, kept on the device. Any row may take any slot of its own table.
 
-Rows are numbered through all offloaded tables in turn, and so are slots. `plan` changes nothing, so it can
-run a batch ahead and be thrown away; `commit` carries a plan out.
+Rows are numbered consecutively across all offloaded tables, and so are slots. `plan` changes nothing, so it
+can run a batch ahead and be discarded. `commit` applies a plan.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ MISSING, SLOTS, LEAVING, RETURNING = range(4)
 class Geometry:
     row_counts: tuple[int, ...]
     slots: tuple[int, ...]
-    names: tuple[str, ...]  # of the tables; in this module they stand in place of a batch's keys
+    names: tuple[str, ...]  # the table names, which in this module replace a batch's keys
 
     @functools.cached_property
     def first_rows(self) -> np.ndarray:
@@ -39,18 +39,18 @@ class Geometry:
 
 
 class SlotMap(NamedTuple):
-    slot_of_row: jax.Array  # negative if it has none: ABSENT, or `_left_at` the batch that evicted it
+    slot_of_row: jax.Array  # negative if not cached: ABSENT, or `_left_at` of the batch that evicted the row
     row_of_slot: jax.Array
     last_used: jax.Array | None  # for LRU: the batch that last read each slot
-    uses: jax.Array | None  # for LFU: the batches that have read each row, cached or not
+    uses: jax.Array | None  # for LFU: how many batches have read each row, cached or not
     batch: jax.Array
-    stamp: jax.Array  # of the last batch: four random digits, which tell caches apart, and four that count
+    stamp: jax.Array  # the last load's stamp: four random digits that identify the cache, and four that count
 
 
 class LoadPlan(NamedTuple):
     counts: jax.Array  # [3, tables]: the distinct rows that hit, that miss, and that are evicted
-    # [4, capacity], with a column for each miss: the missing row; its slot; the row that leaves that, or -1;
-    # and the missing row again if the last batch evicted it, or -1.
+    # [4, capacity], with a column for each miss. MISSING is the row and SLOTS its slot. LEAVING is the row
+    # evicted from that slot, or -1. RETURNING is the missing row again if the last batch evicted it, or -1.
     moves: jax.Array
 
 
@@ -72,7 +72,7 @@ def empty(geometry: Geometry, policy: str) -> SlotMap:
 
 @jax.jit(static_argnums=0)
 def plan(geometry: Geometry, slot_map: SlotMap, batch: Sequence[KeyedJagged]) -> LoadPlan:
-    """Gives each missing row a slot. The moves mean nothing if the counts exceed a table's slots."""
+    """Assigns each missing row a slot. The moves are invalid if a table needs more slots than it has."""
     no_row, no_slot = len(slot_map.slot_of_row), len(slot_map.row_of_slot)
     rows = jnp.concatenate([jnp.full(1, no_row, jnp.int32), *(_rows(geometry, x)[0].ravel() for x in batch)])
     slots = slot_map.slot_of_row.at[rows].get(mode="fill", fill_value=ABSENT)
@@ -85,12 +85,12 @@ def plan(geometry: Geometry, slot_map: SlotMap, batch: Sequence[KeyedJagged]) ->
     edges = jnp.searchsorted(missing, geometry.first_rows, method="scan_unrolled").astype(jnp.int32)
     missing = missing[:no_slot]
 
-    # A table with n missing rows gives up its n most expendable slots.
+    # A table with n missing rows reuses the first n of its slots in eviction order.
     table = _range_of(geometry.first_rows[:-1], missing)
     ranks = (geometry.first_slots - edges)[table] + jnp.arange(len(missing), dtype=jnp.int32)
     order, free, hits = _by_expendability(geometry, slot_map, wanted)
     victims = jnp.where(missing < no_row, order.at[ranks].get(mode="clip"), no_slot)
-    # Rows leave in the order in which they are stored, which a GPU writes to the host three times as fast.
+    # Evict rows in storage order, in which a GPU writes them to the host three times as fast.
     leaving = slot_map.row_of_slot.at[victims].get(mode="fill", fill_value=no_row)
     _, victims = jax.lax.sort_key_val(jnp.maximum(leaving, jnp.asarray(geometry.first_rows)[table]), victims)
     leaving = slot_map.row_of_slot.at[victims].get(mode="fill", fill_value=ABSENT)
@@ -109,9 +109,9 @@ def commit(
     batch: Sequence[KeyedJagged],
     enabled: jax.Array,
 ) -> tuple[SlotMap, list[tuple[jax.Array, jax.Array]]]:
-    """The slot map after a plan's moves, and for each of the batch's values, its slots and their stamp.
+    """Returns the slot map after a plan's moves, and the slots and the stamp for each item of `batch`.
 
-    Unless `enabled`, the slot map stays as it is, and the stamps match nothing.
+    If `enabled` is false, the slot map does not change, and the returned stamps match no load.
     """
     slot_of_row, row_of_slot, last_used, uses, number, stamp = slot_map
     no_row, no_slot = len(slot_of_row), len(row_of_slot)
@@ -144,7 +144,7 @@ def commit(
 
 @jax.jit
 def find(slot_map: SlotMap, rows: jax.Array) -> jax.Array:
-    """The slot of each row, or a negative number. Rows past the last are padding."""
+    """Returns each row's slot, or a negative number if it is not cached. Rows past the last are padding."""
     return slot_map.slot_of_row.at[rows].get(mode="fill", fill_value=ABSENT)
 
 
@@ -160,7 +160,7 @@ def forget(slot_map: SlotMap, rows: jax.Array) -> SlotMap:
 
 
 def _rows(geometry: Geometry, ids: KeyedJagged) -> tuple[jax.Array, jax.Array]:
-    """Each value's row, past the last if it has none; and its table, -1 if that is not offloaded."""
+    """Returns each id's row (one past the last if it has none) and its table (-1 if not offloaded)."""
     known = {name: at for at, name in enumerate(geometry.names)}
     of_key = jnp.array([*(known.get(key, -1) for key in ids.keys), -1], jnp.int32)
     positions = jnp.arange(ids.values.shape[-1], dtype=jnp.int32)
@@ -171,11 +171,11 @@ def _rows(geometry: Geometry, ids: KeyedJagged) -> tuple[jax.Array, jax.Array]:
 
 
 def _by_expendability(geometry: Geometry, slot_map: SlotMap, wanted: jax.Array) -> tuple[jax.Array, ...]:
-    """Each table's slots in turn: the free ones, then as the policy says, and last the `wanted` ones.
+    """Returns each table's slots in eviction order: free ones first, then by the policy, `wanted` ones last.
 
-    Also how many of each table's are free, and how many are wanted.
+    It also returns each table's number of free slots and of wanted slots.
     """
-    span = (2**31 - 1) // len(geometry.slots)  # table and worth share one key, which GPUs sort by radix
+    span = (2**31 - 1) // len(geometry.slots)  # table and worth share one int32 key, which a GPU radix-sorts
     if slot_map.uses is not None:
         worth = jnp.clip(slot_map.uses[slot_map.row_of_slot], 1, span - 2)
     else:
@@ -190,7 +190,7 @@ def _by_expendability(geometry: Geometry, slot_map: SlotMap, wanted: jax.Array) 
 
 
 def _range_of(firsts: np.ndarray | jax.Array, numbers: jax.Array) -> jax.Array:
-    """For each number, the last of the sorted `firsts` that is not above it, or -1."""
+    """Returns, for each number, the index of the last of the sorted `firsts` that is not above it, or -1."""
     return jnp.searchsorted(firsts, numbers, side="right", method="scan_unrolled").astype(jnp.int32) - 1
 
 

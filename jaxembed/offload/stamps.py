@@ -1,4 +1,4 @@
-"""Checks that a tree's arrays are from a cache's latest load, and stamps them for the next."""
+"""Checks that a tree's arrays come from a cache's latest load, and writes the next load's stamp into them."""
 
 import weakref
 from collections.abc import Sequence
@@ -18,26 +18,26 @@ _OUT_OF_DATE = (
 
 class Verdict(NamedTuple):
     is_current: jax.Array
-    stale_gradients: jax.Array  # that the stacks have met since they were stamped
+    stale_gradients: jax.Array  # how many stale gradients the stacks have rejected since they were stamped
 
 
 class Checker:
-    """Turns verdicts into errors. One that would have to wait for the step is put off until the next call."""
+    """Turns verdicts into errors. A check that would wait for the step is deferred to the next call."""
 
     def __init__(self) -> None:
         self._unread: tuple[Verdict, int] | None = None
-        self._reported = 0  # stale gradients since the last load
-        self._stamped: list[weakref.ref[jax.Array]] = []  # what that returned
+        self._reported = 0  # stale gradients already reported since the last load
+        self._stamped: list[weakref.ref[jax.Array]] = []  # the arrays that the last load returned
         self._blank: list[jax.Array] = []
 
     def reset(self, stacks: Sequence[jax.Array]) -> None:
-        """For a cache that has just been emptied, whose next tree may go on with these stacks."""
+        """Resets the checks after the cache is emptied. The next tree may hold `stacks`, with their stamp."""
         self._unread, self._stamped = None, []
         self._blank = [stamp_rows(x)[:-1].astype(jnp.int32) for x in stacks[:1]]
         self._reported = max((int(jnp.nan_to_num(x[-1, 0])) for x in stacks), default=0)
 
     def inspect_empty(self, stacks: Sequence[jax.Array]) -> Verdict:
-        """No slot holds a row, so the optimizer state does not matter."""
+        """Checks the stacks of an empty cache. No slot holds a row, so the optimizer state is ignored."""
         verdicts = [inspect(x, stacks, []) for x in (jnp.zeros(STAMP_SIZE, jnp.int32), *self._blank)]
         return max(verdicts, key=lambda x: bool(x.is_current))
 
@@ -50,7 +50,7 @@ class Checker:
             raise ValueError(STALE_GRADIENT)
 
     def judge_without_waiting(self, verdict: Verdict, arrays: Sequence[Any]) -> None:
-        """An older copy is ready, and is refused now. What a running step will return has to be put off."""
+        """Checks the verdict now if `arrays` are ready, as an older copy is, and otherwise defers it."""
         untouched = [id(x()) for x in self._stamped] == list(map(id, arrays))
         if not untouched and all(x.is_ready() for x in arrays):
             self.judge(verdict)
@@ -60,7 +60,7 @@ class Checker:
             self._unread = verdict, self._reported
 
     def catch_up(self) -> None:
-        """Raises, once, what the last load would have if it had waited."""
+        """Raises, once, any error of a check that the last load deferred."""
         if unread := self._unread:
             (is_current, stale_gradients), self._unread = jax.device_get(unread[0]), None
             if not is_current:
@@ -79,7 +79,10 @@ class Checker:
 
 @jax.jit
 def inspect(stamp: jax.Array, stacks: Sequence[jax.Array], states: Sequence[jax.Array]) -> Verdict:
-    """The row after a stamp tells a stack, in which it counts from 0 up, from optimizer state."""
+    """Checks that every array carries `stamp`, and counts the stale gradients.
+
+    The row after the stamp holds that count in a stack, and -1 in optimizer state, which tells the two apart.
+    """
     counts = jnp.array([stamp_rows(x)[-1] for x in stacks] or [0], jnp.float32)
     matches = [(stamp_rows(x)[:-1] == stamp.astype(x.dtype)).all() for x in (*stacks, *states)]
     return Verdict(jnp.array([*matches, counts.min() >= 0]).all(), counts.max().astype(jnp.int32))
@@ -89,7 +92,7 @@ def inspect(stamp: jax.Array, stacks: Sequence[jax.Array], states: Sequence[jax.
 def _write(
     stamp: jax.Array, is_current: jax.Array, stacks: list[jax.Array], states: list[jax.Array]
 ) -> list[jax.Array]:
-    """Arrays that were out of date get a stamp that matches none."""
+    """Writes `stamp` into the arrays, or if they were out of date, a stamp that matches no load."""
 
     def stamped(array: jax.Array, last: int) -> jax.Array:
         rows = jnp.append(jnp.where(is_current, stamp, -1), last).astype(array.dtype)

@@ -1,4 +1,4 @@
-"""Where the whole tables lie. This is the store in host memory; `disk` has the one in files."""
+"""The store, which holds whole offloaded tables. This one is in host memory, and `disk` has the other."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
@@ -13,14 +13,14 @@ from jaxembed.offload.cache_groups import Column
 type Contents = Mapping[TableSpec, Sequence[Column]]
 
 
-SUM_BYTES = 4  # on disk, for the checksum of each column of each row
+SUM_BYTES = 4  # the size of a checksum on disk, where each column of each row has one
 
 
 class Table(Protocol):
-    """Its methods take an array for each column, and may run in several threads for different rows."""
+    """A stored table. Its methods take an array per column, and may run in parallel on different rows."""
 
     def read(self, rows: np.ndarray, into: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns which of `rows` have been written. What is read for the others means nothing."""
+        """Reads `rows` into `into`, and returns which were ever written. The others' values are undefined."""
 
     def write(self, rows: np.ndarray, values: Sequence[np.ndarray]) -> None: ...
 
@@ -29,7 +29,7 @@ class StoredTable(NamedTuple):
     """A `Table` that is changed in place."""
 
     columns: list[np.ndarray]  # uint8 [rows, bytes of a row]
-    written: np.ndarray  # a byte for each row: 0 if it still has its first values, which are not stored
+    written: np.ndarray  # a byte for each row: 0 if it still has its initial values, which are not stored
 
     def is_full(self) -> bool:
         return bool(self.written.all())
@@ -52,13 +52,12 @@ class Store:
     def __init__(self, tables: list[Table]) -> None:
         self.tables = tables
         self.shared: dict[str, Any] = {}  # for each table on disk, its record from `shared_state`
-        self.init_by_row: frozenset[str] = (
-            frozenset()
-        )  # the tables whose `init` must not see their number of rows
+        # The tables whose `init` is called for one row, so that it does not see the table's number of rows.
+        self.init_by_row: frozenset[str] = frozenset()
 
     @property
     def is_kept(self) -> bool:
-        """Whether what this process commits outlives it."""
+        """Whether the rows that this process commits persist after it exits."""
         return False
 
     @classmethod
@@ -79,13 +78,13 @@ class Store:
         )
 
     def begin_changes(self) -> None:
-        """Called before the store is written to."""
+        """Prepares the store for writes. Call it before writing."""
 
     def commit(self) -> None:
-        """Called when it holds the latest of every row, and no thread is using it."""
+        """Completes a flush. The store must hold every row's latest values, with no thread using it."""
 
     def roll_back(self) -> None:
-        """May drop what was written since the last commit."""
+        """Discards the writes since the last commit, if the store is able to."""
 
     def close(self) -> None:
         self.tables = []

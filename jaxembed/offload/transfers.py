@@ -1,4 +1,4 @@
-"""Carries rows between a store and the device, in chunks that threads read, send and write side by side."""
+"""Moves rows between a store and the device, in chunks that threads read, send and write in parallel."""
 
 import functools
 import itertools
@@ -20,15 +20,15 @@ from jaxembed.tables.initializers import FreshRows
 
 _CHUNK_BYTES = 2**23
 _SMALLEST_CHUNK = 64  # rows
-_FIRST_PIECE = 2**14  # moves
-_THREADS = 8  # each way
+_FIRST_PIECE = 2**14  # the number of moves in the first piece of `_in_pieces`
+_THREADS = 8  # for reading, and as many again for writing
 
 
 class Chunk(NamedTuple):
-    """Rows of one cache group, on the device and padded, that wait for their slots."""
+    """Rows of one cache group that are on the device, padded and ready to be swapped into their slots."""
 
     cache_group: int
-    slots: jax.Array  # counted from the group's first
+    slots: jax.Array  # relative to the group's first slot
     values: list[jax.Array]
     fresh: jax.Array | None  # as `cache_groups.with_fresh` takes it
     leaving: np.ndarray  # for each slot the row that is there now, or -1
@@ -40,7 +40,7 @@ class Staged(NamedTuple):
 
 
 class Mover:
-    """Rows and slots are numbered as in the slot map. The store is changed only through this."""
+    """Moves rows to and from the store, and does all writes to it. Rows and slots are as in the slot map."""
 
     def __init__(
         self, store: Store, geometry: Geometry, groups: Sequence[CacheGroup], makers: Sequence[FreshRows]
@@ -52,16 +52,16 @@ class Mover:
         self._stager, self._readers, self._writers = (
             futures.ThreadPoolExecutor(count, "jaxembed") for count in (1, threads, threads)
         )
-        self._writes: list[futures.Future[None]] = []  # of the last batch
+        self._writes: list[futures.Future[None]] = []  # the write-backs of the last batch
 
     def stage(self, plan: LoadPlan) -> futures.Future[Staged]:
         """Starts bringing a plan's missing rows to the device."""
         return self._stager.submit(self._stage, plan.counts, _in_pieces(plan.moves), list(self._writes))
 
     def swap(self, chunks: Sequence[Any], arrays: list[list[jax.Array]], is_current: jax.Array) -> None:
-        """Replaces each group's `arrays`, in place on the device, and starts writing back what leaves.
+        """Swaps the chunks into each group's `arrays` in place, and starts writing back the evicted rows.
 
-        Nothing is written if the arrays turn out not to be current, which the caller need not wait to learn.
+        Nothing is written back if `is_current` is false. The writer threads wait for it, not the caller.
         """
         self._writes = []
         for number, slots, values, fresh, leaving in chunks:
@@ -76,18 +76,18 @@ class Mover:
                 self._writes.append(self._writers.submit(only_if, is_current, self._write, leaving, old))
 
     def wait(self) -> None:
-        """Returns when evicted rows are in the store. If one could not be written, every call raises."""
+        """Waits until the evicted rows are in the store. If a write has failed, every call raises."""
         for write in self._writes:
             write.result()
 
     def commit(self) -> None:
-        """Makes what has been written the store's last flush."""
+        """Waits for all reads and writes, and commits the store."""
         self.wait()
         self.finish_reads()
         self.store.commit()
 
     def finish_reads(self) -> None:
-        """Returns when no batch is being fetched, even one that is no longer wanted."""
+        """Waits until no batch is being fetched, including a prefetch that has been discarded."""
         self._stager.submit(lambda: None).result()
 
     def write_back(
@@ -104,7 +104,7 @@ class Mover:
         list(self._writers.map(lambda x: copy(*x), _chunks(cache_group, len(rows))))
 
     def read(self, cache_group: CacheGroup, rows: np.ndarray) -> list[np.ndarray]:
-        """Every column of `rows` as the store has it, or will once they are used."""
+        """Returns every column of `rows` from the store, with initial values for rows never written."""
 
         def fetch(part: slice, length: int) -> list[np.ndarray]:
             values, fresh = self._gather(cache_group, rows[part], length)
@@ -128,7 +128,7 @@ class Mover:
         self.store.close()
 
     def _replace(self, arrays: list[list[jax.Array]], number: int, new: list[jax.Array]) -> None:
-        """Sets one group's arrays. Others may share its weights."""
+        """Sets one group's arrays, and the weights of every other group in the same stack."""
         arrays[number] = new
         for other, its in zip(self._groups, arrays, strict=True):
             if other.span.stack == self._groups[number].span.stack:
@@ -180,19 +180,19 @@ class Mover:
         return values, fresh if (fresh[0] >= 0).any() else None
 
     def _write(self, rows: np.ndarray, values: Sequence[jax.Array]) -> None:
-        """Entries of -1 in `rows` are skipped."""
+        """Writes device `values` to the store, skipping entries of -1 in `rows`."""
         kept = slice(len(rows)) if (rows >= 0).all() else np.flatnonzero(rows >= 0)
         self.write(rows[kept], [x[kept] for x in jax.device_get(values)])
 
     def _by_table(self, rows: np.ndarray) -> Iterator[tuple[int, slice, np.ndarray]]:
-        """Each run of one table's rows: the table, the run's place, and the rows' numbers in the table."""
+        """Yields each run of one table's rows: the table, the run's slice, and its rows within the table."""
         firsts = self._geometry.first_rows
         tables = np.searchsorted(firsts, rows, side="right") - 1
         for start, stop in itertools.pairwise(np.flatnonzero(np.diff(tables, prepend=-1, append=-1))):
             yield tables[start], slice(start, stop), rows[start:stop] - firsts[tables[start]]
 
     def _to_device(self, arrays: Any) -> Any:
-        # Arrays that are committed to a device would pass that on, and the user's step would compile again.
+        # Committed arrays would make the tables committed too, and the user's step would be recompiled.
         with jax.default_device(self._device):
             return jax.device_put(arrays)
 
@@ -203,7 +203,7 @@ def only_if(condition: jax.Array, function: Callable[..., None], *arguments: Any
 
 
 def padded_length(count: int) -> int:
-    """A power of four, so that few sizes are compiled."""
+    """Rounds `count` up to a power of four, so that few sizes are compiled."""
     length = _SMALLEST_CHUNK
     while length < count:
         length *= 4
@@ -212,13 +212,13 @@ def padded_length(count: int) -> int:
 
 @jax.jit
 def _in_pieces(moves: jax.Array) -> list[jax.Array]:
-    """Pieces that double in size, so that the host can fetch few more moves than are in use."""
+    """Splits `moves` into pieces that double in size, so that the host can fetch little of the padding."""
     doublings = ((moves.shape[1] - 1) // _FIRST_PIECE).bit_length()
     return jnp.split(moves, [_FIRST_PIECE << at for at in range(doublings)], axis=1)
 
 
 def _chunks(cache_group: CacheGroup, count: int) -> Iterator[tuple[slice, int]]:
-    """Cuts `count` rows into parts, each with the length that it is padded to."""
+    """Splits `count` rows into chunks, and yields each chunk's slice and padded length."""
     most = padded_length(_CHUNK_BYTES // cache_group.row_bytes // 2)
     for start in range(0, count, most):
         stop = min(start + most, count)

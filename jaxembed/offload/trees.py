@@ -17,7 +17,7 @@ from jaxembed.tables.layout import Layout
 class BatchIds(NamedTuple):
     nodes: list[Any]
     structure: Any
-    # For each node of ids and each buffer to be made of it, the table whose slots each key gets.
+    # For each node that holds ids, the slot buffers to create, each as the table that each key reads.
     chosen: dict[int, list[SlotTables]]
 
     @property
@@ -26,7 +26,7 @@ class BatchIds(NamedTuple):
 
     @property
     def ids(self) -> list[KeyedJagged]:
-        """The ids for each buffer to be made, with its table's name, or None, in place of each key."""
+        """The ids for each slot buffer, with each key replaced by its table's name, or by None."""
         found = []
         for x, buffers in zip(self.sources, self.chosen.values(), strict=True):
             for held in buffers:
@@ -35,17 +35,16 @@ class BatchIds(NamedTuple):
         return found
 
     def has_sources(self, sources: Sequence[KeyedJagged]) -> bool:
-        """Whether it has these very objects, which cannot have changed."""
+        """Returns whether the batch holds these same objects, which are immutable."""
         return list(map(id, sources)) == list(map(id, self.sources))
 
     def with_slots(self, loaded: Sequence[tuple[jax.Array, jax.Array]]) -> Any:
-        """The batch, given the slots and the stamp for each of `ids`."""
+        """Returns the batch with slots attached. `loaded` has the slots and the stamp for each of `ids`."""
         nodes, made = list(self.nodes), iter(loaded)
         for at, buffers in self.chosen.items():
             x = nodes[at]
-            held, slots = (
-                (x.slot_tables, x.slots) if isinstance(x, SlotIds) else ((), ())
-            )  # from another cache
+            # Keep any slots that another cache has attached.
+            held, slots = (x.slot_tables, x.slots) if isinstance(x, SlotIds) else ((), ())
             slots = (*slots, *itertools.islice(made, len(buffers)))
             nodes[at] = SlotIds.tree_unflatten(
                 (x.keys, (*held, *buffers)), (x.values, x.offsets, x.batch_sizes, slots)
@@ -54,7 +53,7 @@ class BatchIds(NamedTuple):
 
 
 def tables_by_key(layout: Layout) -> dict[str, list[TableSpec]]:
-    """For each key that offloaded tables read, those tables."""
+    """Returns the offloaded tables that read each key. Keys that none reads are left out."""
     readers: dict[str, dict[TableSpec, None]] = {}
     for feature in (x for x in layout.features if x.table in layout.id_map.offloaded):
         readers.setdefault(feature.input_key, {})[layout.whole[feature.table]] = None
@@ -62,7 +61,7 @@ def tables_by_key(layout: Layout) -> dict[str, list[TableSpec]]:
 
 
 def find_ids(batch: Any, tables: Mapping[str, Sequence[TableSpec]]) -> BatchIds:
-    """Chooses each `KeyedJagged` of integers that has a key in `tables`, which is from `tables_by_key`."""
+    """Finds each integer `KeyedJagged` that has a key in `tables`, the result of `tables_by_key`."""
     nodes, structure = jax.tree.flatten(batch, is_leaf=lambda x: isinstance(x, KeyedJagged))
     chosen = {}
     for at, x in enumerate(nodes):
@@ -97,7 +96,7 @@ def _check_ids(ids: KeyedJagged) -> None:
 
 
 def replace_leaves(tree: Any, new: Mapping[int, jax.Array]) -> Any:
-    """`tree` with these leaves. An NNX variable is changed in place, since its module lives on."""
+    """Returns `tree` with the leaves at these indices replaced. NNX variables are changed in place."""
     nodes, structure = jax.tree.flatten(tree, is_leaf=_is_variable)
     leaf = 0
     for at, node in enumerate(nodes):
