@@ -21,7 +21,7 @@ class _Save:
     error: BaseException | None = None
 
 
-_saves: list[_Save] = []  # those that nobody has waited for
+_saves: list[_Save] = []  # the saves that nobody has waited for yet
 
 
 def wait() -> None:

@@ -1,4 +1,4 @@
-"""Cuts a pytree into the named arrays that a checkpoint holds. The names are part of the stored format."""
+"""Splits a pytree into the named arrays that a checkpoint holds. The names are part of the stored format."""
 
 import collections
 import urllib.parse
@@ -18,14 +18,15 @@ class Entry(NamedTuple):
     """One stored array: a whole leaf, or one table's rows of a leaf."""
 
     leaf: int
-    path: str  # of the leaf, of its `Tables`, or of its `FusedState`
+    path: str  # the path of the leaf, of its `Tables`, or of its `FusedState`
     rows: slice | None = None
     table: str | None = None
-    group: Group | None = None  # for the state of a fused rule, with
-    field: str | None = None  # the name of this part of it; or "scales" or "remapping", of a quantized table
-    quantized: tuple[str, int] | None = None  # the format and the dim, for such a table's rows
-    sharded: Span | None = None  # what the leaf covers, if it is sharded; `rows` then only gives their number
-    cached: Layout | None = None  # of the cache, if the leaf holds its slots; `rows` is then as when sharded
+    group: Group | None = None  # set for the state of a fused rule
+    field: str | None = None  # the field of that state, or a quantized table's "scales" or "remapping"
+    quantized: tuple[str, int] | None = None  # the format and the dim, for a quantized table's rows
+    # For a sharded or offloaded leaf, `rows` gives only the table's number of rows, and one of these is set:
+    sharded: Span | None = None  # the span that a sharded leaf covers
+    cached: Layout | None = None  # the layout of the cache whose slots the leaf holds
 
     @property
     def is_table(self) -> bool:
@@ -33,7 +34,7 @@ class Entry(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Escaped, so that no name can collide with another or mean anything to the storage."""
+        """The stored name, escaped so that it cannot collide with another or be special to the storage."""
         if self.table is None:
             parts = ["array", self.path]
         elif self.group is None:
@@ -43,7 +44,7 @@ class Entry(NamedTuple):
         return ":".join(urllib.parse.quote(part, safe="").replace(".", "%2E") for part in parts)
 
     def is_under(self, part: str) -> bool:
-        """Whether `part` is one or more whole steps of the path."""
+        """Returns whether `part` matches one or more whole components of the entry's path."""
         owner = "" if self.group is None else f"/{self.group.span.owner}"
         return f"/{part}/" in f"/{self.path}{owner}/"
 
@@ -57,7 +58,7 @@ class Entry(NamedTuple):
 
 
 def entries_of(argument: str, tree: Any) -> list[Entry]:
-    """The entries of `tree`. Those of one leaf are in the order of their rows."""
+    """Returns the entries of `tree`. The entries of one leaf are in the order of their rows."""
     entries = [
         Entry(leaf, span.owner, rows, table.name, **_whereabouts(span))
         for leaf, span in find_stacks(tree)
@@ -74,7 +75,7 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
                     leaf, span.owner, rows, table.name, field=part, quantized=quantized, **_whereabouts(span)
                 )
             )
-    # What a group's tables share, such as Adam's step, is stored with each, so any of them can bring it back.
+    # State that a group's tables share, such as Adam's step, is stored with each, so any one can restore it.
     entries += [
         Entry(leaf, path, rows, table.name, group, field, **_whereabouts(group.span))
         if at in group.by_row
@@ -127,7 +128,7 @@ def _slices(span: Span) -> list[tuple[TableSpec, slice]]:
 
 
 def pieces(parts: Sequence[Entry], window: slice) -> Iterator[tuple[str | None, slice, slice]]:
-    """What lies in some rows of a leaf with these entries: a table's name, its rows, and where they are."""
+    """Yields each table in a window of a leaf's rows: its name, its rows, and their slice of the window."""
     if parts[0].sharded is not None:
         for table, rows, there in parts[0].sharded.blocks_within(window.start, window.stop):
             yield table.name, rows, there
@@ -141,14 +142,14 @@ def pieces(parts: Sequence[Entry], window: slice) -> Iterator[tuple[str | None, 
 
 
 def features_of(tree: Any) -> dict[str, list[list[Any]]]:
-    """For each `Tables`, the name, table and pooling of its features, in the order of its output."""
+    """Returns, for each `Tables`, the name, table and pooling of its features, in the order of its output."""
     return {
         span.owner: [[f.name, f.table, f.pooling] for f in span.layout.features] for _, span in find_all(tree)
     }
 
 
 def keys_of(tree: Any) -> dict[str, dict[str, str]]:
-    """For each `Tables` with features that were given a `key`, those keys by the feature's name."""
+    """Returns, for each `Tables` that has features with an explicit `key`, those keys by feature name."""
     keys = {
         x.owner: {f.name: f.key for f in x.layout.features if f.key is not None} for _, x in find_all(tree)
     }
@@ -169,7 +170,7 @@ def shape_of(entry: Entry, leaf: Any) -> tuple[int, ...]:
 
 
 def describe(entry: Entry, leaf: Any) -> dict[str, Any]:
-    """What the manifest says of an entry. A Python number has no dtype."""
+    """Returns the manifest's description of an entry. A Python number has no dtype."""
     shape = list(shape_of(entry, leaf))
     about = {"shape": shape, "dtype": None if is_number(leaf) else str(leaf.dtype)}
     if entry.quantized:

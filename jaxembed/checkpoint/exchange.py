@@ -24,7 +24,7 @@ from jaxembed.tables.support import COPY_THEM, check_not_offloaded
 
 type Path = str | os.PathLike[str]
 
-_FORMATS = 1, 2, 3, 4  # the last is written
+_FORMATS = 1, 2, 3, 4  # all can be read, and the last is written
 _TORCHREC = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 
@@ -32,13 +32,13 @@ _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": 
 def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_name: str = "{name}") -> None:
     """Writes each table as one tensor. An existing file is replaced only once the new one is whole.
 
-    A quantized table's tensor is that of `QuantizedTables.to_fbgemm`. If it is pruned, it has another,
-    whose name ends in ".index_remapping".
+    A quantized table's tensor holds the bytes of `QuantizedTables.to_fbgemm`. A pruned table has a second
+    tensor, whose name ends in ".index_remapping".
 
     Args:
       path: the file.
       tables: their order, features and checksums are stored too, as metadata that other programs ignore.
-      tensor_name: that of a table's tensor. TorchRec's is like "embedding_bags.{name}.weight".
+      tensor_name: the template for a table's tensor name. TorchRec's is like "embedding_bags.{name}.weight".
     """
     if not isinstance(tables, Tables | QuantizedTables):
         raise TypeError(
@@ -85,8 +85,8 @@ def load_safetensors(
         else every tensor. Other programs' files record no order, so for several tables of theirs, pass
         `specs` or `features`.
       features: as in `Tables.create`. By default, those that `save_safetensors` stored for these tables.
-      tensor_name: that of a table's tensor, like "sparse.{name}.weight". By default it is `<name>`, or ends
-        in `<name>.weight`.
+      tensor_name: the template for a table's tensor name, like "sparse.{name}.weight". By default the tensor
+        is named `<name>`, or its name ends in `<name>.weight`.
 
     Returns:
       `Tables` that keep 16-bit dtypes, and are float32 otherwise; or `QuantizedTables`, if those were saved.
@@ -179,7 +179,7 @@ def _open(path: pathlib.Path) -> BinaryIO:
 def _stored(
     texts: list[tuple[BinaryIO, str, dict[str, Tensor]]],
 ) -> tuple[dict[str, str], list[FeatureSpec], dict[str, quantized.Details]]:
-    """What `save_safetensors` recorded: each table's tensor, the features, and quantized tensors' details."""
+    """Returns what `save_safetensors` recorded: tensor names by table, features, and quantization details."""
     keys: dict[str, str] = {}
     details: dict[str, quantized.Details] = {}
     features = []

@@ -1,4 +1,4 @@
-"""Teaches `flax.serialization` the library's pytrees."""
+"""Registers the library's pytrees with `flax.serialization`."""
 
 import dataclasses
 import itertools
@@ -16,7 +16,7 @@ from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import Tables
 from jaxembed.tables.support import check_not_offloaded
 
-_FORMATS = {"about": 1, "sharding": 1, "layout": 2}  # of the entries that describe the arrays
+_FORMATS = {"about": 1, "sharding": 1, "layout": 2}  # the format version of each metadata entry
 _AS_THEY_WERE = (
     "flax.serialization goes by position, so give it the tables and features as they were. After that, "
     "jaxembed.checkpoint can move them by name"
@@ -38,11 +38,11 @@ def _to_state_dict(node: Any) -> dict[str, Any]:
     _refuse_cache(node)
     fields = _FIELDS[type(node)]
     state: dict[str, Any] = {field: serialization.to_state_dict(getattr(node, field)) for field in fields}
-    if isinstance(node, QuantizedTables):  # whose codes would pass for those of another format
+    if isinstance(node, QuantizedTables):  # or its codes could be restored as another format
         state["about"] = _encode("about", _describe(node))
-    if placed := _describe_sharding(node):  # whose rows would pass for those of another plan
+    if placed := _describe_sharding(node):  # or its rows could be restored under another sharding plan
         state["sharding"] = _encode("sharding", placed)
-    if not isinstance(node, PackedRows):  # whose rows would pass for those of other tables
+    if not isinstance(node, PackedRows):  # or its rows could be restored into other tables
         state["layout"] = _encode("layout", _describe_layout(node))
     return state
 
@@ -67,7 +67,7 @@ def _from_state_dict(target: Any, state: dict[str, Any]) -> Any:
         )
     if isinstance(target, QuantizedTables):
         _check(_decode(state, "about"), _describe(target), "quantize it as that was")
-    if "layout" in state:  # which version 0.1.0 did not write
+    if "layout" in state:  # version 0.1.0 did not write this entry
         _check(_decode(state, "layout"), _describe_layout(target), _AS_THEY_WERE)
     values = {field: serialization.from_state_dict(getattr(target, field), state[field]) for field in fields}
     restored = dataclasses.replace(target, **values)
@@ -95,7 +95,7 @@ def _describe(tables: QuantizedTables) -> list[dict[str, Any]]:
 
 
 def _describe_sharding(node: Any) -> list[list[Any]]:
-    """For each sharded table: its name, rows, placement, first device and rows on a device."""
+    """Returns each sharded table's name, rows, placement, first device and rows per device."""
     layouts = [group.span.layout for group in getattr(node, "groups", ())] or [getattr(node, "layout", None)]
     return [
         [table.name, table.rows, shards.placement.kind, shards.first_device, shards.rows_each]
@@ -106,7 +106,7 @@ def _describe_sharding(node: Any) -> list[list[Any]]:
 
 
 def _describe_layout(node: Any) -> list[dict[str, Any]]:
-    """The tables in each array, in order; and the features, whose order is that of the pooled columns."""
+    """Returns the tables of each array in order, then the features in the order of the pooled columns."""
     is_state = isinstance(node, FusedState)
     arrays = [group.span.tables for group in node.groups] if is_state else node.layout.members
     tables = [
@@ -119,7 +119,7 @@ def _describe_layout(node: Any) -> list[dict[str, Any]]:
 
 
 def _encode(entry: str, tables: list[Any]) -> np.ndarray:
-    """As bytes, so that every leaf is an array."""
+    """Encodes metadata as a uint8 array of JSON, so that every leaf of the state dict is an array."""
     return np.frombuffer(json.dumps({"format": _FORMATS[entry], "tables": tables}).encode(), np.uint8)
 
 

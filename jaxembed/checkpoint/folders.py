@@ -1,10 +1,10 @@
-"""The folders of steps: which are finished, adding one, and removing old ones.
+"""Manages step folders: lists the finished steps, adds a step, and removes old ones.
 
-Writers take no turns, since a bucket has no locks. Three rules keep them from harming each other or the user:
+Writers do not lock, since a bucket has no locks. Three rules protect other writers and the user's files:
 
-- Each writes its arrays under a random name of its own, and the manifest, which is written last, names them.
+- Each writer puts its arrays under its own random name, which the manifest, written last, records.
 - A writer removes only steps below the one that it has finished, so the highest finished step always stays.
-- Only what is known to be ours is removed. A step stops counting as finished before it loses any file.
+- Only files known to be jaxembed's are removed. A step stops counting as finished before it loses any file.
 """
 
 import contextlib
@@ -61,7 +61,7 @@ def finished_steps(path: epath.Path) -> list[int]:
 
 @contextlib.contextmanager
 def drafting(path: epath.Path, step: int) -> Iterator[epath.Path]:
-    """An empty folder for the arrays of a new step. It is removed at the end, unless `commit` was called."""
+    """Yields an empty folder for a new step's arrays. It is removed on exit, unless `commit` was called."""
     for old in _steps(path).values():
         if old.is_deleted:
             _remove(old.folder)
@@ -77,7 +77,7 @@ def drafting(path: epath.Path, step: int) -> Iterator[epath.Path]:
             yield data
         except BaseException:
             with contextlib.suppress(OSError):
-                if not (data.parent / MANIFEST).parent.exists():  # or it may have been committed
+                if not (data.parent / MANIFEST).parent.exists():  # otherwise the step may have been committed
                     data.rmtree(missing_ok=True)
             raise
     else:
@@ -88,7 +88,7 @@ def drafting(path: epath.Path, step: int) -> Iterator[epath.Path]:
 
 
 def commit(path: epath.Path, step: int, data: epath.Path, manifest: str) -> None:
-    """Makes the step whose arrays lie in `data` a finished one, which survives a power cut."""
+    """Marks the step whose arrays are in `data` as finished, and syncs it so that it survives a power cut."""
     _check_is_next(path, step)
     draft, final = data.parent, path / f"step_{step}"
     (draft / MANIFEST).parent.mkdir(exist_ok=True)
@@ -101,12 +101,14 @@ def commit(path: epath.Path, step: int, data: epath.Path, manifest: str) -> None
         (final / _COMMIT).write_text("")
         _sync(final / _COMMIT)
         _sync(final)
-        # Until now, the writer of a later step could have taken this one for remains, and removed some of it.
+        # Before the commit, the writer of a later step may have removed part of this one as leftovers.
         if (last := max(finished_steps(path), default=step)) > step:
             _remove(final)
             raise _too_early(path, step, last)
     else:
-        if not (draft / _COMMIT).exists():  # it was made first, so the whole draft is there if it is
+        if not (
+            draft / _COMMIT
+        ).exists():  # this file was created first, so if it exists, the whole draft does
             raise OSError(f"Another process removed the draft of step {step} in {path}; save it again.")
         try:
             os.rename(draft, final)
@@ -117,7 +119,7 @@ def commit(path: epath.Path, step: int, data: epath.Path, manifest: str) -> None
 
 
 def prune(path: epath.Path, step: int, keep: int | None) -> None:
-    """Once `step` is finished, removes all but `keep` steps up to it, and what killed saves left there."""
+    """Keeps the last `keep` steps up to the finished `step`. Removes older ones and killed saves' files."""
     earlier = {number: x for number, x in _steps(path).items() if number < step and x.ours}
     finished = [number for number in reversed(earlier) if earlier[number].is_finished]
     kept = set(finished if keep is None else finished[: keep - 1])
@@ -135,7 +137,7 @@ def _check_is_next(path: epath.Path, step: int) -> None:
     if (last := max(finished_steps(path), default=-1)) >= step:
         raise _too_early(path, step, last)
     found = _step(folder := path / f"step_{step}")
-    # In a bucket, a killed save of this step has left its remains, or just the folder, where this one goes.
+    # In a bucket, a killed save of this step may have left files or an empty folder, which can be reused.
     is_free = _is_bucket(path) and folder.is_dir() and (found.ours or not found.others)
     if folder.exists() and not is_free:
         raise ValueError(
@@ -170,7 +172,7 @@ def _step(folder: epath.Path) -> _Step:
 
 def _remove(folder: epath.Path) -> None:
     """Removes what we wrote of a step. Another process may be doing the same."""
-    if os.path.islink(folder) or not (step := _step(folder)).ours:  # a link is the user's
+    if os.path.islink(folder) or not (step := _step(folder)).ours:  # a symlink belongs to the user
         return
     with contextlib.suppress(FileNotFoundError):
         if not _is_bucket(folder) and not step.others:
@@ -186,14 +188,14 @@ def _remove(folder: epath.Path) -> None:
                 _sync(folder)
             _erase(folder / name)
     if _is_local(folder):
-        with contextlib.suppress(OSError):  # it holds files of the user's
+        with contextlib.suppress(OSError):  # the folder may still hold the user's files
             os.rmdir(folder)
 
 
 def _erase(path: epath.Path) -> None:
     if path.is_dir() and not os.path.islink(path):
         path.rmtree(missing_ok=True)
-        while _is_local(path) and path.exists():  # it stopped at a file that another process had removed
+        while _is_local(path) and path.exists():  # rmtree stopped at a file that another process removed
             path.rmtree(missing_ok=True)
     else:
         path.unlink(missing_ok=True)
@@ -207,7 +209,7 @@ def _names(folder: epath.Path) -> list[str]:
 
 
 def _json(file: epath.Path) -> dict[str, Any]:
-    """What a file holds, or nothing if it is missing or damaged."""
+    """Returns the JSON object in a file, or an empty dict if the file is missing or damaged."""
     try:
         content = json.loads(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError):
@@ -225,6 +227,6 @@ def _is_local(path: epath.Path) -> bool:
 
 
 def _is_bucket(path: epath.Path) -> bool:
-    """Whether folders cannot be renamed there, so that a step is written in place and finished by a file."""
+    """Returns whether `path` cannot rename folders. Steps there are written in place, with a commit file."""
     protocol = ocp.path.atomicity_defaults.get_default_temporary_path_class(path)
     return protocol is ocp.path.atomicity.CommitFileTemporaryPath or not _is_local(path)

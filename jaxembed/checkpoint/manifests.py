@@ -1,4 +1,4 @@
-"""The JSON that says what a checkpoint holds."""
+"""The manifest: the JSON file that describes a checkpoint's contents."""
 
 import json
 import zlib
@@ -11,11 +11,11 @@ from jaxembed.checkpoint.entries import Entry, describe, features_of, keys_of
 from jaxembed.data.specs import FeatureSpec
 from jaxembed.host import drafts
 
-FORMATS = 1, 2, 3  # the last is written
+FORMATS = 1, 2, 3  # all can be read, and the last is written
 
 
 def of(tree: Any, entries: Sequence[Entry], checksums: Mapping[str, int]) -> dict[str, Any]:
-    """What is known before anything is written. Entries without a checksum lie in chunks."""
+    """Returns the manifest fields that are known before writing. Entries without a checksum go in chunks."""
     leaves = jax.tree.leaves(tree)
     places = {
         x.key: {"crc32": checksums[x.key]} if x.key in checksums else {"sharded": True} for x in entries
@@ -34,7 +34,7 @@ def encode(manifest: dict[str, Any]) -> str:
 
 
 def decode(text: bytes) -> dict[str, Any]:
-    """Raises some error if it is damaged. Of a later format, only the number is checked."""
+    """Parses a manifest, and raises (any type of error) if it is damaged. A newer one gives only `format`."""
     manifest = json.loads(text)
     if type(version := manifest["format"]) is not int or version < 1:
         raise ValueError(f"its format is {version!r}")
@@ -57,7 +57,7 @@ def decode(text: bytes) -> dict[str, Any]:
 
 
 def features(manifest: Mapping[str, Any], owner: str) -> list[FeatureSpec]:
-    """Those of one `Tables`, each with the key that it reads."""
+    """Returns the features of the `Tables` at the path `owner`, each with the key that it reads."""
     keys = manifest.get("keys", {}).get(owner, {})
     return [
         FeatureSpec(name, table, pooling, key=keys.get(name, name))

@@ -58,7 +58,7 @@ def check(manifest: Mapping[str, Any], target: Any, entries: list[Entry], skippe
 
 
 def check_features(manifest: Mapping[str, Any], target: Any, restored: list[Entry]) -> None:
-    """Refuses to restore layers whose input, the pooled output, would have other columns than it had."""
+    """Raises if layers would be restored although the pooled output that they read has changed columns."""
     leaves = jax.tree.leaves(target)
     arrays = [x for x in restored if x.table is None and np.ndim(leaves[x.leaf])]
     layers = [x for x in arrays if not is_key(leaves[x.leaf]) and leaves[x.leaf].dtype != np.uint32]
@@ -94,7 +94,7 @@ def _fault(
         return f"{entry} is not in the checkpoint; {hint}"
     dtypes = {theirs["dtype"], ours["dtype"]}
     if None in dtypes and not any(str(x).startswith("key") for x in dtypes):
-        dtypes = {None}  # a Python number goes with any dtype that holds it
+        dtypes = {None}  # a Python number matches any dtype that can hold it
     if entry.group is not None and theirs["dtype"] == "float16" and ours["dtype"] in ("bfloat16", "float32"):
         dtypes = {None}  # `fused` refuses some state in float16, which older checkpoints may have
     if theirs["shape"] != ours["shape"] or len(dtypes) > 1:
@@ -106,9 +106,9 @@ def _fault(
 
 
 def assemble(target: Any, entries: list[Entry], arrays: dict[str, Any]) -> Any:
-    """`target` with the entries that `arrays` has replaced. Empties `arrays`, to free memory as it goes.
+    """Returns `target` with its entries replaced by those in `arrays`, which it empties to free memory.
 
-    A large entry need only take an index of slices.
+    A large entry need not be an array. It only has to support indexing with a tuple of slices.
     """
     leaves, tree = jax.tree.flatten(target)
     by_leaf, by_rule = collections.defaultdict(list), {}
@@ -129,14 +129,14 @@ def assemble(target: Any, entries: list[Entry], arrays: dict[str, Any]) -> Any:
             first.group is not None
             and (kind := (first.path, first.group.rule, first.field, old.shape)) in by_rule
         ):
-            leaves[leaf] = _like(first, old, by_rule[kind])  # new tables join their rule at its step
+            leaves[leaf] = _like(first, old, by_rule[kind])  # new tables take their rule's saved shared state
         else:
             leaves[leaf] = _kept(first, old)
     return jax.tree.unflatten(tree, leaves)
 
 
 def _joined(parts: list[Entry], found: dict[str, Any], old: Any) -> Any:
-    """The rows of several tables in one array. Those that `found` lacks keep the values of `old`."""
+    """Returns several tables' rows in one array. Tables that `found` lacks keep their values in `old`."""
     span, keys = parts[0].sharded, {part.table: part.key for part in parts}
     kept = next((_kept(part, old) for part in parts if part.key not in found), None)
     sharding = None if span is None else span.placement.sharding(old.shape)
@@ -178,7 +178,7 @@ def _agreed(parts: list[Entry], found: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def _check_holds(entry: Entry, dtype: Any, value: np.ndarray) -> None:
-    """A saved Python number fits a dtype that gives it back, or that prints it alike, as float32 does 0.1."""
+    """Raises unless `dtype` holds a saved Python number exactly, or prints it alike, as float32 does 0.1."""
     with np.errstate(all="ignore"):
         cast = value.astype(dtype)[()]
     readings = [cast.item(), *([float(str(cast))] if jnp.issubdtype(dtype, jnp.floating) else [])]
@@ -195,7 +195,7 @@ def _kept(entry: Entry, leaf: Any) -> Any:
 
 
 def _like(entry: Entry, old: Any, value: Any) -> Any:
-    """`value` as the same kind of leaf, in the same place."""
+    """Returns `value` as the same kind of leaf as `old`, with the same sharding."""
     if is_number(old):
         return value.item()
     if is_key(old):
@@ -207,7 +207,7 @@ def _like(entry: Entry, old: Any, value: Any) -> Any:
 
 
 def _built(entry: Entry, old: Any, read: Callable[[streaming.Index], np.ndarray]) -> Any:
-    """An array like `old`, whose values come from `read`. One that JAX would cut to 32 bits is NumPy's."""
+    """Returns an array like `old`, filled by `read`. It stays in NumPy if JAX would narrow it to 32 bits."""
     if not isinstance(old, np.ndarray | np.generic):
         if jax.dtypes.canonicalize_dtype(old.dtype) == old.dtype:
             return streaming.build(old, _sharding(old), read)
@@ -223,7 +223,7 @@ def _built(entry: Entry, old: Any, read: Callable[[streaming.Index], np.ndarray]
 
 
 def _sharding(old: Any) -> jax.sharding.Sharding | None:
-    """Where `old` has been put, if anywhere."""
+    """Returns the sharding of `old`, or None if `old` is uncommitted or has no concrete sharding."""
     sharding = old.sharding if getattr(old, "committed", True) else None
     is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
     return sharding if isinstance(sharding, jax.sharding.Sharding) and not is_abstract else None

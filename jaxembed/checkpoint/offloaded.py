@@ -12,7 +12,7 @@ type Claims = dict[WholeTables, dict[str, list[Entry]]]  # the entries of each t
 
 
 def claim(argument: str, entries: Sequence[Entry], cache: Any) -> Claims:
-    """Finds the cache of each offloaded entry, among those that a user gave."""
+    """Finds the cache of each offloaded entry, among the caches that the user passed."""
     caches = [] if cache is None else list(cache) if isinstance(cache, list | tuple) else [cache]
     if not all(isinstance(x, TableCache) for x in caches):
         raise TypeError(f"`cache` must be a TableCache or a list of them, but got {cache!r:.80}.")
@@ -40,7 +40,7 @@ def claim(argument: str, entries: Sequence[Entry], cache: Any) -> Claims:
 
 
 def chunks(claims: Claims) -> Iterator[Chunk]:
-    """Of flushed caches. Rows that were never used get their first values."""
+    """Yields the chunks of every table of these flushed caches. Unwritten rows get their initial values."""
     for cache, tables in claims.items():
         for table, entries in tables.items():
             for block, values in cache.read(table):
@@ -50,7 +50,7 @@ def chunks(claims: Claims) -> Iterator[Chunk]:
 
 
 def restore(claims: Claims, target: Any, arrays: dict[str, Any], restored: Any) -> None:
-    """Copies the entries that `arrays` has to the stores. Damage is found before any row is replaced."""
+    """Copies the entries in `arrays` to the stores. It verifies all checksums before replacing any row."""
     sources = {
         cache: {
             table: {x.field: arrays[x.key] for x in entries if x.key in arrays}

@@ -1,4 +1,4 @@
-"""Keeps the processes of a multi-host job in step while they save."""
+"""Synchronizes the processes of a multi-host job while they save."""
 
 import itertools
 import json
@@ -16,8 +16,8 @@ _rounds = itertools.count()
 def together(work: Callable[[], Any]) -> list[Any]:
     """Runs `work` on every process, and returns all their results, which must fit in JSON.
 
-    If it fails on one, all raise, so none is left waiting. It runs no collective on the devices, and so is
-    safe on a thread beside training.
+    If `work` fails on one process, all of them raise, so none is left waiting. This runs no device
+    collective, so it is safe to call on a thread during training.
     """
     if jax.process_count() == 1:
         return [work()]
@@ -42,5 +42,5 @@ def together(work: Callable[[], Any]) -> list[Any]:
 
 
 def on_first(work: Callable[[], Any]) -> Any:
-    """`together`, for work that only process 0 does."""
+    """Runs `work` on process 0 only. As in `together`, every process gets its result or raises."""
     return together(lambda: work() if jax.process_index() == 0 else None)[0]

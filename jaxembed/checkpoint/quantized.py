@@ -1,4 +1,4 @@
-"""The tensors and metadata of quantized tables in a safetensors file, whose format fixes these names."""
+"""Converts quantized tables to and from safetensors. The names used here are part of the file format."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ _REMAPPING = ".index_remapping"
 
 @dataclasses.dataclass(frozen=True)
 class Details:
-    """What a tensor of bytes does not tell."""
+    """The metadata that is needed to interpret a quantized table's tensor of bytes."""
 
     format: str
     rows: int  # before pruning
@@ -31,13 +31,13 @@ class Details:
     pruned: bool
 
     def __post_init__(self) -> None:
-        TableSpec("table", self.rows, self.dim)  # checks them
+        TableSpec("table", self.rows, self.dim)  # validates `rows` and `dim`
         if self.format not in stacking.LARGEST or not isinstance(self.pruned, bool):
             raise ValueError(f"a table has {self}")
 
 
 def to_tensors(tables: QuantizedTables, keys: Mapping[str, str]) -> tuple[dict[str, Source], dict[str, Any]]:
-    """The tensors, and the details of those that hold rows."""
+    """Returns the tensors to write, and the `Details` of those that hold rows."""
     pruned, tensors, formats = tables.layout.id_map.pruned, {}, tables.formats
     for at, stack in enumerate(tables.stacks):
         for table, parts in streaming.by_table(stack, tables.layout.span(at)):
@@ -104,7 +104,7 @@ def from_tensors(
 def _checked(
     tensors: Mapping[str, Tensor], key: str, dtype: str, num_rows: int | None, *width: int
 ) -> Tensor:
-    """With a `num_rows` of None, any will do."""
+    """Returns the tensor `key`, after checking its dtype and shape. A `num_rows` of None allows any but 0."""
     found = tensors.get(key)
     if (
         found is None
@@ -118,7 +118,7 @@ def _checked(
 
 
 def _stack(tensors: list[Tensor], about: Details) -> Any:
-    """The codes and the scales are each filled in a pass of their own."""
+    """Reads the tensors into one stack, with one pass for the codes and another for the scales."""
 
     def split(rows: np.ndarray) -> tuple[list[np.ndarray], Any]:
         return jax.tree.flatten(stacking.from_bytes(rows, about.format, about.dim))

@@ -1,8 +1,8 @@
-"""Large arrays on disk. Each process writes what its own devices hold, and reads only what they will.
+"""Saves large arrays in chunks. Each process writes and reads only the shards of its own devices.
 
-Orbax would copy a device's whole part of an array to the host, so these go in chunks, in files of our own.
-Process `p` writes chunks of raw little-endian rows, one after another, to `p.bin`. `p.json` lists for each
-the key of its entry, its first and last-plus-one index on each axis of that entry, its offset and its CRC-32.
+Orbax would copy a whole shard to the host, so these arrays use their own files. Process `p` writes chunks of
+raw little-endian rows, one after another, to `p.bin`. For each chunk, `p.json` lists the key of its entry,
+its start and stop on each axis of that entry, its offset in the file and its CRC-32.
 """
 
 import collections
@@ -29,7 +29,7 @@ type Explaining = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def own_chunks(entries: Sequence[Entry], leaves: Sequence[Any]) -> Iterator[Chunk]:
-    """What this process has to write of these entries. It is fetched as it is asked for."""
+    """Yields the chunks of these entries that this process must write, fetching them lazily."""
     by_leaf = collections.defaultdict(list)
     for entry in entries:
         by_leaf[entry.leaf].append(entry)
@@ -43,12 +43,12 @@ def own_chunks(entries: Sequence[Entry], leaves: Sequence[Any]) -> Iterator[Chun
 
 
 def own_bytes(entries: Sequence[Entry], leaves: Sequence[Any]) -> int:
-    """The most that `own_chunks` gives."""
+    """Returns an upper bound on the bytes that `own_chunks` yields."""
     return sum(data.nbytes for leaf in {x.leaf for x in entries} for _, data in _own_shards(leaves[leaf]))
 
 
 def is_global(leaf: Any) -> bool:
-    """Whether several processes hold it together. Of any other leaf, each has a copy."""
+    """Returns whether `leaf` spans several processes. Each process has its own copy of any other leaf."""
     return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
 
 
@@ -62,7 +62,7 @@ def _own_shards(array: Any) -> list[tuple[streaming.Index, Any]]:
 
 
 def write(folder: epath.Path, chunks: Iterable[Chunk]) -> int:
-    """Writes this process's two files, and returns the checksum of its list."""
+    """Writes this process's two files, and returns the checksum of the JSON index."""
     index, offset = [], 0
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f"{jax.process_index()}.bin").open("wb") as file:
@@ -86,14 +86,14 @@ class _Place(NamedTuple):
 
 @dataclasses.dataclass
 class Stored:
-    """An entry in chunks. Indexing it with slices reads and checks those that are needed."""
+    """An entry that is stored in chunks. Indexing it with slices reads and verifies the chunks it needs."""
 
     entry: Entry
     shape: tuple[int, ...]
     dtype: Any
     places: list[_Place]
     extents: np.ndarray  # [chunks, axes, 2]
-    recent: dict[_Place, bytes]  # the last chunks read of any entry, as windows end in the middle of chunks
+    recent: dict[_Place, bytes]  # recently read chunks of all entries, kept since windows can end mid-chunk
     explaining: Explaining
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
@@ -107,7 +107,7 @@ class Stored:
         return values
 
     def check(self) -> None:
-        """Reads every chunk."""
+        """Reads every chunk, and raises if a checksum is wrong."""
         for at in range(len(self.places)):
             self._read(at)
 
@@ -133,7 +133,7 @@ def find(
     leaves: Sequence[Any],
     explaining: Explaining,
 ) -> dict[str, Stored]:
-    """A `Stored` for the key of each entry, which has been found to fit its leaf."""
+    """Returns a `Stored` for each entry, by key. The entries must already be known to fit their leaves."""
     chunks = collections.defaultdict(list)
     for process in range(manifest["processes"] if entries else 0):
         text, file = (folder / f"{process}.json").read_bytes(), folder / f"{process}.bin"
@@ -156,7 +156,7 @@ def find(
 
 
 def _covers(extents: np.ndarray, shape: tuple[int, ...]) -> bool:
-    """Whether the chunks fill an array, with no gap and no overlap."""
+    """Returns whether the chunks fill an array, with no gap and no overlap."""
     if extents.dtype.kind != "i" or extents.shape[1:] != (len(shape), 2) or (np.diff(extents) < 0).any():
         return False
     # Counted with signs, the corners of chunks that meet cancel out, and those of the whole array are left.

@@ -1,4 +1,4 @@
-"""The arrays that Orbax stores: as many of the smallest as the host can hold at once."""
+"""Saves and restores the smallest arrays with Orbax, up to a total size that the host can hold at once."""
 
 import math
 import zlib
@@ -14,13 +14,13 @@ from jaxembed.checkpoint import streaming
 from jaxembed.checkpoint.entries import Entry, is_key, is_number
 from jaxembed.sharding.mesh import to_host
 
-_WINDOWS = 4  # Orbax gets arrays of this many windows in all, and makes about two more copies
+_WINDOWS = 4  # Orbax gets this many windows' worth of arrays in all, and makes about two more copies
 
 
 def choose(entries: Sequence[Entry], leaves: Sequence[Any], fewest: bool) -> dict[str, np.ndarray]:
-    """Their values on the host, by key. With several processes, all must call this.
+    """Chooses the entries for Orbax, and returns their values on the host by key. All processes must call it.
 
-    With `fewest`, they are only those that cannot go in chunks.
+    With `fewest`, it chooses only the entries that cannot be written in chunks.
     """
     whole = [x for x in entries if not (x.sharded or x.cached)]
     shared = {x.leaf for x in whole if x.group and x.rows is None}  # stored once for each table
@@ -33,7 +33,7 @@ def choose(entries: Sequence[Entry], leaves: Sequence[Any], fewest: bool) -> dic
 
 
 def _size(leaf: Any) -> int:
-    """Its bytes, or 0 if it cannot be cut into rows."""
+    """Returns the leaf's size in bytes, or 0 if it cannot be split into rows."""
     return 0 if is_number(leaf) or is_key(leaf) or not leaf.shape else int(leaf.nbytes)
 
 
@@ -63,7 +63,7 @@ def read(folder: epath.Path, stored: dict[str, Any], entries: list[Entry]) -> di
 
 
 def _handler() -> Any:
-    """One that waits for no other process."""
+    """Returns an Orbax handler that does not wait for other processes."""
     me = jax.process_index()
     return ocp.PyTreeCheckpointHandler(
         multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})

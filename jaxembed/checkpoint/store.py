@@ -34,7 +34,7 @@ def save(
 ) -> None:
     """Saves a pytree, with tables and their optimizer state stored by table name.
 
-    It returns once the checkpoint is whole and on the disk. If it is interrupted, earlier checkpoints stay as
+    It returns once the checkpoint is complete and on disk. If it is interrupted, earlier checkpoints stay as
     they were. Large arrays pass through the host in chunks, so little memory is needed. With several
     processes, all call this, and each writes its part.
 
@@ -43,10 +43,10 @@ def save(
       step: must be later than any saved there.
       tree: arrays, numbers and random keys, such as `{"params": params, "state": state}`, a `TrainState`,
         or an NNX `(model, optimizer)`.
-      keep: how many checkpoints to keep, deleting the oldest after this one is whole. By default, all.
-      cache: the `TableCache` of any offloaded tables, or a list. It is flushed, and they are saved whole.
-      background: whether to return once the host has a copy of `tree`, which training may then donate, and
-        to write on a thread. It is a `MemoryError` if the host has no room for that copy. See `wait`.
+      keep: how many checkpoints to keep, deleting the oldest once this one is complete. By default, all.
+      cache: the `TableCache` of any offloaded tables, or a list. It is flushed, and whole tables are saved.
+      background: whether to copy `tree` to the host, return, and write on a thread. Training may then donate
+        `tree`. Raises `MemoryError` if the host has no room for the copy. See `wait`.
     """
     step, keep = whole_number("step", step, 0), None if keep is None else whole_number("keep", keep, 1)
     entries, leaves = entries_of("tree", tree), jax.tree.leaves(tree)
@@ -56,14 +56,14 @@ def save(
     path, claims = folders.path_of(directory), offloaded.claim("tree", entries, cache)
     if claims and jax.process_count() > 1:
         raise ValueError("`cache` belongs to one process, but there are several; shard the tables instead.")
-    # Orbax would take these for a pattern or a separator, and write a checkpoint that does not open.
+    # Orbax would read these characters as a glob or a separator, and write a checkpoint that does not open.
     if odd := sorted(set(str(path)) & set("[]*?\\") - {os.sep}):
         raise ValueError(f"`directory` is {path}, but Orbax cannot save under a path with {odd}; rename it.")
     threads.wait()
     for each in claims:
         leaves = jax.tree.leaves(tree := each.flush(tree))
 
-    # Orbax starts threads, which Python may forbid while it exits, so its part is never left for later.
+    # Orbax starts threads, which Python may forbid during exit, so Orbax never runs in the background.
     arrays = small.choose(entries, leaves, fewest=background)
     checksums = {key: small.checksum(array) for key, array in arrays.items()}
     manifest = manifests.of(tree, entries, checksums)
@@ -90,7 +90,7 @@ def save(
 
 
 def _check_copies_agree(entries: list[Entry], leaves: list[Any], checksums: dict[str, int]) -> None:
-    """Only process 0 saves the leaves that each process has a copy of."""
+    """Raises if processes differ in a leaf that each has its own copy of, since only process 0 saves it."""
 
     def checksum(entry: Entry) -> int:
         if entry.key in checksums:
@@ -101,7 +101,7 @@ def _check_copies_agree(entries: list[Entry], leaves: list[Any], checksums: dict
         return total
 
     if jax.process_count() > 1:
-        # A leaf that is not among the small ones is read whole, so one of its entries is enough.
+        # A large leaf is checksummed whole, so one of its entries is enough.
         local = (x for x in entries if not shards.is_global(leaves[x.leaf]))
         own = {x.key if x.key in checksums else x.leaf: x for x in local}.values()
         first, *others = processes.together(lambda: {str(x): checksum(x) for x in own})
@@ -161,20 +161,20 @@ def restore(
     """Returns `target` with the saved values. Tables are matched by name, in whatever order they now are.
 
     A wrong shape or dtype is an error naming the array, and so is a table that only one side has. How
-    tables were sharded or offloaded does not matter: they come back as those of `target` are.
+    tables were sharded or offloaded when saved does not matter: they are restored as `target` has them.
 
     Args:
       directory: as given to `save`.
       target: a tree like the saved one, or the same with parts left out. To avoid holding two sets of
         tables on the device, make it with `jax.eval_shape`.
       step: by default, the latest.
-      skip_tables: tables that were added, which keep the values of `target`, or removed.
-      skip_state: tables whose rule has changed. Their optimizer state stays that of `target`.
+      skip_tables: tables that were added or removed since the save. Added ones keep their values in `target`.
+      skip_state: tables whose rule has changed. They keep the optimizer state that `target` has.
       skip_paths: parts of the tree that keep the values of `target`. "head" skips "params/head/kernel" and
         its optimizer state, as is needed when a new table widens a layer's input.
       allow_changed_features: whether to restore layers although features have moved, or have another table,
         key or pooling. Skip the layers that read the pooled output, or they get other columns than they had.
-      cache: as in `save`. Its store takes the rows, and it starts empty.
+      cache: as in `save`. The rows are restored into its store, and its slots are emptied.
     """
     skipped = matching.Skipped(
         names_of("skip_tables", skip_tables),
@@ -217,7 +217,7 @@ def restore(
         arrays |= small.read(data / "arrays", stored, [x for x in wanted if x.key not in arrays])
     rows = {x.key: arrays.pop(x.key) for x in entries if x.cached and x.key in arrays}
     restored = matching.assemble(target, entries, arrays)
-    offloaded.restore(claims, target, rows, restored)  # last, as it alone changes what the caller has
+    offloaded.restore(claims, target, rows, restored)  # last, since only this modifies the caller's state
     return restored
 
 

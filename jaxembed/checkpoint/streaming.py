@@ -21,7 +21,7 @@ type Index = tuple[slice, ...]  # with a start and a stop on every axis
 
 
 def windows(like: Any, start: int, stop: int) -> Iterator[slice]:
-    """Cuts rows `start` to `stop` of an array of the shape and dtype of `like`."""
+    """Splits rows `start` to `stop` of an array like `like` into windows of about `WINDOW` bytes."""
     step = max(WINDOW // max(math.prod(like.shape[1:]) * like.dtype.itemsize, 1), 1)
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
@@ -40,7 +40,7 @@ def as_bytes(array: np.ndarray) -> memoryview:
 
 
 def fetch(array: Any, rows: slice) -> np.ndarray:
-    """Some rows of a NumPy array, or of a JAX array that this process holds all of."""
+    """Copies some rows to the host, from a NumPy array or a fully addressable JAX array."""
     if not isinstance(array, jax.Array):
         return np.asarray(array[rows])
     if array.is_fully_replicated:
@@ -54,7 +54,7 @@ def fetch(array: Any, rows: slice) -> np.ndarray:
 
 
 def by_table(stack: Any, span: Span) -> Iterator[tuple[TableSpec, Iterator[Any]]]:
-    """Each table of a stack, with its rows in windows. If several processes hold it, all must call this."""
+    """Yields each table of a stack, with its rows in windows. Every process with a shard must call it."""
     stack = jax.tree.map(lambda x: x if getattr(x, "is_fully_addressable", True) else to_host(x), stack)
     blocks = collections.defaultdict(list)
     for block in span.blocks:
@@ -69,7 +69,7 @@ def by_table(stack: Any, span: Span) -> Iterator[tuple[TableSpec, Iterator[Any]]
 
 
 def _fetch(array: jax.Array, rows: slice) -> np.ndarray:
-    """Of an array on one device. JAX keeps what it copies to the host, so this copies a temporary."""
+    """Fetches rows of a single-device array. It copies a temporary, since JAX caches an array's host copy."""
     if array.sharding.memory_kind not in (None, "device"):
         return np.asarray(array)[rows]
     with jax.set_mesh(None):
@@ -84,9 +84,9 @@ def _fetch(array: jax.Array, rows: slice) -> np.ndarray:
 
 
 def build(like: Any, sharding: Any, read: Callable[[Index], np.ndarray]) -> jax.Array:
-    """An array of the shape and dtype of `like`, whose parts come from `read`, in the order of their rows.
+    """Returns an array with the shape and dtype of `like`, filled from `read` one window of rows at a time.
 
-    With a `sharding` of None it lies on the default device, and is not committed to it.
+    If `sharding` is None, the array is on the default device, uncommitted, and its rows are read in order.
     """
     if not like.shape or not math.prod(like.shape):
         if sharding is None or sharding.is_fully_addressable:
@@ -101,7 +101,7 @@ def build(like: Any, sharding: Any, read: Callable[[Index], np.ndarray]) -> jax.
     with jax.set_mesh(None):
         for rows, by_columns in devices.items():
             num_rows = rows.stop - rows.start
-            # An int32 cannot say where a window of a longer array goes.
+            # A shard of 2**31 rows or more is read whole, since a window's offset would overflow int32.
             for window in windows(like, rows.start, rows.stop) if num_rows < 2**31 else [rows]:
                 for columns, holders in by_columns.items():
                     values = read((window, *columns))
@@ -130,7 +130,7 @@ def _take(array: jax.Array, first: Any, size: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 def _zeros(part: jax.Array, num_rows: int) -> jax.Array:
-    """On the device of `part`."""
+    """Returns `num_rows` rows of zeros like those of `part`, on its device."""
     return jnp.zeros((num_rows, *part.shape[1:]), part.dtype)
 
 

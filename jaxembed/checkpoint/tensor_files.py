@@ -1,4 +1,4 @@
-"""Reads and writes safetensors files a window at a time, where the library would hold whole tensors."""
+"""Reads and writes safetensors files a window at a time. The safetensors library would hold whole tensors."""
 
 import dataclasses
 import json
@@ -48,7 +48,7 @@ class Tensor:
     _so_far: int = 0
 
     def read(self, rows: slice) -> np.ndarray:
-        """Rows must be read in order from the first. Reading the last checks them all."""
+        """Reads `rows`. Calls must go in order from row 0, and the last verifies the tensor's checksum."""
         values = np.empty((rows.stop - rows.start, *self.shape[1:]), DTYPES[self.dtype])
         self.file.seek(self.offset + rows.start * math.prod(self.shape[1:]) * values.itemsize)
         data = streaming.as_bytes(values)
@@ -69,7 +69,7 @@ def write(path: pathlib.Path, tensors: Mapping[str, Source], about: str) -> None
         header[name] = {"dtype": names[dtype], "shape": list(shape), "data_offsets": offsets}
 
     def encoded(checksums: dict[str, int]) -> bytes:
-        """Its length does not depend on the checksums."""
+        """Returns the file's header, whose length does not depend on the checksums."""
         sums = {
             "header": f"{_checksum(about, header):08x}",
             "tensors": {x: f"{y:08x}" for x, y in checksums.items()},
@@ -89,7 +89,7 @@ def write(path: pathlib.Path, tensors: Mapping[str, Source], about: str) -> None
 
 
 def read(file: BinaryIO) -> tuple[dict[str, Tensor], str | None]:
-    """A file's tensors, and the text that `write` was given."""
+    """Returns a file's tensors, and the `about` text that `write` was given, if any."""
     try:
         with safetensors.safe_open(file.name, "numpy"):  # checks the header against the file's size
             size = int.from_bytes(file.read(8), "little")
@@ -119,7 +119,7 @@ def read(file: BinaryIO) -> tuple[dict[str, Tensor], str | None]:
 def stacked(
     tensors: Sequence[Tensor], like: Any, convert: Callable[[Tensor, np.ndarray], np.ndarray]
 ) -> jax.Array:
-    """An array like `like` on the default device, with the converted rows of each tensor in turn."""
+    """Returns an array like `like` on the default device, with the converted rows of each tensor in turn."""
     starts = np.cumsum([0, *(x.shape[0] for x in tensors)])
 
     def window(index: streaming.Index) -> np.ndarray:
@@ -147,6 +147,6 @@ def damage(file: BinaryIO, fault: str) -> ValueError:
 
 
 def _checksum(about: str, header: Mapping[str, Any]) -> int:
-    """It leaves out the offsets, so that it still holds if the safetensors library rewrites the file."""
+    """Returns the header's checksum. It omits the offsets, which change if safetensors rewrites the file."""
     tensors = {name: [x["dtype"], x["shape"]] for name, x in header.items()}
     return zlib.crc32(json.dumps([about, tensors], sort_keys=True).encode())
