@@ -1,1 +1,1 @@
-"""What the host offers: its limit on memory, and files that appear whole or not at all."""
+"""Host utilities: the memory limit, and atomic writes of files and folders."""

@@ -1,7 +1,7 @@
-"""Writes files and folders so that they appear whole or not at all, and clears away what killed writers left.
+"""Writes files and folders atomically, and removes the drafts that killed writers left behind.
 
-A writer works under a name that no other program would choose, and holds a lock on the file of that name. The
-system lets go of the lock when the writer dies, and that is how the next writer knows what it may remove.
+A writer builds its draft under a name that no other program would choose, and locks a file of that name. The
+operating system releases the lock when the writer dies, which tells the next writer that the draft can go.
 """
 
 import contextlib
@@ -21,28 +21,28 @@ if sys.platform != "win32":
     import fcntl
 
 _NAME = re.compile(r"jaxembed-([0-9a-f]{16})([0-9a-f]{8})")
-_ABANDONED = 24 * 3600  # seconds, after which a draft counts as dead where the file system has no locks
-_NAMES_PER_WRITE = 1000  # a folder with more is swept less often, or filling it would take quadratic time
+_ABANDONED = 24 * 3600  # seconds until a draft counts as abandoned, on a file system without locks
+_NAMES_PER_WRITE = 1000  # larger folders are swept less often, or filling one would take quadratic time
 
 _held: set[int] = set()  # the descriptors of this process's locks
 _unswept: dict[pathlib.Path, int] = {}  # for a crowded folder, the writes until its next sweep
 
 
 def new_name() -> str:
-    """A random name that ends in its own checksum, so that a user's file cannot have its form by chance."""
+    """Returns a random name that ends in its own checksum, so that no user's file matches it by chance."""
     token = secrets.token_hex(8)
     return f"jaxembed-{token}{zlib.crc32(token.encode()):08x}"
 
 
 def is_ours(name: str) -> bool:
-    """Whether `name` came from `new_name`."""
+    """Returns whether `name` came from `new_name`."""
     match = _NAME.fullmatch(name)
     return match is not None and zlib.crc32(match[1].encode()) == int(match[2], 16)
 
 
 @contextlib.contextmanager
 def writing(path: pathlib.Path) -> Iterator[BinaryIO]:
-    """A hidden file, which takes the place of `path` once it is complete."""
+    """Yields a hidden file, which replaces `path` once it is complete."""
     with folder_in(path.parent) as folder:
         folder.mkdir()
         with (draft := folder / "file").open("wb") as file:
@@ -59,13 +59,13 @@ def writing(path: pathlib.Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def folder_in(parent: pathlib.Path) -> Iterator[pathlib.Path]:
-    """A name for a hidden folder. Whatever has that name is removed at the end, or after a kill."""
+    """Yields a path for a hidden folder, removed on exit, or by a later writer if this one is killed."""
     _sweep(parent)
     while True:
         lock = parent / f".{new_name()}"
         try:
             with _opened(lock, os.O_CREAT | os.O_EXCL) as descriptor:
-                # Until it is locked, another writer's sweep can take it for dead.
+                # Until the file is locked, another writer's sweep may remove it as abandoned.
                 if _lock(descriptor) is not False and lock.exists():
                     yield lock.with_name(f"{lock.name}.draft")
                     return
@@ -97,7 +97,7 @@ def _sweep(parent: pathlib.Path) -> None:
         _unswept[parent] = len(names) // _NAMES_PER_WRITE
     stems = {re.sub(r"\.(draft|trash)$", "", name) for name in names if name.startswith(".jaxembed-")}
     for path in (parent / stem for stem in stems if is_ours(stem[1:])):
-        # It may be another user's, or another sweep may be at it.
+        # Ignore errors: the draft may be another user's, or another sweep may be removing it.
         with (
             contextlib.suppress(OSError),
             _opened(path, os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)) as descriptor,
@@ -110,7 +110,7 @@ def _sweep(parent: pathlib.Path) -> None:
 def _remove(lock: pathlib.Path) -> None:
     draft, trash = (lock.with_name(f"{lock.name}.{suffix}") for suffix in ("draft", "trash"))
     shutil.rmtree(trash, ignore_errors=True)
-    # Where locks do not reach other hosts its writer may be alive, and must not publish half a folder.
+    # Rename first. If locks do not span hosts, the writer may be alive, and must not publish half a folder.
     with contextlib.suppress(OSError):
         draft.rename(trash)
     shutil.rmtree(trash, ignore_errors=True)
@@ -118,7 +118,7 @@ def _remove(lock: pathlib.Path) -> None:
 
 
 def _lock(descriptor: int) -> bool | None:
-    """Whether the lock was free, or None if the file system has no locks."""
+    """Tries to take the lock, and returns whether it did, or None if the file system has no locks."""
     if sys.platform == "win32":
         return None
     try:
@@ -141,7 +141,7 @@ def _opened(path: pathlib.Path, flags: int) -> Iterator[int]:
 
 
 def _let_go_in_child() -> None:
-    """A forked worker would otherwise keep its parent's drafts alive after the parent is killed."""
+    """Releases a forked child's copies of the locks, which would otherwise outlive a killed parent."""
     while _held:
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), _held.pop(), inheritable=False)

@@ -16,13 +16,13 @@ def total_bytes() -> int:
 
 
 def spare_bytes() -> int:
-    """What could still be claimed."""
+    """Returns how many more bytes this process could allocate."""
     spare = [limit - _used_bytes(file.parent) for file, limit in _limits()]
     return max(min([psutil.virtual_memory().available, *spare]), 0)
 
 
 def _limits() -> Iterator[tuple[pathlib.Path, int]]:
-    """Each file that sets a limit, and that limit."""
+    """Yields each cgroup file that sets a memory limit, with that limit."""
     files = [group / name for group in _cgroups() for name in ("memory.max", "memory.limit_in_bytes")]
     for file in dict.fromkeys([*files, *map(pathlib.Path, _CONTAINER_LIMITS)]):
         with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
@@ -30,7 +30,7 @@ def _limits() -> Iterator[tuple[pathlib.Path, int]]:
 
 
 def _cgroups() -> Iterator[pathlib.Path]:
-    """The folders of this process's memory cgroup and of those around it, in versions 1 and 2."""
+    """Yields the folders of this process's memory cgroup and its ancestors, for cgroup versions 1 and 2."""
     try:
         groups, mounts = ((_PROCESS / name).read_text().splitlines() for name in ("cgroup", "mountinfo"))
     except (OSError, ValueError):
@@ -48,7 +48,7 @@ def _cgroups() -> Iterator[pathlib.Path]:
 
 
 def _used_bytes(group: pathlib.Path) -> int:
-    """By all processes of a cgroup, leaving out cached files, which the system drops when it needs room."""
+    """Returns a cgroup's memory use, without the page cache, which the system drops when it needs room."""
     for usage, prefix in (("memory.current", ""), ("memory.usage_in_bytes", "total_")):
         with contextlib.suppress(OSError, ValueError, KeyError):
             stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
