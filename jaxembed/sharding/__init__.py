@@ -1,1 +1,1 @@
-"""Tables spread over a mesh of devices."""
+"""Shards tables over a mesh of devices."""

@@ -1,4 +1,4 @@
-"""Deals a batch on the host out to the devices of a mesh."""
+"""Splits a host batch across the devices of a mesh."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +39,7 @@ class CountedKeyedJagged(Counted, KeyedJagged):
 
 
 def split(distribution: Distribution, batch: Any, capacity: Capacity) -> Any:
-    """`ShardingPlan.split`."""
+    """Implements `ShardingPlan.split`."""
     mesh = distribution.mesh
     devices, sharding = len(mesh.local_devices), jax.NamedSharding(mesh, jax.P(mesh.axis_names))
 
@@ -70,7 +70,7 @@ def _samples_each(name: str, samples: int, devices: int) -> int:
 
 
 def _split_jagged(distribution: Distribution, name: str, x: Jagged | KeyedJagged, capacity: Capacity) -> Any:
-    """`x` with a first axis of devices, still on the host."""
+    """Returns `x` with a leading device axis, still on the host."""
     devices, is_fixed = (
         len(distribution.mesh.local_devices),
         not (capacity is None or isinstance(capacity, str)),
@@ -118,11 +118,15 @@ def _split_jagged(distribution: Distribution, name: str, x: Jagged | KeyedJagged
 def _count(
     distribution: Distribution, x: Any, ids: list[dict[str, np.ndarray]], samples: int, capacity: int
 ) -> Loads | None:
-    """The loads of each device's `ids`. With a `headroom`, they are only checked against it."""
+    """Counts each device's `ids` by owner, and returns the `Loads`.
+
+    If the plan has a `headroom`, it returns None instead, and raises if a `KeyedJagged` exceeds the headroom.
+    """
     if isinstance(x, KeyedJagged):
         features = [f for f in distribution.features if f.input_key in x.keys]
         readings = [[(f.table, f.input_key) for f in features]]
-    elif distribution.ids_per_sample is None:  # any one feature may read it, or all that read its key
+    # A `Jagged` may be read by any one feature, or by all the features that read its key.
+    elif distribution.ids_per_sample is None:
         features = list(distribution.features)
         readings = [[(f.table, "") for f in features if f.input_key == x.key]]
         readings += [[(table, "")] for table in dict.fromkeys(f.table for f in features)]

@@ -1,4 +1,4 @@
-"""What a sharding plan has decided: which device holds each row, and how many ids it has room for."""
+"""The decisions of a sharding plan: the owner of each row, and the sizes of the exchange buffers."""
 
 import collections
 import dataclasses
@@ -16,16 +16,18 @@ from jaxembed.ops.quantize.codec import Codec
 from jaxembed.sharding.placement import MeshPlacement, ShardingType
 from jaxembed.tables.routing import Shards
 
-_LEAST_ROOM = 256  # ids; below this, a closer fit would save less than compiling again costs
+# Counts of ids are rounded up to at least this. A tighter fit would save less time than recompiling costs.
+_LEAST_ROOM = 256
 
-type Exchange = str | tuple[str, int]  # a sharding type, for pooling; with a dim, for fetching distinct rows
+# Names one exchange of ids: a sharding type for `pooling`, or a sharding type and a dim for `fetching`.
+type Exchange = str | tuple[str, int]
 
 
 class Loads(NamedTuple):
     """For each exchange, a bound on the ids that any device of a split batch sends to any one other."""
 
     distribution: "Distribution"
-    features: frozenset[FeatureSpec]  # whose ids were counted
+    features: frozenset[FeatureSpec]  # the features whose ids were counted
     most: tuple[tuple[Exchange, int], ...]
 
 
@@ -35,8 +37,9 @@ class Distribution:
     tables: tuple[TableSpec, ...]
     features: tuple[FeatureSpec, ...]
     kinds: tuple[ShardingType, ...]
-    owners: tuple[int, ...]  # the device of a table-wise table; else 0
-    ids_per_sample: tuple[float, ...] | None  # to make room for in each feature, if there is a `headroom`
+    owners: tuple[int, ...]  # for each table, its owner if it is table-wise, and otherwise 0
+    # For each feature, `headroom * bag_size`. None if the plan has no `headroom`.
+    ids_per_sample: tuple[float, ...] | None
     codecs: tuple[Codec, Codec] | None  # for results, and for their gradients
 
     @functools.cached_property
@@ -46,12 +49,12 @@ class Distribution:
         return {table.name: (table, placements[kind], owner) for table, kind, owner in each}
 
     def shards(self, table: TableSpec) -> Shards:
-        """`table` may have fewer rows than were planned for, if it has been pruned."""
+        """Returns how `table` is sharded. A pruned table may have fewer rows than were planned for."""
         _, placement, owner = self._by_name[table.name]
         return Shards(placement, owner, -(-table.rows // (self.mesh.size if placement.kind == "row" else 1)))
 
     def room(self, exchange: Exchange, samples: int, loads: Loads | None) -> float:
-        """How many ids of so many samples one device may send to another. It is infinite if not known."""
+        """Returns how many ids one device may send to another for `samples` samples, or inf if unknown."""
         if loads is not None:
             return dict(loads.most).get(exchange, 1)
         if self.ids_per_sample is None:
@@ -67,10 +70,10 @@ class Distribution:
     def count(
         self, ids: Mapping[str, np.ndarray], readings: Iterable[Sequence[tuple[str, str]]]
     ) -> dict[Exchange, int]:
-        """The most ids that one device's batch sends to one owner, in each exchange of any lookup.
+        """Returns, for each exchange, the most ids that one device sends to one owner in any lookup.
 
         Args:
-          ids: that device's, by key.
+          ids: the sending device's ids, by key.
           readings: the lookups that the batch may be given to, each as pairs of a table and a key.
         """
 
@@ -89,7 +92,8 @@ class Distribution:
                 placement, owner, rows_each = self.shards(table)
                 edges = np.clip((np.arange(self.mesh.size + 1) - owner) * rows_each, 0, table.rows)
                 sent, fetched = (np.diff(np.searchsorted(x, edges)) for x in (values, distinct))
-                if placement.kind != "row" or self.mesh.size == 1:  # whole bags travel, with their padding
+                # Unless the rows are split across devices, whole bags are sent, including any padding ids.
+                if placement.kind != "row" or self.mesh.size == 1:
                     sent[owner] = len(values)
                 for exchange, counts in (
                     (str(placement.kind), sent),
@@ -102,7 +106,10 @@ class Distribution:
     def loads(
         self, counts: Sequence[Mapping[Exchange, int]], features: Iterable[FeatureSpec], capacity: int
     ) -> Loads | None:
-        """The devices' `counts`, rounded up so that batches of one workload seldom differ."""
+        """Returns the largest of the devices' `counts`, rounded up so that similar batches seldom recompile.
+
+        Returns None if no bound is below `capacity`, since no buffer would then shrink.
+        """
         most = tuple((x, _rounded_up(max(each[x] for each in counts))) for x in counts[0])
         return Loads(self, frozenset(features), most) if any(room < capacity for _, room in most) else None
 
@@ -119,6 +126,6 @@ class Distribution:
 
 
 def _rounded_up(count: int) -> int:
-    """To one of two sizes per doubling, which lie well clear of the powers of 2 that batches hover around."""
+    """Rounds up to one of two sizes per doubling. The sizes avoid powers of 2, where counts often cluster."""
     steps = math.ceil(2 * math.log2(max(count, _LEAST_ROOM)) - 0.5)
     return max(math.ceil(2 ** (steps / 2 + 0.25)), count)

@@ -1,4 +1,4 @@
-"""What `pooling` and `fetching` share on one device: the addresses of ids, and the collectives."""
+"""Per-device helpers that `pooling` and `fetching` share: finding each id's owner, and the collectives."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,11 +17,11 @@ from jaxembed.tables.request import Request
 
 
 class Context(NamedTuple):
-    """What is static in a sharded lookup."""
+    """The static arguments of a sharded lookup."""
 
     layout: Layout
     distribution: Distribution
-    is_split: bool  # each device has its own samples; otherwise each has the whole batch
+    is_split: bool  # whether each device has only its own samples, rather than the whole batch
     loads: Loads | None
     implementation: str | None
 
@@ -35,17 +35,19 @@ class Context(NamedTuple):
 
 
 class Sent(NamedTuple):
-    requests: list[Request]  # that this device is to answer, as an owner
-    overflows: list[jax.Array]  # whether its own ids lacked room, for each exchange in which they could
-    kept: Request  # what it needs to finish, as a sender
+    """What one device holds after the ids have been exchanged."""
+
+    requests: list[Request]  # the requests that this device must answer, as an owner
+    overflows: list[jax.Array]  # for each exchange buffer that could overflow, whether it did
+    kept: Request  # what this device needs, as a sender, to compute its output from the results
 
 
 class Addresses(NamedTuple):
-    """For each position of a buffer of ids. Where there is no row, the stack and the row are -1."""
+    """Where the row of each id in a buffer is stored. `stack` and `row` are -1 if there is no such row."""
 
     stack: jax.Array
     device: jax.Array
-    row: jax.Array  # in that device's shard
+    row: jax.Array  # within the owner's shard
 
 
 def addresses(layout: Layout, request: Request) -> Addresses:
@@ -69,7 +71,7 @@ def addresses(layout: Layout, request: Request) -> Addresses:
 
 
 def any_device(flags: list[jax.Array], axes: tuple[Any, ...]) -> jax.Array | None:
-    """Whether any flag is set on any device, for each device; None if there are no flags."""
+    """Returns, on every device, whether any device has set a flag. Returns None if there are no flags."""
     if not flags:
         return None
     flag, _ = vary_alike((jnp.stack(flags).any().astype(jnp.int32), lax.axis_index(axes)))
@@ -77,7 +79,7 @@ def any_device(flags: list[jax.Array], axes: tuple[Any, ...]) -> jax.Array | Non
 
 
 def own_part(x: jax.Array, axis: int, axes: tuple[Any, ...]) -> jax.Array:
-    """This device's part of an axis whose size the devices divide."""
+    """Returns this device's equal slice of `axis`, whose size must be a multiple of the device count."""
     size = x.shape[axis] // lax.axis_size(axes)
     return lax.dynamic_slice_in_dim(x, lax.axis_index(axes) * size, size, axis)
 
@@ -88,7 +90,7 @@ def pad_for_devices(x: jax.Array, axis: int, devices: int, value: int = 0) -> ja
 
 
 def all_to_all(context: Context, x: jax.Array, concat_axis: int) -> jax.Array:
-    """Sends each device its part of the first axis, in the plan's codec."""
+    """Runs an all-to-all that splits the first axis, quantized with the plan's codecs if it has any."""
     axes, codecs = context.axes, context.distribution.codecs
     if codecs is None:
         return lax.all_to_all(x, axes, 0, concat_axis, tiled=True)
@@ -96,14 +98,14 @@ def all_to_all(context: Context, x: jax.Array, concat_axis: int) -> jax.Array:
 
 
 def reduce_scatter(context: Context, x: jax.Array) -> jax.Array:
-    """Gives each device the sum of all devices' values for its part of the first axis."""
+    """Runs a reduce-scatter over the first axis, quantized with the plan's codecs if it has any."""
     if (codecs := context.distribution.codecs) is None:
         return lax.psum_scatter(x, context.axes, tiled=True)
     return collectives.quantized_psum_scatter(x, context.axes, forward=codecs[0], backward=codecs[1])
 
 
 def take_columns(x: jax.Array, columns: np.ndarray) -> jax.Array:
-    """`x[:, columns]`, for distinct columns, moved in the longest runs that will do."""
+    """Returns `x[:, columns]` for distinct columns, gathering the widest possible equal blocks."""
     if np.array_equal(columns, np.arange(x.shape[1])):
         return x
     jumps = np.flatnonzero(np.diff(columns, prepend=-2) != 1)

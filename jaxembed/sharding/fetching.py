@@ -1,6 +1,6 @@
-"""One device's part in a lookup that fetches each distinct row once, and then reads those rows locally.
+"""The per-device steps of a lookup that fetches each distinct row once, and then reads the rows locally.
 
-The local read is an ordinary one, so its derivative sums the gradients of equal ids before they travel.
+The local read is an ordinary lookup, so its derivative sums the gradients of equal ids before they are sent.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ _NO_ROW = np.uint32(2**32 - 1)
 
 
 def room(context: Context, request: Request, stack: int) -> int:
-    """How many distinct rows of `stack` one device may ask of another."""
+    """Returns how many distinct rows of `stack` one device may request from another."""
     layout = context.layout
     exchange = str(layout.placements[stack].kind), layout.shapes[stack][1]
     planned = context.distribution.room(exchange, request.samples, context.loads)
@@ -41,7 +41,10 @@ def _most(context: Context, request: Request, stack: int) -> int:
 
 
 def send(context: Context, request: Request) -> Sent:
-    """A request for each stack. What is kept is `request`, with its ids numbered as the rows will arrive."""
+    """Sends the distinct ids to their owners, and makes a request for each stack.
+
+    The sender keeps `request`, with its ids renumbered to index the rows that will arrive.
+    """
     layout, plan = context.layout, request.plan
     request = request if context.is_split else _own_positions(context, request)
     where, (first_shards, first_keys) = exchange.addresses(layout, request), _numbering(layout)
@@ -73,7 +76,7 @@ def send(context: Context, request: Request) -> Sent:
 
 
 def finish(context: Context, request: Request, results: list[jax.Array]) -> jax.Array:
-    """This device's output, from the rows that it read for all devices."""
+    """Sends the rows that this device read to their requesters, and returns this device's output."""
     stacks = [jnp.zeros(shape, jnp.float32) for shape in request.plan.shapes]
     for stack, rows in zip(request.plan.stacks_read, results, strict=True):
         kind = context.layout.placements[stack].kind
@@ -84,7 +87,7 @@ def finish(context: Context, request: Request, results: list[jax.Array]) -> jax.
 
 
 def _own_positions(context: Context, request: Request) -> Request:
-    """Of a batch that every device has, an equal part of the buffer. Bags are cut where it ends."""
+    """Returns this device's equal slice of a replicated batch's ids. Bags are cut at the slice's edges."""
 
     def own(x: jax.Array, padding: int = 0) -> jax.Array:
         return exchange.own_part(exchange.pad_for_devices(x, 0, context.devices, padding), 0, context.axes)
@@ -98,10 +101,11 @@ def _own_positions(context: Context, request: Request) -> Request:
 
 @functools.lru_cache(maxsize=256)
 def _numbering(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """Each stack's first shard, and each shard's first row, if both are numbered through all stacks."""
+    """Returns each stack's first shard and each shard's first row, both numbered across all stacks."""
     used = [np.zeros(x.row_shards, np.int64) for x in layout.placements]
     for stack, (rows_each, _) in enumerate(layout.local_shapes):
-        for block in layout.span(stack).blocks:  # the unused rows that end a shard would not fit in 32 bits
+        # Only used rows are numbered: with each shard's padding rows, the total might not fit in 32 bits.
+        for block in layout.span(stack).blocks:
             device, first = divmod(block.at, rows_each)
             used[stack][device] = max(used[stack][device], first + block.rows)
     first_shards = np.cumsum([0, *map(len, used)], dtype=np.int32)
@@ -109,7 +113,7 @@ def _numbering(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _as_request(context: Context, stack: int, rows: jax.Array) -> Request:
-    """Sends `rows`, which has a part for each shard, and returns the request for those that arrive."""
+    """Sends each shard its part of `rows`, and returns a request for the rows asked of this device."""
     layout, placement = context.layout, context.layout.placements[stack]
     if placement.kind == "column":
         rows = lax.all_gather(rows, context.axes, tiled=True)

@@ -20,7 +20,7 @@ def on_devices(
     differentiable: bool = False,
     **static: Any,
 ) -> Any:
-    """A `shard_map` that compiles once for equal `local`, `out_specs` and `static`, also outside `jit`."""
+    """Runs `local` in a `shard_map`. Equal `local`, specs and `static` compile once, even outside `jit`."""
     leaves, tree = jax.tree.flatten(arguments)
     specs = tuple(jax.tree.leaves(jax.tree.broadcast(in_specs, arguments)))
     return _run(leaves, mesh, local, tree, specs, out_specs, differentiable, tuple(static.items()))
@@ -51,7 +51,7 @@ def constrain(x: Any, mesh: jax.sharding.Mesh, spec: jax.P) -> jax.Array:
 
 
 def add_axis[T](tree: T) -> T:
-    """Gives one device's arrays the axis of devices."""
+    """Adds a leading device axis of size 1 to each array, inside a `shard_map`."""
     return jax.tree.map(lambda x: x[None], tree)
 
 
@@ -60,7 +60,7 @@ def drop_axis[T](tree: T) -> T:
 
 
 def to_host(array: Any) -> np.ndarray:
-    """The whole of an array. If several processes hold it, all must call this."""
+    """Copies a whole array to the host. If it spans several processes, they must all call this."""
     if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
         return multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)

@@ -23,10 +23,10 @@ type ShardingType = Literal["table", "row", "column", "replicated"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MeshPlacement(Placement):
-    """One sharding type, over all axes of a mesh. The request of a split batch has the kind "batch".
+    """One sharding type, over all axes of a mesh. A request for a split batch has the kind "batch".
 
-    A table-wise or row-wise stack is *scattered*: it is the devices' own stacks, one after another. A
-    column-wise or replicated one has the shape that it would have on one device.
+    A table-wise or row-wise stack is *scattered*: the devices' local stacks are concatenated along the rows.
+    A column-wise or replicated stack has the shape that it would have on one device.
     """
 
     mesh: jax.sharding.Mesh
@@ -48,7 +48,7 @@ class MeshPlacement(Placement):
         return int(self.mesh.size) if self.kind == "column" else 1
 
     def spec(self, shape: Sequence[int]) -> jax.P:
-        """That of a row-aligned array of this shape."""
+        """Returns the partition spec for a row-aligned array of this shape."""
         if self.is_scattered:
             return jax.P(self.axes)
         is_wide = len(shape) == 2 and shape[1] % self.mesh.size == 0
@@ -93,7 +93,7 @@ class MeshPlacement(Placement):
         return on_devices(self.mesh, _create, (fresh,), jax.P(), spec, placement=self, span=span, dtype=dtype)
 
     def from_arrays(self, span: Span, arrays: Mapping[str, Any]) -> jax.Array:
-        """Builds it on the host, one shard at a time."""
+        """Builds the sharded stack on the host, one shard at a time."""
         if is_traced(*arrays.values()):
             raise TypeError("`arrays` are traced, but tables are sharded on the host; do that outside jit.")
         shape, dtype = (span.rows, span.dim), arrays[span.tables[0].name].dtype
@@ -108,7 +108,7 @@ class MeshPlacement(Placement):
         return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
 
     def to_arrays(self, span: Span, array: Any) -> dict[str, np.ndarray]:
-        """Gathers them on the host."""
+        """Gathers a row-aligned array on the host, and returns each table's rows."""
         if is_traced(array):
             raise TypeError("Sharded tables are gathered on the host, so do that outside jit.")
         whole = to_host(array)
@@ -145,7 +145,7 @@ def _map_one(stored: Any, own: Any, *, function: Callable[..., Any], static: Any
 
 
 def _own_rows(devices: jax.Array, rows: jax.Array, placement: MeshPlacement) -> jax.Array:
-    """`rows`, with -1 for those that another device holds."""
+    """Returns `rows`, with -1 in place of each row that another device owns."""
     return jnp.where(devices == lax.axis_index(placement.axes), rows, -1) if placement.is_scattered else rows
 
 
@@ -167,10 +167,11 @@ def _squared_norm(gradient: RowGradient, axes: tuple[Any, ...], name: str | None
 
 
 def _create(fresh: FreshRows, placement: MeshPlacement, span: Span, dtype: Any) -> jax.Array:
-    """This device's shard, with the values that its tables would have on one device."""
+    """Creates this device's shard, with the values that its tables would have if they were not sharded."""
     (num_rows, width), device = span.layout.local_shapes[span.stack], lax.axis_index(placement.axes)
     number = {table.name: at for at, table in enumerate(span.tables)}
-    # For each device, its blocks. Counted from its own first row, they fit in int32.
+    # `known` has the table, first row, row count and start of each block on each device. Starts are relative
+    # to the device's shard, so they fit in int32.
     known = np.zeros((placement.row_shards, 4, len(span.tables) + 1), np.int32)
     known[:, 3], used = num_rows, [0] * placement.row_shards
     for table, first, count, at in sorted(span.blocks, key=lambda block: block.at):

@@ -1,4 +1,4 @@
-"""The public face of a sharding plan."""
+"""`ShardingPlan`, the result of `plan_sharding`."""
 
 import dataclasses
 from typing import Any
@@ -12,7 +12,7 @@ from jaxembed.data.specs import TableSpec
 from jaxembed.sharding import batches
 from jaxembed.sharding.router import MeshRouter
 
-_SHOWN = 30  # tables, largest first
+_SHOWN = 30  # the repr lists this many tables, largest first
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -21,7 +21,7 @@ class ShardingPlan:
 
     Attributes:
       mesh: the devices.
-      bytes_per_device: what each holds of the tables and their optimizer state, padding included.
+      bytes_per_device: the size of each device's tables and optimizer state, padding included.
     """
 
     mesh: jax.sharding.Mesh
@@ -30,12 +30,12 @@ class ShardingPlan:
 
     @property
     def placements(self) -> dict[str, str]:
-        """For each table's name: "table", "row", "column" or "replicated"."""
+        """Each table's placement, by name: "table", "row", "column" or "replicated"."""
         decided = self.router.distribution
         return {table.name: kind for table, kind in zip(decided.tables, decided.kinds, strict=True)}
 
     def split(self, batch: Any, capacity: Capacity = "bucket") -> Any:
-        """Deals a batch on the host out to the devices, so that each gets only its own samples.
+        """Splits a host batch across the devices, so that each gets only its own samples.
 
         With several processes, each passes the samples of its own devices.
 
@@ -43,9 +43,9 @@ class ShardingPlan:
           batch: a pytree. Arrays are split along their first axis. Each `KeyedJagged` or `Jagged`
             becomes one whose `values` and `offsets` have a first axis of devices, which lookups accept. A
             `KeyedJagged` with `batch_sizes` must have a rank for each device.
-          capacity: of each device's ids, as in `Jagged.from_lists`. Several processes must agree on an int.
-            Unless it is an int, the ids are also counted by owner, so that lookups exchange and sort buffers
-            that just fit them.
+          capacity: the size of each device's buffer of ids, as in `Jagged.from_lists`. With several
+            processes, all must pass the same int. If it is not an int, the ids are also counted by owner, so
+            that lookups can size their exchange and sort buffers to fit.
         """
         return batches.split(self.router.distribution, batch, capacity)
 

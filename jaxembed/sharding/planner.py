@@ -28,9 +28,10 @@ from jaxembed.tables.layout import Layout
 from jaxembed.tables.support import refuse
 
 _CHOICES = ("auto", *get_args(ShardingType.__value__))
-_LINK = 7  # the cost of a byte sent, in bytes read: an H100's 3,350 GB/s over NVLink's 450
-_NARROWEST = 32  # a row of fewer numbers takes about as long to move
-_CUTS = 16  # how many cuts through a list of tables are tried, at most
+# Sending a byte costs as much as reading this many: an H100 reads 3,350 GB/s, and NVLink sends 450 GB/s.
+_LINK = 7
+_NARROWEST = 32  # a narrower row takes about as long to read as one of this dim
+_CUTS = 16  # the most split points to try in a sorted list of tables
 
 
 def plan_sharding(
@@ -50,26 +51,26 @@ def plan_sharding(
 ) -> ShardingPlan:
     """Plans tables for a mesh. Pass the result as `sharding` to `Tables.create` or `EmbeddingBags`.
 
-    Of the placements that fit, it takes those for which it expects the shortest step, from the bytes that
-    the busiest device reads and sends. Every process gets the same plan from the same arguments.
+    Among the placements that fit in memory, it picks those with the shortest estimated step, judging by the
+    bytes that the busiest device reads and sends. Every process gets the same plan from the same arguments.
 
     Args:
       specs: the tables.
-      mesh: tables and samples are spread over all its devices.
+      mesh: the mesh. Tables and samples are sharded over all its devices.
       features: as in `Tables.create`.
       placement: "table" (whole, on one device), "row", "column", "replicated" or "auto"; or a dict of those
         by table name, in which other tables are "auto".
-      batch_size: of all devices together. By default, 1,024 for each.
+      batch_size: the global batch size. By default, 1,024 per device.
       bag_size: the mean number of ids in a bag, for all features or by feature name. By default, 1.
-      memory: the bytes that a device has for tables and their optimizer state. By default, half as much
-        again as the least that would do, or 1 GiB if that is more.
-      dtype: of the tables that have none in their spec.
-      rule: their sparse optimizer, so that its state is counted.
-      headroom: makes room for so many times the ids that `bag_size` would bring a device. It is for batches
-        with a fixed `capacity`, as on several hosts, which otherwise get room for every id to go to one
-        device. A batch that finds no room is an error in `split`; under `jit`, the output is NaN and no row
-        is touched.
-      codec: an `ops.Codec`, or its format, in which results travel. By default they are exact.
+      memory: the bytes that a device has for tables and their optimizer state. By default, 1.5 times the
+        least that any plan needs, or 1 GiB if that is more.
+      dtype: the dtype of the tables that have none in their spec.
+      rule: the tables' sparse optimizer, so that its state is counted.
+      headroom: sizes the exchange buffers at this multiple of the ids that `bag_size` predicts for a device.
+        Use it for batches with a fixed `capacity`, as on several hosts; otherwise their buffers are sized for
+        every id going to one device. A batch that overflows is an error in `split`; under `jit`, the output
+        is NaN and no row is updated.
+      codec: an `ops.Codec`, or its format, that compresses results sent between devices. By default, none.
       gradient_codec: the same for their gradients. By default, `codec`.
     """
     given = with_dtypes(specs, dtype)
@@ -109,27 +110,31 @@ class _Table(NamedTuple):
     features: int
     ids: float  # per sample
     rule: int | None
-    wide_bytes: int  # of a row and its state, in the arrays that a split by column divides
-    narrow_bytes: int  # in the others
-    suits_columns: bool  # its rule treats each number alone
+    wide_bytes: int  # bytes per row, with its state, in the arrays that column-wise sharding splits
+    narrow_bytes: int  # bytes per row in the state arrays that column-wise sharding replicates
+    suits_columns: bool  # whether its optimizer is elementwise
 
 
 class _Option(NamedTuple):
     """A placement for each table of one dim and dtype."""
 
-    shards: dict[str, tuple[Any, int]]  # the kind and the owner
+    shards: dict[str, tuple[Any, int]]  # each table's sharding type and owner
     size: int  # bytes on a device
     cost: float
 
 
 def _options(tables: Sequence[_Table], devices: int, batch: int) -> Iterator[_Option]:
-    """Replicates some of the shortest tables, splits some heavy or tall ones, and deals out the rest."""
+    """Yields candidate placements for the tables of one dim and dtype.
+
+    Each candidate replicates some of the smallest tables, shards some of the largest or busiest row-wise or
+    column-wise, and places the rest table-wise.
+    """
     free, dim = [x for x in tables if x.placement == "auto"], tables[0].spec.dim
     rows, ids = sum(x.spec.rows for x in tables), sum(x.ids for x in tables) or 1
     by_weight = sorted(tables, key=lambda x: -max(x.spec.rows / rows, x.ids / ids))
     shortest = [x.spec.name for x in sorted(free, key=lambda x: x.spec.rows)]
     heaviest = [x.spec.name for x in by_weight if x.placement == "auto"]
-    # Whole tables of one stack must share a rule.
+    # Table-wise tables of one stack must share an optimizer.
     named = [x.rule for x in tables if x.placement == "table"]
     usual = collections.Counter(named or [x.rule for x in tables]).most_common(1)[0][0]
     even, few = np.linspace(0, len(free), _CUTS), np.geomspace(1, len(free) + 1, _CUTS) - 1
@@ -147,9 +152,13 @@ def _options(tables: Sequence[_Table], devices: int, batch: int) -> Iterator[_Op
 
 
 def _weigh(tables: Sequence[_Table], kinds: dict[str, str], devices: int, batch: int) -> _Option:
-    """Takes tables from the heaviest down."""
+    """Assigns owners to the table-wise tables, and estimates the memory and cost of a candidate.
+
+    Owners are assigned greedily, so `tables` must have the largest or busiest first.
+    """
     shards, dim = {name: (kind, 0) for name, kind in kinds.items()}, tables[0].spec.dim
-    size, sent, read = 0, 0.0, 0.0  # on the busiest device; the last two in float32 numbers, for a step
+    # Totals for the busiest device. `size` is in bytes; `sent` and `read` count float32 values per step.
+    size, sent, read = 0, 0.0, 0.0
     for table in tables:
         rows, row_bytes = table.spec.rows, table.wide_bytes + table.narrow_bytes
         pooled, ids = batch * table.features * dim, batch * table.ids
@@ -170,7 +179,7 @@ def _weigh(tables: Sequence[_Table], kinds: dict[str, str], devices: int, batch:
         needs = np.array([(table.spec.rows, table.features, table.ids) for table in whole], float)
         loads, totals = np.zeros((devices, 3)), np.maximum(needs.sum(0), 1)
         for table, need in zip(whole, needs, strict=True):
-            # The device that least raises the sum of the squared loads.
+            # Pick the device that least increases the sum of the squared loads.
             owner = int(((loads / totals) @ (need / totals)).argmin())
             shards[table.spec.name] = "table", owner
             loads[owner] += need
@@ -182,7 +191,10 @@ def _weigh(tables: Sequence[_Table], kinds: dict[str, str], devices: int, batch:
 
 
 def _pick(menus: list[list[_Option]], memory: int | None, devices: int) -> list[_Option]:
-    """One option of each menu. Starts with the cheapest, and gives up speed for memory at the best rate."""
+    """Picks one option from each list, so that together they fit in `memory`.
+
+    It starts with the fastest options, and repeatedly makes the swap that adds the least cost per byte saved.
+    """
     least = sum(min(option.size for option in menu) for menu in menus)
     budget = max(1.5 * least, 2**30) if memory is None else memory
     if least > budget:
@@ -222,7 +234,7 @@ def _describe(
 
 
 def _needs(rule: optax.GradientTransformation, dim: int) -> tuple[int, int, bool]:
-    """A row's bytes of state that is as wide as it is, those of other state, and `suits_columns`."""
+    """Returns a row's bytes of per-element state and of other state, and whether `rule` is elementwise."""
     state = jax.tree.leaves(jax.eval_shape(rule.init, optimizer_ir.probe(dim)))
     sizes = [0, 0]
     for at in lifting.describe_state(rule, dim)[1]:

@@ -1,7 +1,8 @@
-"""One device's part in a lookup whose bags are summed by the owners of their rows.
+"""The per-device steps of a lookup in which the owners of the rows do the pooling.
 
-All devices run one program, which pools a fixed list of *local features* over the whole batch. Which of the
-user's features fills one may differ by device. The sender divides the sums that come back.
+All devices run the same code, which pools a fixed list of *local features* over the whole batch. On different
+devices, a local feature may stand for different features of the user's. The sender divides the returned sums
+by the bags' divisors.
 """
 
 import dataclasses
@@ -30,15 +31,16 @@ class Route(NamedTuple):
     """How the features that read one sharding group are pooled."""
 
     placement: Placement
-    plan: LookupPlan  # of one device
-    # [devices, or 1 if they are alike, local features]: the input that fills each; one past the last for none
+    plan: LookupPlan  # the lookup that each owner runs on its shards
+    # [devices, local features]: the index of the input that each local feature reads, or the number of inputs
+    # if it reads none. The first axis has size 1 if all devices read the same inputs.
     inputs: np.ndarray
 
 
 class _Bags(NamedTuple):
-    """For each of some devices and each local feature, a run of ids and the lengths of its bags."""
+    """Bags grouped by device and local feature. Each such pair has one contiguous run of `buffers`."""
 
-    buffers: tuple[jax.Array, jax.Array | None]  # of ids and weights
+    buffers: tuple[jax.Array, jax.Array | None]  # the ids and their weights
     starts: jax.Array  # [devices, local features]
     lengths: jax.Array  # [devices, local features, samples]
 
@@ -77,9 +79,13 @@ def routes(layout: Layout, plan: LookupPlan, inputs: Inputs) -> list[Route]:
 
 
 def send(context: Context, request: Request) -> Sent:
-    """A request for each sharding group. Only the divisors of this device's samples are kept."""
+    """Sends the bags to their owners, and makes a request for each sharding group.
+
+    The sender keeps only the divisors of its own samples.
+    """
     axes, is_split = context.axes, context.is_split
-    kernels = "xla" if context.implementation == "pallas" else context.implementation  # Pallas moves no ids
+    # Pallas has no kernels for partitioning or copying ids.
+    kernels = "xla" if context.implementation == "pallas" else context.implementation
     where, offsets = (
         exchange.addresses(context.layout, request),
         jnp.clip(request.offsets, 0, len(request.ids)),
@@ -126,7 +132,7 @@ def _pick(x: jax.Array, inputs: np.ndarray) -> jax.Array:
 def _cut_by_row(
     context: Context, route: Route, request: Request, where: exchange.Addresses, implementation: str | None
 ) -> _Bags:
-    """Sorts each bag's ids by their owner. Those of other sharding groups go to a last bucket."""
+    """Buckets each bag's ids by row-wise owner. Ids of other sharding groups go to an unread last bucket."""
     here = jnp.isin(where.stack, np.array(context.layout.sharding_groups[route.placement]))
     if context.is_split:
         count, buckets = context.devices, jnp.where(here, where.device, context.devices)
@@ -157,9 +163,12 @@ def _own_samples(bags: _Bags, axes: tuple[Any, ...]) -> _Bags:
 
 
 def _deliver(bags: _Bags, axes: tuple[Any, ...], room: int, implementation: str | None) -> _Bags:
-    """Sends each device its bags, or if there is one set, sends that to all. Returns those that arrive."""
+    """Exchanges bags with an all-to-all, or an all-gather if every device needs the same ones.
+
+    Returns the bags that this device receives.
+    """
     totals, count = bags.lengths.sum(2), len(bags.starts)
-    # Each device's part is filled up to `room` by a last run, which nobody reads.
+    # An extra run, which is never read, pads each device's part to `room` ids.
     edges = _edges(totals, room)
     offsets = jnp.append(edges.ravel(), jnp.int32(count * room))
     runs = Selection(jnp.pad(bags.starts, ((0, 0), (0, 1))).ravel(), offsets, count * room)
@@ -172,13 +181,13 @@ def _deliver(bags: _Bags, axes: tuple[Any, ...], room: int, implementation: str 
 
 
 def _edges(totals: jax.Array, room: int) -> jax.Array:
-    """Where runs start and the last ends, if each device's are given `room`."""
+    """Returns the offsets of each device's runs, in a buffer that has `room` positions for each device."""
     within = jnp.minimum(jnp.cumulative_sum(totals, axis=1, include_initial=True), room)
     return within + room * jnp.arange(len(totals), dtype=jnp.int32)[:, None]
 
 
 def _as_request(route: Route, bags: _Bags, capacity: int, implementation: str | None) -> Request:
-    """Puts the bags in the order of a lookup: by local feature, device and sample."""
+    """Builds the owner's request, with the bags ordered by local feature, then device, then sample."""
     devices, features, samples = bags.lengths.shape
     check_addressable(devices * samples * route.plan.width, route.plan.unit)
     offsets = jnp.cumulative_sum(bags.lengths.swapaxes(0, 1).ravel(), include_initial=True)
@@ -188,7 +197,7 @@ def _as_request(route: Route, bags: _Bags, capacity: int, implementation: str | 
 
 
 def finish(context: Context, request: Request, results: list[jax.Array]) -> jax.Array:
-    """The output for this device's samples, from what it pooled for all samples in each sharding group."""
+    """Sends the pooled sums back to their senders, and returns the output for this device's samples."""
     plan, divisors = request.plan, request.divisors
     arrived, sources, inputs, before = [], np.empty(plan.width, int), np.empty(plan.width, int), 0
     for route, sums in zip(routes(context.layout, plan, request.inputs), results, strict=True):
@@ -207,5 +216,5 @@ def finish(context: Context, request: Request, results: list[jax.Array]) -> jax.
         before += sums.shape[1]
     output = exchange.take_columns(jnp.concatenate(arrived, 1), sources)
     assert divisors is not None
-    # Without a mean each divisor is 1 or NaN, and adding leaves the backward pass nothing to do.
+    # If no feature divides, each divisor is 1 or NaN. Adding spreads the NaN at no cost in the backward pass.
     return output / divisors[:, inputs] if plan.divides else output + (divisors - 1)[:, inputs]

@@ -1,11 +1,12 @@
 """A lookup of sharded tables: ids travel to the owners of their rows, and results travel back.
 
-Sending and finishing are `shard_map`s that JAX differentiates. Between them is an ordinary read on each
-owner, so a gradient is logged where its rows lie, and the update needs no exchange of its own.
+Sending the ids and assembling the output are `shard_map`s that JAX differentiates. Between them, each owner
+does an ordinary read. So a gradient is logged on the device that owns its rows, and the update does not have
+to route it again.
 
-A sharding group is served in one of two ways. In `pooling`, owners send back a sum for each bag. In
-`fetching`, they send each distinct row once, and the sender pools. Pooled lookups take whichever sends fewer
-numbers.
+A sharding group is read by one of two methods. With `pooling`, owners send back a sum for each bag. With
+`fetching`, they send each distinct row once, and the sender pools. A pooled lookup of a split batch uses
+whichever sends less data.
 """
 
 import dataclasses
@@ -64,14 +65,14 @@ class MeshRouter(Router):
                 "Split a KeyedJagged, with any `batch_sizes` in it."
             )
         flat = None if weights is None else flat_weights(weights, ids)
-        # Packed weights bring their offsets along, for each device to compare with those of its ids.
+        # Jagged weights are passed with their offsets, so that each device can compare them with the ids'.
         arguments, each = (
             (ids, weights if isinstance(weights, Jagged | KeyedJagged) else flat),
             jax.P(mesh.axis_names),
         )
         static: dict[str, Any] = {"make": make, "layout": layout, "options": options}
         request = on_devices(mesh, _own_request, arguments, each, each, differentiable=True, **static)
-        # Loads count ids by their owner, so they do not hold for another plan, or once ids are mapped.
+        # Loads count ids by owner, so they are invalid for another plan, or after an id map.
         loads = ids.loads if isinstance(ids, Counted) and not layout.id_map.tables else None
         if loads and not (
             loads.distribution == self.distribution and {*request.inputs} <= {None, *loads.features}
@@ -120,7 +121,7 @@ class MeshRouter(Router):
     def _send(
         self, layout: Layout, request: Request, dtype: Any, implementation: str | None
     ) -> tuple[list[Request], Callable[[list[jax.Array]], jax.Array]]:
-        """The owners' requests, and the function that turns their results into the lookup's output."""
+        """Sends the ids. Returns the owners' requests, and a function from their results to the output."""
         mesh = self.distribution.mesh
         each, spec = jax.P(mesh.axis_names), _output_spec(mesh, request)
         context = Context(layout, self.distribution, request.is_split, request.loads, implementation)
@@ -146,8 +147,8 @@ class _Way(NamedTuple):
     """The part of a lookup that `pooling` or `fetching` serves."""
 
     method: ModuleType
-    plan: LookupPlan  # in which the features of the other way are not read
-    columns: tuple[int, ...]  # of the lookup's output, for each of its own
+    plan: LookupPlan  # the features that the other method serves are marked `UNREAD`
+    columns: tuple[int, ...]  # where each of this part's columns goes in the lookup's output
 
 
 def _ways(context: Context, request: Request) -> tuple[_Way, ...]:
@@ -170,7 +171,7 @@ def _ways(context: Context, request: Request) -> tuple[_Way, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _restricted(plan: LookupPlan, stacks: frozenset[int]) -> tuple[LookupPlan, tuple[int, ...]]:
-    """The pooled plan that reads only `stacks`, and the columns of the whole output that it gives."""
+    """Returns the pooled plan that reads only `stacks`, and the columns of the full output that it fills."""
     features, columns = [UNREAD] * len(plan.features), list[int]()
     for at, feature in sorted(enumerate(plan.features), key=lambda pair: pair[1].column):
         if feature.stack in stacks:
@@ -180,7 +181,7 @@ def _restricted(plan: LookupPlan, stacks: frozenset[int]) -> tuple[LookupPlan, t
 
 
 def _output_spec(mesh: jax.sharding.Mesh, request: Request) -> jax.P:
-    """The output's samples are split over the devices if they can be."""
+    """Returns the output's partition spec: sharded by sample if possible, and otherwise replicated."""
     is_even = request.is_split or (request.joins_samples and request.samples % mesh.size == 0)
     return jax.P(mesh.axis_names) if is_even else jax.P()
 
@@ -203,7 +204,7 @@ def _send(request: Request, context: Context, ways: tuple[_Way, ...]) -> Any:
     sent = [way.method.send(context, dataclasses.replace(request, plan=way.plan)) for way in ways]
     overflow = exchange.any_device([flag for x in sent for flag in x.overflows], context.axes)
     assert request.faults is not None
-    # Each device keeps just its own faults. The gradient is skipped if any device has one.
+    # Each device keeps only its own faults. The update is skipped if any device has one.
     faults = request.faults if overflow is None else Fault.NO_ROOM.where(overflow) | request.faults
     requests = [[dataclasses.replace(x, faults=faults, is_routed=True) for x in own.requests] for own in sent]
     return add_axis((requests, overflow, [x.kept for x in sent]))

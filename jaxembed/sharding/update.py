@@ -1,5 +1,8 @@
-"""Updating sharded stacks. Each device already has the gradient of its own rows, so it works alone, except
-that replicas share their gradients, and that a row which is split by column shares its sums."""
+"""Updates sharded stacks.
+
+Each device already has the gradient of its own rows, so only two cases communicate: replicated tables
+exchange their gradients, and column-wise tables all-reduce any sum that the optimizer takes over a row.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -21,10 +24,10 @@ from jaxembed.tables.support import refuse
 def sort_shard(
     lookups: Any, sort: Callable[..., Any], shared_over: tuple[Any, ...], shapes: Any, implementation: Any
 ) -> list[RowGradient]:
-    """One device's sorted gradients. Replicas each need those of all devices on the axes `shared_over`."""
+    """Sorts one device's gradients. For replicated tables, combines those of all devices on `shared_over`."""
     if not shared_over:
         return sort(lookups, shapes, implementation)
-    # They travel as the lookups that they are, or as a dense sum, whichever has fewer bytes.
+    # All-gather the per-lookup gradients, or all-reduce a dense gradient, whichever sends less data.
     gathered = lax.axis_size(shared_over) * sum(x.size for x in jax.tree.leaves(lookups))
     if 2 * sum(rows * (dim + 1) for rows, dim in shapes) > gathered:
         return sort(lax.all_gather(lookups, shared_over, tiled=True), shapes, implementation)
@@ -60,7 +63,7 @@ def apply_rule(
     seed: jax.Array | None,
     implementation: str | None,
 ) -> list[jax.Array]:
-    """`ops.update.apply_rule` on each device, for `arrays` that are sharded as `kind` and `specs` say."""
+    """Runs `ops.update.apply_rule` on each device, for `arrays` that are sharded by `kind` and `specs`."""
     in_specs, axes = (jax.P(mesh.axis_names), specs, jax.P()), mesh.axis_names
     try:
         ir, scalars = optimizer_ir.translate(optimizer_ir.trace(rule, arrays[0].shape[1], arrays))
@@ -73,7 +76,7 @@ def apply_rule(
                 update.apply_unfused(rows, rule, shards, _own_seed(seed, kind, axes), implementation)
             )
 
-        # The rule holds traced values, so this is not cached.
+        # The rule closes over traced values, so it cannot use the compilation cache of `on_devices`.
         mapped = jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=specs, check_vma=False)
         placed = tuple(constrain(x, mesh, spec) for x, spec in zip(arrays, specs, strict=True))
         return list(jax.jit(mapped)(gradient, placed, seed))
@@ -95,7 +98,7 @@ def _apply_ir(
     if kind != "column" or lax.axis_size(axes) == 1 or not ir.sums_rows:
         return tuple(update.apply_program(gradient, ir, scalars, arrays, seed, implementation))
 
-    # Every device has the same rows in the same order, so a row's sum costs one number to finish.
+    # All devices have the same rows in the same order, so a sum over a row all-reduces one number per row.
     def across(*inputs: jax.Array) -> list[jax.Array]:
         return ir.run(scalars, *inputs, axes=axes)
 
@@ -103,7 +106,7 @@ def _apply_ir(
 
 
 def _own_seed(seed: jax.Array | None, kind: str | None, axes: tuple[Any, ...]) -> jax.Array | None:
-    """Replicas must round alike, and other shards should not."""
+    """Returns this device's stochastic rounding seed, which replicas share and other shards do not."""
     if seed is None or kind == "replicated":
         return seed
     return seed + lax.axis_index(axes).astype(jnp.uint32) * jnp.uint32(0x9E3779B9)
