@@ -1,4 +1,4 @@
-"""Refuses the transforms that would mean something else when run on just the rows that a batch touched."""
+"""Refuses Optax transforms whose meaning would change if they ran on only the rows that a batch touched."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ _PER_TABLE = "give tables different rules with jaxembed.optim.per_table"
 
 
 def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
-    """Raises a TypeError if the rule needs arguments that `extra` lacks, and otherwise a ValueError."""
+    """Raises ValueError if `fused` cannot run the rule, or TypeError if it needs arguments not in `extra`."""
     rows = optimizer_ir.probe(dim)
     try:
         whole = _trace_from_start(tx, rows, extra)
@@ -58,7 +58,10 @@ def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
 
 
 def check_float16_state(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
-    """float16 rounds the square of a gradient below 2e-4 to 0, and a step that divides by it is too long."""
+    """Raises if the update divides by float16 state that holds gradient squares or magnitudes.
+
+    float16 rounds the square of a gradient below 2e-4 to 0, which would make the step far too large.
+    """
     state = jax.eval_shape(tx.init, optimizer_ir.probe(dim))
     is_float16 = [x.dtype == jnp.float16 for x in jax.tree.leaves(state)]
     if not any(is_float16):
@@ -75,7 +78,7 @@ def check_float16_state(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
 
 
 def check_ignores_names(tx: Rule, dim: int, paths: Iterable[Sequence[str]], extra: dict[str, Any]) -> None:
-    """Refuses a rule that would act otherwise on rows at one of `paths`, as a mask by name does."""
+    """Raises if the rule behaves differently for a parameter at one of `paths`, as a mask by name does."""
     if not _reads_names(tx, dim, extra):
         return
     rows = optimizer_ir.probe(dim)
@@ -92,13 +95,13 @@ def check_ignores_names(tx: Rule, dim: int, paths: Iterable[Sequence[str]], extr
 
 
 def _trace_from_start(tx: Rule, rows: Any, extra: dict[str, Any]) -> Any:
-    """The jaxpr of `init` and one `update`."""
+    """Returns the jaxpr of `init` and one `update`."""
     state = jax.eval_shape(lambda w: refresh_largest_count(tx.init(w)), rows)
     return jax.make_jaxpr(lambda g, s, w: (tx.update(g, s, w, **extra), tx.init(w)))(rows, state, rows)
 
 
 def _trace_step(tx: Rule, dim: int, extra: dict[str, Any]) -> Any:
-    """The jaxpr of `(gradient, weights, *state) -> (update, *state)`, with 16-bit state widened."""
+    """Returns the jaxpr of `(gradient, weights, *state) -> (update, *state)`, with 16-bit state widened."""
     rows = optimizer_ir.probe(dim)
     state = jax.eval_shape(lambda w: refresh_largest_count(tx.init(w)), rows)
     wide = jax.tree.map(lambda x: x.update(dtype=optimizer_ir.widened(x.dtype)), state)
@@ -115,7 +118,7 @@ def _numbers_rows(jaxpr: Any) -> bool:
 
 @jax.tree_util.register_pytree_with_keys_class
 class _Watched:
-    """A pytree of one leaf, which notes whether anyone asks for that leaf's name."""
+    """A pytree with one leaf, which records whether it is ever flattened with key paths."""
 
     def __init__(self, leaf: Any, asked: list[bool]) -> None:
         self.leaf, self.asked = leaf, asked
@@ -133,7 +136,7 @@ class _Watched:
 
 
 def _reads_names(tx: Rule, dim: int, extra: dict[str, Any]) -> bool:
-    """One trace, which spares most rules a trace for each table."""
+    """Returns whether the rule reads parameter names. If not, it need not be traced once for each table."""
     asked: list[bool] = []
 
     def run(rows: jax.Array) -> None:
@@ -141,6 +144,7 @@ def _reads_names(tx: Rule, dim: int, extra: dict[str, Any]) -> bool:
         with jax.disable_jit():  # `jit` asks for its arguments' names
             tx.update(tree, refresh_largest_count(tx.init(tree)), tree, **extra)
 
-    with contextlib.suppress(AttributeError, TypeError):  # a rule that is written for one array has no names
+    # A rule that accepts only a single array fails on a pytree, and cannot read names.
+    with contextlib.suppress(AttributeError, TypeError):
         jax.eval_shape(run, optimizer_ir.probe(dim))
     return bool(asked)

@@ -1,4 +1,4 @@
-"""Which rule trains which table."""
+"""Assigns an optimizer to each table."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -26,7 +26,7 @@ class PerTable:
         return list({id(rule): rule for rule in every if rule is not None and rule is not ...}.values())
 
     def indices(self, tables: Iterable[str]) -> dict[str, int | None]:
-        """Each table's index in `rules`, or None if it is frozen."""
+        """Returns each table's index in `rules`, or None for a frozen table."""
         chosen = {name: self.named.get(name, self.default) for name in tables}
         if unknown := [name for name in self.named if name not in chosen]:
             raise ValueError(f"`rules` names {abridge(unknown)}, but the tables are {abridge(chosen)}.")
@@ -40,14 +40,14 @@ class PerTable:
 
 
 def per_table(rules: Mapping[str, Choice], default: Choice | EllipsisType = ...) -> PerTable:
-    """Different rules for different tables, to pass to `fused` or as the `sparse` of `optimizer`.
+    """Gives tables different rules. Pass the result to `fused`, or as the `sparse` of `optimizer`.
 
     Each rule keeps state for its own tables only. Tables that share a dim and one rule object are
     updated in one launch where their specs are adjacent.
 
     Args:
-      rules: for a table's name, its rule, or None to freeze it.
-      default: the same, for the tables that are not named. Without it, all must be.
+      rules: a dict from table names to rules. None freezes a table.
+      default: the rule, or None, for the tables that are not named. Without it, every table must be named.
     """
     if not isinstance(rules, Mapping):
         raise TypeError(f"`rules` must be a dict from table names to rules, but got {rules!r:.80}.")
@@ -60,7 +60,7 @@ def per_table(rules: Mapping[str, Choice], default: Choice | EllipsisType = ...)
 
 
 def as_per_table(argument: str, tx: Any) -> PerTable:
-    """For an argument that is one rule, or what `per_table` returns."""
+    """Converts an argument that is either one rule or the result of `per_table` to a `PerTable`."""
     if isinstance(tx, PerTable):
         return tx
     check_is_rule(argument, tx)
@@ -68,7 +68,7 @@ def as_per_table(argument: str, tx: Any) -> PerTable:
 
 
 class AlreadyFused(optax.GradientTransformationExtraArgs):
-    """What `fused` and `optimizer` return, told apart so that it is not used as a rule."""
+    """The result of `fused` or `optimizer`. It has its own type so that using it as a rule can be refused."""
 
 
 def check_is_rule(argument: str, tx: Any) -> None:

@@ -21,7 +21,7 @@ _RATE_MODES = ("equal", "tail_increase", "tail_decrease", "counter_sgd")
 
 
 class LargestCount(NamedTuple):
-    largest_count: jax.Array  # plus 1, as of the last refresh
+    largest_count: jax.Array  # the largest row count plus 1, as of the last refresh
     refresh_due: jax.Array
 
 
@@ -30,12 +30,13 @@ class CounterState(NamedTuple):
     sum_of_mean_squares: optax.Updates
     row_count: optax.Updates
     last_step: optax.Updates
-    # None where it is not used. `refresh_largest_count` leaves a plain tuple, which the rule takes as it is.
+    # None if the rule does not need the largest count. `refresh_largest_count` returns a plain tuple here,
+    # which tells the rule not to refresh it again.
     largest: LargestCount | tuple[jax.Array, jax.Array] | None
 
 
 class _Row(NamedTuple):
-    """What a mode may use to choose `a` and `1 - k`."""
+    """The values from which a mode computes the step size `a` and the decay `1 - k`."""
 
     w: jax.Array
     h: jax.Array  # the gradient, with L2 decay added
@@ -66,12 +67,12 @@ def counter_adagrad(
     Args:
       lr: the learning rate.
       eps: keeps the divisor above zero.
-      weight_decay: its strength, `d`.
+      weight_decay: the strength of the decay, `d`.
       decay_mode: "decoupled" has `k = 1 - halflife / c * d * lr`. "l2" has `a` in the place of `lr`, and
         accumulates `g + d * w`. Both need a positive `halflife`. "adagradw" has `k = 1 - lr * d`, and
         scales `k` and `a` by the decay of the steps that the row missed; a `halflife` of -1 also
         multiplies `a` by `sqrt(c)`, and -2 puts `min(lr * c, adjustment_ub)` in the place of its `lr`.
-      halflife: in steps, of the counts.
+      halflife: the half-life of the counts, in steps.
       adjustment_iter: up to this step, `k` is 1 and `a` is not adjusted.
       adjustment_ub: `u`, below.
       rate_mode: for rows with `c > tail_threshold`, and `C` the largest count plus 1. "tail_increase"
@@ -163,7 +164,10 @@ def cowclip_adagrad(
 
 
 def refresh_largest_count(states: Any) -> Any:
-    """Does the one part of `counter_adagrad` that needs all rows, for the states of all its tables."""
+    """Recomputes, when due, the largest row count over all the `counter_adagrad` states in `states`.
+
+    This is the only part of that rule that reads every row, so `fused` runs it outside the sparse update.
+    """
 
     def needs_it(x: Any) -> bool:
         return isinstance(x, CounterState) and isinstance(x.largest, LargestCount)

@@ -1,4 +1,4 @@
-"""Questions about a traced update rule, answered by following values through its jaxpr."""
+"""Dataflow analyses of an optimizer's jaxpr, which propagate tags from its inputs to its outputs."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +11,15 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jaxembed.backends.optimizer_ir import CALLS, PROBE_ROWS
 
 type Tags = frozenset[Any]
-type Propagate = Callable[[Any, list[Tags]], Tags]  # from an equation and its operands' tags, to its results'
+# Computes the tags of an equation's results from the equation and its operands' tags.
+type Propagate = Callable[[Any, list[Tags]], Tags]
 
 NO_TAGS: Tags = frozenset()
 _MOVES = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy")
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation, those of inner jaxprs included."""
+    """Yields every equation, including those of inner jaxprs."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
@@ -26,7 +27,7 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def outline(jaxpr: Any) -> list[Any]:
-    """The primitives and the numbers of a jaxpr. Two traces that differ only in shapes have one outline."""
+    """Lists a jaxpr's primitives and scalar constants. Traces that differ only in shapes give equal lists."""
     numbers = [repr(x) for x in jaxpr.consts if isinstance(x, np.ndarray | np.generic) and x.size == 1]
     return numbers + [
         (each.primitive.name, *(repr(x.val) for x in each.invars if isinstance(x, Literal)))
@@ -39,7 +40,7 @@ def has_rows(variable: Any) -> bool:
 
 
 def follow(jaxpr: Any, inputs: Sequence[Tags], propagate: Propagate) -> list[Tags]:
-    """The tags of the outputs, given those of the inputs. A literal 0 has the tag "zero"."""
+    """Returns the tags of the outputs, given the tags of the inputs. A literal 0 has the tag "zero"."""
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atom: Any) -> Tags:
@@ -63,9 +64,9 @@ def follow(jaxpr: Any, inputs: Sequence[Tags], propagate: Propagate) -> list[Tag
 
 
 def keeps_rows_by_a_cycle(jaxpr: Any) -> bool:
-    """Whether a counter that wraps around decides what rows keep in their state, as in accumulation.
+    """Returns whether per-row state depends on a counter that wraps around, as in gradient accumulation.
 
-    The jaxpr maps `(gradient, weights, *state)` to `(update, *state)`. A schedule may repeat all the same:
+    The jaxpr maps `(gradient, weights, *state)` to `(update, *state)`. Cyclic schedules do not count, because
     the counter is followed through integers and conditions, but not through arithmetic on float scalars.
     """
 
@@ -89,7 +90,7 @@ def keeps_rows_by_a_cycle(jaxpr: Any) -> bool:
 
 
 def divides_by_magnitudes(jaxpr: Any) -> list[bool]:
-    """For each leaf of the state, whether it holds squares or sizes of gradients that the update divides by.
+    """Returns, for each state leaf, whether it holds gradient squares or magnitudes and is used as a divisor.
 
     The jaxpr is as for `keeps_rows_by_a_cycle`.
     """

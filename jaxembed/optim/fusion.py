@@ -31,7 +31,7 @@ _ONLY_TABLES = "send only tables to it, as jaxembed.optimizer(sparse=..., dense=
 
 
 class UpdatedTable(metaclass=Advising):
-    """The "update" of a stack: the finished stack, which `optax.apply_updates` takes at no cost.
+    """Stands in for a stack's update. It holds the updated stack, which `optax.apply_updates` just returns.
 
     It is neither an array nor a pytree, so that no later transform can change it by mistake.
     """
@@ -72,7 +72,7 @@ def fused(
     """Turns a transform into one that takes a `SparseGrad` and updates the touched rows in place.
 
     Each row that occurs in the batch is updated once, with the sum of its gradients. Other rows and
-    their state keep their bits. It must come last in a chain, and the step must donate the parameters
+    their state are unchanged. It must come last in a chain, and the step must donate the parameters
     and the state, or XLA copies them. A step with a faulty batch or a NaN loss is skipped.
 
     Args:
@@ -136,7 +136,7 @@ def fused(
 
 
 def labels(tree: Any) -> Any:
-    """The label function for `optax.partition`: "sparse" for tables and their gradients, else "dense"."""
+    """Labels a tree for `optax.partition`: "sparse" for tables and their gradients, and otherwise "dense"."""
 
     def is_sparse(x: Any) -> bool:
         return isinstance(x, Tables | gradient.SparseGrad | HoldsStack)
@@ -153,11 +153,11 @@ def optimizer(
     seed: int = 0,
     implementation: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """One transform for a whole model: `fused(sparse)` for its tables and `dense` for the rest.
+    """Returns one transform for a whole model: `fused(sparse)` for its tables and `dense` for the rest.
 
-    It is `optax.partition({"sparse": fused(sparse), "dense": dense}, labels)`, except that a step that
-    `fused` skips leaves the rest and its state alone too. `dense` can be left out if there is no rest. The
-    keywords go to `fused`.
+    It is `optax.partition({"sparse": fused(sparse), "dense": dense}, labels)`, except that when `fused` skips
+    a step, the dense parameters and their state are left unchanged too. `dense` can be omitted if there are
+    no dense parameters. The keyword arguments go to `fused`.
     """
     rules = as_per_table("sparse", sparse)
     tables = fused(rules, stochastic_rounding=stochastic_rounding, seed=seed, implementation=implementation)
@@ -167,7 +167,8 @@ def optimizer(
     both = optax.partition({"sparse": tables, "dense": dense}, labels)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        # NNX strips the markers off a dense gradient, which would reach `dense` with no state to match.
+        # NNX strips the table markers from a dense gradient, so it would go to `dense`, which has no state
+        # for it.
         if state.inner_states["sparse"].inner_state.stacks and "sparse" not in jax.tree.leaves(labels(grads)):
             _refuse_dense_gradient()
         updates, new = both.update(grads, state, params, **extra)
@@ -179,9 +180,10 @@ def optimizer(
 
 
 def unless_skipped(taken: jax.Array, updates: Any, new_state: Any, old_state: Any) -> tuple[Any, Any]:
-    """The updates and the new state, or unless the step is `taken`, no updates and the old state.
+    """Returns `updates` and `new_state` if the step is `taken`, and otherwise zero updates and `old_state`.
 
-    What concerns tables is passed on: a `cond` would copy them, so a skipped step touches no rows instead.
+    Table updates, sparse gradients and fused state pass through, because a `cond` would copy the tables. A
+    skipped step leaves them unchanged by touching no rows.
     """
 
     def is_sparse(x: Any) -> bool:
@@ -223,7 +225,8 @@ def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[G
 
     @functools.cache
     def describe(rule: int, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
-        with contextlib.suppress(TypeError):  # it needs extra arguments, and is checked once it has them
+        # A rule that needs extra arguments raises TypeError here, and is checked in `update` instead.
+        with contextlib.suppress(TypeError):
             admission.check_rule(rules[rule], dim, {})
         return lifting.describe_state(rules[rule], dim)
 
@@ -236,7 +239,7 @@ def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[G
 
 
 def _check_names(groups: tuple[Group, ...], rules: list[Any], params: Any, extra: dict[str, Any]) -> None:
-    """Tries each rule with the names that a mask might expect: those in `params`, and each table's."""
+    """Raises if a rule depends on parameter names. Tries each table's path in `params`, with its name."""
     stacks = [path_name(path).split("/") for path, _ in jax.tree.leaves_with_path(params)]
     paths: dict[tuple[int, int], list[tuple[str, ...]]] = collections.defaultdict(list)
     for group in groups:
@@ -250,7 +253,7 @@ def _check_names(groups: tuple[Group, ...], rules: list[Any], params: Any, extra
 def _row_gradients(
     grads: Any, params: Any, implementation: str | None
 ) -> tuple[list[tuple[Layout, RowGradient]], list[jax.Array], jax.Array]:
-    """Each stack's layout and gradient, the stacks to update, and whether the step is to be taken."""
+    """Returns each stack's layout and gradient, the stacks to update, and whether to take the step."""
     if params is None:
         raise ValueError("jaxembed.fused needs the parameters: call tx.update(grads, state, params).")
     tree: Any
@@ -281,7 +284,7 @@ def _check_state(state: FusedState, layouts: list[Layout], rules: list[Any]) -> 
 
 
 def _prepare(state: FusedState) -> list[Any]:
-    """Each group's state, with what its rule needs to know of all its tables."""
+    """Returns each group's state, with `counter_adagrad`'s largest count refreshed across its tables."""
     by_rule: dict[int, dict[int, Any]] = collections.defaultdict(dict)
     for at, group in enumerate(state.groups):
         by_rule[group.rule][at] = state.inner[at]
@@ -290,7 +293,7 @@ def _prepare(state: FusedState) -> list[Any]:
 
 
 def _next_state(enabled: jax.Array, group: Group, new: list[jax.Array], old: Any) -> Any:
-    """The new state. A skipped step has touched no row, but would still advance what the rows share."""
+    """Returns a group's next state. A skipped step does not advance shared state, such as a step count."""
     leaves, tree = jax.tree.flatten(old)
     pairs = enumerate(zip(new, leaves, strict=True))
     return jax.tree.unflatten(

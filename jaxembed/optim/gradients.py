@@ -18,8 +18,8 @@ from jaxembed.tables.storage import HoldsStack, Tables
 
 
 def global_norm(grads: Any, *, implementation: str | None = None) -> jax.Array:
-    """The L2 norm that the whole gradient would have if it were dense."""
-    # The sorts are merged with those of the update, which also takes the gradients through `all_or_none`.
+    """Returns the L2 norm that the whole gradient would have if it were dense."""
+    # The update also passes the gradients through `all_or_none`, so XLA can merge its sorts with these.
     sparse, enabled = gradient.all_or_none([x for x in _leaves(grads) if is_sparse_grad(x)])
     rows = (x for leaf in sparse for x in gradient.row_gradients(leaf, implementation))
     squares = [placement.squared_norm(x, implementation) for placement, x in rows]
@@ -49,8 +49,8 @@ def apply_if_finite(
     """`optax.apply_if_finite` for sparse gradients, with the same state.
 
     A step whose gradient holds a NaN or an infinity changes no parameter and no inner state. After
-    `max_consecutive_errors` such steps in a row the next is applied anyway, so that the fault shows,
-    unless its loss is NaN, which shows it already.
+    `max_consecutive_errors` such steps in a row, the next is applied anyway, so that the problem becomes
+    visible. A step with a NaN loss is still skipped, since that is visible already.
     """
     tx = optax.with_extra_args_support(inner)
 
@@ -107,7 +107,7 @@ def first_occurrence(
 
 
 def mean_gradient(grads: Iterable[Any]) -> Any:
-    """The mean of several gradient trees, whose batches may differ in size and capacity."""
+    """Returns the mean of several gradient trees, whose batches may differ in size and capacity."""
     trees = list(grads)
     if not trees:
         raise ValueError("`grads` is empty; pass a list of one or more gradient trees.")
@@ -144,7 +144,8 @@ def accumulate(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
         tree: Any
         leaves, tree = jax.tree.flatten(params, is_leaf=lambda x: isinstance(x, Tables))
 
-        # Dense gradients are summed as they come. Sparse ones are stacked, which means the same.
+        # Dense gradients are summed in the carry. Sparse ones are stacked, and a stacked `SparseGrad` is
+        # their sum.
         def step(totals: dict[int, Any], batch: Any) -> tuple[Any, Any]:
             value, grads = value_and_grad(params, *batch)
             sparse = dict(enumerate(tree.flatten_up_to(grads)))

@@ -1,4 +1,4 @@
-"""Weight decay for the rows that a batch does not touch, which is made up for when one next does."""
+"""Lazy weight decay: a row catches up on the decay that it missed when a batch next touches it."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ class LazyDecayState(NamedTuple):
     inner: Any
     decay_step: jax.Array
     last_decayed: optax.Updates
-    # For the next step, so that a lookup needs the state alone.
+    # These two are computed for the next step, so that a lookup needs only the state and not the rule.
     log_kept: jax.Array
     lower_bound: jax.Array
 
@@ -43,8 +43,8 @@ def with_lazy_decay(
       tx: a rule with no decay of its own.
       lr: the learning rate of `tx`.
       weight_decay: the strength of the decay.
-      start_step: before this step, counted from 1, missed steps are not made up for.
-      lower_bound: the least that catching up leaves of a row.
+      start_step: before this step, counted from 1, rows do not catch up on missed steps.
+      lower_bound: the smallest factor by which catching up may scale a row.
     """
     check_is_rule("tx", tx)
     rowwise.check_rate(lr)
@@ -78,7 +78,7 @@ def with_lazy_decay(
 
 
 def pending_decay(state: Any) -> PendingDecay:
-    """The decay that `with_lazy_decay` still owes, for a lookup's `decay`. Call it inside the step.
+    """Returns the decay that `with_lazy_decay` has deferred, for a lookup's `decay`. Call it inside the step.
 
     Args:
       state: any pytree that holds the optimizer's state, such as a `TrainState` or an `nnx.Optimizer`.
@@ -103,10 +103,10 @@ def pending_decay(state: Any) -> PendingDecay:
 
 
 def apply_pending_decay(params: Any, state: Any) -> tuple[Any, Any]:
-    """Makes up now for all the decay that `with_lazy_decay` owes. Call it before exporting or assigning rows.
+    """Applies all the decay that `with_lazy_decay` has deferred. Call it before exporting or assigning rows.
 
-    The stored rows become those that a lookup with `decay=pending_decay(state)` reads, and owe nothing more.
-    Under `jit` with donation, it works in place.
+    The stored rows become those that a lookup with `decay=pending_decay(state)` reads, and no decay is left
+    pending. Under `jit` with donation, it works in place.
 
     Args:
       params: a pytree that holds the tables.

@@ -12,25 +12,25 @@ from jaxembed.optim.state import Group, leaf_names
 
 
 def describe_state(tx: optax.GradientTransformation, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """The `names` and `by_row` of a `Group`."""
+    """Returns the names of a rule's state leaves, and the indices of the per-row ones."""
     state = jax.eval_shape(tx.init, optimizer_ir.probe(dim))
     by_row = [at for at, x in enumerate(jax.tree.leaves(state)) if x.shape[:1] == (optimizer_ir.PROBE_ROWS,)]
     return leaf_names(state), tuple(by_row)
 
 
 def is_elementwise(tx: optax.GradientTransformation, dim: int) -> bool:
-    """Whether a rule is known to fuse, and to treat each number of a row alone."""
+    """Returns whether a rule is known to be fusable and to update each element of a row independently."""
     rows = optimizer_ir.probe(dim)
     state = jax.eval_shape(tx.init, rows)
     try:
         jaxpr = jax.make_jaxpr(tx.update)(rows, state, rows)
-    except TypeError:  # it needs extra arguments
+    except TypeError:  # the rule needs extra arguments
         return False
     return optimizer_ir.is_elementwise(jaxpr)
 
 
 def init_group(tx: optax.GradientTransformation, group: Group, stack: jax.Array) -> Any:
-    """The rule's first state. What has a row for each row lies where those rows do."""
+    """Returns the rule's initial state for a group. Per-row state is sharded like the group's rows."""
     span, placement = group.span, group.span.placement
     bounds = {"start_index": span.first_row, "limit_index": span.first_row + span.local_rows}
     rows = placement.map_rows(jax.lax.slice_in_dim, stack, **bounds)
@@ -50,7 +50,7 @@ def update_group(
     implementation: str | None,
     extra: dict[str, Any],
 ) -> tuple[jax.Array, list[jax.Array]]:
-    """The new stack, and the leaves of the new state. State that is per row is updated sparsely."""
+    """Returns the updated stack and the leaves of the new state. Per-row state is updated sparsely."""
     leaves, tree = jax.tree.flatten(state)
 
     def step(g: jax.Array, w: jax.Array, *row_state: jax.Array) -> tuple[jax.Array, list[Any]]:
@@ -65,7 +65,7 @@ def update_group(
 
     arrays = [stack, *(leaves[at] for at in group.by_row)]
     new_stack, *new_by_row = group.span.placement.apply_rule(rows, rule, arrays, seed, implementation)
-    # Shared state cannot depend on the rows, so a blank row advances it.
+    # Shared state, such as a step count, cannot depend on the rows, so updating a row of zeros advances it.
     blanks = [jnp.zeros((1, *x.shape[1:]), optimizer_ir.widened(x.dtype)) for x in arrays]
     _, shared = step(blanks[0], *blanks)
     updated = dict(zip(group.by_row, new_by_row, strict=True))

@@ -14,7 +14,7 @@ class AdamState(NamedTuple):
     step: jax.Array
     mu: optax.Updates
     nu: optax.Updates  # per element, or per row
-    row_count: optax.Updates | None  # the updates of each row, for row-wise bias correction
+    row_count: optax.Updates | None  # each row's number of updates, for row-wise bias correction
 
 
 class LarsState(NamedTuple):
@@ -108,7 +108,7 @@ def lars(
 def _adam_step(
     b1: float, b2: float, eps: float, weight_decay: float, *, partial: bool = False, counts_rows: bool = False
 ) -> optax.GradientTransformation:
-    """Turns `g` into `u`."""
+    """Returns the transform from the gradient `g` to Adam's direction `u`, as defined in `adam`."""
     rowwise.check_range(1, b1=b1, b2=b2)
     rowwise.check_range(eps=eps, weight_decay=weight_decay)
 
@@ -140,7 +140,7 @@ def _adam_step(
 
 
 def _filled(decay: float, steps: jax.Array) -> jax.Array:
-    """`1 - decay**steps`. Near 0 a series stands in, because the subtraction would lose most digits."""
+    """Returns `1 - decay**steps`. Near 0 it uses a Taylor series, since subtracting loses most digits."""
     x = steps.astype(jnp.float32) * jnp.log1p(jnp.float32(decay - 1))
     return jnp.where(x > -0.05, -x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24)))), 1 - jnp.exp(x))
 

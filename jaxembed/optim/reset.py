@@ -1,4 +1,4 @@
-"""Giving rows a fresh start, as when an id is retired and its row reused."""
+"""Reinitializes rows and their optimizer state, as when an id is retired and its row is reused."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,9 +30,9 @@ def reset_rows(
       tx: the optimizer. The rows' state becomes what its `init` gives; step counts are kept.
       params: a pytree that holds the tables.
       state: the state of `tx`.
-      ids: for a table's name, its rows to reset. Entries of -1 are padding.
+      ids: a dict from table names to the rows to reset. Entries of -1 are padding.
       key: the rows become what `Tables.create` gives with this key and `init`; without one, zeros.
-      init: as in `Tables.create`. Tables do not remember theirs, so pass a spec's own here too.
+      init: as in `Tables.create`. Tables do not store their initializer, so pass a spec's `init` here too.
 
     Returns:
       The new `params` and `state`.

@@ -1,4 +1,4 @@
-"""What the rules share. A *row* is a parameter's last axis, so the rules also work on dense parameters."""
+"""Helpers for the rules. A *row* is a parameter's last axis, so the rules also work on dense parameters."""
 
 import math
 from collections.abc import Callable
@@ -31,13 +31,13 @@ def scale(x: jax.Array, factors: jax.Array) -> jax.Array:
 
 
 def ratio(above: jax.Array, below: jax.Array) -> jax.Array:
-    """`above / below`, or 1 where either is 0, so that a row of zeros moves and stays finite."""
+    """Returns `above / below`, or 1 where either is 0, so that a row of zeros still gets a finite update."""
     either = (above == 0) | (below == 0)
     return jnp.where(either, 1, above / jnp.where(either, 1, below))
 
 
 def map_to_several(function: Callable[..., tuple[Any, ...]], count: int, tree: Any, *rest: Any) -> list[Any]:
-    """`jax.tree.map` for a function with `count` results, giving a tree of each."""
+    """Maps a function with `count` results over trees, and returns one tree for each result."""
     results = jax.tree.map(function, tree, *rest)
     return [jax.tree.map(lambda _, several, at=at: several[at], tree, results) for at in range(count)]
 
@@ -47,7 +47,7 @@ def rate_at(lr: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
 
 
 def log_kept(decay: jax.Array) -> jax.Array:
-    """The log of what is left of a row after one step takes the share `decay` of it."""
+    """Returns `log(1 - decay)`, the log of the factor by which one step of decay scales a row."""
     return jnp.log1p(-jnp.minimum(decay, 1))
 
 
@@ -73,7 +73,7 @@ def check_rate(lr: Any) -> None:
 
 
 def is_zero(value: Any) -> bool:
-    """Whether a hyperparameter is known to be zero, so that its term can be left out."""
+    """Returns whether a hyperparameter is statically zero, so that its term can be left out."""
     return not isinstance(value, jax.Array) and value == 0
 
 

@@ -13,29 +13,31 @@ from jaxembed.tables.search import TableLeaf, find_stacks, path_name
 
 
 class Group(NamedTuple):
-    """Adjacent tables that one launch updates, by one rule."""
+    """Adjacent tables that share an optimizer and are updated in one launch."""
 
     span: Span
-    leaf: int  # of their stack, among the leaves that `fused` is given
+    leaf: int  # the index of the tables' stack among the parameter leaves that `fused` is given
     rule: int
-    names: tuple[str, ...]  # of the leaves of the rule's state
-    by_row: tuple[int, ...]  # those leaves that have a row for each row of the span
+    names: tuple[str, ...]  # the name of each leaf of the rule's state
+    by_row: tuple[int, ...]  # the indices of the state leaves that have an entry for each row of the span
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class FusedState:
-    step: jax.Array  # updates applied
-    rounding_seed: jax.Array  # with the step, decides stochastic rounding
+    step: jax.Array  # the number of updates applied
+    rounding_seed: jax.Array  # combined with `step` to seed stochastic rounding
     inner: tuple[Any, ...]  # the rule's state for each group
     groups: tuple[Group, ...] = dataclasses.field(metadata={"static": True})
-    stacks: int = dataclasses.field(metadata={"static": True})  # in the parameters, frozen ones included
+    # The number of stacks in the parameters, including frozen ones.
+    stacks: int = dataclasses.field(metadata={"static": True})
 
 
 def leaf_names(state: Any) -> tuple[str, ...]:
-    """A name for each leaf of an Optax state: its field's, numbered if it recurs.
+    """Names each leaf of an Optax state after its field, and numbers any name that repeats.
 
-    Checkpoints use these. They leave out positions in a chain, so adding a stateless step changes none.
+    Checkpoints store these names. They omit positions in a chain, so adding a stateless transform changes
+    none.
     """
     names, seen = [], collections.Counter[str]()
     for path, _ in jax.tree.leaves_with_path(state):
@@ -47,7 +49,7 @@ def leaf_names(state: Any) -> tuple[str, ...]:
 
 
 def fused_states(tree: Any) -> Iterator[tuple[str, int, FusedState]]:
-    """Each `FusedState` in `tree`, after its path and the index of its first leaf."""
+    """Yields `(path, index of its first leaf, state)` for each `FusedState` in `tree`."""
     leaf = 0
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, FusedState)):
         if isinstance(node, FusedState):
@@ -56,7 +58,7 @@ def fused_states(tree: Any) -> Iterator[tuple[str, int, FusedState]]:
 
 
 def groups_in(tree: Any) -> Iterator[tuple[str, Group, range]]:
-    """Each group in `tree`, between the path of its `FusedState` and the indices of its state's leaves."""
+    """Yields `(path of its FusedState, group, indices of its state's leaves)` for each group in `tree`."""
     for path, leaf, state in fused_states(tree):
         leaf += len(jax.tree.leaves((state.step, state.rounding_seed)))
         for group in state.groups:
@@ -65,7 +67,7 @@ def groups_in(tree: Any) -> Iterator[tuple[str, Group, range]]:
 
 
 def per_row_state(state: Any) -> list[TableLeaf]:
-    """The arrays of any optimizer's state, fused or dense, that have a row for each row of some tables."""
+    """Finds the arrays in an optimizer's state, fused or dense, that have an entry for each table row."""
     fused = [
         TableLeaf(leaves[at], group.span) for _, group, leaves in groups_in(state) for at in group.by_row
     ]
@@ -73,7 +75,7 @@ def per_row_state(state: Any) -> list[TableLeaf]:
 
 
 def state_by_table(state: Any) -> dict[str, dict[str, jax.Array]]:
-    """A copy of each trained table's optimizer state, as `{table: {field: array}}`.
+    """Returns a copy of each trained table's optimizer state, as `{table: {field: array}}`.
 
     Args:
       state: any pytree that holds the state of `fused`.

@@ -1,4 +1,4 @@
-"""Additions to any rule: a limit on the norm of rows, and 16-bit state."""
+"""Wrappers for any rule: a limit on the norm of rows, and 16-bit state."""
 
 import contextlib
 from collections.abc import Iterable
@@ -37,13 +37,14 @@ def with_state_dtype(
 ) -> optax.GradientTransformationExtraArgs:
     """Stores the per-element state of `tx` in 16 bits, and still computes in float32.
 
-    `fused` rounds it stochastically, as it does 16-bit tables, so that slow averages keep moving.
+    `fused` rounds the state stochastically, as it does 16-bit tables, so that small changes to a moving
+    average are not lost.
 
     Args:
       tx: any rule.
       dtype: bfloat16 or float16. The squares of small gradients vanish in float16, so it is refused for
         state that the update divides by, such as Adam's `nu`.
-      fields: the names of the state to narrow, such as `["mu"]`. By default, all that is per element.
+      fields: the state fields to store in 16 bits, such as `["mu"]`. By default, all per-element fields.
     """
     check_is_rule("tx", tx)
     if dtype is None or not optimizer_ir.is_narrow(jnp.dtype(dtype)):
@@ -70,11 +71,12 @@ def with_state_dtype(
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         wide = jax.tree.map(lambda x: x.astype(optimizer_ir.widened(x.dtype)), state)
         changes, new = inner.update(grads, wide, params, **extra)
-        # `fused` passes float32, and rounds what comes back itself.
+        # Under `fused` this cast does nothing: it passes float32 state, and rounds the result itself.
         leaves = [x.astype(old.dtype) for x, old in zip(*map(jax.tree.leaves, (new, state)), strict=True)]
         return changes, jax.tree.unflatten(jax.tree.structure(new), leaves)
 
     rule = optax.GradientTransformationExtraArgs(init, update)
-    with contextlib.suppress(TypeError):  # it needs extra arguments, and `fused` checks it once it has them
+    # A rule that needs extra arguments raises TypeError here, and `fused` checks it later instead.
+    with contextlib.suppress(TypeError):
         admission.check_float16_state(rule, 2, {})
     return rule
