@@ -18,10 +18,11 @@ _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def read(name: str, data: Any) -> Column:
-    """`data` is an Arrow array, which may be chunked, or a pandas or Polars column."""
+    """Reads an Arrow array, which may be chunked, or a pandas or Polars column."""
     array = _one_array(data)
     samples = len(array)
-    if samples and isinstance(array, _PLAIN_LISTS) and not array.null_count:  # the usual case needs no kernel
+    # The usual case, lists without nulls, needs no Arrow compute function.
+    if samples and isinstance(array, _PLAIN_LISTS) and not array.null_count:
         offsets, values = _view(array.offsets), array.values
         if (count := offsets.item(-1) - offsets.item(0)) < len(values):  # a slice of a longer column
             offsets, values = offsets - offsets[0], values.slice(offsets.item(0), count)
@@ -35,12 +36,13 @@ def read(name: str, data: Any) -> Column:
 
 
 def _view(array: pa.Array) -> np.ndarray:
-    """An array's numbers, whatever lies under its nulls. Unlike `to_numpy`, this keeps hold of the GIL.
+    """Returns a NumPy view of an array's data buffer, with arbitrary values at the nulls.
 
-    Each time a thread lets go of that, it queues for it again, which takes longer than reading a column.
+    Unlike `to_numpy`, it does not release the GIL. Waiting to get the GIL back takes longer than reading a
+    column.
     """
     dtype, count = _NUMBERS[array.type.id], len(array)
-    if not count:  # it may have no buffer
+    if not count:  # an empty array may have no buffer
         return np.zeros(0, dtype)
     return np.frombuffer(array.buffers()[1], dtype, count, array.offset * dtype.itemsize)
 
@@ -54,12 +56,12 @@ def _one_array(data: Any) -> pa.Array:
 
 
 def _decoded_chunks(data: pa.ChunkedArray) -> list[pa.Array]:
-    """Each chunk may have its own dictionary, and together those may overflow the type of the indices."""
+    """Returns the chunks with dictionaries decoded, since merging those could overflow the index type."""
     kind, chunks = data.type, data.chunks or [pa.nulls(0, data.type)]
     if isinstance(kind, pa.DictionaryType):
         return [chunk.dictionary_decode() for chunk in chunks]
     if isinstance(kind, _LISTS) and isinstance(kind.value_type, pa.DictionaryType):
-        # A cast alone would decode all the values that a chunk was sliced from.
+        # `concat_arrays` compacts a sliced chunk. A cast alone would decode the whole array behind the slice.
         return [pa.concat_arrays([chunk]).cast(pa.large_list(kind.value_type.value_type)) for chunk in chunks]
     return chunks
 
@@ -69,7 +71,7 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _entries(name: str, array: pa.Array) -> Column:
-    """A column with a sample for each element."""
+    """Converts an array to a `Column` with one sample for each element."""
     kind, count = array.type, len(array)
     if kind.id in _NUMBERS:
         if not array.null_count:

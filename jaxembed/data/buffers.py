@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def take(values: Any, positions: jax.Array) -> jax.Array:
-    """`values[positions]`, with zeros for positions past the end."""
+    """Returns `values[positions]`, with zeros for positions past the end."""
     if len(values) == 0:
         return jnp.zeros((len(positions), *values.shape[1:]), values.dtype)
     return jnp.take(values, positions, axis=0, mode="fill", fill_value=0)
@@ -26,7 +26,7 @@ def take(values: Any, positions: jax.Array) -> jax.Array:
 def copy_rows(
     values: jax.Array, offsets: jax.Array, first: int, rows: int, capacity: int
 ) -> tuple[jax.Array, jax.Array]:
-    """The values and offsets of `rows` rows from `first` on, moved to the start of a buffer."""
+    """Copies `rows` rows, from row `first` on, into a new buffer. Returns its values and offsets."""
     offsets = jax.lax.dynamic_slice_in_dim(offsets, first, rows + 1)
     sources = jnp.arange(capacity) + offsets[0]
     positions = jnp.where(sources < offsets[-1], sources, len(values))
@@ -35,7 +35,7 @@ def copy_rows(
 
 
 def move(values: Any, positions: jax.Array, offsets: jax.Array, fault: Fault) -> tuple[jax.Array, jax.Array]:
-    """`take` and the int32 offsets of its rows, which show a fault of the inputs, or an overflow."""
+    """Returns `take(values, positions)` and int32 `offsets`, marked if there is a fault or an overflow."""
     lost = fault | faults.in_result(offsets, len(positions), values.dtype)
     moved = faults.through(lost, lambda values: take(values, positions), values)
     return moved, faults.spoil_offsets(offsets.astype(jnp.int32), len(positions), fault)

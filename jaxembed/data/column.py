@@ -1,4 +1,4 @@
-"""One column of a batch on the host, whatever container it came in, and how columns become one buffer."""
+"""`Column`, the common host format of one input column, and functions that pack columns into one buffer."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,8 @@ class Column(NamedTuple):
     """The values of all samples, one after another. The arrays may be views of the user's data.
 
     Attributes:
-      name: how errors refer to it.
-      values: `[entries, ...]` numbers. With a `dictionary`, they are positions in that.
+      name: the column's name in error messages.
+      values: `[entries, ...]` numbers. With a `dictionary`, they are indices into the dictionary.
       samples: the number of samples.
       offsets: `[samples + 1]`, from 0 to `entries`; or None if all samples have equally many entries.
       present: False for each entry that is null or masked; or None if there is none.
@@ -32,26 +32,26 @@ class Column(NamedTuple):
     is_scalar: bool = False
 
     def in_rows(self, samples: int, offsets: np.ndarray | None = None) -> "Column":
-        """The same entries as the lists of `samples` samples."""
+        """Regroups the same entries into one list for each of `samples` samples."""
         return Column(self.name, self.values, samples, offsets, self.present, self.dictionary)
 
     def with_values(self, values: np.ndarray) -> "Column":
         return self._replace(values=values, dictionary=None)
 
     def edges(self) -> np.ndarray:
-        """The offsets, also where they are implied."""
+        """Returns the offsets, and computes them if the column has a fixed width."""
         return _even_offsets(self.samples, (len(self.values),)) if self.offsets is None else self.offsets
 
     def sample_of(self, entry: int | np.integer) -> int:
         return int(np.searchsorted(self.edges(), entry, side="right")) - 1
 
     def without(self, missing: np.ndarray) -> "Column":
-        """The column in which these entries are missing too."""
+        """Returns the column with the entries in the mask `missing` also marked as missing."""
         present = ~missing if self.present is None else self.present & ~missing
         return self._replace(present=present)
 
     def compact(self) -> "Column":
-        """The column with its missing entries left out."""
+        """Returns the column with its missing entries removed."""
         if self.present is None:
             return self
         before = np.zeros(len(self.values) + 1, np.int32)
@@ -60,7 +60,7 @@ class Column(NamedTuple):
         return self._replace(values=values, offsets=before[self.edges()], present=None)
 
     def as_integers(self) -> "Column":
-        """A column of ids that may have become floats, as pandas makes them to hold NaN for a null."""
+        """Converts a column of ids to integers. NaN becomes missing, since pandas stores nulls as NaN."""
         values = self.values
         if values.ndim > 1:
             raise ValueError(
@@ -84,7 +84,7 @@ class Column(NamedTuple):
         return column.with_values(values.astype(np.int64))
 
     def as_numbers(self) -> "Column":
-        """The entries that are present, which must be numbers."""
+        """Returns the column without its missing entries, and raises if the rest are not numbers."""
         column = self.compact()
         if column.dictionary is None:
             return column
@@ -94,7 +94,7 @@ class Column(NamedTuple):
 
 
 def check_samples(argument: str, sizes: Mapping[str, int]) -> int:
-    """The number of samples, which all the columns must have."""
+    """Returns the number of samples, and raises if it differs between columns."""
     first, expected = next(iter(sizes.items()))
     for key, size in sizes.items():
         if size != expected:
@@ -106,10 +106,10 @@ def check_samples(argument: str, sizes: Mapping[str, int]) -> int:
 
 
 def join_offsets(columns: Sequence[Column]) -> np.ndarray:
-    """The int32 offsets of the columns' samples in turn. All have equally many samples."""
+    """Returns the int32 offsets of the concatenated columns, which must have equally many samples."""
     if all(column.offsets is None for column in columns):
         return _even_offsets(columns[0].samples, tuple(len(column.values) for column in columns)).copy()
-    # NumPy would let go of the GIL for each column, and queueing for it takes longer than the copy.
+    # NumPy would release the GIL for each column, and waiting to get it back takes longer than the copy.
     joined = b"".join(np.ascontiguousarray(column.edges()[:-1], np.int32).data for column in columns)
     starts = packing.offsets_of([len(column.values) for column in columns]).astype(np.int32)
     offsets = np.empty(len(joined) // 4 + 1, np.int32)
@@ -121,14 +121,14 @@ def join_offsets(columns: Sequence[Column]) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _even_offsets(samples: int, sizes: tuple[int, ...]) -> np.ndarray:
-    """The offsets of fixed-width columns with these numbers of entries. Every batch has the same ones."""
+    """Returns the offsets of fixed-width columns with `sizes` entries. Every batch has the same ones."""
     offsets = packing.offsets_of(np.repeat(np.array(sizes) // max(samples, 1), samples)).astype(np.int32)
     offsets.flags.writeable = False
     return offsets
 
 
 def pack(columns: Sequence[Column], capacity: packing.Capacity) -> tuple[np.ndarray, np.ndarray]:
-    """The values and offsets of a `Jagged` of the columns' samples in turn, in a dtype that JAX keeps."""
+    """Concatenates columns into the values and offsets of a `Jagged`, in a dtype that JAX will not narrow."""
     columns = [column.as_numbers() for column in columns]
     filled = [column for column in columns if len(column.values)] or columns[:1]
     if len(shapes := {column.values.shape[1:] for column in filled}) > 1:

@@ -1,8 +1,8 @@
-"""Mistakes in traced inputs, which cannot be raised, and how they show in results.
+"""Reports invalid traced inputs through the results, since an error cannot be raised under `jit`.
 
-A *fault* is a traced boolean that says whether an op's inputs are mistaken, or False where they could be
-read and were checked. A faulty result holds the *marker* of its dtype, and has faulty offsets or lengths,
-so that every later op finds the fault again.
+A *fault* is a traced boolean that is true if an op's inputs are invalid. It is the Python value False if the
+inputs were concrete and have been checked. A faulty result is filled with its dtype's *marker*, such as NaN,
+and has invalid offsets or lengths, so that every later op detects the fault too.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ type Fault = Any
 
 
 def found(wrong: Any, problem: str) -> Fault:
-    """Whether any of `wrong` is true. If that can be read, it is an error with the message `problem`."""
+    """Returns `wrong.any()` as a fault. If it is concrete and true, raises `ValueError(problem)`."""
 
     def refuse(wrong: Any) -> None:
         if np.asarray(wrong).any():
@@ -29,18 +29,22 @@ def found(wrong: Any, problem: str) -> Fault:
         refuse(wrong)
         return False
     fault = wrong.any()
-    if jax.config.jax_disable_jit:  # `vmap` and `shard_map` still trace, but then run one step at a time
+    # Without `jit`, `vmap` and `shard_map` still trace, but they run eagerly, so a callback can raise.
+    if jax.config.jax_disable_jit:
         jax.debug.callback(refuse, fault)
     return fault
 
 
 def can_raise(*arrays: Any) -> bool:
-    """Whether `found` would raise for a mistake in these arrays. A check that only explains needs that."""
+    """Returns whether `found` can raise for these arrays. If not, skip checks that only improve a message."""
     return jax.config.jax_disable_jit or not is_traced(*arrays)
 
 
 def in_offsets(name: str, offsets: Any, capacity: int | None = None) -> Fault:
-    """Whether traced offsets are negative, decrease or pass `capacity`. The caller checks any others."""
+    """Returns whether traced offsets are negative, decrease or exceed `capacity`.
+
+    Concrete offsets give False, so the caller must check them.
+    """
     if not is_traced(offsets):
         return False
     wrong = offsets < jnp.pad(offsets[:-1], (1, 0))
@@ -54,38 +58,44 @@ def in_offsets(name: str, offsets: Any, capacity: int | None = None) -> Fault:
 
 
 def in_result(offsets: Any, capacity: int, dtype: Any) -> Fault:
-    """Whether a result of floats overflows. Integers keep the values that fit, and their offsets tell."""
+    """Returns whether a float result overflows `capacity`.
+
+    An integer result is not marked: it keeps the values that fit, and its offsets show the overflow.
+    """
     if not is_traced(offsets) or not jnp.issubdtype(dtype, jnp.inexact):
         return False
     return found(offsets[-1] > capacity, f"The result has more values than its `capacity` of {capacity}.")
 
 
 def marker(dtype: Any) -> np.ndarray:
-    """What `jnp.take` fills with: NaN, the most negative integer, the largest unsigned one, or True."""
+    """Returns `jnp.take`'s fill value: NaN, the most negative integer, the largest unsigned one, or True."""
     if jnp.issubdtype(dtype, jnp.integer):
         return np.asarray(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max, dtype)
     return np.asarray(np.nan, dtype)
 
 
 def spoil(x: Any, fault: Fault) -> jax.Array:
-    """`x`, or on a fault its marker. `fault` may be a mask over the first axes. Gradients pass unchanged."""
+    """Returns `x`, or its dtype's marker where `fault` is true. Gradients pass through unchanged.
+
+    `fault` is a scalar, or a mask over the leading axes.
+    """
     return x if fault is False else _spoil(*_alike(x, fault))
 
 
 def guard(x: Any, fault: Fault) -> jax.Array:
-    """`x` itself, with a gradient that on a fault is NaN, even where nothing was read."""
+    """Returns `x` unchanged, but on a fault makes its whole gradient NaN, even for unread entries."""
     if fault is False or not jnp.issubdtype(x.dtype, jnp.inexact):
         return x
     return _guard(*_alike(x, fault))
 
 
 def through(fault: Fault, function: Callable[..., jax.Array], *arrays: Any) -> jax.Array:
-    """`function(*arrays)`, with the result and the gradients spoiled on a fault. XLA fuses both steps."""
+    """Calls `function(*arrays)`, and on a fault marks the result and the gradients. XLA fuses both steps."""
     return spoil(function(*(guard(x, fault) for x in arrays)), fault)
 
 
 def _alike(x: Any, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Makes `fault` broadcast against `x`, and under `shard_map`, `x` vary wherever `fault` does."""
+    """Reshapes `fault` to broadcast against `x`. Under `shard_map`, makes `x` vary wherever `fault` does."""
     x = jnp.asarray(x)
     axes = jax.typeof(fault).manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
     x = lax.pcast(x, tuple(sorted(axes)), to="varying") if axes else x
@@ -112,7 +122,7 @@ _spoil.defjvp(lambda primals, tangents: (_spoil(*primals), tangents[0]))
 
 
 def spoil_offsets(offsets: Any, capacity: int, fault: Fault) -> jax.Array:
-    """On a fault, 0, -1, -2 and so on, and last `capacity + 1`: every row is faulty, in any slice."""
+    """On a fault, replaces the offsets with `0, -1, -2, ..., capacity + 1`, so every slice is invalid."""
     if fault is False:
         return offsets
     at = lax.iota(jnp.int32, len(offsets))
@@ -120,7 +130,7 @@ def spoil_offsets(offsets: Any, capacity: int, fault: Fault) -> jax.Array:
 
 
 def spoil_lengths(lengths: jax.Array, capacity: int, fault: Fault) -> jax.Array:
-    """On a fault, the lengths of `spoil_offsets`: all -1 but the last, with a sum past `capacity`."""
+    """On a fault, replaces the lengths with those of `spoil_offsets`: -1s, then one that overflows."""
     if fault is False:
         return lengths
     is_last = lax.iota(jnp.int32, lengths.size).reshape(lengths.shape) == lengths.size - 1
@@ -130,10 +140,10 @@ def spoil_lengths(lengths: jax.Array, capacity: int, fault: Fault) -> jax.Array:
 
 
 def void(offsets: Any, fault: Fault) -> Any:
-    """How a kernel is told of a fault: every offset is -1.
+    """Sets every offset to -1 on a fault, which is how a kernel is told of the fault.
 
-    All rows are then empty and the whole result is padding, which the kernel fills with markers in the place
-    of zeros. Its derivatives get the same offsets, and do likewise.
+    All rows are then empty and the whole result is padding, which the kernel fills with markers instead of
+    zeros. The derivative kernels get the same offsets, and do the same.
     """
     return offsets if fault is False else jnp.where(fault, -1, offsets)
 
@@ -143,5 +153,5 @@ def is_void(offsets: Any) -> Fault:
 
 
 def blank(shape: tuple[int, ...], dtype: Any, offsets: Any) -> jax.Array:
-    """Zeros, or markers if `offsets` are void."""
+    """Returns zeros, or markers if `void` has set `offsets` to -1."""
     return spoil(jnp.zeros(shape, dtype), is_void(offsets))

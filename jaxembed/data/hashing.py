@@ -68,7 +68,7 @@ def hash_ids(ids: Any, rows: int) -> Any:
 
 
 def hash_column(column: Column, rows: int) -> np.ndarray:
-    """The row of each entry of a column of integers or dictionary items. That of a null means nothing."""
+    """Hashes each entry of an integer or dictionary column to a row. A null entry gets an arbitrary row."""
     if column.dictionary is None:
         return _rows_of_words(column.values, rows)
     if not column.dictionary:
@@ -81,7 +81,7 @@ def _words(items: Sequence[Any]) -> np.ndarray:
 
 
 def _word(item: Any) -> bytes:
-    """The 64 bits that stand for an item, lowest byte first."""
+    """Returns the 64-bit value that represents an item, as little-endian bytes."""
     if isinstance(item, str):
         item = item.encode("utf-8", "surrogatepass")
     elif not isinstance(item, bytes):
@@ -94,7 +94,7 @@ def _word(item: Any) -> bytes:
 
 
 def _rows_of_words(words: np.ndarray, rows: int) -> np.ndarray:
-    """SplitMix64 of each integer, modulo `rows`."""
+    """Returns SplitMix64 of each integer, modulo `rows`."""
     result = np.empty(len(words), np.int32)
     for start in range(0, len(words), _BLOCK):
         x = words[start : start + _BLOCK].astype(np.uint64)
@@ -104,6 +104,6 @@ def _rows_of_words(words: np.ndarray, rows: int) -> np.ndarray:
         x ^= x >> 27
         x *= 0x94D049BB133111EB
         x ^= x >> 31
-        x -= x // rows * rows  # NumPy has vector code for division by a constant, and none for remainders
+        x -= x // rows * rows  # faster than `%`, because NumPy vectorizes only division by a constant
         result[start : start + _BLOCK] = x
     return result

@@ -16,7 +16,8 @@ from jaxembed.data.column import Column, check_samples, pack
 from jaxembed.data.display import batches, markup
 from jaxembed.data.packing import Capacity
 
-# The methods of `KeyedJagged` that run kernels. `jaxembed.ops`, which is built on this module, fills it in.
+# The implementations of the `KeyedJagged` methods that run kernels. `jaxembed.ops` registers them here,
+# because this module cannot import it.
 KEYED_OPS: dict[str, Callable[..., Any]] = {}
 
 
@@ -29,10 +30,10 @@ class Jagged:
     that can be read are checked here. Each op checks traced offsets, and gives NaN if they are wrong.
 
     Args:
-      values: those of all rows, one after another.
+      values: the values of all rows, one after another.
       offsets: where each row starts, and where the last one ends.
       padded: allows offsets from the host, such as a list or a NumPy array, to leave values in no row.
-      key: the input that these ids are of, by which a lookup finds their feature. `KeyedJagged[key]` sets it.
+      key: the name of this input, which a lookup uses to find its feature. `KeyedJagged[key]` sets it.
 
     >>> x = Jagged.from_lists([[3, 1], [], [4]], capacity=5)
     >>> x
@@ -168,7 +169,7 @@ class Jagged:
         return self.values.shape[0]
 
     def to_lists(self) -> list[list[Any]]:
-        """The rows as Python lists, without padding."""
+        """Returns the rows as Python lists, without padding."""
         values, offsets = np.asarray(self.values), np.asarray(self.offsets)
         packing.check_made_soundly("x", offsets, len(values))
         return [values[start:stop].tolist() for start, stop in itertools.pairwise(offsets)]
@@ -250,7 +251,8 @@ class KeyedJagged:
         if len(columns) == len(keys):
             return cls.tree_unflatten(keys, jax.device_put(pack(list(columns.values()), capacity)))
         for key, column in columns.items():
-            # A Jagged brings its capacity, so that the result's does not follow its number of values.
+            # A `Jagged` keeps its capacity, so that the result's shape does not depend on its number of
+            # values.
             parts[key] = Jagged._packed(column, x.capacity if isinstance(x := entries[key], Jagged) else None)
         return cls(keys, *buffers.concatenate(list(parts.values()), capacity))
 
@@ -275,18 +277,18 @@ class KeyedJagged:
         return _differences(self.offsets).reshape(len(self.keys), self.batch_size)
 
     def __getitem__(self, key: str) -> Jagged:
-        """One key's rows, starting at position 0 of a buffer of the same capacity."""
+        """Returns one key's rows, starting at position 0 of a buffer of the same capacity."""
         return self._rows(validation.find_keys([key], self.keys)[0], self.capacity)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys)
 
     def to_dict(self, capacity: int | None = None) -> dict[str, Jagged]:
-        """Every key's rows, in order, each starting at position 0 of its own buffer.
+        """Returns every key's rows, in order, each starting at position 0 of its own buffer.
 
         Args:
-          capacity: of each key's buffer. By default it is the smallest bucket that holds the key. Under
-            `jit` that is not known and each gets the whole batch's, so pass a bound if there are many keys.
+          capacity: the size of each key's buffer. By default it is the smallest bucket that holds the key.
+            Under `jit`, each key gets the whole batch's capacity, so pass a bound if there are many keys.
         """
         size = self.capacity if capacity is None else validation.whole_number("capacity", capacity, 0)
         sizes = [packing.choose_capacity(0, size)] * len(self.keys)
@@ -313,11 +315,11 @@ class KeyedJagged:
     def select(
         self, keys: Iterable[str], capacity: Capacity = None, *, implementation: str | None = None
     ) -> "KeyedJagged":
-        """The given keys, in the given order.
+        """Returns a batch with the given keys, in the given order.
 
         Args:
           keys: distinct keys.
-          capacity: of the result. By default it fits exactly, and under `jit` it stays the same.
+          capacity: the result's capacity. By default it fits exactly, and under `jit` it stays the same.
           implementation: as in `ops.jagged_index_select`.
 
         >>> KeyedJagged.from_dict({"a": [1, 2], "b": [3, 4], "c": [5, 6]}).select(["c", "a"]).values.tolist()
@@ -332,7 +334,9 @@ class KeyedJagged:
         *,
         implementation: str | None = None,
     ) -> list["KeyedJagged"]:
-        """Parts with `sizes` keys each, in order. `capacity` is as in `select`: one for all, or one for each.
+        """Splits the batch into parts with `sizes` keys each, in order.
+
+        `capacity` is as in `select`. Pass one for all parts, or one for each.
 
         >>> [x.keys for x in KeyedJagged.from_dict({"a": [1], "b": [2], "c": [3]}).split([2, 1])]
         [('a', 'b'), ('c',)]
@@ -360,7 +364,7 @@ class KeyedJagged:
     def take(
         self, indices: Any, capacity: Capacity = None, *, implementation: str | None = None
     ) -> "KeyedJagged":
-        """The samples at `indices`, from every key: `ops.keyed_jagged_index_select_dim1`.
+        """Returns the samples at `indices` from every key, as `ops.keyed_jagged_index_select_dim1` does.
 
         >>> KeyedJagged.from_dict({"a": [[1, 2], [3]]}).take([1, 1, 0])["a"].to_lists()
         [[3], [3], [1, 2]]
@@ -389,7 +393,7 @@ class KeyedJagged:
 
 
 def key_edges(x: KeyedJagged) -> jax.Array:
-    """Where each key's values start, and where the last one's end. The batch may have leading axes."""
+    """Returns where each key's values start, and where the last key's end. `x` may have leading axes."""
     if x.batch_sizes is None:
         return x.offsets[..., np.arange(len(x.keys) + 1) * x.batch_size]
     rows = jnp.cumulative_sum(jnp.maximum(x.batch_sizes, 0).sum(-1), axis=-1, include_initial=True)
@@ -397,18 +401,21 @@ def key_edges(x: KeyedJagged) -> jax.Array:
 
 
 def rows_of_key(x: KeyedJagged, key: str) -> Jagged:
-    """One key's rows where they lie, with the values of other keys as padding."""
+    """Returns one key's rows without copying them. The values of other keys become padding."""
     first = validation.find_keys([key], x.keys)[0] * x.batch_size
     return Jagged.tree_unflatten(None, (x.values, x.offsets[first : first + x.batch_size + 1]))
 
 
 def _differences(offsets: Any) -> Any:
-    """A batch that a `Packer` left on the host stays there."""
+    """Returns the lengths for `offsets`, in NumPy if they are, so that a host batch stays on the host."""
     return np.diff(offsets) if isinstance(offsets, np.ndarray) else jnp.diff(offsets)
 
 
 def _on_device(array: Any) -> jax.Array:
-    """Unlike `jnp.asarray`, this compiles nothing. The cast copies, so the caller may reuse its array."""
+    """Puts an array on the device without compiling anything, unlike `jnp.asarray`.
+
+    The cast makes a copy, so the caller may reuse its array.
+    """
     if isinstance(array, jax.Array):
         return array
     with np.errstate(over="ignore"):  # padding may hold anything
@@ -416,7 +423,7 @@ def _on_device(array: Any) -> jax.Array:
 
 
 def read_column(name: str, data: Any) -> Column:
-    """`reading.read`, which also takes a `Jagged`."""
+    """Reads a column as `reading.read` does, but also accepts a `Jagged`."""
     if not isinstance(data, Jagged):
         return reading.read(name, data)
     values, offsets = reading.on_host(name, data.values), reading.on_host(name, data.offsets)
@@ -425,7 +432,7 @@ def read_column(name: str, data: Any) -> Column:
 
 
 def _traced_rows(name: str, entry: Any) -> Jagged | None:
-    """An entry of `KeyedJagged.from_dict` as a `Jagged`, if it cannot be read on the host."""
+    """Converts a traced entry of `KeyedJagged.from_dict` to a `Jagged`. Returns None for a concrete one."""
     if isinstance(entry, Jagged):
         return entry if validation.is_traced(entry.values, entry.offsets) else None
     if not validation.is_traced(entry):

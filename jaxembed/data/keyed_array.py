@@ -49,7 +49,7 @@ class KeyedArray:
         return cls(arrays, jnp.concatenate(list(blocks.values()), -1), [x.shape[-1] for x in blocks.values()])
 
     def __getitem__(self, key: str) -> jax.Array:
-        """One key's columns."""
+        """Returns one key's columns."""
         (at,) = validation.find_keys([key], self.keys)
         first = sum(self.dims[:at])
         return self.values[..., first : first + self.dims[at]]
@@ -58,7 +58,7 @@ class KeyedArray:
         return iter(self.keys)
 
     def to_dict(self) -> dict[str, jax.Array]:
-        """Every key's columns. Its gradient is one concatenation, so prefer it to indexing by many keys."""
+        """Returns every key's columns. Its gradient is one concatenation, so prefer it to many `x[key]`."""
         blocks = lax.split(self.values, self.dims, self.values.ndim - 1)
         return collections.OrderedDict(zip(self.keys, blocks, strict=True))
 
@@ -82,7 +82,7 @@ class KeyedArray:
 
 
 def as_columns(name: str, data: Any, width: int | None = None) -> jax.Array:
-    """An array with a last axis, of `width` if that is given."""
+    """Converts `data` to a JAX array, and checks that it has a last axis, of size `width` if given."""
     if isinstance(data, KeyedArray):
         raise TypeError(f"`{name}` must be an array, but got a KeyedArray; pass its .values.")
     array = packing.as_array(name, data)
@@ -98,7 +98,7 @@ def as_columns(name: str, data: Any, width: int | None = None) -> jax.Array:
 
 
 def check_same_rows(arrays: Mapping[str, jax.Array]) -> None:
-    """Checks that arrays, given by name, can stand side by side."""
+    """Raises unless the named arrays have the same shape apart from their last axis."""
     (first, expected), *others = arrays.items()
     for name, array in others:
         if array.shape[:-1] != expected.shape[:-1]:

@@ -1,4 +1,4 @@
-"""From the columns of a batch to the ids that a lookup takes, on the host."""
+"""Packs the columns of a batch into the `KeyedJagged` that a lookup takes, on the host."""
 
 import math
 import os
@@ -16,16 +16,17 @@ from jaxembed.data.packing import Capacity
 from jaxembed.data.specs import FeatureSpec, SlotsSpec, TableSpec, checked_specs
 from jaxembed.data.validation import abridge, names_of
 
-_MARGIN = 5  # standard deviations of a batch's number of ids that a new capacity leaves room for
+# A new capacity leaves room for this many standard deviations of the number of ids in a batch.
+_MARGIN = 5
 
-# Each NumPy call lets go of the GIL. For short columns, threads then spend longer queueing for it than
-# working: eight of them took three times as long as one. So they take turns at batches of such columns.
-_SHORT = 2**15  # entries in a column, on average
+# Each NumPy call releases the GIL. With short columns, threads then spend longer waiting for it than working:
+# eight threads took three times as long as one. So a lock lets only one thread at a time pack such a batch.
+_SHORT = 2**15  # columns are short if they average fewer entries than this
 _turn = threading.RLock()
 
 
 def _renew_turn() -> None:
-    """A forked loader worker may inherit the lock while it is held, but not the thread that holds it."""
+    """Replaces the lock after a fork, since the child may inherit it locked by a thread that it lacks."""
     global _turn
     _turn = threading.RLock()
 
@@ -152,7 +153,7 @@ class Packer:
         return {name: read_column(f"columns[{name!r}]", columns[name]) for name in wanted}
 
     def _rows(self, key: str, column: Column) -> Column:
-        """The column with rows of the key's table for values, and with -1 marked as missing."""
+        """Converts a column's ids to checked or hashed rows of the key's table, and marks -1 as missing."""
         table, column = self._tables[key], column.as_integers()
         values, items = column.values, column.dictionary
         if key in self._hashed:
@@ -167,7 +168,7 @@ class Packer:
             is_row = np.array([not isinstance(x, str | bytes) and -1 <= x < table.rows for x in items])
             at = is_row[used.values].argmin()
             raise _outside(key, used, at, items[used.values[at]], table)
-        # Seen as unsigned, a negative id is larger than any row, so one pass finds both faults.
+        # Viewed as unsigned, a negative id exceeds every row, so one pass checks both bounds.
         unsigned, limit = values.view(f"u{values.itemsize}"), table.rows
         limit = min(limit, 1 << (8 * values.itemsize - (values.dtype.kind == "i")))
         if not len(values) or np.maximum.reduce(unsigned) < limit:
@@ -178,18 +179,20 @@ class Packer:
         return column.without(outside)
 
     def _choose_capacity(self, samples: int, ids: Sequence[Column], given: Sequence[Column]) -> int:
-        """`ids` are the `given` columns without their missing entries."""
+        """Returns the capacity for a batch. `ids` are the `given` columns without their missing entries."""
         needed = sum(len(column.values) for column in ids)
         if self._capacity != "bucket":
             return packing.choose_capacity(needed, self._capacity)
         size = self._buckets.get(samples, -1)
-        # Giving up a capacity only when it is mostly empty keeps one huge batch from slowing all later ones.
+        # Keep the current capacity unless it is mostly empty, so that one huge batch does not slow all later
+        # ones.
         if needed <= size <= 4 * packing.bucket(needed):
             return size
         totals = sum(np.diff(column.edges()) for column in ids)
         spread = math.sqrt(samples * np.var(totals)) if samples else 0
         size = packing.bucket(needed + math.ceil(_MARGIN * spread))
-        if all(column.offsets is None for column in given):  # no batch of such columns can have more
+        # Fixed-width columns never hold more ids than they have entries.
+        if all(column.offsets is None for column in given):
             size = min(size, sum(len(column.values) for column in given))
         size = self._buckets[samples] = packing.choose_capacity(needed, min(size, packing.MAX_VALUES))
         return size
@@ -205,7 +208,7 @@ def _outside(key: str, column: Column, entry: Any, item: Any, table: TableSpec) 
 
 
 def _weights_of(ids: Column, weights: Column) -> np.ndarray:
-    """The weights of the ids that are present."""
+    """Checks a column of weights, and returns the weights of the ids that are not missing."""
     # A column of nothing but nulls does not show whether its cells are lists.
     if (ids.is_scalar or weights.is_scalar) and not (
         len(ids.values) if ids.present is None else ids.present.any()

@@ -17,10 +17,10 @@ _SMALLEST_BUCKET = 256
 
 
 def bucket(needed: int) -> int:
-    """The least of a few sizes that holds `needed` values. There are four to a doubling, wasting under 25%.
+    """Rounds `needed` up to a bucket size. There are four sizes per doubling, which wastes under 25%.
 
-    Batches tend to hover around round numbers, such as 8,192 bags of 32 ids on average. So from 4,096 up
-    the sizes are 1/32 above those, and such batches all get the same one.
+    Id counts tend to cluster around round numbers, such as 8,192 bags of 32 ids on average. So from 4,096 up,
+    the sizes are 1/32 above the round numbers, and such batches all get the same size.
     """
 
     def round_up(count: int) -> int:
@@ -33,7 +33,7 @@ def bucket(needed: int) -> int:
 
 
 def choose_capacity(needed: int, capacity: Capacity, *, may_overflow: bool = False) -> int:
-    """The buffer size for `needed` values."""
+    """Returns the buffer size for `needed` values, given a `capacity` argument."""
     if capacity is None:
         size = needed
     elif isinstance(capacity, str):
@@ -53,7 +53,7 @@ def choose_capacity(needed: int, capacity: Capacity, *, may_overflow: bool = Fal
 
 
 def as_numbers(name: str, data: Any) -> np.ndarray:
-    """A numeric NumPy array of `data`. An empty list counts as int32, the type of ids."""
+    """Converts `data` to a numeric NumPy array. An empty list becomes int32, the dtype of ids."""
     nulls = getattr(data, "null_count", 0)  # a number in Arrow, and a method in Polars
     if (isinstance(data, np.ndarray) and np.ma.is_masked(data)) or np.any(
         nulls() if callable(nulls) else nulls
@@ -85,7 +85,7 @@ def refuse_items(name: str, array: np.ndarray) -> NoReturn:
 
 
 def as_array(name: str, data: Any) -> Any:
-    """A JAX array if `data` is one or holds traced values, as a list does that passed through `jit`."""
+    """Converts `data` to a NumPy array, or to a JAX array if it is one already or is a list of tracers."""
     if isinstance(data, jax.Array):
         return data
     try:
@@ -95,14 +95,14 @@ def as_array(name: str, data: Any) -> Any:
 
 
 def as_indices(name: str, data: Any) -> Any:
-    """`as_array` for a vector of integers."""
+    """Converts `data` as `as_array` does, and checks that it is a vector of integers."""
     array = as_array(name, data)
     check_index_vector(name, array)
     return array
 
 
 def check_index_vector(name: str, array: Any) -> None:
-    """Checks what is known of offsets or lengths even under `jit`."""
+    """Raises unless `array` is a vector of integers. It reads no values, so it works under `jit`."""
     if not np.issubdtype(array.dtype, np.integer):
         raise TypeError(f"`{name}` must be integers, but has dtype {array.dtype}; cast it to int32.")
     if array.ndim != 1:
@@ -110,7 +110,7 @@ def check_index_vector(name: str, array: Any) -> None:
 
 
 def checked_batch_sizes(batch_sizes: Any, features: int, bags: int) -> Any:
-    """The sizes as `[features, ranks]`: a NumPy array, unless they are traced."""
+    """Checks batch sizes and returns them as `[features, ranks]`, in NumPy unless they are traced."""
     traced = is_traced(*jax.tree.leaves(batch_sizes))
     try:
         sizes = jnp.asarray(batch_sizes) if traced else np.asarray(batch_sizes)
@@ -164,7 +164,7 @@ def check_offsets(offsets: np.ndarray, capacity: int, name: str = "offsets") -> 
 
 
 def check_made_soundly(name: str, offsets: np.ndarray, capacity: int) -> None:
-    """Checks the offsets of a container, which may have come out of `jit` with a fault."""
+    """Raises if the offsets of an existing batch are invalid, as after a fault or an overflow under `jit`."""
     if offsets[0] < 0 or (offsets[1:] < offsets[:-1]).any():
         raise ValueError(
             f"`{name}` has offsets that are negative or decrease, {offsets[:8].tolist()} first. If it was "
@@ -178,7 +178,7 @@ def check_made_soundly(name: str, offsets: np.ndarray, capacity: int) -> None:
 
 
 def check_covered(offsets: np.ndarray, capacity: int) -> None:
-    """Checks that every value lies in a row, since offsets of another convention would lose some."""
+    """Raises unless every value is in a row. Offsets in another convention would silently drop values."""
     if offsets[0] != 0 or offsets[-1] != capacity:
         raise ValueError(
             f"`offsets` run from {offsets[0]} to {offsets[-1]}, which leaves some of the {capacity} values "
@@ -188,16 +188,17 @@ def check_covered(offsets: np.ndarray, capacity: int) -> None:
 
 
 def first_misfit(values: np.ndarray, dtype: np.dtype) -> tuple[int, ...] | None:
-    """The index of the first value that a cast to `dtype` would destroy, or None.
+    """Returns the index of the first value that a cast to `dtype` would corrupt, or None.
 
-    That is an integer that wraps, or a number that becomes infinite. It is also a float in the range of
-    64-bit ids and timestamps that moves by 1 or more. Rounding a weight such as 0.1 is harmless.
+    A value is corrupted if it wraps around or becomes infinite. In a cast to a float, it is also corrupted if
+    it is in the range of 64-bit ids and timestamps and changes by 1 or more. Rounding a weight such as 0.1 is
+    harmless.
     """
     if values.size == 0 or values.dtype.kind not in "iuf" or np.can_cast(values.dtype, dtype):
         return None
     if dtype.kind in "iu":
         least, most = _integer_range(dtype)
-        # Ids are seldom negative, so their bits as unsigned integers usually settle it in one pass.
+        # Ids are seldom negative, so one pass over their unsigned view usually shows that they all fit.
         if values.dtype.isnative and values.view(f"u{values.itemsize}").max() <= most:
             return None
         misfits = (values < least) | (values > most)
@@ -236,7 +237,7 @@ def check_fits(name: str, values: np.ndarray, start: int = 0, stop: int | None =
 
 
 def narrow_ids(ids: Any) -> jax.Array:
-    """Integers as int32. One that does not fit becomes the most negative, which is no id and no offset."""
+    """Casts integers to int32. One that does not fit becomes -2**31, which is invalid as an id or offset."""
     ids = jnp.asarray(ids)
     narrow = ids.astype(jnp.int32)
     if np.can_cast(ids.dtype, np.int32):
@@ -258,7 +259,7 @@ def join(pieces: Sequence[np.ndarray], size: int, dtype: Any) -> np.ndarray:
 
 
 def kept(padded: Any, lengths: Any, padding_value: Any, xp: Any) -> Any:
-    """The `[rows, width]` mask of the values that `Jagged.from_padded` keeps; `xp` is NumPy or jax.numpy."""
+    """Returns the `[rows, width]` mask of values that `Jagged.from_padded` keeps. `xp` is `np` or `jnp`."""
     rows, width = padded.shape[:2]
     if lengths is not None and padding_value is not None:
         raise ValueError("Both `lengths` and `padding_value` were given; pass one of them.")

@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxembed.data import packing, validation
 
-_IDLE_S = 0.1  # a thread with no work ends after this long, so a loop that was abandoned keeps none
-_PATIENCE_S = 2  # how long leaving the loop waits for a source that is blocked
+_IDLE_S = 0.1  # an idle thread exits after this long, so an abandoned loop leaves no threads
+_PATIENCE_S = 2  # how long closing waits for a thread that is blocked reading `batches`
 
 
 def prefetch(
@@ -44,7 +44,8 @@ def prefetch(
         raise TypeError(f"`batches` must be an iterable of batches, but got {batches!r:.80}.")
     workers = _Workers(iter(batches), prepare or (lambda batch: batch))
     ordered = _in_order(workers, threads)
-    weakref.finalize(ordered, workers.close)  # also at exit, which would abort a thread inside JAX or Arrow
+    # This also runs at interpreter exit, which would otherwise abort a thread inside JAX or Arrow.
+    weakref.finalize(ordered, workers.close)
     return ordered
 
 
@@ -53,16 +54,16 @@ class _Workers:
 
     def __init__(self, batches: Iterator[Any], prepare: Callable[[Any], Any]) -> None:
         self._batches, self._prepare = batches, prepare
-        # JAX's context managers hold for one thread only.
+        # JAX's context managers are thread-local, so the workers must re-enter the caller's.
         self._device, self._x64 = jax.default_device.value, jax.enable_x64.value
         self._reading, self._changed = threading.Lock(), threading.Condition()
         self._unread: collections.deque[Future[list[Any]]] = collections.deque()
         self._threads: list[threading.Thread] = []
-        self._unclaimed = self._idle = 0  # requests that no thread has taken on, and threads without one
+        self._unclaimed = self._idle = 0  # the numbers of unclaimed requests and of idle threads
         self._is_over = False  # the batches have ended or failed, or the loop was left
 
     def request(self) -> Future[list[Any]]:
-        """A list of the next batch, prepared; or an empty one after the last."""
+        """Returns a future of a list that holds the next prepared batch, or is empty after the last batch."""
         self._unread.append(future := Future[list[Any]]())
         with self._changed:
             self._unclaimed += 1

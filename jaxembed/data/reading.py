@@ -21,7 +21,7 @@ _INTEGERS, _FLOATS, _TEXT = (int, np.integer, np.bool_), (float, np.floating), (
 
 
 def column_names(argument: str, frame: Any) -> dict[str, int]:
-    """How many columns have each name, in a dict, an Arrow table or record batch, or a data frame."""
+    """Counts the columns with each name, in a dict, an Arrow table or record batch, or a data frame."""
     if isinstance(frame, Mapping):
         return dict.fromkeys(frame, 1)
     for attribute in ("column_names", "columns"):
@@ -34,7 +34,7 @@ def column_names(argument: str, frame: Any) -> dict[str, int]:
 
 
 def read(name: str, data: Any) -> Column:
-    """`data` has a value, a list of values or a null for each sample."""
+    """Reads a column that has a value, a list of values or a null for each sample."""
     if type(data) is np.ndarray:
         return _from_array(name, data)
     if _is_columnar(data):
@@ -66,13 +66,13 @@ def _refuse_traced(name: str) -> NoReturn:
 
 
 def read_padded(padded: Any) -> tuple[Any, Any]:
-    """The argument of `Jagged.from_padded` as an array, and which of its values are not null."""
+    """Returns the argument of `Jagged.from_padded` as an array, and a mask of its non-null values or True."""
     is_nested = isinstance(padded, list | tuple) and validation.is_traced(*jax.tree.leaves(padded))
     if is_nested or isinstance(padded, jax.Array):
         return jnp.asarray(padded), True
     column = read("padded", padded)
     if column.dictionary is not None:
-        column.as_numbers()  # which refuses strings
+        column.as_numbers()  # called only to raise an error for strings
     if column.is_scalar:
         return column.values, True
     widths = np.diff(column.edges())
@@ -84,14 +84,14 @@ def read_padded(padded: Any) -> tuple[Any, Any]:
 
 
 def _is_columnar(data: Any) -> bool:
-    """Whether `data` is an Arrow array, or a pandas or Polars column that is not a plain NumPy array."""
+    """Returns whether `data` is an Arrow array, or a pandas or Polars column without a plain NumPy dtype."""
     if hasattr(data, "dtype"):
         return hasattr(data, "to_list") and not isinstance(data.dtype, np.dtype)
     return hasattr(data, "null_count") and hasattr(data, "type")
 
 
 def _suits_arrow(column: Any) -> bool:
-    """False for the pandas and Polars dtypes that Arrow lacks, such as objects and 128-bit integers."""
+    """Returns False for pandas and Polars dtypes that Arrow lacks, such as objects and 128-bit integers."""
     if not hasattr(column, "dtype"):
         return True
     if hasattr(column, "to_arrow"):
@@ -103,7 +103,7 @@ def _suits_arrow(column: Any) -> bool:
 
 @functools.cache
 def _arrow_reader() -> Callable[[str, Any], Column] | None:
-    """None without Arrow. pandas and Polars columns are then read as lists, with the same results."""
+    """Returns `arrow.read`, or None without pyarrow. Reading columns as lists then gives equal results."""
     if importlib.util.find_spec("pyarrow") is None:
         return None
     from jaxembed.data import arrow
@@ -120,7 +120,8 @@ def _from_array(name: str, array: np.ndarray) -> Column:
         return Column(name, entries, samples, is_scalar=array.ndim == 1)
     if array.dtype.kind in "OSUT":
         items = entries.tolist()
-        items = [None] * len(items) if all(map(_is_null, items)) else items  # or NaN would pass for numbers
+        # Otherwise a column of only NaN would be read as floats rather than nulls.
+        items = [None] * len(items) if all(map(_is_null, items)) else items
         column = _from_samples(name, items) if array.ndim == 1 else _from_entries(name, items)
     else:
         column = _from_numbers(name, entries)
@@ -138,7 +139,8 @@ def _from_numbers(name: str, array: np.ndarray) -> Column:
         array = array.filled(0)
     if array.dtype.kind in "Mm" or array.dtype.names:
         raise TypeError(f"`{name}` must hold numbers, but has dtype {array.dtype}; convert it first.")
-    if array.shape == (0,) and array.dtype == np.float64:  # as np.array([]) gives, for want of a value
+    # `np.array([])` is float64 only because it has no values.
+    if array.shape == (0,) and array.dtype == np.float64:
         array = array.astype(np.int32)
     array = array.astype(array.dtype.newbyteorder("=")) if not array.dtype.isnative else array
     return Column(name, array, len(array), present=present, is_scalar=True)
@@ -158,7 +160,7 @@ def _kinds(name: str, items: list[Any]) -> set[type]:
 
 
 def _is_null(item: Any) -> bool:
-    """NaN is what pandas puts in an empty cell of a column of strings or lists."""
+    """Returns whether `item` is a null or NaN, which pandas uses for an empty cell among strings or lists."""
     return type(item).__name__ in _NULLS or (isinstance(item, _FLOATS) and item != item)
 
 
@@ -194,7 +196,7 @@ def _as_row(name: str, at: int, sample: Any) -> Any:
 
 
 def _from_entries(name: str, items: list[Any], kinds: set[type] | None = None) -> Column:
-    """A column with a sample for each item."""
+    """Converts a list to a `Column` with one sample for each item."""
     kinds = _kinds(name, items) if kinds is None else kinds
     has_text = any(issubclass(kind, _TEXT) for kind in kinds)
     if any(kind.__name__ in _NULLS or (has_text and issubclass(kind, _FLOATS)) for kind in kinds):
@@ -212,7 +214,7 @@ def _from_entries(name: str, items: list[Any], kinds: set[type] | None = None) -
                 return _from_numbers(name, packing.as_numbers(name, items))
             except jax.errors.TracerArrayConversionError:
                 _refuse_traced(name)
-        # NumPy makes floats or objects of signed with unsigned 64-bit integers, and of wider ones.
+        # NumPy gives floats or objects for a mix of signed and unsigned 64-bit integers, or for wider ones.
         if (integers := np.array(items)).dtype.kind in "iub" or not items:
             return _from_numbers(name, integers)
         with contextlib.suppress(OverflowError):

@@ -45,7 +45,7 @@ class TableSpec:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class SlotsSpec(TableSpec):
-    """The spec of an offloaded table's slots. A `Packer` that is given one packs ids for the whole table."""
+    """The spec of an offloaded table's cache slots. Given one, a `Packer` packs ids for the whole table."""
 
     whole: TableSpec
 
@@ -74,16 +74,17 @@ class FeatureSpec:
 
     @property
     def input_key(self) -> str:
-        """The key that it reads: `key`, or else its name."""
+        """The key that the feature reads: `key`, or else its name."""
         return self.name if self.key is None else self.key
 
 
 def checked_specs(
     specs: Iterable[TableSpec], features: Iterable[FeatureSpec] | None
 ) -> tuple[tuple[TableSpec, ...], tuple[FeatureSpec, ...]]:
-    """The arguments `specs` and `features`. By default each table has a feature of its own name.
+    """Checks `specs` and `features`, and returns them as tuples. By default each table has one feature.
 
-    The specs lose their `init` and `dtype`, so that tables match however they were made.
+    A default feature has its table's name. The returned specs have no `init` or `dtype`, so that tables
+    compare equal however they were created.
     """
     tables = tuple(
         x if x.init is None and x.dtype is None else dataclasses.replace(x, init=None, dtype=None)
@@ -102,7 +103,7 @@ def checked_specs(
 
 
 def with_dtypes(specs: Iterable[TableSpec], dtype: Any) -> tuple[TableSpec, ...]:
-    """The argument `specs`, with the argument `dtype` in those that have none of their own."""
+    """Checks `specs`, and returns them with `dtype` filled in wherever a spec has none."""
     dtype, tables = float_dtype("dtype", dtype), _distinct("specs", specs, TableSpec)
     return tuple(dataclasses.replace(x, dtype=dtype) if x.dtype is None else x for x in tables)
 

@@ -15,7 +15,7 @@ FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 def is_traced(*arrays: Any) -> bool:
-    """Whether any of the arrays cannot be read on this host, as under `jit`."""
+    """Returns whether any array is unreadable on this host: a tracer, or one that spans other processes."""
     return any(
         isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and not x.is_fully_addressable)
         for x in arrays
@@ -23,7 +23,7 @@ def is_traced(*arrays: Any) -> bool:
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
-    """Returns `value` as an int, or explains why it is not one of at least `least`."""
+    """Returns `value` as an int, and raises unless it is a static integer of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         hint = f"; write {int(value):_}" if isinstance(value, float) and value.is_integer() else ""
         raise TypeError(f"`{name}` must be an int, but got {value!r:.120}{hint}.")
@@ -38,7 +38,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def as_sizes(name: str, sizes: Any, least: int = 0) -> tuple[int, ...]:
-    """A list of ints that are known while tracing."""
+    """Returns `sizes` as a tuple, and raises unless they are static integers of at least `least`."""
     if not isinstance(sizes, Iterable) or isinstance(sizes, Mapping) or getattr(sizes, "ndim", 1) != 1:
         raise TypeError(f"`{name}` must be a list of ints, but got {sizes!r:.80}.")
     if isinstance(sizes, jax.Array) and not is_traced(sizes):
@@ -57,7 +57,7 @@ def as_keys(name: str, keys: Any) -> tuple[str, ...]:
 
 
 def find_keys(wanted: Iterable[str], keys: Sequence[str]) -> list[int]:
-    """Where each of `wanted` is among `keys`."""
+    """Returns the index in `keys` of each key in `wanted`."""
     places = {key: at for at, key in enumerate(keys)}
     try:
         return [places[key] for key in wanted]
@@ -66,7 +66,7 @@ def find_keys(wanted: Iterable[str], keys: Sequence[str]) -> list[int]:
 
 
 def one_of[T](name: str, value: T, choices: Collection[T]) -> T:
-    """The one of `choices` that equals `value`."""
+    """Returns the choice that equals `value`, and raises if there is none."""
     if is_traced(value) or not isinstance(value, str | numbers.Integral | None) or value not in choices:
         static = "; make it a static argument of jit" if is_traced(value) else ""
         raise ValueError(f"`{name}` must be one of {tuple(choices)}, but got {value!r:.80}{static}.")
@@ -83,7 +83,8 @@ def as_flag(name: str, value: Any) -> bool:
 
 def float_dtype(argument: str, dtype: Any, allowed: Sequence[Any] = FLOATS) -> np.dtype:
     """Checks that `dtype` is one that the kernels support."""
-    with contextlib.suppress(TypeError):  # no dtype to NumPy, such as "fp16" or one of PyTorch's
+    # NumPy does not recognize some dtypes, such as "fp16" or PyTorch's.
+    with contextlib.suppress(TypeError):
         if dtype is not None and jnp.dtype(dtype) in allowed:
             return jnp.dtype(dtype)
     *names, last = (jnp.dtype(x).name for x in allowed)
@@ -112,7 +113,7 @@ def check_not_donated(name: str, tree: Any) -> None:
 
 
 def abridge(names: Iterable[str], most: int = 12) -> str:
-    """A list of names short enough for an error message."""
+    """Formats a list of names, shortened to fit in an error message."""
     names = list(names)
     return str(names) if len(names) <= most else f"{names[:most]} and {len(names) - most} more"
 
