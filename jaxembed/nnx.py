@@ -1,6 +1,7 @@
 """Embedding tables for Flax NNX, trained by the stock `nnx.Optimizer`."""
 
 import collections
+import contextvars
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -25,6 +26,9 @@ from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import HoldsStack, Tables
 
 __all__ = ["EmbeddingBags", "TableParam", "reset_rows", "restore", "value_and_grad"]
+
+# `value_and_grad` runs the loss on a copy of the model and never copies tables back, so it refuses writes.
+_in_loss = contextvars.ContextVar("in_loss", default=False)
 
 
 class TableParam(nnx.Param, HoldsStack):
@@ -97,6 +101,10 @@ class EmbeddingBags(nnx.Module):
 
     def assign(self, table: str, ids: Any, rows: Any) -> None:
         """`Tables.assign`, which changes this module."""
+        if _in_loss.get():
+            raise TypeError(
+                "EmbeddingBags.assign was called inside a loss; call it before or after the step."
+            )
         tables = self.tables.assign(table, ids, rows)
         values = [tables] if isinstance(tables, QuantizedTables) else tables.stacks
         for variable, value in zip(self.stacks, values, strict=True):
@@ -140,7 +148,11 @@ def value_and_grad(
             state = as_state(params[0], (tables.stacks for tables in params[1]))
             copies = nnx.merge(graph, state, states[1], copy=True)
             args, kwargs = jax.tree.unflatten(tree, [copies[1].get(at, x) for at, x in enumerate(leaves)])
-            loss, aux = transform.split_result(fun(copies[0], *args, **kwargs), has_aux)
+            token = _in_loss.set(True)
+            try:
+                loss, aux = transform.split_result(fun(copies[0], *args, **kwargs), has_aux)
+            finally:
+                _in_loss.reset(token)
             return loss, (aux, nnx.state(copies, nnx.Not(nnx.Any(wrt, TableParam, _Quantized))))
 
         dense_paths = list(dense)

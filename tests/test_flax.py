@@ -251,3 +251,16 @@ def test_the_bound_step_of_the_manual_trains_as_nnx_jit_does(tmp_path, shares_a_
     je.nnx.restore(tmp_path, bound)
     assert_close([first, second, step(ids), step(ids)], [*expected[:2], *expected[1:]])
     assert_close(bound[0].layers[0].tables, plain[0].layers[0].tables)
+
+
+def test_a_write_inside_the_loss_is_refused_even_if_the_tables_are_frozen():
+    bags = je.nnx.EmbeddingBags([je.TableSpec("t", 4, 2)], rngs=nnx.Rngs(0))
+
+    def loss(bags):
+        bags.assign("t", [0], jnp.ones((1, 2)))
+        return jnp.float32(0)
+
+    with pytest.raises(TypeError, match="inside a loss"):
+        je.nnx.value_and_grad(loss, wrt=nnx.BatchStat)(bags)
+    loss(bags)
+    assert bags.tables.to_arrays()["t"][0].tolist() == [1, 1]

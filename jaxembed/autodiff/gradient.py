@@ -13,7 +13,7 @@ from jaxembed.data.validation import is_traced
 from jaxembed.ops.update import RowGradient
 from jaxembed.tables import cache_slots, pipeline
 from jaxembed.tables import lookup_gradients as merging
-from jaxembed.tables.guards import Advising, Seal
+from jaxembed.tables.guards import HintInRepr, Seal
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.lookup_gradients import LookupGradient
 from jaxembed.tables.matching import Ids
@@ -32,7 +32,7 @@ _SEAL = Seal("jaxembed_gradient", _HINT)
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class SparseGrad(metaclass=Advising):
+class SparseGrad(metaclass=HintInRepr):
     """The gradient of a `Tables`. Its size follows the batch, not the tables.
 
     `value_and_grad` puts one in the place of each `Tables`, and `fused` consumes it. It can be added
@@ -90,7 +90,10 @@ class SparseGrad(metaclass=Advising):
         is_jagged, checks = isinstance(cotangent, Jagged | KeyedJagged), Checks(bad_ids, implementation)
         values = jnp.asarray(cotangent.values if is_jagged else cotangent)
         values = values if values.dtype in (jnp.bfloat16, jnp.float16) else values.astype(jnp.float32)
-        if batch_sizes is None and getattr(ids, "batch_sizes", None) is None:
+        has_blocks = isinstance(ids, KeyedJagged) and (
+            ids.batch_sizes is not None or (isinstance(cotangent, Jagged) and values.ndim == ids.values.ndim)
+        )
+        if batch_sizes is None and not has_blocks:
             options = Options("lookup_sequence" if is_jagged else "lookup", features, checks)
         elif values.ndim != getattr(getattr(ids, "values", None), "ndim", 1):
             raise ValueError(f"With `batch_sizes`, `cotangent` must be flat, but has shape {values.shape}.")

@@ -60,7 +60,7 @@ class Entry(NamedTuple):
 def entries_of(argument: str, tree: Any) -> list[Entry]:
     """Returns the entries of `tree`. The entries of one leaf are in the order of their rows."""
     entries = [
-        Entry(leaf, span.owner, rows, table.name, **_whereabouts(span))
+        Entry(leaf, span.owner, rows, table.name, **_storage_fields(span))
         for leaf, span in find_stacks(tree)
         for table, rows in _slices(span)
     ]
@@ -72,12 +72,18 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
             )
             entries.append(
                 Entry(
-                    leaf, span.owner, rows, table.name, field=part, quantized=quantized, **_whereabouts(span)
+                    leaf,
+                    span.owner,
+                    rows,
+                    table.name,
+                    field=part,
+                    quantized=quantized,
+                    **_storage_fields(span),
                 )
             )
     # State that a group's tables share, such as Adam's step, is stored with each, so any one can restore it.
     entries += [
-        Entry(leaf, path, rows, table.name, group, field, **_whereabouts(group.span))
+        Entry(leaf, path, rows, table.name, group, field, **_storage_fields(group.span))
         if at in group.by_row
         else Entry(leaf, path, None, table.name, group, field)
         for path, group, leaves in groups_in(tree)
@@ -113,14 +119,14 @@ def _can_be_stored(value: Any) -> bool:
     return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
 
 
-def _whereabouts(span: Span) -> dict[str, Any]:
+def _storage_fields(span: Span) -> dict[str, Any]:
     if span.is_offloaded:
         return {"cached": span.layout}
     return {"sharded": span} if span.placement.kind else {}
 
 
 def _slices(span: Span) -> list[tuple[TableSpec, slice]]:
-    if _whereabouts(span):
+    if _storage_fields(span):
         return [
             (x, slice(0, (span.layout.whole[x.name] if span.is_offloaded else x).rows)) for x in span.tables
         ]

@@ -14,13 +14,13 @@ import numpy as np
 
 from jaxembed.checkpoint import quantized, streaming, tensor_files
 from jaxembed.checkpoint.tensor_files import Source, Tensor
-from jaxembed.data.packing import first_misfit
+from jaxembed.data.packing import first_lossy_cast
 from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.data.validation import abridge, check_not_donated
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import Tables
-from jaxembed.tables.support import COPY_THEM, check_not_offloaded
+from jaxembed.tables.support import COPY_FROM_CACHE, check_not_offloaded
 
 type Path = str | os.PathLike[str]
 
@@ -44,7 +44,7 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
         raise TypeError(
             f"`tables` must be a Tables, but got {type(tables).__name__}; for NNX, pass bags.tables."
         )
-    check_not_offloaded(tables.layout, tables.layout.positions, COPY_THEM)
+    check_not_offloaded(tables.layout, tables.layout.positions, COPY_FROM_CACHE)
     check_not_donated("tables", tables)
     keys, path = _keys(tensor_name, tables.specs), pathlib.Path(path).expanduser()
     if "__metadata__" in keys.values():
@@ -143,12 +143,12 @@ def _read(tensors: Mapping[str, Tensor], features: Iterable[FeatureSpec] | None)
     layout, stacks = Layout.build(specs, features, list(dtypes.values())), []
     for tables, shape in zip(layout.members, layout.shapes, strict=True):
         like = jax.ShapeDtypeStruct(shape, dtypes[tables[0].name])
-        stacks.append(tensor_files.stacked([tensors[x.name] for x in tables], like, _fitting))
+        stacks.append(tensor_files.stacked([tensors[x.name] for x in tables], like, _check_fits_float32))
     return Tables(tuple(stacks), layout)
 
 
-def _fitting(tensor: Tensor, values: np.ndarray) -> np.ndarray:
-    if tensor.dtype == "F64" and (at := first_misfit(values, np.dtype(np.float32))) is not None:
+def _check_fits_float32(tensor: Tensor, values: np.ndarray) -> np.ndarray:
+    if tensor.dtype == "F64" and (at := first_lossy_cast(values, np.dtype(np.float32))) is not None:
         raise ValueError(
             f"The tensor {tensor.name!r} holds the float64 {values[at]}, which float32 cannot hold. Scale "
             "the table, or save it as float32 if rounding does no harm."

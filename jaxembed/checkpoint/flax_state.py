@@ -79,10 +79,11 @@ def _from_state_dict(target: Any, state: dict[str, Any]) -> Any:
 
 
 def _refuse_cache(node: Any) -> None:
+    hint = "use jaxembed.checkpoint, and pass it the `cache`"
     if isinstance(node, Tables | QuantizedTables):
-        check_not_offloaded(
-            node.layout, node.layout.positions, "use jaxembed.checkpoint, and pass it the `cache`"
-        )
+        check_not_offloaded(node.layout, node.layout.positions, hint)
+    for group in node.groups if isinstance(node, FusedState) else ():
+        check_not_offloaded(group.span.layout, (table.name for table in group.span.tables), hint)
 
 
 def _describe(tables: QuantizedTables) -> list[dict[str, Any]]:

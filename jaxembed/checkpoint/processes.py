@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-_PATIENCE = 24 * 3600 * 1000  # milliseconds; JAX ends the job long before, if a process has died
+_TIMEOUT_MS = 24 * 3600 * 1000  # milliseconds; JAX ends the job long before, if a process has died
 _KINDS = {x.__name__: x for x in (ValueError, TypeError, MemoryError, OSError)}
 _rounds = itertools.count()
 
@@ -30,7 +30,7 @@ def together(work: Callable[[], Any]) -> list[Any]:
         failure, message = error, {"kind": kind, "error": str(error)}
     client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(message))
     messages = [
-        json.loads(client.blocking_key_value_get(f"{key}/{at}", _PATIENCE))
+        json.loads(client.blocking_key_value_get(f"{key}/{at}", _TIMEOUT_MS))
         for at in range(jax.process_count())
     ]
     if failure is not None:

@@ -57,7 +57,7 @@ def concatenate(parts: Sequence["Jagged"], capacity: Capacity) -> tuple[jax.Arra
     source = jnp.where(position < offsets[-1], source, sum(capacities))
     for at, part in enumerate(parts):
         if not validation.is_traced(part.offsets):
-            packing.check_made_soundly(f"input {at}", np.asarray(part.offsets), part.capacity)
+            packing.check_result_offsets(f"input {at}", np.asarray(part.offsets), part.capacity)
     fault = faults.found(
         (lengths < 0).any() | ((firsts < 0) | (lasts < 0) | (lasts > np.array(capacities))).any(),
         "The offsets of an input are negative, decrease or pass its capacity. Correct them, or make it with "

@@ -139,7 +139,7 @@ def pack(columns: Sequence[Column], capacity: packing.Capacity) -> tuple[np.ndar
     dtype = jax.dtypes.canonicalize_dtype(common)
     size = packing.choose_capacity(sum(len(column.values) for column in filled), capacity)
     for column in filled:
-        if (at := packing.first_misfit(column.values, dtype)) is not None:
+        if (at := packing.first_lossy_cast(column.values, dtype)) is not None:
             subject = f"A value in `{column.name}[{column.sample_of(at[0])}]`"
             packing.refuse_misfit(subject, column.values[at], dtype)
     return packing.join([column.values for column in filled], size, dtype), join_offsets(columns)

@@ -166,12 +166,13 @@ class Jagged:
     @property
     def capacity(self) -> int:
         """The size of `values`. Under `jit`, `offsets[-1] > capacity` reports an overflow or a mistake."""
-        return self.values.shape[0]
+        return self.values.shape[self.offsets.ndim - 1]
 
     def to_lists(self) -> list[list[Any]]:
         """Returns the rows as Python lists, without padding."""
+        validation.check_one_batch("x", self)
         values, offsets = np.asarray(self.values), np.asarray(self.offsets)
-        packing.check_made_soundly("x", offsets, len(values))
+        packing.check_result_offsets("x", offsets, len(values))
         return [values[start:stop].tolist() for start, stop in itertools.pairwise(offsets)]
 
     def __repr__(self) -> str:
@@ -269,15 +270,16 @@ class KeyedJagged:
     @property
     def capacity(self) -> int:
         """The size of `values`. Under `jit`, `offsets[-1] > capacity` reports an overflow or a mistake."""
-        return self.values.shape[0]
+        return self.values.shape[self.offsets.ndim - 1]
 
     @property
     def lengths(self) -> jax.Array:
         """The number of values in each row, as `[len(keys), batch_size]`."""
-        return _differences(self.offsets).reshape(len(self.keys), self.batch_size)
+        return _differences(self.offsets).reshape(*self.offsets.shape[:-1], len(self.keys), self.batch_size)
 
     def __getitem__(self, key: str) -> Jagged:
         """Returns one key's rows, starting at position 0 of a buffer of the same capacity."""
+        validation.check_one_batch("x", self)
         return self._rows(validation.find_keys([key], self.keys)[0], self.capacity)
 
     def __iter__(self) -> Iterator[str]:
@@ -290,10 +292,11 @@ class KeyedJagged:
           capacity: the size of each key's buffer. By default it is the smallest bucket that holds the key.
             Under `jit`, each key gets the whole batch's capacity, so pass a bound if there are many keys.
         """
+        validation.check_one_batch("x", self)
         size = self.capacity if capacity is None else validation.whole_number("capacity", capacity, 0)
         sizes = [packing.choose_capacity(0, size)] * len(self.keys)
         if not validation.is_traced(self.offsets):
-            packing.check_made_soundly("x", offsets := np.asarray(self.offsets), self.capacity)
+            packing.check_result_offsets("x", offsets := np.asarray(self.offsets), self.capacity)
             counts = np.diff(offsets[np.arange(len(self.keys) + 1) * self.batch_size]).tolist()
             packing.choose_capacity(max(counts), size)
             sizes = [min(packing.bucket(count), size) for count in counts] if capacity is None else sizes
@@ -304,7 +307,7 @@ class KeyedJagged:
         key = self.keys[at] if jnp.issubdtype(self.values.dtype, jnp.integer) else None
         if not validation.is_traced(self.offsets):
             offsets = np.asarray(self.offsets)[first : first + batch + 1]
-            packing.check_made_soundly(f"x[{self.keys[at]!r}]", offsets, self.capacity)
+            packing.check_result_offsets(f"x[{self.keys[at]!r}]", offsets, self.capacity)
             if isinstance(self.values, np.ndarray) and isinstance(self.offsets, np.ndarray):
                 values = packing.join([self.values[offsets[0] : offsets[-1]]], capacity, self.values.dtype)
                 return Jagged.tree_unflatten(key, (values, offsets - offsets[0]))

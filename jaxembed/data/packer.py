@@ -22,13 +22,13 @@ _MARGIN = 5
 # Each NumPy call releases the GIL. With short columns, threads then spend longer waiting for it than working:
 # eight threads took three times as long as one. So a lock lets only one thread at a time pack such a batch.
 _SHORT = 2**15  # columns are short if they average fewer entries than this
-_turn = threading.RLock()
+_short_batch_lock = threading.RLock()
 
 
 def _renew_turn() -> None:
     """Replaces the lock after a fork, since the child may inherit it locked by a thread that it lacks."""
-    global _turn
-    _turn = threading.RLock()
+    global _short_batch_lock
+    _short_batch_lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -108,7 +108,7 @@ class Packer:
         Returns:
           A `KeyedJagged` of int32 NumPy arrays. With `weights`, also one of float32, with the same rows.
         """
-        with _turn:
+        with _short_batch_lock:
             found = self._read(columns)
             if sum(len(column.values) for column in found.values()) < _SHORT * len(found):
                 return self._pack(found)

@@ -129,7 +129,7 @@ def checked_batch_sizes(batch_sizes: Any, features: int, bags: int) -> Any:
     if not traced and (sizes.min() < 0 or sizes.max() > bags or sizes.sum() > bags):
         raise ValueError(
             f"`batch_sizes` is {sizes.tolist()!r:.120}, but there are {bags} bags. "
-            "Sizes start at 0, and add up to the number of bags, or to less if the last bags are padding."
+            "Sizes must be 0 or more, and add up to the number of bags, or less if the last ones are padding."
         )
     return sizes
 
@@ -163,12 +163,12 @@ def check_offsets(offsets: np.ndarray, capacity: int, name: str = "offsets") -> 
         )
 
 
-def check_made_soundly(name: str, offsets: np.ndarray, capacity: int) -> None:
+def check_result_offsets(name: str, offsets: np.ndarray, capacity: int) -> None:
     """Raises if the offsets of an existing batch are invalid, as after a fault or an overflow under `jit`."""
     if offsets[0] < 0 or (offsets[1:] < offsets[:-1]).any():
         raise ValueError(
             f"`{name}` has offsets that are negative or decrease, {offsets[:8].tolist()} first. If it was "
-            "made under jit, an input was mistaken; run that code under jax.disable_jit() to see which."
+            "made under jit, an input was invalid; run that code under jax.disable_jit() to see which."
         )
     if offsets[-1] > capacity:
         raise ValueError(
@@ -187,7 +187,7 @@ def check_covered(offsets: np.ndarray, capacity: int) -> None:
         )
 
 
-def first_misfit(values: np.ndarray, dtype: np.dtype) -> tuple[int, ...] | None:
+def first_lossy_cast(values: np.ndarray, dtype: np.dtype) -> tuple[int, ...] | None:
     """Returns the index of the first value that a cast to `dtype` would corrupt, or None.
 
     A value is corrupted if it wraps around or becomes infinite. In a cast to a float, it is also corrupted if
@@ -232,7 +232,7 @@ def refuse_misfit(subject: str, value: Any, dtype: np.dtype) -> NoReturn:
 def check_fits(name: str, values: np.ndarray, start: int = 0, stop: int | None = None) -> None:
     """Refuses values in `values[start:stop]` that JAX's silent cast to 32 bits would destroy."""
     dtype, live = jax.dtypes.canonicalize_dtype(values.dtype), np.atleast_1d(values)[start:stop]
-    if (at := first_misfit(live, dtype)) is not None:
+    if (at := first_lossy_cast(live, dtype)) is not None:
         refuse_misfit(f"`{name}[{start + at[0]}]`" if values.ndim else f"`{name}`", live[at], dtype)
 
 

@@ -122,3 +122,12 @@ def names_of(argument: str, names: Iterable[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         raise TypeError(f"`{argument}` must be a list of names, but got {names!r}; pass [{names!r}].")
     return tuple(names)
+
+
+def check_one_batch(name: str, x: Any) -> None:
+    """Raises if a `Jagged` or `KeyedJagged` has leading axes, of microbatches or of devices."""
+    if x.offsets.ndim != 1:
+        raise ValueError(
+            f"`{name}.offsets` has shape {x.offsets.shape}; map over a stack of batches with jax.vmap, or "
+            "over a split batch with jax.shard_map."
+        )

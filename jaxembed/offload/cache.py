@@ -25,13 +25,13 @@ from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.optim.assignment import PerTable
 from jaxembed.tables import ranges
 from jaxembed.tables.base import checked_rows
-from jaxembed.tables.initializers import FreshRows, Initializer, scaled_normal
+from jaxembed.tables.initializers import Initializer, RowInitializer, scaled_normal
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.rows import by_table, checked_ids
 from jaxembed.tables.search import find_all, find_quantized, find_stacks
 from jaxembed.tables.storage import Tables
-from jaxembed.tables.support import COPY_THEM, refuse
+from jaxembed.tables.support import COPY_FROM_CACHE, refuse
 
 _BLOCK_BYTES = 2**26  # how much of a whole table is read or written at a time
 
@@ -125,7 +125,7 @@ class TableCache:
             raise TypeError("`key` is traced, but a TableCache lives on the host; make it outside jit.")
         self._specs = {x.name: x for x in with_dtypes(specs, dtype)}
         self._key, self._init = key if isinstance(key, jax.Array) else jnp.asarray(key), init
-        self._formats = {} if formats is None else formats_of(self._specs, formats)
+        self._formats = {} if formats is None else formats_of(self._specs, formats, {})
         self._layout, self._groups, self._budget = make_layout(
             self._specs,
             features,
@@ -152,7 +152,7 @@ class TableCache:
         )
         self._slot_map = slot_maps.empty(self._geometry, policy)
         self._counts = np.zeros((4, len(self._numbers)), np.int64)
-        self._places: dict[Any, list[list[int]]] = {}  # leaf indices, cached for each tree structure
+        self._leaf_indices: dict[Any, list[list[int]]] = {}  # leaf indices, cached for each tree structure
         self._handed_out: list[tuple[jax.Array, jax.Array]] = []  # the last batch's slots and stamps
         self._ahead: _Fetch | None = None
         self._upcoming: tuple[Any, ...] = ()  # in `prefetch`: the batch being yielded, and the next
@@ -172,8 +172,8 @@ class TableCache:
         """Returns a `Tables` (a `QuantizedTables` with `formats`) of resident tables and empty slots."""
         if not self._is_empty:
             raise ValueError(
-                "This cache has loaded rows into the tables that it created. Go on with those, or make "
-                "another."
+                "This cache has loaded rows into the tables that it created. Keep using the tables that "
+                "`load` returned, or make a new TableCache."
             )
         layout, stacks = self._layout, list[Any]()
         columns = {x.span.stack: x.columns for x in self._groups}
@@ -225,7 +225,7 @@ class TableCache:
         else:  # planning has just waited for the step, so the verdict needs no long wait
             self._checker.judge(verdict)
         with self._changing("loading a batch"):
-            self._outdate()
+            self._invalidate()
             self._is_empty, self._is_flushed, self._to_resume = False, not self._trained, {}
             self._mover.swap(chunks, arrays, verdict.is_current)
             self._slot_map, self._handed_out = slot_maps.commit(
@@ -234,7 +234,7 @@ class TableCache:
             stacks, states = _by_leaf(places, arrays)
             new = self._checker.stamp(self._slot_map.stamp, verdict, [*stacks.values()], [*states.values()])
             tree = trees.replace_leaves(tree, dict(zip([*stacks, *states], new, strict=True)) | resumed)
-            self._follow(tree, is_flushed=False)
+            self._track_latest(tree, is_flushed=False)
         self._counts += [*counts, counts[1] * (fetch is ahead)]
         # Plan the next batch before the step starts, so that it does not queue behind the step on the device.
         if self._upcoming and batch is self._upcoming[0]:
@@ -317,7 +317,7 @@ class TableCache:
         for name, rows in chosen.items():
             values = jnp.zeros((len(rows), self._specs[name].dim), jnp.float32)
             if key is not None:
-                fresh = FreshRows.of(
+                fresh = RowInitializer.of(
                     check_key(key), [self._specs[name]], self._init, self._mover.store.init_by_row
                 )
                 values = fresh.make(jnp.zeros_like(rows), rows)
@@ -344,11 +344,11 @@ class TableCache:
             "pin_memory",
         }:
             if "keep" in unknown:
-                refuse("pruned cache", f"To prune them, {COPY_THEM}.", self._numbers)
+                refuse("pruned cache", f"To prune them, {COPY_FROM_CACHE}.", self._numbers)
             raise TypeError(f"quantize takes no {abridge(sorted(unknown))}; see its `options`.")
         one_of("existing", options.get("existing", "error"), ("error", "replace"))
         self.flush(tree)
-        formats, resident = formats_of(self._specs, formats), self._resident_arrays(tree)
+        formats, resident = formats_of(self._specs, formats, self._formats), self._resident_arrays(tree)
 
         def read(name: str, block: slice) -> np.ndarray:
             return resident[name][block] if name in resident else self._read_weights(name, block)
@@ -360,8 +360,9 @@ class TableCache:
         # Reopening a store with unwritten rows needs its key, so a secret key keeps a partial store shut.
         key = jax.random.key(secrets.randbits(31))
         served = TableCache(specs, key, self._layout.features, rule=None, formats=formats, **options)
+        served._specs, served._init = self._specs, self._init  # for `reset_rows`
         with contextlib.ExitStack() as on_failure:
-            on_failure.callback(served._let_go)
+            on_failure.callback(served._release)
             served._mover.store.begin_changes()
             for name, format in formats.items():
                 for block in blocks[name]:
@@ -387,7 +388,7 @@ class TableCache:
         also leaves the store at its last flush.
         """
         is_usable, tree = self._fault is None, None
-        saves = is_usable and self._saves_on_close and self._mover.store.is_kept
+        saves = is_usable and self._saves_on_close and self._mover.store.is_persistent
         if saves and self._lineage and (tree := self._lineage.latest(self._slot_map.stamp)) is None:
             self._saves_on_close = False
             raise ValueError(
@@ -404,9 +405,9 @@ class TableCache:
             elif saves:
                 self._mover.commit()
             if is_usable:
-                self._checker.catch_up()
+                self._checker.raise_deferred()
         finally:
-            self._let_go()
+            self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -414,9 +415,9 @@ class TableCache:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return self.close()
-        if self._mover.store.is_kept:  # no flush, since the failure may have corrupted the rows
+        if self._mover.store.is_persistent:  # no flush, since the failure may have corrupted the rows
             error.add_note("The TableCache was closed without a flush, so its store is as of the last one.")
-        self._let_go()
+        self._release()
 
     def __repr__(self) -> str:
         geometry, where = self._geometry, "on disk" if self._groups[0].is_on_disk else "in host memory"
@@ -426,7 +427,7 @@ class TableCache:
         )
 
     @_exclusive
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._fault, self._ahead, self._lineage = "is closed; make another", None, None
         self._mover.close()
 
@@ -443,15 +444,15 @@ class TableCache:
 
     def _arrays(self, tree: Any) -> tuple[list[list[int]], list[list[jax.Array]]]:
         self._check_usable()
-        self._checker.catch_up()
+        self._checker.raise_deferred()
         return self._places_and_arrays(tree)
 
     def _places_and_arrays(self, tree: Any) -> tuple[list[list[int]], list[list[jax.Array]]]:
         """Returns, for each column of each group, its index among the leaves of `tree`, and its array."""
         leaves, structure = jax.tree.flatten(tree)
-        if structure not in self._places:
-            self._places[structure] = cache_groups.locate(self._groups, tree)
-        arrays = [[leaves[at] for at in places] for places in self._places[structure]]
+        if structure not in self._leaf_indices:
+            self._leaf_indices[structure] = cache_groups.locate(self._groups, tree)
+        arrays = [[leaves[at] for at in places] for places in self._leaf_indices[structure]]
         for array in (x for cache_group in arrays for x in cache_group):
             if is_traced(array) or not isinstance(array, jax.Array):
                 raise TypeError(
@@ -462,7 +463,7 @@ class TableCache:
                 raise ValueError(
                     "`tree` has been donated. Pass the one that `load` or the step returned last."
                 )
-        return self._places[structure], arrays
+        return self._leaf_indices[structure], arrays
 
     def _check_usable(self) -> None:
         if self._fault:
@@ -480,10 +481,10 @@ class TableCache:
         self._mover.commit()
         self._is_flushed = True
         if not self._is_empty:
-            self._follow(tree, is_flushed=True)
+            self._track_latest(tree, is_flushed=True)
 
     def _record_shared_state(self, tree: Any) -> None:
-        if self._mover.store.is_kept:
+        if self._mover.store.is_persistent:
             records = shared_state.records_of(self._groups, tree)
             self._mover.store.shared |= {x: records[x] for x in records if x not in self._to_resume}
 
@@ -494,9 +495,9 @@ class TableCache:
         if unknown := [name for name, record in self._to_resume.items() if record is None]:
             shared_state.check_counted(self._groups, tree, unknown)
 
-    def _follow(self, tree: Any, is_flushed: bool) -> None:
+    def _track_latest(self, tree: Any, is_flushed: bool) -> None:
         self._saves_on_close = True
-        if self._trained and self._mover.store.is_kept:
+        if self._trained and self._mover.store.is_persistent:
             self._lineage = Lineage(self._layout, tree, is_flushed)
 
     def _overwrite(
@@ -513,7 +514,7 @@ class TableCache:
         slots = np.asarray(slot_maps.find(self._slot_map, padded))[: len(numbers)]
         self._write_back(arrays, numbers, slots)  # so that the other columns keep their cached values
         with self._changing("assigning rows"):
-            self._outdate()
+            self._invalidate()
             self._slot_map = slot_maps.forget(self._slot_map, padded)
             others = self._mover.read(group, numbers)[len(columns) :] if group.columns[len(columns) :] else []
             self._mover.write(numbers, [*columns, *others])
@@ -528,7 +529,7 @@ class TableCache:
                 self._mover.store.begin_changes()
                 self._mover.write_back(cache_group, own, rows[chosen], slots[chosen])
 
-    def _outdate(self) -> None:
+    def _invalidate(self) -> None:
         """Discards the last batch's slots and any prefetch, before the slot map or the store changes."""
         for slots, _ in self._handed_out:
             slots.delete()
@@ -613,7 +614,7 @@ class TableCache:
         if sources:
             self._mover.store.begin_changes()
         with self._changing("restoring"):
-            self._outdate()
+            self._invalidate()
             self._is_flushed = True
             if not keeps:
                 self._mover.store.roll_back()

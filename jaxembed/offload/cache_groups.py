@@ -17,7 +17,7 @@ from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.optim import lifting
 from jaxembed.optim.counters import LargestCount
 from jaxembed.optim.state import groups_in
-from jaxembed.tables.initializers import FreshRows
+from jaxembed.tables.initializers import RowInitializer
 from jaxembed.tables.layout import Layout, Span
 from jaxembed.tables.search import find_all, find_quantized
 from jaxembed.tables.support import refuse
@@ -209,8 +209,8 @@ def take(starts: tuple[int, ...], arrays: list[jax.Array], slots: jax.Array) -> 
     ]
 
 
-def first_values(
-    rule: Any, weights: Column, maker: FreshRows, tables: jax.Array, rows: jax.Array
+def initial_values(
+    rule: Any, weights: Column, maker: RowInitializer, tables: jax.Array, rows: jax.Array
 ) -> list[jax.Array]:
     """Returns every column's initial values, given each row's table index in the group and its id."""
     return untrained(rule, weights, maker.make(tables, rows))
@@ -229,7 +229,7 @@ def untrained(rule: Any, weights: Column, values: jax.Array) -> list[jax.Array]:
 
 
 def with_fresh(
-    cache_group: CacheGroup, maker: FreshRows, fresh: Any, stored: Sequence[Any]
+    cache_group: CacheGroup, maker: RowInitializer, fresh: Any, stored: Sequence[Any]
 ) -> list[jax.Array]:
     """Returns `stored`, with initial values for the rows that were never written.
 
@@ -240,9 +240,9 @@ def with_fresh(
 
 @jax.jit(static_argnums=(0, 1))
 def _with_fresh(
-    rule: Any, weights: Column, maker: FreshRows, fresh: jax.Array, stored: Sequence[Any]
+    rule: Any, weights: Column, maker: RowInitializer, fresh: jax.Array, stored: Sequence[Any]
 ) -> list[jax.Array]:
-    values = first_values(rule, weights, maker, *jnp.maximum(fresh, 0))
+    values = initial_values(rule, weights, maker, *jnp.maximum(fresh, 0))
     return [
         jnp.where(jnp.expand_dims(fresh[0] >= 0, range(1, new.ndim)), new, old)
         for new, old in zip(values, stored, strict=True)

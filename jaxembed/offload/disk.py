@@ -50,6 +50,7 @@ class DiskStore(Store):
         self,
         directory: str | os.PathLike[str],
         contents: Contents,
+        resident: set[str],
         sample: Sampler,
         existing: str,
         read_only: bool,
@@ -69,14 +70,14 @@ class DiskStore(Store):
         try:
             if existing != "open":
                 self._create(contents, sample(frozenset()), existing == "replace")
-            self._open(contents, sample)
+            self._open(contents, resident, sample)
         except BaseException:
             self._all = {}
             self.close()
             raise
 
     @property
-    def is_kept(self) -> bool:
+    def is_persistent(self) -> bool:
         return self._folder.is_open and not self._folder.read_only
 
     def begin_changes(self) -> None:
@@ -108,7 +109,7 @@ class DiskStore(Store):
 
     def close(self) -> None:
         try:
-            if self.is_kept and self._is_settled:
+            if self.is_persistent and self._is_settled:
                 self.roll_back()
         finally:
             super().close()
@@ -176,7 +177,7 @@ class DiskStore(Store):
             )
         return found & ours
 
-    def _open(self, contents: Contents, sample: Sampler) -> None:
+    def _open(self, contents: Contents, resident: set[str], sample: Sampler) -> None:
         folder, manifest = self._folder, self._folder.read_manifest()
         is_old = manifest["jaxembed_store"] != FORMAT
         if is_old and not (self._path / _WHOLE).exists():
@@ -189,6 +190,11 @@ class DiskStore(Store):
         with self._explaining_damage():
             about = [_checked(x, is_old) for x in manifest["tables"]]
         numbers = {x["name"]: at for at, x in enumerate(about)}
+        if hidden := sorted(resident & numbers.keys()):
+            raise ValueError(
+                f"`resident` names {abridge(hidden)}, whose rows are in the store in {self._path}. Resident "
+                "tables start from new values, so leave these out of `resident`, and give them a `fraction`."
+            )
         for table, columns in contents.items():
             if is_old and table.name in numbers and _outgrows_float16(about[numbers[table.name]], columns):
                 folder.read_only, self._why_read_only = True, _FLOAT16_STATE

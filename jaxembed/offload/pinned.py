@@ -21,12 +21,12 @@ from jaxembed.offload.cache_groups import CacheGroup, Column
 from jaxembed.offload.slot_maps import LEAVING, MISSING, RETURNING, SLOTS, Geometry, LoadPlan
 from jaxembed.offload.store import Store, StoredTable, size
 from jaxembed.offload.transfers import Mover, Staged, only_if
-from jaxembed.tables.initializers import FreshRows
+from jaxembed.tables.initializers import RowInitializer
 from jaxembed.triton.host_rows import Link, Pinned, Rows, pin
 
 _FILL_BYTES = 2**27  # how many bytes of initial values are generated at a time
 _TOUCH_BYTES = 2**28
-_CURE = "Pass pin_memory=False, which is slower, or `directory` to keep them on disk."
+_HINT = "Pass pin_memory=False, which is slower, or `directory` to keep them on disk."
 
 
 class Arrival(NamedTuple):
@@ -39,7 +39,9 @@ class Arrival(NamedTuple):
 
 
 class PinnedMover(Mover):
-    def __init__(self, geometry: Geometry, groups: Sequence[CacheGroup], makers: Sequence[FreshRows]) -> None:
+    def __init__(
+        self, geometry: Geometry, groups: Sequence[CacheGroup], makers: Sequence[RowInitializer]
+    ) -> None:
         super().__init__(Store([]), geometry, groups, makers)
         row_counts = [
             geometry.row_counts[cache_group.tables.start : cache_group.tables.stop] for cache_group in groups
@@ -147,7 +149,7 @@ class PinnedMover(Mover):
             address = pin(self._device, flat)
         except OSError as error:
             raise MemoryError(
-                f"The offloaded tables could not be pinned in memory ({error}). {_CURE}"
+                f"The offloaded tables could not be pinned in memory ({error}). {_HINT}"
             ) from error
         return Pinned(flat[: rows * column.bytes].reshape(rows, column.bytes), address, first_row)
 
@@ -193,8 +195,8 @@ def _swap(
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _first_values(
-    rule: Any, weights: Column, length: int, maker: FreshRows, firsts: jax.Array, start: int
+    rule: Any, weights: Column, length: int, maker: RowInitializer, firsts: jax.Array, start: int
 ) -> tuple[jax.Array, list[jax.Array]]:
     rows = start + jnp.minimum(jnp.arange(length, dtype=jnp.int32), firsts[-1] - 1 - start)
     tables = jnp.searchsorted(firsts, rows, side="right", method="scan_unrolled") - 1
-    return rows, cache_groups.first_values(rule, weights, maker, tables, rows - firsts[tables])
+    return rows, cache_groups.initial_values(rule, weights, maker, tables, rows - firsts[tables])

@@ -22,17 +22,16 @@ from jaxembed.offload.transfers import Mover
 from jaxembed.optim.assignment import PerTable, as_per_table
 from jaxembed.tables.cache_slots import STAMP_ROWS, CacheSlots
 from jaxembed.tables.converting import checked_formats
-from jaxembed.tables.initializers import FreshRows, Initializer
+from jaxembed.tables.initializers import Initializer, RowInitializer
 from jaxembed.tables.layout import Layout
 
 _SAMPLE = 4  # how many initial values of a table's first row a store on disk keeps, to check `key` and `init`
 
 
-def formats_of(specs: Mapping[str, TableSpec], formats: Any) -> dict[str, str]:
-    """Returns each table's format. A table that `formats` does not name keeps its dtype."""
-    return {x.name: str(x.dtype) for x in specs.values()} | checked_formats(
-        Layout.build(specs.values(), None), formats
-    )
+def formats_of(specs: Mapping[str, TableSpec], formats: Any, current: Mapping[str, str]) -> dict[str, str]:
+    """Returns each table's format. One not named in `formats` keeps its `current` format or its dtype."""
+    chosen = checked_formats(Layout.build(specs.values(), None), formats)
+    return {**{x.name: str(x.dtype) for x in specs.values()}, **current, **chosen}
 
 
 def make_layout(
@@ -97,9 +96,9 @@ def make_mover(
     pin_memory: Any,
 ) -> Mover:
     @functools.cache
-    def makers(by_row: frozenset[str]) -> list[FreshRows]:
+    def makers(by_row: frozenset[str]) -> list[RowInitializer]:
         return [
-            FreshRows.of(key, [specs[name] for name in cache_group.names], init, by_row)
+            RowInitializer.of(key, [specs[name] for name in cache_group.names], init, by_row)
             for cache_group in groups
         ]
 
@@ -139,7 +138,7 @@ def _pins(pin_memory: Any, on_disk: bool, device: Any) -> bool:
 def _make_store(
     specs: Mapping[str, TableSpec],
     groups: Sequence[CacheGroup],
-    makers: Callable[[frozenset[str]], list[FreshRows]],
+    makers: Callable[[frozenset[str]], list[RowInitializer]],
     directory: str | os.PathLike[str] | None,
     existing: str,
 ) -> Store:
@@ -158,9 +157,11 @@ def _make_store(
         samples: dict[str, list[float]] = {}
         for cache_group, maker in zip(groups, makers(by_row), strict=True):
             tables = np.arange(len(cache_group.names), dtype=np.int32)
-            first = np.asarray(jax.jit(FreshRows.make)(maker, tables, np.zeros_like(tables)))
+            first = np.asarray(jax.jit(RowInitializer.make)(maker, tables, np.zeros_like(tables)))
             samples |= zip(cache_group.names, first[:, :_SAMPLE].tolist(), strict=True)
         return samples
 
     read_only = existing == "open" and all(cache_group.rule is None for cache_group in groups)
-    return DiskStore(directory, contents, sample, existing, read_only)
+    return DiskStore(
+        directory, contents, specs.keys() - {x.name for x in contents}, sample, existing, read_only
+    )

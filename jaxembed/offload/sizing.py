@@ -37,11 +37,14 @@ class Budget:
                     f"{abridge(names)}. Give each a fraction, or make it `resident`."
                 )
             return {
-                x.name: _share(f"fraction[{x.name!r}]", self.fraction[x.name], x.rows) for x in self.tables
+                x.name: _slots_for_fraction(f"fraction[{x.name!r}]", self.fraction[x.name], x.rows)
+                for x in self.tables
             }
         levels = range(1, max(table.rows for table in self.tables) + 1)
         if self.memory is None:
-            level = bisect.bisect(levels, _share("fraction", self.fraction, self._rows), key=self._slots)
+            level = bisect.bisect(
+                levels, _slots_for_fraction("fraction", self.fraction, self._rows), key=self._slots
+            )
         elif not (level := bisect.bisect(levels, whole_number("memory", self.memory, 1), key=self._bytes)):
             raise ValueError(
                 f"`memory` is {self.memory:,} bytes, but the bookkeeping and one slot for each table take "
@@ -77,7 +80,7 @@ class Budget:
         return held + self.stamp_bytes + bookkeeping_bytes(self._rows, self._slots(level), self.policy)
 
 
-def _share(argument: str, fraction: Any, rows: int) -> int:
+def _slots_for_fraction(argument: str, fraction: Any, rows: int) -> int:
     if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 < float(fraction) <= 1:
         raise ValueError(
             f"`{argument}` must be a number above 0 and up to 1, such as 0.2, but got {fraction!r}."

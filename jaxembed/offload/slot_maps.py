@@ -88,7 +88,7 @@ def plan(geometry: Geometry, slot_map: SlotMap, batch: Sequence[KeyedJagged]) ->
     # A table with n missing rows reuses the first n of its slots in eviction order.
     table = _range_of(geometry.first_rows[:-1], missing)
     ranks = (geometry.first_slots - edges)[table] + jnp.arange(len(missing), dtype=jnp.int32)
-    order, free, hits = _by_expendability(geometry, slot_map, wanted)
+    order, free, hits = _eviction_order(geometry, slot_map, wanted)
     victims = jnp.where(missing < no_row, order.at[ranks].get(mode="clip"), no_slot)
     # Evict rows in storage order, in which a GPU writes them to the host three times as fast.
     leaving = slot_map.row_of_slot.at[victims].get(mode="fill", fill_value=no_row)
@@ -170,7 +170,7 @@ def _rows(geometry: Geometry, ids: KeyedJagged) -> tuple[jax.Array, jax.Array]:
     return jnp.where(is_row, jnp.asarray(geometry.first_rows)[table] + values, geometry.first_rows[-1]), table
 
 
-def _by_expendability(geometry: Geometry, slot_map: SlotMap, wanted: jax.Array) -> tuple[jax.Array, ...]:
+def _eviction_order(geometry: Geometry, slot_map: SlotMap, wanted: jax.Array) -> tuple[jax.Array, ...]:
     """Returns each table's slots in eviction order: free ones first, then by the policy, `wanted` ones last.
 
     It also returns each table's number of free slots and of wanted slots.

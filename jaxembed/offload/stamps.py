@@ -59,7 +59,7 @@ class Checker:
                 x.copy_to_host_async()
             self._unread = verdict, self._reported
 
-    def catch_up(self) -> None:
+    def raise_deferred(self) -> None:
         """Raises, once, any error of a check that the last load deferred."""
         if unread := self._unread:
             (is_current, stale_gradients), self._unread = jax.device_get(unread[0]), None

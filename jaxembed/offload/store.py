@@ -56,7 +56,7 @@ class Store:
         self.init_by_row: frozenset[str] = frozenset()
 
     @property
-    def is_kept(self) -> bool:
+    def is_persistent(self) -> bool:
         """Whether the rows that this process commits persist after it exits."""
         return False
 

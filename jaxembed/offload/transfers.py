@@ -16,7 +16,7 @@ from jaxembed.offload import cache_groups
 from jaxembed.offload.cache_groups import CacheGroup
 from jaxembed.offload.slot_maps import RETURNING, Geometry, LoadPlan
 from jaxembed.offload.store import Store
-from jaxembed.tables.initializers import FreshRows
+from jaxembed.tables.initializers import RowInitializer
 
 _CHUNK_BYTES = 2**23
 _SMALLEST_CHUNK = 64  # rows
@@ -43,7 +43,7 @@ class Mover:
     """Moves rows to and from the store, and does all writes to it. Rows and slots are as in the slot map."""
 
     def __init__(
-        self, store: Store, geometry: Geometry, groups: Sequence[CacheGroup], makers: Sequence[FreshRows]
+        self, store: Store, geometry: Geometry, groups: Sequence[CacheGroup], makers: Sequence[RowInitializer]
     ) -> None:
         self.store, self._geometry, self._groups = store, geometry, groups
         (self._device,) = makers[0].key.devices()

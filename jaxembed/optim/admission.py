@@ -36,13 +36,15 @@ def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
             "jaxembed.optim.clip_by_global_norm before the optimizer."
         )
     few = jax.ShapeDtypeStruct((3, dim), rows.dtype)
-    if _numbers_rows(whole) or dataflow.outline(whole) != dataflow.outline(_trace_from_start(tx, few, extra)):
+    if _reads_row_index(whole) or dataflow.outline(whole) != dataflow.outline(
+        _trace_from_start(tx, few, extra)
+    ):
         raise ValueError(
             f"{_CANNOT} it reads the number of rows or a row's position, and it is given only the rows "
             f"that a batch touched. Write a table's size into the rule as a constant, and {_PER_TABLE}."
         )
     step = _trace_step(tx, dim, extra)
-    if dataflow.keeps_rows_by_a_cycle(step):
+    if dataflow.accumulates_over_steps(step):
         raise ValueError(
             f"{_CANNOT} it keeps gradients for every nth step, as optax.MultiSteps and optax.apply_every do, "
             "and would lose the rows that the nth batch does not touch. Accumulate before the optimizer, "
@@ -108,7 +110,7 @@ def _trace_step(tx: Rule, dim: int, extra: dict[str, Any]) -> Any:
     return jax.make_jaxpr(lambda g, w, s: tx.update(g, s, w, **extra))(rows, rows, wide)
 
 
-def _numbers_rows(jaxpr: Any) -> bool:
+def _reads_row_index(jaxpr: Any) -> bool:
     return any(
         each.primitive.name == "iota"
         and each.params["shape"][each.params["dimension"]] == optimizer_ir.PROBE_ROWS

@@ -63,7 +63,7 @@ def follow(jaxpr: Any, inputs: Sequence[Tags], propagate: Propagate) -> list[Tag
     return [*map(read, jaxpr.outvars)]
 
 
-def keeps_rows_by_a_cycle(jaxpr: Any) -> bool:
+def accumulates_over_steps(jaxpr: Any) -> bool:
     """Returns whether per-row state depends on a counter that wraps around, as in gradient accumulation.
 
     The jaxpr maps `(gradient, weights, *state)` to `(update, *state)`. Cyclic schedules do not count, because
@@ -92,7 +92,7 @@ def keeps_rows_by_a_cycle(jaxpr: Any) -> bool:
 def divides_by_magnitudes(jaxpr: Any) -> list[bool]:
     """Returns, for each state leaf, whether it holds gradient squares or magnitudes and is used as a divisor.
 
-    The jaxpr is as for `keeps_rows_by_a_cycle`.
+    The jaxpr is as for `accumulates_over_steps`.
     """
     divisors: set[Any] = set()
 

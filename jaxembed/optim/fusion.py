@@ -20,7 +20,7 @@ from jaxembed.optim import admission, lifting
 from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.state import FusedState, Group
-from jaxembed.tables.guards import Advising
+from jaxembed.tables.guards import HintInRepr
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.search import check_trainable, find_stacks, path_name
 from jaxembed.tables.storage import HoldsStack, Tables
@@ -30,7 +30,7 @@ _LEAVE_OUT = "keep it out of the optimizer's parameters, or train the Tables tha
 _ONLY_TABLES = "send only tables to it, as jaxembed.optimizer(sparse=..., dense=...) does"
 
 
-class UpdatedTable(metaclass=Advising):
+class UpdatedTable(metaclass=HintInRepr):
     """Stands in for a stack's update. It holds the updated stack, which `optax.apply_updates` just returns.
 
     It is neither an array nor a pytree, so that no later transform can change it by mistake.
@@ -207,9 +207,7 @@ def _refuse_dense_gradient() -> NoReturn:
 
 def _nothing_dense(params: Any) -> optax.EmptyState:
     if jax.tree.leaves(params):
-        raise ValueError(
-            "The parameters hold more than tables; pass `dense`, such as dense=optax.adam(1e-3)."
-        )
+        raise ValueError("`params` has dense parameters; pass `dense`, such as dense=optax.adam(1e-3).")
     return optax.EmptyState()
 
 

@@ -111,7 +111,11 @@ def mean_gradient(grads: Iterable[Any]) -> Any:
     trees = list(grads)
     if not trees:
         raise ValueError("`grads` is empty; pass a list of one or more gradient trees.")
-    return _map(lambda *leaves: functools.reduce(operator.add, leaves) / len(trees), *trees)
+
+    def mean(*leaves: Any) -> Any:
+        return _mean(functools.reduce(operator.add, map(_widened, leaves)), len(trees), leaves[0])
+
+    return _map(mean, *trees)
 
 
 def accumulate(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
@@ -151,12 +155,24 @@ def accumulate(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
             sparse = dict(enumerate(tree.flatten_up_to(grads)))
             return {at: total + sparse.pop(at) for at, total in totals.items()}, (value, sparse)
 
-        zeros = {at: jnp.zeros_like(x) for at, x in enumerate(leaves) if not isinstance(x, Tables)}
+        zeros = {at: _widened(jnp.zeros_like(x)) for at, x in enumerate(leaves) if not isinstance(x, Tables)}
         totals, (values, sparse) = lax.scan(step, zeros, batches)
-        grads = jax.tree.unflatten(tree, [total / count for _, total in sorted((totals | sparse).items())])
-        return ((values[0].mean(), values[1]) if isinstance(values, tuple) else values.mean()), grads
+        means = [_mean(total, count, leaves[at]) for at, total in sorted((totals | sparse).items())]
+        value = (values[0].mean(), values[1]) if isinstance(values, tuple) else values.mean()
+        return value, jax.tree.unflatten(tree, means)
 
     return run
+
+
+def _widened(grad: Any) -> Any:
+    """Casts a 16-bit dense gradient to float32, in which a long sum does not stall or overflow."""
+    if is_sparse_grad(grad):
+        return grad
+    return grad if jnp.result_type(grad).itemsize >= 4 else grad.astype(jnp.float32)
+
+
+def _mean(total: Any, count: int, like: Any) -> Any:
+    return total / count if is_sparse_grad(total) else jnp.asarray(total / count, jnp.result_type(like))
 
 
 def _leaves(grads: Any) -> list[Any]:

@@ -127,7 +127,7 @@ def _adam_step(
             g, steps = g.astype(jnp.float32), count if seen is None else seen + 1
             m = b1 * m + (1 - b1) * g
             v = b2 * v + (1 - b2) * (rowwise.mean_square(g) if partial else jnp.square(g))
-            m_hat, unbias = rowwise.scale(m, 1 / _filled(b1, steps)), 1 / _filled(b2, steps)
+            m_hat, unbias = rowwise.scale(m, 1 / _bias_correction(b1, steps)), 1 / _bias_correction(b2, steps)
             if partial:
                 return rowwise.scale(m_hat, 1 / (jnp.sqrt(v * unbias) + eps)), m, v, steps
             return m_hat / (jnp.sqrt(rowwise.scale(v, unbias)) + eps), m, v, steps
@@ -139,7 +139,7 @@ def _adam_step(
     return optax.chain(optax.GradientTransformation(init, update), rowwise.add_decay(weight_decay))
 
 
-def _filled(decay: float, steps: jax.Array) -> jax.Array:
+def _bias_correction(decay: float, steps: jax.Array) -> jax.Array:
     """Returns `1 - decay**steps`. Near 0 it uses a Taylor series, since subtracting loses most digits."""
     x = steps.astype(jnp.float32) * jnp.log1p(jnp.float32(decay - 1))
     return jnp.where(x > -0.05, -x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24)))), 1 - jnp.exp(x))

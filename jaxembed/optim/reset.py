@@ -9,7 +9,7 @@ import optax
 
 from jaxembed.data.validation import abridge, check_key
 from jaxembed.optim.state import per_row_state
-from jaxembed.tables.initializers import FreshRows, Initializer, scaled_normal
+from jaxembed.tables.initializers import Initializer, RowInitializer, scaled_normal
 from jaxembed.tables.rows import checked_ids, read_rows, write_rows
 from jaxembed.tables.search import find_stacks
 from jaxembed.tables.support import check_not_offloaded
@@ -50,7 +50,7 @@ def reset_rows(
         chosen[name] = checked_ids(f"ids[{name!r}]", ids[name], table)
         values = jnp.zeros((len(chosen[name]), table.dim), jnp.float32)
         if key is not None:
-            fresh = FreshRows.of(check_key(key), [table], init)
+            fresh = RowInitializer.of(check_key(key), [table], init)
             values = fresh.make(jnp.zeros(len(values), int), chosen[name])
         leaves[leaf] = write_rows(leaves[leaf], span, name, chosen[name], values)
     params = jax.tree.unflatten(tree, leaves)

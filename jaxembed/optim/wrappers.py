@@ -58,7 +58,7 @@ def with_state_dtype(
     if not chosen or set(chosen) - set(offered):
         raise ValueError(
             f"`fields` is {fields!r}, but the float32 state that `tx` has per element is {offered}. "
-            "Name some of that, or if there is none, use `tx` as it is."
+            "Choose from those fields, or if there is none, use `tx` as it is."
         )
     narrowed = jax.tree.unflatten(jax.tree.structure(probed), [name in chosen for name, _ in pairs])
 

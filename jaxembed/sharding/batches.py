@@ -9,13 +9,13 @@ import numpy as np
 from jaxembed.data import packing, validation
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.packing import Capacity
-from jaxembed.sharding.distribution import Distribution, Loads
+from jaxembed.sharding.distribution import Distribution, ExchangeSizes
 
 
 class Counted:
-    """A split batch that carries its `Loads` as static data, so `jit` sizes the exchange buffers by them."""
+    """A split batch that carries its `ExchangeSizes` as static data, which `jit` sizes buffers by."""
 
-    loads: Loads
+    loads: ExchangeSizes
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         children, static = super().tree_flatten_with_keys()  # type: ignore[misc]
@@ -51,7 +51,7 @@ def split(distribution: Distribution, batch: Any, capacity: Capacity) -> Any:
             return _split_jagged(distribution, name, x, capacity)
         array = np.asarray(packing.as_array(name, x))
         if array.ndim == 0:
-            raise ValueError(f"`{name}` is a scalar, with no samples to split; pass it to the step apart.")
+            raise ValueError(f"`{name}` is a scalar, with no samples to split; pass it to the step directly.")
         packing.check_fits(name, array)
         _samples_each(name, len(array), devices)
         return array
@@ -117,8 +117,8 @@ def _split_jagged(distribution: Distribution, name: str, x: Jagged | KeyedJagged
 
 def _count(
     distribution: Distribution, x: Any, ids: list[dict[str, np.ndarray]], samples: int, capacity: int
-) -> Loads | None:
-    """Counts each device's `ids` by owner, and returns the `Loads`.
+) -> ExchangeSizes | None:
+    """Counts each device's `ids` by owner, and returns the `ExchangeSizes`.
 
     If the plan has a `headroom`, it returns None instead, and raises if a `KeyedJagged` exceeds the headroom.
     """
@@ -130,8 +130,11 @@ def _count(
         features = list(distribution.features)
         readings = [[(f.table, "") for f in features if f.input_key == x.key]]
         readings += [[(table, "")] for table in dict.fromkeys(f.table for f in features)]
-    else:
-        return None
+    else:  # a headroom can be checked only if it is known which features will read these ids
+        features = [
+            f for f in distribution.features if f.input_key == x.key or len(distribution.features) == 1
+        ]
+        readings = [[(f.table, "") for f in features]]
     counts = [distribution.count(own, readings) for own in ids]
     if distribution.ids_per_sample is None:
         return distribution.loads(counts, features, capacity)
@@ -140,6 +143,6 @@ def _count(
             raise ValueError(
                 f"{most:,} ids of one device go to one shard of the tables placed as {kind!r}, but the plan "
                 f"has room for {room:,}. Multiply its `headroom` by {most / room:.3g} or more, or "
-                "leave that out."
+                "plan without `headroom`."
             )
     return None

@@ -23,7 +23,7 @@ _LEAST_ROOM = 256
 type Exchange = str | tuple[str, int]
 
 
-class Loads(NamedTuple):
+class ExchangeSizes(NamedTuple):
     """For each exchange, a bound on the ids that any device of a split batch sends to any one other."""
 
     distribution: "Distribution"
@@ -53,7 +53,7 @@ class Distribution:
         _, placement, owner = self._by_name[table.name]
         return Shards(placement, owner, -(-table.rows // (self.mesh.size if placement.kind == "row" else 1)))
 
-    def room(self, exchange: Exchange, samples: int, loads: Loads | None) -> float:
+    def room(self, exchange: Exchange, samples: int, loads: ExchangeSizes | None) -> float:
         """Returns how many ids one device may send to another for `samples` samples, or inf if unknown."""
         if loads is not None:
             return dict(loads.most).get(exchange, 1)
@@ -105,13 +105,17 @@ class Distribution:
 
     def loads(
         self, counts: Sequence[Mapping[Exchange, int]], features: Iterable[FeatureSpec], capacity: int
-    ) -> Loads | None:
+    ) -> ExchangeSizes | None:
         """Returns the largest of the devices' `counts`, rounded up so that similar batches seldom recompile.
 
         Returns None if no bound is below `capacity`, since no buffer would then shrink.
         """
         most = tuple((x, _rounded_up(max(each[x] for each in counts))) for x in counts[0])
-        return Loads(self, frozenset(features), most) if any(room < capacity for _, room in most) else None
+        return (
+            ExchangeSizes(self, frozenset(features), most)
+            if any(room < capacity for _, room in most)
+            else None
+        )
 
     def check_planned_for(self, tables: Sequence[TableSpec], features: Sequence[FeatureSpec]) -> None:
         for name, ours, planned in (("tables", tables, self.tables), ("features", features, self.features)):

@@ -11,7 +11,7 @@ from jax import lax
 from jaxembed.ops.jagged.layout import locate
 from jaxembed.ops.quantize import collectives
 from jaxembed.ops.varying import vary_alike
-from jaxembed.sharding.distribution import Distribution, Loads
+from jaxembed.sharding.distribution import Distribution, ExchangeSizes
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.request import Request
 
@@ -22,7 +22,7 @@ class Context(NamedTuple):
     layout: Layout
     distribution: Distribution
     is_split: bool  # whether each device has only its own samples, rather than the whole batch
-    loads: Loads | None
+    loads: ExchangeSizes | None
     implementation: str | None
 
     @property

@@ -14,7 +14,7 @@ from jaxembed.data.validation import is_traced
 from jaxembed.ops.update import RowGradient
 from jaxembed.sharding import update
 from jaxembed.sharding.mesh import add_axis, constrain, drop_axis, on_devices, to_host
-from jaxembed.tables.initializers import FreshRows, fill
+from jaxembed.tables.initializers import RowInitializer, fill
 from jaxembed.tables.layout import Span
 from jaxembed.tables.placement import ONE_DEVICE, Placement
 
@@ -88,7 +88,7 @@ class MeshPlacement(Placement):
         specs = spec, jax.P(), jax.P(), jax.P() if self.is_scattered else spec
         return on_devices(self.mesh, _put_own, (array, devices, rows, values), specs, spec, placement=self)
 
-    def create(self, span: Span, fresh: FreshRows, dtype: Any) -> jax.Array:
+    def create(self, span: Span, fresh: RowInitializer, dtype: Any) -> jax.Array:
         spec = self.spec((span.rows, span.dim))
         return on_devices(self.mesh, _create, (fresh,), jax.P(), spec, placement=self, span=span, dtype=dtype)
 
@@ -166,7 +166,7 @@ def _squared_norm(gradient: RowGradient, axes: tuple[Any, ...], name: str | None
     return lax.psum(ONE_DEVICE.squared_norm(gradient, name), axes)
 
 
-def _create(fresh: FreshRows, placement: MeshPlacement, span: Span, dtype: Any) -> jax.Array:
+def _create(fresh: RowInitializer, placement: MeshPlacement, span: Span, dtype: Any) -> jax.Array:
     """Creates this device's shard, with the values that its tables would have if they were not sharded."""
     (num_rows, width), device = span.layout.local_shapes[span.stack], lax.axis_index(placement.axes)
     number = {table.name: at for at, table in enumerate(span.tables)}

@@ -95,8 +95,8 @@ def plan_sharding(
     by_stack = collections.defaultdict(list)
     for table in _describe(layout, chosen, lengths, [x.dtype.itemsize for x in given], rule):
         by_stack[layout.positions[table.spec.name][1]].append(table)
-    menus = [list(_options(tables, mesh.size, batch)) for tables in by_stack.values()]
-    picked = _pick(menus, None if memory is None else _byte_count(memory), mesh.size)
+    candidates = [list(_options(tables, mesh.size, batch)) for tables in by_stack.values()]
+    picked = _pick(candidates, None if memory is None else _byte_count(memory), mesh.size)
     shards = {name: shard for option in picked for name, shard in option.shards.items()}
     kinds, owners = zip(*(shards[table.name] for table in layout.tables), strict=True)
     size = sum(option.size for option in picked)
@@ -148,10 +148,10 @@ def _options(tables: Sequence[_Table], devices: int, batch: int) -> Iterator[_Op
         kinds |= dict.fromkeys(shortest[:copied], "replicated")
         if (key := tuple(kinds.values())) not in seen:
             seen.add(key)
-            yield _weigh(by_weight, kinds, devices, batch)
+            yield _estimate(by_weight, kinds, devices, batch)
 
 
-def _weigh(tables: Sequence[_Table], kinds: dict[str, str], devices: int, batch: int) -> _Option:
+def _estimate(tables: Sequence[_Table], kinds: dict[str, str], devices: int, batch: int) -> _Option:
     """Assigns owners to the table-wise tables, and estimates the memory and cost of a candidate.
 
     Owners are assigned greedily, so `tables` must have the largest or busiest first.
@@ -190,12 +190,12 @@ def _weigh(tables: Sequence[_Table], kinds: dict[str, str], devices: int, batch:
     return _Option(shards, size, _LINK * sent + read)
 
 
-def _pick(menus: list[list[_Option]], memory: int | None, devices: int) -> list[_Option]:
+def _pick(candidates: list[list[_Option]], memory: int | None, devices: int) -> list[_Option]:
     """Picks one option from each list, so that together they fit in `memory`.
 
     It starts with the fastest options, and repeatedly makes the swap that adds the least cost per byte saved.
     """
-    least = sum(min(option.size for option in menu) for menu in menus)
+    least = sum(min(option.size for option in menu) for menu in candidates)
     budget = max(1.5 * least, 2**30) if memory is None else memory
     if least > budget:
         need, have = (humanize.naturalsize(x, binary=True) for x in (least, budget))
@@ -204,15 +204,15 @@ def _pick(menus: list[list[_Option]], memory: int | None, devices: int) -> list[
             f"devices, but `memory` is {have}. Use more devices, a 16-bit `dtype`, a rule with less state, "
             'or "row" for any large table that `placement` names.'
         )
-    picked = [min(menu, key=lambda option: (option.cost, option.size)) for menu in menus]
+    picked = [min(menu, key=lambda option: (option.cost, option.size)) for menu in candidates]
     while sum(option.size for option in picked) > budget:
         _, at, index = min(
             ((new.cost - old.cost) / (old.size - new.size), at, index)
-            for at, (old, menu) in enumerate(zip(picked, menus, strict=True))
+            for at, (old, menu) in enumerate(zip(picked, candidates, strict=True))
             for index, new in enumerate(menu)
             if new.size < old.size
         )
-        picked[at] = menus[at][index]
+        picked[at] = candidates[at][index]
     return picked
 
 

@@ -99,7 +99,7 @@ def send(context: Context, request: Request) -> Sent:
     for route in routes(context.layout, request.plan, request.inputs):
         kind = str(route.placement.kind)
         if kind == "row" and context.devices > 1:
-            bags = _cut_by_row(context, route, request, where, kernels)
+            bags = _bucketize_by_owner(context, route, request, where, kernels)
         else:
             blank = jnp.pad(starts, (0, 1)), jnp.pad(lengths, ((0, 1), (0, 0)))
             bags = _Bags((where.row, request.weights), *(_pick(x, route.inputs) for x in blank))
@@ -113,7 +113,7 @@ def send(context: Context, request: Request) -> Sent:
             overflows.append(bags.lengths.sum((1, 2)).max() > room)
             bags = bags._replace(lengths=jnp.where(overflows[-1], 0, bags.lengths))
         if is_split and kind != "replicated":
-            bags = _deliver(bags, axes, room, kernels)
+            bags = _exchange_bags(bags, axes, room, kernels)
         requests.append(_as_request(route, bags, room * len(bags.starts), kernels))
 
     divisors = jnp.ones(request.bags, jnp.float32) if request.divisors is None else request.divisors
@@ -129,7 +129,7 @@ def _pick(x: jax.Array, inputs: np.ndarray) -> jax.Array:
     return x[:-1].reshape(*inputs.shape, *x.shape[1:]) if in_order else x[inputs]
 
 
-def _cut_by_row(
+def _bucketize_by_owner(
     context: Context, route: Route, request: Request, where: exchange.Addresses, implementation: str | None
 ) -> _Bags:
     """Buckets each bag's ids by row-wise owner. Ids of other sharding groups go to an unread last bucket."""
@@ -162,7 +162,7 @@ def _own_samples(bags: _Bags, axes: tuple[Any, ...]) -> _Bags:
     return _Bags(bags.buffers, starts, exchange.own_part(bags.lengths, 2, axes))
 
 
-def _deliver(bags: _Bags, axes: tuple[Any, ...], room: int, implementation: str | None) -> _Bags:
+def _exchange_bags(bags: _Bags, axes: tuple[Any, ...], room: int, implementation: str | None) -> _Bags:
     """Exchanges bags with an all-to-all, or an all-gather if every device needs the same ones.
 
     Returns the bags that this device receives.

@@ -72,7 +72,7 @@ class MeshRouter(Router):
         )
         static: dict[str, Any] = {"make": make, "layout": layout, "options": options}
         request = on_devices(mesh, _own_request, arguments, each, each, differentiable=True, **static)
-        # Loads count ids by owner, so they are invalid for another plan, or after an id map.
+        # ExchangeSizes count ids by owner, so they are invalid for another plan, or after an id map.
         loads = ids.loads if isinstance(ids, Counted) and not layout.id_map.tables else None
         if loads and not (
             loads.distribution == self.distribution and {*request.inputs} <= {None, *loads.features}
@@ -143,7 +143,7 @@ class MeshRouter(Router):
         return [x for own in requests for x in own], finish
 
 
-class _Way(NamedTuple):
+class _LookupPart(NamedTuple):
     """The part of a lookup that `pooling` or `fetching` serves."""
 
     method: ModuleType
@@ -151,10 +151,10 @@ class _Way(NamedTuple):
     columns: tuple[int, ...]  # where each of this part's columns goes in the lookup's output
 
 
-def _ways(context: Context, request: Request) -> tuple[_Way, ...]:
+def _ways(context: Context, request: Request) -> tuple[_LookupPart, ...]:
     plan = request.plan
     if not request.joins_samples:
-        return (_Way(fetching, plan, ()),)
+        return (_LookupPart(fetching, plan, ()),)
     fetched: set[int] = set()
     for route in pooling.routes(context.layout, plan, request.inputs) if context.is_split else ():
         stacks = set(context.layout.sharding_groups[route.placement]) & set(plan.stacks_read)
@@ -166,7 +166,7 @@ def _ways(context: Context, request: Request) -> tuple[_Way, ...]:
         ):
             fetched |= stacks
     parts = (pooling, frozenset(plan.stacks_read) - fetched), (fetching, frozenset(fetched))
-    return tuple(_Way(method, *_restricted(plan, stacks)) for method, stacks in parts if stacks)
+    return tuple(_LookupPart(method, *_restricted(plan, stacks)) for method, stacks in parts if stacks)
 
 
 @functools.lru_cache(maxsize=256)
@@ -196,7 +196,7 @@ def _total(request: Request, count: Callable[..., Any], axes: tuple[Any, ...]) -
     return lax.psum(count(drop_axis(request)), axes) if axes else count(request)
 
 
-def _send(request: Request, context: Context, ways: tuple[_Way, ...]) -> Any:
+def _send(request: Request, context: Context, ways: tuple[_LookupPart, ...]) -> Any:
     device = lax.axis_index(context.axes)
     request = (
         drop_axis(request) if context.is_split else jax.tree.map(lambda x: vary_like(x, device), request)
@@ -205,7 +205,7 @@ def _send(request: Request, context: Context, ways: tuple[_Way, ...]) -> Any:
     overflow = exchange.any_device([flag for x in sent for flag in x.overflows], context.axes)
     assert request.faults is not None
     # Each device keeps only its own faults. The update is skipped if any device has one.
-    faults = request.faults if overflow is None else Fault.NO_ROOM.where(overflow) | request.faults
+    faults = request.faults if overflow is None else Fault.EXCHANGE_OVERFLOW.where(overflow) | request.faults
     requests = [[dataclasses.replace(x, faults=faults, is_routed=True) for x in own.requests] for own in sent]
     return add_axis((requests, overflow, [x.kept for x in sent]))
 
@@ -215,7 +215,7 @@ def _finish(
     overflow: jax.Array | None,
     kept: list[Request],
     context: Context,
-    ways: tuple[_Way, ...],
+    ways: tuple[_LookupPart, ...],
     dtype: Any,
     shape: tuple[int, int],
     is_replicated: bool,

@@ -69,7 +69,8 @@ def apply_rule(
         ir, scalars = optimizer_ir.translate(optimizer_ir.trace(rule, arrays[0].shape[1], arrays))
     except optimizer_ir.Untranslatable as reason:
         if kind == "column":
-            refuse("unfused rule by column", f'Yours uses {reason}. Place the tables by "row" or "table".')
+            cause = str(reason).replace(str(optimizer_ir.PROBE_ROWS), "rows")
+            refuse("unfused rule by column", f'Yours uses {cause}. Place the tables by "row" or "table".')
 
         def local(rows: RowGradient, shards: Sequence[jax.Array], seed: Any) -> tuple[jax.Array, ...]:
             return tuple(

@@ -78,7 +78,7 @@ class TableSet:
             whole.name, whole.rows, whole.dim, format_of(self.stacks[at]), size, ", ".join(remarks)
         )
 
-    def _whereabouts(self) -> str | None:
+    def _location(self) -> str | None:
         """Describes where sharded or offloaded tables are stored. Returns None for other tables."""
         if (sharding := self.layout.placements[0].sharding(self.layout.shapes[0])) is None:
             return self.layout.id_map.summary()
@@ -102,7 +102,7 @@ class TableSet:
 
     def _repr_html_(self) -> str:
         if entries := self._entries():
-            facts = [self._whereabouts(), arrays.absence(*jax.tree.leaves(self))]
+            facts = [self._location(), arrays.absence(*jax.tree.leaves(self))]
             return views.as_html(type(self).__name__, entries, self.features, facts)
         return markup.card(type(self).__name__, [self._outline()])
 

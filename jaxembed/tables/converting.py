@@ -53,10 +53,9 @@ def from_tables(tables: TableSet, formats: Any, keep: Any, implementation: str |
     return _fields(stacks, {name: np.where(x, np.cumsum(x) - 1, -1) for name, x in masks.items()}, layout)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _zeros(shape: tuple[int, int], format: str, placement: Placement) -> Stack:
     types = jax.eval_shape(lambda: stacking.encode(jnp.zeros(shape), format, None))
-    return jax.tree.map(lambda x: placement.constrain(jnp.zeros_like(x)), types)
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=placement.sharding(x.shape)), types)
 
 
 def _copy(
@@ -86,7 +85,7 @@ def _copy(
 
     sizes: Any = jnp.zeros(count, jnp.int8)
     for block in blocks:
-        sizes = _finished(_note_sizes(placement, sizes, read(block), block.start, format))
+        sizes = _finished(_classify_block(placement, sizes, read(block), block.start, format))
     sizes, lost, first = sizes if isinstance(sizes, jax.core.Tracer) else np.asarray(sizes), [], 0
     for name, rows in kept.items():
 
@@ -111,7 +110,9 @@ def _take(placement: Placement, source: jax.Array, devices: jax.Array, rows: jax
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=1)
-def _note_sizes(placement: Placement, sizes: jax.Array, values: Any, first: Any, format: str) -> jax.Array:
+def _classify_block(
+    placement: Placement, sizes: jax.Array, values: Any, first: Any, format: str
+) -> jax.Array:
     return placement.constrain(lax.dynamic_update_slice(sizes, ranges.sizes(values, format), (first,)), False)
 
 

@@ -21,7 +21,7 @@ from jaxembed.tables.lookup_gradients import LookupGradient, lookup_gradient, so
 from jaxembed.tables.request import Request
 
 
-class _How(NamedTuple):
+class _Config(NamedTuple):
     dtype: Any  # of the output
     stack_dtypes: tuple[Any, ...]
     implementation: str | None
@@ -55,11 +55,11 @@ def read(stacks: Sequence[Any], request: Request, dtype: Any, implementation: st
         request = dataclasses.replace(request, offsets=gradient_log.force_mapped(request.offsets))
     source, request = varying.vary_alike((source, request))
     dtypes = tuple(map(format_of, stacks))
-    return _read(_How(dtype, dtypes, implementation, owner), source, request)
+    return _read(_Config(dtype, dtypes, implementation, owner), source, request)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _read(how: _How, source: _Source, request: Request) -> jax.Array:
+def _read(how: _Config, source: _Source, request: Request) -> jax.Array:
     return request.run(_output, source.stacks, dtype=how.dtype, implementation=how.implementation)
 
 
@@ -75,13 +75,13 @@ def _output(stacks: Sequence[Any], request: Request, **settings: Any) -> jax.Arr
     return ops.gather(stacks, entries, plan=request.plan, **settings)
 
 
-def _read_forward(how: _How, source: Any, request: Any) -> tuple[jax.Array, Any]:
+def _read_forward(how: _Config, source: Any, request: Any) -> tuple[jax.Array, Any]:
     wanted = _wanted(how, source, request.weights)
     source, request = custom_vjp_primal_tree_values((source, request))
     return _read(how, source, request), (wanted, source if wanted.operand else None, request)
 
 
-def _read_backward(how: _How, residuals: Any, cotangent: Any) -> tuple[Any, Any]:
+def _read_backward(how: _Config, residuals: Any, cotangent: Any) -> tuple[Any, Any]:
     wanted, source, request = residuals
     if isinstance(cotangent, SymbolicZero):
         return (None, None), None
@@ -93,7 +93,7 @@ def _read_backward(how: _How, residuals: Any, cotangent: Any) -> tuple[Any, Any]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _weight_gradient(how: _How, source: _Source, request: Request, cotangent: jax.Array) -> jax.Array:
+def _weight_gradient(how: _Config, source: _Source, request: Request, cotangent: jax.Array) -> jax.Array:
     return request.run(_dots, source.stacks, cotangent, implementation=how.implementation)
 
 
@@ -103,12 +103,14 @@ def _dots(stacks: Sequence[Any], request: Request, cotangent: jax.Array, impleme
     return jnp.where(request.is_faulty, jnp.nan, dots)
 
 
-def _weight_gradient_forward(how: _How, source: Any, request: Any, cotangent: Any) -> tuple[jax.Array, Any]:
+def _weight_gradient_forward(
+    how: _Config, source: Any, request: Any, cotangent: Any
+) -> tuple[jax.Array, Any]:
     primals = custom_vjp_primal_tree_values((source, request, cotangent))
     return _weight_gradient(how, *primals), (_wanted(how, source, cotangent), *primals)
 
 
-def _weight_gradient_backward(how: _How, residuals: Any, weights: Any) -> tuple[Any, Any]:
+def _weight_gradient_backward(how: _Config, residuals: Any, weights: Any) -> tuple[Any, Any]:
     wanted, source, request, cotangent = residuals
     if isinstance(weights, SymbolicZero):
         return (None, None, None), None
@@ -117,7 +119,7 @@ def _weight_gradient_backward(how: _How, residuals: Any, weights: Any) -> tuple[
     return (for_source, None, _read(how, source, request) if wanted.operand else None), logs
 
 
-def _wanted(how: _How, source: Any, operand: Any) -> _Wanted:
+def _wanted(how: _Config, source: Any, operand: Any) -> _Wanted:
     # The key is made here because `cond` traces a backward rule twice, and needs the same key both times.
     return _Wanted(
         tuple(jax.tree.leaves(stack)[0].perturbed for stack in source.stacks),
@@ -126,7 +128,7 @@ def _wanted(how: _How, source: Any, operand: Any) -> _Wanted:
     )
 
 
-def _source_gradient(how: _How, wanted: _Wanted, lookup: LookupGradient) -> tuple[_Source, Any]:
+def _source_gradient(how: _Config, wanted: _Wanted, lookup: LookupGradient) -> tuple[_Source, Any]:
     lookup = lookup_gradient(*lookup)
     receipt, logs = (None, None) if wanted.log_key is None else gradient_log.make_log(wanted.log_key, lookup)
     dense: list[Any] = [None] * len(wanted.stacks)

@@ -37,7 +37,7 @@ class Seal:
         return lax.bitcast_convert_type(jax.random.key_data(sealed)[..., 0], dtype)
 
 
-class Advising(type):
+class HintInRepr(type):
     """A metaclass that adds a class's `hint` to its repr, so that the hint shows in JAX's error messages."""
 
     hint: str

@@ -70,6 +70,11 @@ class Pruning(IdMap):
         return self.tables
 
     def rows(self, request: "Request", tables: Any, ids: Any) -> jax.Array:
+        if (shape := jnp.shape(tables.remapping)) != (wanted := (sum(table.rows for table in self.tables),)):
+            raise ValueError(
+                f"`tables` has a remapping of shape {shape}, but its pruned tables call for {wanted}. "
+                "Do not slice or replace its leaves."
+            )
         if request.is_empty:
             return request.ids
         known = first_rows(self.tables)

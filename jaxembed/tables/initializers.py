@@ -25,7 +25,7 @@ def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Arr
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class FreshRows:
+class RowInitializer:
     """Generates the initial values of any rows of some tables of one dim.
 
     Each row has its own random key, derived from its table's name and its row number. Each table uses one of
@@ -72,11 +72,6 @@ class FreshRows:
             else:
                 made.append(initial_rows(keys, rows, self.dim, way))
         return lax.select_n(jnp.broadcast_to(chosen[:, None], made[0].shape), *made) if made[1:] else made[0]
-
-
-def table_keys(key: jax.Array, tables: Iterable[TableSpec]) -> jax.Array:
-    """Returns a random key for each table, derived from its name."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, _digests(tables))
 
 
 def initial_rows(keys: jax.Array, rows: jax.Array, dim: int, init: Initializer) -> jax.Array:

@@ -16,7 +16,7 @@ import numpy as np
 from jaxembed.backends.optimizer_ir import Rule
 from jaxembed.ops import update
 from jaxembed.ops.update import RowGradient
-from jaxembed.tables.initializers import FreshRows, fill
+from jaxembed.tables.initializers import RowInitializer, fill
 
 if TYPE_CHECKING:
     from jaxembed.tables.layout import Span
@@ -76,7 +76,7 @@ class Placement:
         values = values.astype(array.dtype)
         return jnp.asarray(array).at[rows].set(values, mode="drop", wrap_negative_indices=False)
 
-    def create(self, span: "Span", fresh: FreshRows, dtype: Any) -> jax.Array:
+    def create(self, span: "Span", fresh: RowInitializer, dtype: Any) -> jax.Array:
         """Returns a stack of newly initialized rows."""
         return _create(fresh, tuple(table.rows for table in span.tables), dtype)
 
@@ -113,7 +113,7 @@ ONE_DEVICE = Placement()
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _create(fresh: FreshRows, row_counts: tuple[int, ...], dtype: Any) -> jax.Array:
+def _create(fresh: RowInitializer, row_counts: tuple[int, ...], dtype: Any) -> jax.Array:
     starts = np.cumsum([0, *row_counts], dtype=np.int32)
 
     def make(rows: jax.Array) -> jax.Array:

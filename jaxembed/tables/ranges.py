@@ -69,7 +69,7 @@ def check(
     if not validation.is_traced(large) and large.any():
         where, worst = _worst(*describe(int(large.argmax())))
         hint = 'choose "bfloat16" for this table' if np.isfinite(worst) else "check the training that made it"
-        raise ValueError(f"{where} holds {worst:g}, but {limit}. Mend or prune the row, or {hint}.")
+        raise ValueError(f"{where} holds {worst:g}, but {limit}. Fix or prune the row, or {hint}.")
     if not validation.is_traced(small) and small.any():
         where, worst = _worst(*describe(int(small.argmax())))
         raise ValueError(f"{where} reaches only {worst:g}. {too_small}")

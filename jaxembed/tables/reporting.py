@@ -23,9 +23,9 @@ _MESSAGES = {
     Fault.DISORDER: (
         "The offsets of `ids` are negative or decrease. If they are lengths, use Jagged.from_lengths."
     ),
-    Fault.OTHER_LENGTHS: "`weights` has other row lengths than `ids`; pack both the same way.",
+    Fault.WEIGHT_LENGTHS: "`weights` has other row lengths than `ids`; pack both the same way.",
     Fault.BATCH_SIZES: (
-        "`batch_sizes` does not fit. Sizes start at 0 and add up to at most the number of bags, and "
+        "`batch_sizes` does not fit. Sizes must be 0 or more and add up to at most the bags, and "
         "`capacity` must hold the sum of batch size times dim."
     ),
     Fault.STALE_SLOTS: (

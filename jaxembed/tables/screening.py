@@ -28,10 +28,10 @@ class Fault(enum.IntFlag):
     BAD_ID = enum.auto()
     OVERFLOW = enum.auto()
     DISORDER = enum.auto()
-    OTHER_LENGTHS = enum.auto()
+    WEIGHT_LENGTHS = enum.auto()
     BATCH_SIZES = enum.auto()
     STALE_SLOTS = enum.auto()
-    NO_ROOM = enum.auto()
+    EXCHANGE_OVERFLOW = enum.auto()
 
     def where(self, condition: Any) -> jax.Array:
         return jnp.where(condition, np.int32(self), np.int32(0))
@@ -125,7 +125,7 @@ def _faults_of_bags(given: Given, capacity: int) -> jax.Array:
     faults = Fault.OVERFLOW.where(given.offsets[1:] > capacity)
     if given.weight_offsets is not None:
         differs = given.weight_offsets != given.offsets
-        faults |= Fault.OTHER_LENGTHS.where(differs[:-1] | differs[1:])
+        faults |= Fault.WEIGHT_LENGTHS.where(differs[:-1] | differs[1:])
     return faults if given.faults is None else faults | given.faults
 
 

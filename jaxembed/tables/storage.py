@@ -11,7 +11,7 @@ from jaxembed.data.specs import FeatureSpec, TableSpec, with_dtypes
 from jaxembed.data.validation import check_key, check_not_donated
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet, as_table
-from jaxembed.tables.initializers import FreshRows, Initializer, scaled_normal
+from jaxembed.tables.initializers import Initializer, RowInitializer, scaled_normal
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.routing import HasRouter
@@ -81,7 +81,7 @@ class Tables(TableSet):
         by_name, stacks = {x.name: x for x in given}, []
         for span in map(layout.span, range(len(layout.members))):
             tables = [by_name[x.name] for x in span.tables]
-            stacks.append(span.placement.create(span, FreshRows.of(key, tables, init), tables[0].dtype))
+            stacks.append(span.placement.create(span, RowInitializer.of(key, tables, init), tables[0].dtype))
         return cls(tuple(stacks), layout)
 
     @classmethod

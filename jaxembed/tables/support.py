@@ -7,7 +7,7 @@ from jaxembed.backends.formats import CODE_BITS
 from jaxembed.data.validation import abridge
 from jaxembed.tables.layout import Layout, Span
 
-COPY_THEM = "make whole ones with Tables.from_arrays(cache.to_arrays(tree), tables.features)"
+COPY_FROM_CACHE = "make whole ones with Tables.from_arrays(cache.to_arrays(tree), tables.features)"
 
 UNSUPPORTED: dict[str, tuple[type[Exception], str]] = {
     "training quantized": (TypeError, "A QuantizedTables cannot be trained"),
@@ -33,7 +33,7 @@ UNSUPPORTED: dict[str, tuple[type[Exception], str]] = {
 def refuse(case: str, hint: str, tables: Iterable[str] = ()) -> NoReturn:
     kind, reason = UNSUPPORTED[case]
     names = list(tables)
-    raise kind(f"{reason}{f', which concerns {abridge(names)}' if names else ''}. {hint}")
+    raise kind(f"{reason}{f' (tables: {abridge(names)})' if names else ''}. {hint}")
 
 
 def check_formats(layout: Layout, formats: Mapping[str, str]) -> None:

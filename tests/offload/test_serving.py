@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from helpers import apply, assert_close, assert_same_bits
 from offload_cases import ADAM, FEATURES, SPECS, draw, make_cache
 
@@ -116,3 +116,25 @@ def test_resetting_rows_matches_resident_tables(key):
     assert_close(cache.to_arrays(cached), whole[0].to_arrays(), 1e-4)
     with pytest.raises(ValueError, match="`ids` names 'small', but the offloaded tables"):
         cache.reset_rows(cached, {"small": [0]})
+
+
+def test_a_stored_table_is_not_replaced_by_a_new_resident_one(tmp_path):
+    trained = make_cache(None)
+    trained.quantize(trained.create_tables(), FORMATS, fraction=0.1, directory=tmp_path).close()
+    with pytest.raises(ValueError, match=r"`resident` names \['small'\], whose rows are in the store"):
+        make_cache(None, formats=FORMATS, directory=tmp_path, existing="open")
+
+
+def test_a_quantized_copy_keeps_the_initializer_and_the_other_formats():
+    source = make_cache(None, formats=FORMATS, init=jax.nn.initializers.ones)
+    cache = source.quantize(source.create_tables(), {"a": "int4"}, fraction=0.1)
+    tables = cache.create_tables()
+    assert tables.formats == FORMATS | {"a": "int4"}
+    cache.reset_rows(tables, {"b": [3]}, KEY)
+    assert (cache.to_arrays(tables)["b"] == 1).all()
+
+
+def test_flax_does_not_serialize_the_state_of_the_slots_alone():
+    assert je.linen  # which registers the types
+    with pytest.raises(TypeError, match="through their slots"):
+        serialization.to_bytes(je.fused(ADAM).init(make_cache().create_tables()))

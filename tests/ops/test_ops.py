@@ -134,7 +134,10 @@ IDS = je.Jagged.from_lists([[0]])
     ("mistake", "message"),
     [
         (lambda: ops.bounds_check_indices([3, 3], [0], [0, 1]), "2 entries for the 2 features"),
-        (lambda: ops.bounds_check_indices([3, 3], [0], [0, 1], batch_sizes=[-1, 1]), "Sizes start at 0"),
+        (
+            lambda: ops.bounds_check_indices([3, 3], [0], [0, 1], batch_sizes=[-1, 1]),
+            "Sizes must be 0 or more",
+        ),
         (lambda: ops.bounds_check_indices([3], [0.5], [0, 1]), "`indices` must be integers"),
         (lambda: ops.bounds_check_indices([3], [0], [0, 1], replacement=2), "-1 or 0"),
         (lambda: ops.tbe_input_combine([[0], [2**32 + 5]], [[0, 1]] * 2), "input 1.*does not fit in 32 bits"),

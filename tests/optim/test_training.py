@@ -307,3 +307,11 @@ def test_rounding_options_and_special_values(implementation, dtype):
     assert (rounded != round_once(implementation, ones, 2**-11 + 2**-8, seed=1)).any()
     special = jnp.array([[np.nan, np.inf, -np.inf, 0, jnp.finfo(dtype).max, -0.3]], dtype)
     np.testing.assert_array_equal(round_once(implementation, special, 0.0), np.asarray(special, np.float64))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_sixteen_bit_dense_gradients_are_accumulated_in_float32(dtype):
+    weight, inputs = jnp.ones((), dtype), jnp.full(1024, 256, dtype)  # float16 would overflow, bfloat16 stall
+    _, accumulated = je.optim.accumulate(je.value_and_grad(lambda w, x: w * x))(weight, inputs)
+    averaged = je.optim.mean_gradient([inputs[0]] * 300)
+    assert [(x.dtype, float(x)) for x in (accumulated, averaged)] == [(dtype, 256)] * 2

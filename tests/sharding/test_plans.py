@@ -179,3 +179,18 @@ def test_the_count_of_bytes_sent():
     found = sorted(collectives(jax.jit(mapped).lower(np.ones((32, 3), "f")).compile()))
     assert found == [Collective("all-to-all", 24), Collective("reduce-scatter", 24)]
     assert [x.sent(4) for x in found] == [18, 72]
+
+
+def test_a_split_batch_gives_each_devices_capacity_and_lengths():
+    plan = je.plan_sharding([je.TableSpec("a", 10, 2)], cpu_mesh(2))
+    split = plan.split(je.KeyedJagged.from_dict({"a": [[1], [], [2, 3], [4]]}), 8)
+    assert (split.capacity, split.lengths.tolist()) == (8, [[[1, 0]], [[2, 1]]])
+    for use in (lambda: split["a"], split.to_dict, plan.split(je.Jagged.from_lists([[1], []])).to_lists):
+        with pytest.raises(ValueError, match=r"split batch with jax\.shard_map"):
+            use()
+
+
+def test_the_headroom_is_checked_for_a_jagged_of_the_only_feature():
+    plan = je.plan_sharding([je.TableSpec("a", 10, 2)], cpu_mesh(2), placement="row", bag_size=1, headroom=1)
+    with pytest.raises(ValueError, match="Multiply its `headroom`"):
+        plan.split(je.Jagged.from_lists([list(range(9))] * 4), 64)

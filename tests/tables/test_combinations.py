@@ -1,5 +1,6 @@
 """Every placement, id map and row format with every form of lookup, against a NumPy loop on float rows."""
 
+import contextlib
 import functools
 import re
 
@@ -14,6 +15,7 @@ import jaxembed as je
 from jaxembed.tables.support import UNSUPPORTED
 
 DEVICES, CAPACITY = 2, 96
+AXES = {"auto": (jax.sharding.AxisType.Auto,), "explicit": (jax.sharding.AxisType.Explicit,)}
 # "e" is split by column in the mixed placement, which rows of 16-bit floats can be.
 QUANTIZED = {"a": "int8", "b": "int4", "c": "int2", "d": "fp8", "e": "float16"}
 KEEP = {name: np.arange(len(ARRAYS[name])) % 3 != 1 for name in "ace"}
@@ -28,7 +30,7 @@ def refusal(placement, id_map, format):
 
 
 @functools.cache
-def storage(placement, id_map, format):
+def storage(placement, id_map, format, axes="auto"):
     """The tables, their plan and their cache."""
     formats, specs, cache = QUANTIZED if format == "quantized" else "float32", SPECS, None
     if id_map == "cache":
@@ -37,7 +39,8 @@ def storage(placement, id_map, format):
         specs = tables.specs
     plan = None
     if placement != "one device":
-        plan = je.plan_sharding(specs, cpu_mesh(DEVICES), FEATURES, placement=PLACEMENTS[placement])
+        mesh = cpu_mesh(DEVICES, axis_types=AXES[axes])
+        plan = je.plan_sharding(specs, mesh, FEATURES, placement=PLACEMENTS[placement])
     if cache is None:
         tables = je.Tables.from_arrays(ARRAYS, FEATURES, sharding=plan)
         if (id_map, format) != ("direct", "float"):
@@ -126,8 +129,20 @@ def test_every_combination_gives_the_float_result_or_its_refusal(placement, id_m
     if case := refusal(placement, id_map, format):
         with pytest.raises(UNSUPPORTED[case][0], match=UNSUPPORTED[case][1]):
             storage(placement, id_map, format)
-        return
-    (held, plan, cache), (*batch, bags) = storage(placement, id_map, format), draw(form)
+    else:
+        check_lookup(storage(placement, id_map, format), id_map, format, form)
+
+
+@pytest.mark.parametrize("form", ["pooled", "sequence", "variable"])
+@pytest.mark.parametrize("is_set", [False, True], ids=["bare", "set_mesh"])
+def test_quantized_and_pruned_tables_on_an_explicit_mesh(form, is_set):
+    with jax.set_mesh(cpu_mesh(DEVICES, axis_types=AXES["explicit"])) if is_set else contextlib.nullcontext():
+        stored = storage.__wrapped__("mixed", "pruned", "quantized", "explicit")
+        check_lookup(stored, "pruned", "quantized", form)
+
+
+def check_lookup(stored, id_map, format, form):
+    (held, plan, cache), (*batch, bags) = stored, draw(form)
     arrays = float_rows(id_map, format)
     wanted = np.concatenate([factors @ arrays[name][ids] for name, ids, factors in expected(form, bags)])
     if cache is not None:
@@ -143,7 +158,7 @@ def test_every_combination_gives_the_float_result_or_its_refusal(placement, id_m
 
 @pytest.mark.parametrize("first_only", [False, True], ids=["summed", "first_occurrence"])
 @pytest.mark.parametrize("form", ["pooled", "sequence", "variable"])
-@pytest.mark.parametrize("where", ["cache", "mixed", "mixed and split"])
+@pytest.mark.parametrize("where", ["cache", "mixed", "mixed and split", "explicit", "explicit and split"])
 def test_training_gives_the_rows_of_a_numpy_loop(where, form, first_only):
     (*batch, bags), rule, cache = draw(form), je.optim.sgd(1.0), None
     tx = optax.chain(je.optim.first_occurrence() if first_only else optax.identity(), je.fused(rule))
@@ -152,7 +167,8 @@ def test_training_gives_the_rows_of_a_numpy_loop(where, form, first_only):
         tables, batch = cache.load(cache.create_tables(), batch)
         before = cache.to_arrays(tables)
     else:
-        plan = je.plan_sharding(SPECS, cpu_mesh(DEVICES), FEATURES, placement=PLACEMENTS["mixed"])
+        mesh = cpu_mesh(DEVICES, axis_types=AXES["explicit" if "explicit" in where else "auto"])
+        plan = je.plan_sharding(SPECS, mesh, FEATURES, placement=PLACEMENTS["mixed"])
         tables, before = je.Tables.from_arrays(ARRAYS, FEATURES, sharding=plan), ARRAYS
         batch = plan.split(batch) if "split" in where else batch
     shape = jax.eval_shape(functools.partial(look_up, form), tables, *batch).shape

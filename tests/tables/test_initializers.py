@@ -12,7 +12,7 @@ from jax import random
 from jax.nn import initializers
 
 import jaxembed as je
-from jaxembed.tables.initializers import FreshRows, initial_rows, table_keys
+from jaxembed.tables.initializers import RowInitializer, initial_rows
 
 KEY = random.key(0)
 GLOROT = initializers.glorot_uniform()
@@ -49,8 +49,9 @@ def test_rows_have_the_distribution_of_the_whole_table(init):
         assert len(np.unique(ours, axis=0)) == len(ours)
 
 
-def test_an_initializer_that_ignores_the_height_keeps_its_bits():
-    keys = table_keys(KEY, [je.TableSpec("t", 300, 6)])[np.zeros(300, int)]
+def test_an_initializer_that_ignores_the_row_count_keeps_its_bits():
+    names = RowInitializer.of(KEY, [je.TableSpec("t", 300, 6)], initializers.zeros).names
+    keys = jax.vmap(random.fold_in, (None, 0))(KEY, names)[np.zeros(300, int)]
     for init in (initializers.normal(0.01), lambda key, shape, _: random.uniform(key, shape[1:])):
         assert_same_bits(
             create(init), jax.jit(initial_rows, static_argnums=(2, 3))(keys, np.arange(300), 6, init)
@@ -128,7 +129,7 @@ def test_tables_match_however_they_were_made():
 def test_many_tables_share_one_program_and_take_little_memory():
     specs = [je.TableSpec(f"t{at}", 10**6 + at, 64, init=initializers.uniform(1 / at)) for at in range(1, 20)]
     specs += [je.TableSpec(f"u{at}", 10**6 + at, 64) for at in range(20)]
-    assert len(FreshRows.of(KEY, specs, GLOROT).ways) == 2
+    assert len(RowInitializer.of(KEY, specs, GLOROT).ways) == 2
     lowered = jax.jit(lambda key: je.Tables.create(specs, key, init=GLOROT)).lower(KEY)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**30
 

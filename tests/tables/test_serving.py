@@ -348,3 +348,10 @@ def total(tables):
 def test_errors(tables, call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(tables)
+
+
+def test_a_sliced_remapping_is_refused():
+    tables = je.Tables.from_arrays({"t": np.ones((9, 4), "f")}).quantize("int8", keep={"t": np.arange(9) > 4})
+    sliced = jax.tree.map(lambda x: x[:5] if x.shape == (9,) else x, tables)
+    with pytest.raises(ValueError, match=r"remapping of shape \(5,\)"):
+        je.lookup(sliced, je.Jagged.from_lists([[8]]))

@@ -164,7 +164,7 @@ IDS, BLOCKS = je.Jagged.from_lists([[0], [0]]), je.Jagged.from_lists([[1.0, 2.0]
     ("mistake", "message"),
     [
         (lambda: je.lookup_variable_batch(column(1), IDS, [[2, 1]]), r"\[\[2, 1\]\], but there are 2 bags"),
-        (lambda: je.lookup_variable_batch(column(1), IDS, [-1]), "Sizes start at 0"),
+        (lambda: je.lookup_variable_batch(column(1), IDS, [-1]), "Sizes must be 0 or more"),
         (lambda: je.lookup_variable_batch(column(1), IDS, [1, 1]), "there are 1 features"),
         (lambda: je.lookup_variable_batch(tables(), IDS, [[1], [1, 0], [0], [0]]), "a size for every rank"),
         (lambda: je.lookup_variable_batch(column(1), IDS, [2.0]), "must be integers"),
@@ -203,3 +203,9 @@ def test_bad_input_is_explained(mistake, message):
 def test_what_needs_one_batch_size_is_refused(use):
     with pytest.raises((TypeError, ValueError), match="batch_sizes"):
         use(je.KeyedJagged(["a", "b"], np.arange(4), np.arange(5), batch_sizes=[1, 3]))
+
+
+def test_the_gradient_of_blocks_from_a_batch_of_one_size():
+    ones, ids = je.Tables.from_arrays({"a": np.ones((3, 2), "f")}), je.KeyedJagged.from_dict({"a": [2, 2]})
+    gradient = je.SparseGrad.from_cotangent(ones, ids, je.lookup_variable_batch(ones, ids))
+    assert gradient.to_dense().to_arrays()["a"].tolist() == [[0, 0], [0, 0], [2, 2]]

@@ -25,13 +25,10 @@ def check_jagged(name: str, x: Any, *layouts: str) -> Fault:
         raise TypeError(
             f"`{name}` must be a Jagged, but got {type(x).__name__}; pass Jagged(values, offsets)."
         )
-    if x.offsets.ndim != 1:
-        raise ValueError(
-            f"`{name}.offsets` has shape {x.offsets.shape}; map over a stack of Jagged with jax.vmap."
-        )
+    validation.check_one_batch(name, x)
     check_not_split(f"{name}.values", x.values)
     if not validation.is_traced(x.offsets):
-        packing.check_made_soundly(name, np.asarray(x.offsets), x.capacity)
+        packing.check_result_offsets(name, np.asarray(x.offsets), x.capacity)
     if layouts and x.values.ndim not in [layout.count(",") + 1 for layout in layouts]:
         raise ValueError(f"`{name}.values` has shape {x.values.shape}; reshape it to {' or '.join(layouts)}.")
     return faults.in_offsets(name, x.offsets, x.capacity)

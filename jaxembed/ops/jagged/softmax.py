@@ -30,7 +30,7 @@ def jagged_softmax(x: Jagged, max_length: int | None = None, *, implementation: 
     """
     fault = checks.check_jagged("x", x)
     (values,) = checks.as_floats(x=x.values)
-    how = _How(checks.as_limit(max_length), None, implementation)
+    how = _Config(checks.as_limit(max_length), None, implementation)
     softmax = _apply(how, layout.as_matrix(values), faults.void(x.offsets, fault))
     return layout.packed(softmax.reshape(values.shape), x.offsets)
 
@@ -51,17 +51,17 @@ def jagged2_softmax(
     """
     squares, fault = squares_of(blocks)
     (values,) = checks.as_floats(blocks=blocks.values)
-    how = _How(checks.as_limit(max_length), as_flag("transpose", transpose), implementation)
+    how = _Config(checks.as_limit(max_length), as_flag("transpose", transpose), implementation)
     return layout.packed(_apply(how, values, squares), blocks.offsets, fault)
 
 
-class _How(NamedTuple):
+class _Config(NamedTuple):
     limit: int
     transposed: bool | None  # None for jagged rows
     implementation: str | None
 
 
-def _apply(how: _How, x: jax.Array, rows: Any) -> jax.Array:
+def _apply(how: _Config, x: jax.Array, rows: Any) -> jax.Array:
     registry.check_name(how.implementation)
     offsets = rows if how.transposed is None else rows.offsets
     if layout.is_empty(offsets, x.size, how.limit):
@@ -134,7 +134,7 @@ def softmax_of_blocks(
     return faults.spoil(result, faults.is_void(squares.offsets))
 
 
-def _run(how: _How, x: jax.Array, cotangent: jax.Array | None, rows: Any) -> jax.Array:
+def _run(how: _Config, x: jax.Array, cotangent: jax.Array | None, rows: Any) -> jax.Array:
     options: Any = {"limit": how.limit, "implementation": how.implementation}
     if how.transposed is None:
         return softmax_of_rows(x, cotangent, rows, **options)
@@ -142,11 +142,11 @@ def _run(how: _How, x: jax.Array, cotangent: jax.Array | None, rows: Any) -> jax
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _softmax(how: _How, x: jax.Array, rows: Any) -> jax.Array:
+def _softmax(how: _Config, x: jax.Array, rows: Any) -> jax.Array:
     return _run(how, x, None, rows)
 
 
-def _softmax_forward(how: _How, x: jax.Array, rows: Any) -> Any:
+def _softmax_forward(how: _Config, x: jax.Array, rows: Any) -> Any:
     softmax = _softmax(how, x, rows)
     return softmax, (softmax, rows)
 
