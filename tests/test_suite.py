@@ -113,4 +113,5 @@ def test_without_triton_the_suite_collects_and_skips_visibly():
     options = ["-q", "-p", "no:cacheprovider", "--exhaustive", "-m", "not gpu", "-k", "[triton"]
     result = subprocess.run([sys.executable, "-c", code, *options], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]
-    assert re.search(r"SKIPPED \[\d{3,}\] .*triton cannot run: .*triton is not installed", result.stdout)
+    skips = re.findall(r"SKIPPED \[(\d+)\] .*triton cannot run: triton is not installed", result.stdout)
+    assert sum(map(int, skips)) > 100

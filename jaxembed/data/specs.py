@@ -70,7 +70,7 @@ class FeatureSpec:
     def __post_init__(self) -> None:
         for field, value in (("name", self.name), ("table", self.table), ("key", self.input_key)):
             _check_name(field, value, 'FeatureSpec("clicks", table="item")')
-        one_of(f"pooling of {self.name!r}", self.pooling, get_args(Pooling.__value__))
+        one_of("pooling", self.pooling, get_args(Pooling.__value__))
 
     @property
     def input_key(self) -> str:

@@ -87,8 +87,8 @@ class TableSet:
         return f"{text.size(each)} on each device, in a mesh of {sharding.mesh.size}"
 
     def _entries(self) -> list[views.Entry]:
-        """Returns each table's display entry, or none if `jax.tree.map` left stacks that are not arrays."""
-        if all(isinstance(stack, PackedRows) or arrays.is_shaped(stack) for stack in self.stacks):
+        """Returns each table's display entry, or none if `jax.tree.map` left stacks that are not matrices."""
+        if all(isinstance(x, PackedRows) or (arrays.is_shaped(x) and len(x.shape) == 2) for x in self.stacks):
             return [self._entry(table) for table in self.specs]
         return []
 

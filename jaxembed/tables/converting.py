@@ -113,6 +113,7 @@ def _take(placement: Placement, source: jax.Array, devices: jax.Array, rows: jax
 def _classify_block(
     placement: Placement, sizes: jax.Array, values: Any, first: Any, format: str
 ) -> jax.Array:
+    sizes = placement.constrain(sizes, False)
     return placement.constrain(lax.dynamic_update_slice(sizes, ranges.sizes(values, format), (first,)), False)
 
 

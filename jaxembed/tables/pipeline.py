@@ -30,13 +30,14 @@ def prepare(tables: TableSet, options: Options, ids: Any, weights: Any, batch_si
     options = options._replace(features=names if names is None or isinstance(names, str) else tuple(names))
     faults = layout.id_map.faults(layout, unwrapped(tables.stacks), ids)
     request = layout.router.make_request(make_request, layout, options, ids, weights, batch_sizes, faults)
+    rows = layout.id_map.rows(request, tables, ids)
     request = report_faults(request, options.checks.bad_ids, layout)
     features = tuple(
         UNREAD if spec is None else feature._replace(rows=layout.positions[spec.table][0].rows)
         for feature, spec in zip(request.plan.features, request.inputs, strict=True)
     )
     plan = dataclasses.replace(request.plan, features=features)
-    return dataclasses.replace(request, ids=layout.id_map.rows(request, tables, ids), plan=plan)
+    return dataclasses.replace(request, ids=rows, plan=plan)
 
 
 def read(tables: TableSet, request: Request, dtype: Any, decay: Any, implementation: str | None) -> jax.Array:

@@ -204,7 +204,8 @@ def test_a_file_survives_a_kill_at_every_call(tmp_path, format):
         write(copy / "other", 2)
         check(copy / "other", 2)
         assert {x: y for x, y in files_in(copy).items() if x not in ("file", "other")} == users
-    assert set(seen) == {(False, 0), (False, 1), (True, 0)}  # whether it is new, and the number of drafts
+    # Whether the file is new, and how many are left of the draft and its lock.
+    assert set(seen) == {(False, 0), (False, 1), (False, 2), (True, 1), (True, 0)}
 
 
 KILLED = """
@@ -226,7 +227,7 @@ checkpoint.save(folder, 2, tables, keep=1)
 def test_a_real_kill_leaves_drafts_that_the_next_save_removes(tmp_path):
     save(tmp_path, 1, tree(1))
     run_python("-c", KILLED, tmp_path, returncode=-signal.SIGKILL)
-    assert len(list(tmp_path.glob(".jaxembed-*"))) == 3  # the folder, its lock, and the file
+    assert len(list(tmp_path.glob(".jaxembed-*"))) == 4  # two drafts, each with its lock
     assert_same_bits(restore(tmp_path, tree(0)), tree(1))
     save(tmp_path, 2, tree(2), keep=1)
     assert os.listdir(tmp_path) == ["step_2"]

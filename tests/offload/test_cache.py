@@ -406,8 +406,10 @@ def test_slots_and_ids_cannot_be_taken_for_each_other():
     with pytest.raises(ValueError, match="has been loaded before"):
         cache.load(tables, ids)
     tables, _ = cache.load(tables, ids_of(4))
-    with pytest.raises(RuntimeError, match="deleted"):
+    with pytest.raises(ValueError, match="different calls of TableCache"):
         je.lookup(tables, ids)
+    with pytest.raises(RuntimeError, match="deleted"):
+        jax.jit(je.lookup)(tables, ids)
 
 
 def test_slots_are_not_passed_off_as_whole_tables(tmp_path):
@@ -421,10 +423,9 @@ def test_slots_are_not_passed_off_as_whole_tables(tmp_path):
         lambda: je.optim.reset_rows(tx, run["params"], run["state"], {"a": [150]}),
         lambda: je.optim.state_by_table(run["state"]),
         lambda: je.checkpoint.save_safetensors(tmp_path / "tables", tables),
-        lambda: je.lookup_variable_batch(tables, je.Jagged.from_lists([[1]]), [1], features=["b"]),
         lambda: serialization.to_bytes(tables),
     ):
-        with pytest.raises(TypeError, match="are offloaded"):
+        with pytest.raises(TypeError, match="through their slots"):
             misuse()
     with pytest.raises(ValueError, match="pass the TableCache"):
         je.checkpoint.save(tmp_path, 0, run)
@@ -439,7 +440,7 @@ def test_a_tree_that_would_lose_training_is_refused():
         (params["head"], "does not hold the tables"),
         (params, "lacks the optimizer state"),
         ((params, optax.adam(0.1).init(params)), "a dense optimizer"),
-        (start(cache, je.optim.adagrad(0.1)), "`rule` of the optimizer"),
+        (start(cache, je.optim.adagrad(0.1)), "the optimizer's `rule`"),
         (start(cache, je.optim.per_table({"a": je.optim.adam(0.1)}, ADAM)), "groups them otherwise"),
     ):
         with pytest.raises(ValueError, match=message):

@@ -172,7 +172,7 @@ IDS, BLOCKS = je.Jagged.from_lists([[0], [0]]), je.Jagged.from_lists([[1.0, 2.0]
         (lambda: jax.jit(je.lookup_variable_batch)(column(1), IDS, [2]), "`capacity` must be an int"),
         (
             lambda: je.lookup_variable_batch(column(1), je.KeyedJagged.from_dict({"t": [0]}), [1]),
-            "Pass a Jagged",
+            "its own `batch_sizes`",
         ),
         (lambda: je.ops.write_blocks(jnp.zeros(4), BLOCKS, [0, 1]), r"row 1 at 1, inside row 0"),
         (lambda: je.ops.write_blocks(jnp.zeros(4), BLOCKS, [3, 0]), r"row 0 at \[3, 5\)"),
