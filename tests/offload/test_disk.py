@@ -277,7 +277,7 @@ EMPTY = np.zeros((2, 12, 4), np.float32)  # each row's weights and state, or zer
 
 def open_store(folder, existing, read_only=False):
     contents = {table: columns[: 2 - read_only] for table, columns in CONTENTS.items()}
-    return disk.DiskStore(folder, contents, lambda _: {"a": [1.0], "b": [2.0]}, existing, read_only)
+    return disk.DiskStore(folder, contents, set(), lambda _: {"a": [1.0], "b": [2.0]}, existing, read_only)
 
 
 def change(store, model, rng):
@@ -444,7 +444,7 @@ def test_damage_to_any_file_gives_our_error_or_changes_nothing(tmp_path, monkeyp
 
 def test_the_journal_follows_the_rows_that_changed(tmp_path):
     contents = {je.TableSpec("a", 100_000, 3): COLUMNS}
-    store = disk.DiskStore(tmp_path, contents, lambda _: {"a": [1.0]}, "error", False)
+    store = disk.DiskStore(tmp_path, contents, set(), lambda _: {"a": [1.0]}, "error", False)
 
     def write(count, value):
         store.tables[0].write(np.arange(count), [np.full((count, *x.shape), value, x.dtype) for x in COLUMNS])
