@@ -170,9 +170,9 @@ CASES = {
     "mask blocks": Case(
         "xx:",
         lambda s, i, x: ops.jagged_dense_elementwise_mul_jagged_out(
-            x, np.tri(50, 45, dtype=x.values.dtype), s.n, implementation=i
+            x, np.tri(s.n + 10, s.n + 5, dtype=x.values.dtype), s.n, implementation=i
         ),
-        lambda s, x: square(x) * fit(np.tri(50, 45)[: s.n, : s.n], *square(x).shape),
+        lambda s, x: square(x) * fit(np.tri(s.n), *square(x).shape),
     ),
     "differences": Case(
         "x:",

@@ -69,5 +69,6 @@ def test_full_batches(format, dim, longest):
     tables = je.Tables.create([je.TableSpec(x, 5000, dim) for x in "ab"], jax.random.key(0)).quantize(format)
     lengths = rng.integers(0, longest + 1, 2 * 4097)
     ids = je.Jagged.from_lengths(rng.integers(-1, 5001, lengths.sum()), lengths)
-    expected = je.lookup(je.Tables.from_arrays(tables.to_arrays()), ids, implementation="xla")
-    assert_close(je.lookup(tables, ids, implementation="triton"), expected)
+    lookup = functools.partial(je.lookup, ids=ids, bad_ids="skip")
+    expected = lookup(je.Tables.from_arrays(tables.to_arrays()), implementation="xla")
+    assert_close(lookup(tables, implementation="triton"), expected)
