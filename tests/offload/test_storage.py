@@ -103,7 +103,7 @@ def test_a_flushed_store_opens_for_training_or_for_many_readers(folder, tmp_path
     before = {x.name: x.read_bytes() for x in folder.iterdir()}
     with (
         make_cache(None, directory=folder, existing="open") as reader,
-        make_cache(None, directory=folder, existing="open", resident=["small", "a"]),
+        make_cache(None, directory=folder, existing="open", resident=["small"]),
     ):
         with pytest.raises(BlockingIOError, match="in use"):
             make_cache(directory=folder, existing="replace")
