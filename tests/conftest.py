@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import itertools
 import os
 import re
 
@@ -24,6 +25,7 @@ if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)  # compiling takes far longer than running
 
+FINISHED = itertools.count(1)  # the tests of this process
 gc.set_threshold(200_000, 50, 100)  # tracing and interpreting make many small objects, and few cycles
 
 hypothesis.settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
@@ -37,6 +39,13 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_runtest_teardown():
+    """Each compiled program holds several memory mappings, and XLA crashes at Linux's limit of 65,530."""
+    if next(FINISHED) % 250 == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.hookimpl(wrapper=True)
