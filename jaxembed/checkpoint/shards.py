@@ -97,7 +97,7 @@ class Stored:
     explaining: Explaining
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        wanted = np.array([(x.start, x.stop) for x in streaming.explicit(index, self.shape)])
+        wanted: np.ndarray = np.array([(x.start, x.stop) for x in streaming.explicit(index, self.shape)])
         values = np.empty(wanted[:, 1] - wanted[:, 0], self.dtype)
         lows, highs = np.maximum(self.extents, wanted)[..., 0], np.minimum(self.extents, wanted)[..., 1]
         for at in np.flatnonzero((lows < highs).all(1)):

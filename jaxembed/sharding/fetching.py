@@ -107,7 +107,7 @@ def _numbering(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
         # Only used rows are numbered: with each shard's padding rows, the total might not fit in 32 bits.
         for block in layout.span(stack).blocks:
             device, first = divmod(block.at, rows_each)
-            used[stack][device] = max(used[stack][device], first + block.rows)
+            used[stack][device] = max(int(used[stack][device]), first + block.rows)
     first_shards = np.cumsum([0, *map(len, used)], dtype=np.int32)
     return first_shards, np.cumsum([0, *np.concatenate(used)]).astype(np.uint32)
 

@@ -125,11 +125,8 @@ def distribution(rows: int, batches: Sequence[Profile], combined: Tally, indepen
 
     error, zipf = curve.closest(hitters, rows)
     if error > 2 * _NOISE_SIGMAS:  # as when a small vocabulary is hashed into a large table
-        for support in np.unique(np.ceil(len(combined.ids) * _SUPPORTS)):
-            if (
-                support < rows
-                and (found := curve.closest(hitters[: int(support) - 1], int(support)))[0] < error - 1
-            ):
+        for support in map(int, np.unique(np.ceil(len(combined.ids) * _SUPPORTS))):
+            if support < rows and (found := curve.closest(hitters[: support - 1], support))[0] < error - 1:
                 error, zipf = found[0], dataclasses.replace(found[1], support=support)
     return zipf
 
@@ -195,7 +192,7 @@ def _is_uniform(rows: int, batches: Sequence[Profile]) -> bool:
     excess = (
         _NOISE_SIGMAS * np.sqrt(expected) + _NOISE_SIGMAS**2 * max(batch.size for batch in batches) / rows / 2
     )
-    return pairs <= expected + excess + 1
+    return bool(pairs <= expected + excess + 1)
 
 
 def offsets(rows: int, zipfs: Sequence[Zipf], batch: Sequence[Tally]) -> list[int]:

@@ -60,7 +60,7 @@ class TbeProblem:
     @property
     def footprint(self) -> Footprint:
         work = self.workload
-        tables, output = sum(work.row_bytes()) @ np.array(work.rows, float), 4 * work.mean_sizes()[2]
+        tables, output = np.sum(work.row_bytes(), 0) @ np.array(work.rows, float), 4 * work.mean_sizes()[2]
         return Footprint(
             tables + work.input_bytes() + 2 * output, HOST_OVERHEAD * work.input_bytes() + output
         )
