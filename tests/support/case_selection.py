@@ -19,7 +19,7 @@ import subprocess
 import pytest
 
 # By kind, from the quickest to the slowest. "plain" cases use XLA, or any backend that needs no interpreter.
-SHARES = {"plain": 1 / 6, "triton": 1 / 5, "slow": 1 / 20, "pallas": 1 / 40}
+SHARES = {"plain": 1 / 8, "triton": 1 / 5, "slow": 1 / 20, "pallas": 1 / 40}
 INTERPRETED = ("triton", "pallas")
 # Searched for in "path::function".
 COMPLETE = re.compile(

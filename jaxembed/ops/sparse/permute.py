@@ -126,7 +126,7 @@ def expand_into_jagged_permute(permute: Any, offsets: Any, capacity: Capacity = 
     offsets, fault = checks.as_offsets("offsets", offsets)
     rows, outside = checks.as_rows("permute", permute, len(offsets) - 1)
     xp, fault = layout.namespace(offsets, rows), fault | outside
-    lengths = xp.append(xp.maximum(xp.diff(xp.maximum(offsets, 0)), 0), 0)[rows]
+    lengths = xp.pad(xp.maximum(xp.diff(xp.maximum(offsets, 0)), 0), (0, 1))[rows]
     new_offsets, size = layout.lay_out(lengths, capacity)
     positions, live = sources(layout.take(jnp.asarray(offsets), rows), new_offsets, size)
     return layout.packed(faults.spoil(layout.where(live, positions), fault), new_offsets, fault)
