@@ -18,22 +18,21 @@ import optax
 from jaxembed.data.specs import FeatureSpec, TableSpec, check_initializer, with_dtypes
 from jaxembed.data.validation import abridge, check_key, is_traced, one_of
 from jaxembed.offload import cache_groups, quantizing, shared_state, slot_maps, stamps, trees
+from jaxembed.offload.leaves import SlotFinder, by_leaf, resident_arrays
 from jaxembed.offload.lineage import Lineage
 from jaxembed.offload.setup import formats_of, make_layout, make_mover
+from jaxembed.offload.stored_tables import StoredTables, blocks_of
 from jaxembed.offload.transfers import Staged, padded_length
-from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.optim.assignment import PerTable
 from jaxembed.tables import ranges
 from jaxembed.tables.base import checked_rows
 from jaxembed.tables.initializers import Initializer, RowInitializer, scaled_normal
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.quantized import QuantizedTables
-from jaxembed.tables.rows import by_table, checked_ids
-from jaxembed.tables.search import find_all, find_quantized, find_stacks
+from jaxembed.tables.rows import checked_ids
+from jaxembed.tables.search import find_all
 from jaxembed.tables.storage import Tables
 from jaxembed.tables.support import COPY_FROM_CACHE, refuse
-
-_BLOCK_BYTES = 2**26  # how much of a whole table is read or written at a time
 
 
 class CacheStats(NamedTuple):
@@ -152,7 +151,8 @@ class TableCache:
         )
         self._slot_map = slot_maps.empty(self._geometry, policy)
         self._counts = np.zeros((4, len(self._numbers)), np.int64)
-        self._leaf_indices: dict[Any, list[list[int]]] = {}  # leaf indices, cached for each tree structure
+        self._stored = StoredTables(layout, self._groups, self._geometry, self._mover, bool(self._formats))
+        self._finder = SlotFinder(self._groups)
         self._handed_out: list[tuple[jax.Array, jax.Array]] = []  # the last batch's slots and stamps
         self._ahead: _Fetch | None = None
         self._upcoming: tuple[Any, ...] = ()  # in `prefetch`: the batch being yielded, and the next
@@ -165,7 +165,7 @@ class TableCache:
         self._to_resume = {name: shared[name] for name in self._trained if shared.get(name, {}) != {}}
         # Lets `close` find the latest arrays. It is set only when training with a store on disk.
         self._lineage: Lineage | None = None
-        self._saves_on_close, self._is_flushed, self._lock = True, True, threading.RLock()
+        self._saves_on_close, self._lock = True, threading.RLock()
         self._fault: str | None = None  # why the cache cannot be used, if it cannot
 
     def create_tables(self) -> Any:
@@ -220,18 +220,18 @@ class TableCache:
         if self._trained:
             self._mover.store.begin_changes()
         if fetch is ahead:
-            stacks, states = _by_leaf(places, arrays)
+            stacks, states = by_leaf(places, arrays)
             self._checker.judge_without_waiting(verdict, [*stacks.values(), *states.values()])
         else:  # planning has just waited for the step, so the verdict needs no long wait
             self._checker.judge(verdict)
         with self._changing("loading a batch"):
             self._invalidate()
-            self._is_empty, self._is_flushed, self._to_resume = False, not self._trained, {}
+            self._is_empty, self._stored.is_flushed, self._to_resume = False, not self._trained, {}
             self._mover.swap(chunks, arrays, verdict.is_current)
             self._slot_map, self._handed_out = slot_maps.commit(
                 self._geometry, self._slot_map, fetch.plan.moves, found.ids, verdict.is_current
             )
-            stacks, states = _by_leaf(places, arrays)
+            stacks, states = by_leaf(places, arrays)
             new = self._checker.stamp(self._slot_map.stamp, verdict, [*stacks.values()], [*states.values()])
             tree = trees.replace_leaves(tree, dict(zip([*stacks, *states], new, strict=True)) | resumed)
             self._track_latest(tree, is_flushed=False)
@@ -271,14 +271,14 @@ class TableCache:
     def to_arrays(self, tree: Any) -> dict[str, np.ndarray]:
         """Flushes, and returns each whole table by name, on the host. Quantized tables are dequantized."""
         self.flush(tree)
-        arrays = self._resident_arrays(tree)
+        arrays = resident_arrays(tree, self._layout, bool(self._formats))
         for name in self._numbers:
             table = self._layout.whole[name]
             arrays[name] = np.empty(
                 (table.rows, table.dim), np.float32 if self._formats else self._specs[name].dtype
             )
-            for block in self._blocks(name):
-                arrays[name][block] = self._read_weights(name, block)
+            for block in self._stored.blocks(name):
+                arrays[name][block] = self._stored.read_weights(name, block)
         return self._layout.in_order(arrays)
 
     @_exclusive
@@ -287,14 +287,14 @@ class TableCache:
 
         The rows are evicted from the cache, so load a batch afterwards.
         """
-        arrays, group = self._current_arrays(tree), self._group_of(table)
+        arrays, group = self._current_arrays(tree), self._stored.group_of(table)
         ids, values = map(np.asarray, checked_rows(self._layout.whole[table], ids, rows))
         if not self._formats:
             return self._overwrite(arrays, table, ids, [values.astype(self._specs[table].dtype)])
 
         def read(rows: np.ndarray) -> Any:
             return cache_groups.as_stack(
-                group.columns, self._mover.read(group, rows + self._first_row(table))
+                group.columns, self._mover.read(group, rows + self._stored.first_row(table))
             )
 
         encoded = ranges.encode_checked(self._layout.whole[table], self._formats[table], read, ids, values)
@@ -312,7 +312,7 @@ class TableCache:
         arrays = self._current_arrays(tree)
         if not isinstance(ids, Mapping):
             raise TypeError(f"`ids` must be a dict from table names to row numbers, but got {ids!r:.80}.")
-        groups = {name: self._group_of(name, "ids") for name in ids}
+        groups = {name: self._stored.group_of(name, "ids") for name in ids}
         chosen = {name: checked_ids(f"ids[{name!r}]", ids[name], self._layout.whole[name]) for name in ids}
         for name, rows in chosen.items():
             values = jnp.zeros((len(rows), self._specs[name].dim), jnp.float32)
@@ -348,13 +348,14 @@ class TableCache:
             raise TypeError(f"quantize takes no {abridge(sorted(unknown))}; see its `options`.")
         one_of("existing", options.get("existing", "error"), ("error", "replace"))
         self.flush(tree)
-        formats, resident = formats_of(self._specs, formats, self._formats), self._resident_arrays(tree)
+        formats = formats_of(self._specs, formats, self._formats)
+        resident = resident_arrays(tree, self._layout, bool(self._formats))
 
         def read(name: str, block: slice) -> np.ndarray:
-            return resident[name][block] if name in resident else self._read_weights(name, block)
+            return resident[name][block] if name in resident else self._stored.read_weights(name, block)
 
         specs = list(self._layout.whole.values())
-        blocks = {x.name: _blocks_of(x.rows, 4 * x.dim) for x in specs}
+        blocks = {x.name: blocks_of(x.rows, 4 * x.dim) for x in specs}
         for name, format in formats.items():
             quantizing.check_table(name, format, blocks[name], functools.partial(read, name))
         # Reopening a store with unwritten rows needs its key, so a secret key keeps a partial store shut.
@@ -366,7 +367,7 @@ class TableCache:
             served._mover.store.begin_changes()
             for name, format in formats.items():
                 for block in blocks[name]:
-                    served._write(name, block, quantizing.encode(read(name, block), format))
+                    served._stored.write(name, block, quantizing.encode(read(name, block), format))
             served._mover.commit()
             on_failure.pop_all()
         return served
@@ -375,7 +376,7 @@ class TableCache:
         """Returns the counts since the cache was created, for one offloaded table or for all."""
         if table is None:
             return CacheStats(*self._counts.sum(1).tolist())
-        self._group_of(table)
+        self._stored.group_of(table)
         return CacheStats(*self._counts[:, self._numbers[table]].tolist())
 
     @_exclusive
@@ -399,7 +400,7 @@ class TableCache:
             )
         try:
             if tree is not None:
-                places, arrays = self._places_and_arrays(tree)
+                places, arrays = self._finder.find(tree)
                 self._flush(tree, arrays)
                 self._checker.judge(self._inspect(places, arrays))
             elif saves:
@@ -437,7 +438,7 @@ class TableCache:
         return arrays
 
     def _inspect(self, places: list[list[int]], arrays: list[list[jax.Array]]) -> stamps.Verdict:
-        stacks, states = (list(x.values()) for x in _by_leaf(places, arrays))
+        stacks, states = (list(x.values()) for x in by_leaf(places, arrays))
         if self._is_empty:
             return self._checker.inspect_empty(stacks)
         return stamps.inspect(self._slot_map.stamp, stacks, states)
@@ -445,25 +446,7 @@ class TableCache:
     def _arrays(self, tree: Any) -> tuple[list[list[int]], list[list[jax.Array]]]:
         self._check_usable()
         self._checker.raise_deferred()
-        return self._places_and_arrays(tree)
-
-    def _places_and_arrays(self, tree: Any) -> tuple[list[list[int]], list[list[jax.Array]]]:
-        """Returns, for each column of each group, its index among the leaves of `tree`, and its array."""
-        leaves, structure = jax.tree.flatten(tree)
-        if structure not in self._leaf_indices:
-            self._leaf_indices[structure] = cache_groups.locate(self._groups, tree)
-        arrays = [[leaves[at] for at in places] for places in self._leaf_indices[structure]]
-        for array in (x for cache_group in arrays for x in cache_group):
-            if is_traced(array) or not isinstance(array, jax.Array):
-                raise TypeError(
-                    f"`tree` holds a {type(array).__name__} for the cache's slots. Pass the arrays that are "
-                    "on the device, outside jit."
-                )
-            if array.is_deleted():
-                raise ValueError(
-                    "`tree` has been donated. Pass the one that `load` or the step returned last."
-                )
-        return self._leaf_indices[structure], arrays
+        return self._finder.find(tree)
 
     def _check_usable(self) -> None:
         if self._fault:
@@ -479,7 +462,7 @@ class TableCache:
         self._write_back(arrays, rows, np.arange(len(rows)))
         self._record_shared_state(tree)
         self._mover.commit()
-        self._is_flushed = True
+        self._stored.is_flushed = True
         if not self._is_empty:
             self._track_latest(tree, is_flushed=True)
 
@@ -504,10 +487,10 @@ class TableCache:
         self, arrays: list[list[jax.Array]], table: str, ids: np.ndarray, columns: list[Any]
     ) -> None:
         """Replaces the first `columns` of a table's rows in the store, and frees their slots."""
-        group, (ids, firsts) = self._group_of(table), np.unique(ids, return_index=True)
+        group, (ids, firsts) = self._stored.group_of(table), np.unique(ids, return_index=True)
         if not (real := ids >= 0).any():
             return
-        numbers, columns = ids[real] + self._first_row(table), [x[firsts[real]] for x in columns]
+        numbers, columns = ids[real] + self._stored.first_row(table), [x[firsts[real]] for x in columns]
         padding = (0, padded_length(len(numbers)) - len(numbers))
         padded = np.pad(numbers, padding, constant_values=self._geometry.first_rows[-1])
         self._mover.store.begin_changes()
@@ -542,59 +525,6 @@ class TableCache:
         yield
         self._fault = None
 
-    def _group_of(self, table: Any, argument: str = "table") -> cache_groups.CacheGroup:
-        for cache_group in self._groups:
-            if table in cache_group.names:
-                return cache_group
-        raise ValueError(
-            f"`{argument}` names {table!r}, but the offloaded tables are {abridge(self._numbers)}."
-        )
-
-    def _first_row(self, table: str) -> int:
-        return int(self._geometry.first_rows[self._numbers[table]])
-
-    def _blocks(self, table: str) -> list[slice]:
-        whole = self._layout.whole[table]
-        return _blocks_of(
-            whole.rows, max(self._group_of(table).row_bytes, 4 * whole.dim * bool(self._formats))
-        )
-
-    def _resident_arrays(self, tree: Any) -> dict[str, np.ndarray]:
-        leaves, stacks = (
-            jax.tree.leaves(tree),
-            {
-                x.span.stack: x.tables.stacks[x.span.stack]
-                for x in find_quantized(tree)
-                if x.span.layout == self._layout
-            },
-        )
-        stacks |= {
-            span.stack: leaves[leaf] for leaf, span in find_stacks(tree) if span.layout == self._layout
-        }
-        arrays: dict[str, np.ndarray] = {}
-        for at, stack in stacks.items():
-            if not (span := self._layout.span(at)).is_offloaded:
-                arrays |= by_table(np.array(stacking.decode(stack) if self._formats else stack), span)
-        return arrays
-
-    def _read_weights(self, table: str, block: slice) -> np.ndarray:
-        stack = cache_groups.as_stack(self._group_of(table).columns, list(self._read(table, block).values()))
-        return np.asarray(stacking.decode(stack) if self._formats else stack)
-
-    def _write(self, table: str, block: slice, columns: list[np.ndarray]) -> None:
-        self._mover.write(np.arange(block.start, block.stop) + self._first_row(table), columns)
-
-    def _read(self, table: str, block: slice) -> dict[str | None, np.ndarray]:
-        """Returns a block of a table's rows from the store, by field."""
-        cache_group, rows = self._group_of(table), np.arange(block.start, block.stop) + self._first_row(table)
-        values = self._mover.read(cache_group, rows)
-        if not self._is_flushed:
-            raise RuntimeError(
-                "Another thread loaded a batch while this TableCache was being saved, which would mix rows "
-                "of different steps. Save between steps, from the thread that trains."
-            )
-        return dict(zip((x.field for x in cache_group.columns), values, strict=True))
-
     @_exclusive
     def _replace(
         self, tree: Any, sources: Mapping[str, Mapping[str | None, Any]], restored: Any = None
@@ -603,7 +533,7 @@ class TableCache:
 
         `restored` is `tree` after the restore. A store on disk records the optimizer's step counts from it.
         """
-        fields = {name: [x.field for x in self._group_of(name).columns] for name in self._numbers}
+        fields = {name: [x.field for x in self._stored.group_of(name).columns] for name in self._numbers}
         keeps = any(field not in sources.get(name, ()) for name in fields for field in fields[name])
         if keeps or not self._mover.store.tables:
             self._check_usable()
@@ -615,15 +545,11 @@ class TableCache:
             self._mover.store.begin_changes()
         with self._changing("restoring"):
             self._invalidate()
-            self._is_flushed = True
+            self._stored.is_flushed = True
             if not keeps:
                 self._mover.store.roll_back()
             for name, given in sources.items():
-                for block in self._blocks(name):
-                    values = self._read(name, block) if len(given) < len(fields[name]) else {}
-                    values |= {field: source[block,] for field, source in given.items()}
-                    columns = self._group_of(name).columns
-                    self._write(name, block, [np.asarray(values[x.field], x.dtype) for x in columns])
+                self._stored.fill(name, given)
             self._slot_map, self._is_empty = slot_maps.empty(self._geometry, self._policy), True
             leaves, self._lineage, self._saves_on_close = jax.tree.leaves(tree), None, True
             stacks = [
@@ -657,19 +583,8 @@ class WholeTables:
 
     def read(self, table: str) -> Iterator[tuple[slice, dict[str | None, np.ndarray]]]:
         """Yields each block of a table's rows, with its values by field. The cache must have been flushed."""
-        return ((block, self.cache._read(table, block)) for block in self.cache._blocks(table))
+        stored = self.cache._stored
+        return ((block, stored.read(table, block)) for block in stored.blocks(table))
 
     def replace(self, tree: Any, sources: Mapping[str, Mapping[str | None, Any]], restored: Any) -> None:
         self.cache._replace(tree, sources, restored)
-
-
-def _blocks_of(rows: int, row_bytes: int) -> list[slice]:
-    step = max(_BLOCK_BYTES // row_bytes, 1)
-    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
-
-
-def _by_leaf(places: list[list[int]], arrays: list[list[jax.Array]]) -> tuple[dict[int, jax.Array], ...]:
-    """Returns the stacks, and the other columns (optimizer state or scales), as dicts by leaf index."""
-    pairs = list(zip(places, arrays, strict=True))
-    stacks = {own[0]: its[0] for own, its in pairs}
-    return stacks, {at: x for own, its in pairs for at, x in zip(own[1:], its[1:], strict=True)}

@@ -16,8 +16,7 @@ from helpers import ROOT, assert_close, assert_same_bits, run_python, user_envir
 from offload_cases import as_resident, draw, make_cache, start, train
 
 import jaxembed as je
-from jaxembed.offload import cache as cache_module
-from jaxembed.offload import store
+from jaxembed.offload import store, stored_tables
 
 SCRIPT = ROOT / "tests/support/offload_cases.py"
 
@@ -43,7 +42,7 @@ def folder(tmp_path):
 
 
 def test_a_run_moves_between_resident_tables_and_caches(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_module, "_BLOCK_BYTES", 3000)
+    monkeypatch.setattr(stored_tables, "_BLOCK_BYTES", 3000)
     je.checkpoint.save(tmp_path / "saved", 5, resident_after(5))
     first = make_cache(seed=1, directory=tmp_path / "store")
     run = je.checkpoint.restore(tmp_path / "saved", jax.eval_shape(lambda: start(first)), cache=first)
