@@ -412,7 +412,7 @@ def test_memory_is_linear_in_the_keys():
         under_jit = splitting.temp_size_in_bytes + splitting.output_size_in_bytes
         return np.array([on_host, joining.temp_size_in_bytes, split, under_jit])
 
-    assert (peak(100) < 13 * peak(10)).all()
+    assert (peak(200) < 2.6 * peak(100)).all()  # on a GPU, XLA fuses the copies of a few keys
 
 
 def test_constructors_leave_out_nulls():
