@@ -9,9 +9,10 @@ from jaxembed.autodiff.transform import value_and_grad
 from jaxembed.data.hashing import hash_ids
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.keyed_array import KeyedArray
+from jaxembed.data.keys import split_keys
 from jaxembed.data.packer import Packer
 from jaxembed.data.prefetch import prefetch
-from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.specs import FeatureSpec, Managed, TableSpec
 from jaxembed.offload.cache import TableCache
 from jaxembed.optim.fusion import fused, labels, optimizer
 from jaxembed.sharding.plan import ShardingPlan
@@ -31,6 +32,7 @@ __all__ = [
     "Jagged",
     "KeyedArray",
     "KeyedJagged",
+    "Managed",
     "Packer",
     "QuantizedTables",
     "ShardingPlan",
@@ -53,6 +55,7 @@ __all__ = [
     "optimizer",
     "plan_sharding",
     "prefetch",
+    "split_keys",
     "value_and_grad",
     "workloads",
 ]

@@ -21,6 +21,7 @@ from jaxembed.sharding.plan import ShardingPlan
 from jaxembed.tables.base import check_tables
 from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.lookup import lookup, lookup_sequence
+from jaxembed.tables.managed.key_map import KeyMap
 from jaxembed.tables.matching import Ids
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import HoldsStack, Tables
@@ -32,11 +33,13 @@ _in_loss = contextvars.ContextVar("in_loss", default=False)
 
 
 class TableParam(nnx.Param, HoldsStack):
-    """The parameter type of tables, for NNX filters. It holds all tables of one dim and dtype."""
+    """The parameter type of tables, for NNX filters. It holds tables of one dim, or a part of their keys."""
 
     def __treescope_repr__(self, path: str | None, _: Any) -> Any:
         layout, stack = self.get_metadata("layout"), self.get_metadata("stack")
-        names = abridge(table.name for table in layout.members[stack])
+        names = abridge(
+            table.name for table in (layout.members[stack] if stack < len(layout.members) else layout.managed)
+        )
         return markup.tree_node(self, {"value": arrays.type_of(self.get_value()), "tables": names}, path)
 
 
@@ -81,7 +84,7 @@ class EmbeddingBags(nnx.Module):
             return
         # `nnx.Optimizer` needs a plain array in each variable.
         self.stacks = nnx.List(
-            [TableParam(x, layout=tables.layout, stack=at) for at, x in enumerate(tables.stacks)]
+            [TableParam(x, layout=tables.layout, stack=at) for at, x in enumerate(jax.tree.leaves(tables))]
         )
 
     @property
@@ -106,7 +109,7 @@ class EmbeddingBags(nnx.Module):
                 "EmbeddingBags.assign was called inside a loss; call it before or after the step."
             )
         tables = self.tables.assign(table, ids, rows)
-        values = [tables] if isinstance(tables, QuantizedTables) else tables.stacks
+        values = [tables] if isinstance(tables, QuantizedTables) else jax.tree.leaves(tables)
         for variable, value in zip(self.stacks, values, strict=True):
             variable.set_value(value)
 
@@ -145,7 +148,7 @@ def value_and_grad(
             return nnx.from_flat_state(flat)
 
         def loss_of(params: tuple[list[Any], list[Tables]]) -> tuple[Any, Any]:
-            state = as_state(params[0], (tables.stacks for tables in params[1]))
+            state = as_state(params[0], ((*tables.stacks, *(tables.key_map or ())) for tables in params[1]))
             copies = nnx.merge(graph, state, states[1], copy=True)
             args, kwargs = jax.tree.unflatten(tree, [copies[1].get(at, x) for at, x in enumerate(leaves)])
             token = _in_loss.set(True)
@@ -233,9 +236,10 @@ def _check_model(model: Any) -> None:
 
 def _as_tables(variables: list[TableParam]) -> Tables:
     layout = variables[0].get_metadata("layout")
-    if len(variables) != len(layout.shapes):
+    values, stacks = [variable.get_value() for variable in variables], len(layout.shapes)
+    if len(values) != (expected := stacks + len(KeyMap._fields) * bool(layout.managed)):
         raise ValueError(
-            f"`wrt` selects {len(variables)} of the {len(layout.shapes)} variables of an EmbeddingBags; "
+            f"`wrt` selects {len(values)} of the {expected} variables of an EmbeddingBags; "
             "select all or none, and put tables to be frozen in a module of their own."
         )
-    return Tables(tuple(variable.get_value() for variable in variables), layout)
+    return Tables(tuple(values[:stacks]), layout, KeyMap(*values[stacks:]) if layout.managed else None)

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jaxembed.autodiff import occurrences
+from jaxembed.autodiff import new_keys, occurrences
+from jaxembed.backends.buckets import Keys
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.validation import is_traced
 from jaxembed.ops.update import RowGradient
@@ -16,12 +17,14 @@ from jaxembed.tables import lookup_gradients as merging
 from jaxembed.tables.guards import HintInRepr, Seal
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.lookup_gradients import LookupGradient
+from jaxembed.tables.managed.key_map import map_types
 from jaxembed.tables.matching import Ids
 from jaxembed.tables.placement import Placement
 from jaxembed.tables.request import Options
 from jaxembed.tables.screening import Checks, Policy
 from jaxembed.tables.search import check_trainable
 from jaxembed.tables.storage import Tables
+from jaxembed.tables.support import check_not_managed
 
 _HINT = (
     "a jaxembed SparseGrad is not a tree of arrays: train with jaxembed.optimizer(sparse=..., dense=...), "
@@ -51,7 +54,7 @@ class SparseGrad(metaclass=HintInRepr):
     _enabled: jax.Array  # sealed; when 0, no row is touched
     _stamp: jax.Array | None  # sealed; for offloaded tables, the stamp of the load that assigned the slots
     _layout: Layout = dataclasses.field(metadata={"static": True})
-    # If set, this is the gradient of only the stack with this index, as NNX needs.
+    # If set, this is the gradient of only the leaf with this index, as NNX needs.
     _only: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
@@ -91,11 +94,11 @@ class SparseGrad(metaclass=HintInRepr):
         values = jnp.asarray(cotangent.values if is_jagged else cotangent)
         values = values if values.dtype in (jnp.bfloat16, jnp.float16) else values.astype(jnp.float32)
         has_blocks = isinstance(ids, KeyedJagged) and (
-            ids.batch_sizes is not None or (isinstance(cotangent, Jagged) and values.ndim == ids.values.ndim)
+            ids.batch_sizes is not None or (isinstance(cotangent, Jagged) and values.ndim == ids.offsets.ndim)
         )
         if batch_sizes is None and not has_blocks:
             options = Options("lookup_sequence" if is_jagged else "lookup", features, checks)
-        elif values.ndim != getattr(getattr(ids, "values", None), "ndim", 1):
+        elif values.ndim != getattr(getattr(ids, "offsets", None), "ndim", 1):
             raise ValueError(f"With `batch_sizes`, `cotangent` must be flat, but has shape {values.shape}.")
         else:
             options = Options("lookup_variable_batch", features, checks, values.shape[-1])
@@ -109,6 +112,9 @@ class SparseGrad(metaclass=HintInRepr):
 
     def to_dense(self, *, implementation: str | None = None) -> Any:
         """The same gradient as float32 `Tables`, or for an NNX `TableParam`, as an array."""
+        check_not_managed(
+            self._layout, "managed rows alone", "For the gradient's size, use optim.global_norm."
+        )
         gradients = row_gradients(self, implementation)
         stacks = tuple(at.densify(rows, implementation, ~is_enabled(self)) for at, rows in gradients)
         return Tables(stacks, self._layout) if self._only is None else stacks[0]
@@ -197,8 +203,10 @@ def all_or_none(gradients: Sequence[SparseGrad]) -> tuple[list[SparseGrad], jax.
 
 def check_belongs(gradient: SparseGrad, params: Any) -> None:
     """Raises unless `gradient` has the layout of `params`, which is a `Tables` or one stack."""
-    shapes = [gradient._layout.shapes[stack] for stack in _stacks(gradient)]
-    other_tables = isinstance(params, Tables) and params.layout.arrangement != gradient._layout.arrangement
+    layout = gradient._layout
+    shapes = [*layout.shapes, *(x.shape for x in (map_types(layout) if layout.managed else ()))]
+    shapes = shapes if gradient._only is None else [shapes[gradient._only]]
+    other_tables = isinstance(params, Tables) and params.layout.arrangement != layout.arrangement
     if other_tables or shapes != [jnp.shape(x) for x in jax.tree.leaves(params)]:
         raise ValueError(f"{gradient!r} is not the gradient of {params!r}; pass the parameters it came from.")
 
@@ -246,7 +254,40 @@ def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
     groups = [
         merging.is_finite(x, placement, implementation) for placement, x in _by_placement(gradient).items()
     ]
-    return jnp.stack(groups).all() & is_enabled(gradient)
+    if senders := _with_new_keys(gradient):
+        whole = gradient._layout.placements[0].map_replicated
+        groups.append(whole(new_keys.is_finite, senders, implementation=implementation))
+    return jnp.array(groups, bool).all() & is_enabled(gradient)
+
+
+def squared_norms(gradient: SparseGrad, implementation: str | None) -> list[jax.Array]:
+    """Returns the squared norms of parts that make up the gradient."""
+    layout, rows = gradient._layout, row_gradients(gradient, implementation)
+    squares = [placement.squared_norm(x, implementation) for placement, x in rows]
+    if senders := _with_new_keys(gradient):
+        static = {"layout": layout, "stacks": _managed_stacks(gradient), "implementation": implementation}
+        squares.append(layout.placements[0].map_replicated(new_keys.squared_norm, senders, **static))
+    return squares
+
+
+def begins_managed_tables(gradient: SparseGrad) -> bool:
+    """Returns whether the gradient covers the first leaf of a `Tables` that has a key map."""
+    return bool(gradient._layout.managed) and not gradient._only
+
+
+def found_keys(gradient: SparseGrad) -> tuple[list[Keys], list[jax.Array]]:
+    """Returns the keys of each lookup that read a managed table, and the rows that it found."""
+    requests = [x.request for x in gradient._lookups]
+    return [x.keys for x in requests if x.keys], [x.ids for x in requests if x.keys]
+
+
+def with_rows(gradient: SparseGrad, rows: Sequence[jax.Array], implementation: str | None) -> SparseGrad:
+    """Replaces the rows that `found_keys` gave. For sharded tables, the gradient is routed again."""
+    left, lookups = iter(rows), []
+    for cotangent, request in (x for x in _opened(gradient) if not x.request.is_routed):
+        request = dataclasses.replace(request, ids=next(left), keys=None) if request.keys else request
+        lookups += pipeline.gradients(gradient._layout, request, cotangent, implementation)
+    return dataclasses.replace(gradient, _lookups=tuple(_map_weights(_SEAL.close, x) for x in lookups))
 
 
 def keep_first_occurrences(
@@ -262,7 +303,16 @@ def layout_of(gradient: SparseGrad) -> Layout:
 
 
 def _stacks(gradient: SparseGrad) -> Sequence[int]:
-    return range(len(gradient._layout.shapes)) if gradient._only is None else [gradient._only]
+    return [at for at in range(len(gradient._layout.shapes)) if gradient._only in (None, at)]
+
+
+def _managed_stacks(gradient: SparseGrad) -> tuple[int, ...]:
+    return tuple(at for at in _stacks(gradient) if any(x.ids for x in gradient._layout.members[at]))
+
+
+def _with_new_keys(gradient: SparseGrad) -> list[LookupGradient]:
+    """Returns the `_opened` lookups that may have keys without a row in the gradient's stacks."""
+    return [x for x in _opened(gradient) if x.request.keys] if _managed_stacks(gradient) else []
 
 
 def _map_weights(function: Any, lookup: LookupGradient) -> LookupGradient:

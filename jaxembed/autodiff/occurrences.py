@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxembed.autodiff.new_keys import number_new_keys
 from jaxembed.ops.segments import run_starts
 from jaxembed.tables import pipeline
 from jaxembed.tables.id_maps import first_rows
@@ -36,20 +37,19 @@ def keep_first(
     requests = [dataclasses.replace(x.request.bare(), faults=None) for x in senders]
     firsts = layout.placements[0].map_replicated(_firsts, requests, layout=layout, features=features)
     kept = []
-    for (cotangent, request), ids in zip(senders, firsts, strict=True):
-        route = functools.partial(pipeline.gradients, layout, implementation=implementation)
-        for _ in range(request.ids.ndim - 1 - request.is_split):
-            route = jax.vmap(route)
-        kept += route(dataclasses.replace(request, ids=ids), cotangent)
+    for (cotangent, request), is_first in zip(senders, firsts, strict=True):
+        keys = request.keys and request.keys._replace(tables=jnp.where(is_first, request.keys.tables, 0))
+        request = dataclasses.replace(request, ids=jnp.where(is_first, request.ids, -1), keys=keys)
+        kept += pipeline.gradients(layout, request, cotangent, implementation)
     return kept
 
 
 def _firsts(requests: Sequence[Request], layout: Layout, features: Container[str] | None) -> list[jax.Array]:
-    """Returns the ids of each request, with -1 for every id that is not the first occurrence of its row."""
+    """Marks the ids of each request that are the first occurrence of their row, or of their new key."""
     keys, turns, before = [], [], 0
-    for request in requests:
-        flat = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), request)
-        key, feature = jax.vmap(functools.partial(_keys, layout, features))(flat)
+    for request, numbers in zip(requests, number_new_keys(requests), strict=True):
+        flat = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), (request, numbers))
+        key, feature = jax.vmap(functools.partial(_keys, layout, features))(*flat)
         copies = math.prod(request.ids.shape[: -1 - request.is_split])
         copy = jnp.arange(len(key), dtype=jnp.int32)[:, None] // (len(key) // copies)
         keys.append(key.ravel())
@@ -64,11 +64,16 @@ def _firsts(requests: Sequence[Request], layout: Layout, features: Container[str
         .set(run_starts(ordered) & (ordered != _NO_ROW), unique_indices=True)
     )
     masks = jnp.split(is_first, np.cumsum([len(x) for x in keys[:-1]], dtype=int))
-    return [jnp.where(mask.reshape(x.ids.shape), x.ids, -1) for x, mask in zip(requests, masks, strict=True)]
+    return [mask.reshape(x.ids.shape) for x, mask in zip(requests, masks, strict=True)]
 
 
-def _keys(layout: Layout, features: Container[str] | None, request: Request) -> tuple[jax.Array, jax.Array]:
-    """Returns each id's row, numbered across all tables (or `_NO_ROW`), and the index of its feature."""
+def _keys(
+    layout: Layout, features: Container[str] | None, request: Request, new_keys: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns each id's row, numbered across all tables (or `_NO_ROW`), and the index of its feature.
+
+    The keys that have no row yet, whose numbers are in `new_keys`, get negative rows.
+    """
     starts, feature = first_rows(layout.tables), request.feature_of_each_id().astype(jnp.int32)
     facts = [
         (starts[spec.table], x.rows) if spec and (features is None or spec.name in features) else (0, 0)
@@ -76,6 +81,5 @@ def _keys(layout: Layout, features: Container[str] | None, request: Request) -> 
     ]
     (start, rows), position = jnp.array(facts, jnp.int32)[feature].T, jnp.arange(len(request.ids))
     inside = (position >= request.offsets[0]) & (position < request.offsets[-1])
-    return jnp.where(
-        inside & (request.ids >= 0) & (request.ids < rows), start + request.ids, _NO_ROW
-    ), feature
+    found = jnp.where(inside & (request.ids >= 0) & (request.ids < rows), start + request.ids, _NO_ROW)
+    return jnp.where((new_keys >= 0) & (rows > 0), -1 - new_keys, found), feature

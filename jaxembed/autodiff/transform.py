@@ -1,5 +1,6 @@
 """`value_and_grad` with sparse gradients for tables. `tables.gradient_log` explains the mechanism."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from jaxembed.data.validation import is_traced
 from jaxembed.ops.varying import vary_like, varying_axes
 from jaxembed.tables import gradient_log
 from jaxembed.tables.lookup_gradients import LookupGradient
+from jaxembed.tables.managed.key_map import KeyMap
 from jaxembed.tables.search import check_trainable, is_tables
 from jaxembed.tables.storage import HoldsStack
 
@@ -86,7 +88,7 @@ def value_and_grad(fun: Callable[..., Any], *, has_aux: bool = False) -> Callabl
 def _check_differentiable(params: Any) -> None:
     check_trainable("params", params, "pass it as a later argument")
     for path, leaf in jax.tree.leaves_with_path(
-        params, is_leaf=lambda x: isinstance(x, gradient_log.LoggedStack | HoldsStack)
+        params, is_leaf=lambda x: isinstance(x, gradient_log.LoggedStack | HoldsStack | KeyMap)
     ):
         if isinstance(leaf, HoldsStack):
             raise TypeError(
@@ -96,7 +98,7 @@ def _check_differentiable(params: Any) -> None:
             raise TypeError(
                 "jaxembed.value_and_grad cannot be nested over the same tables; use jax.grad for both."
             )
-        if not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+        if not isinstance(leaf, KeyMap) and not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
             raise TypeError(
                 f"`params{jax.tree_util.keystr(path)}` has dtype {jnp.result_type(leaf)} and cannot be "
                 "differentiated. Pass it as a later argument, or make it a float."
@@ -104,11 +106,10 @@ def _check_differentiable(params: Any) -> None:
 
 
 def _with_log(leaf: Any, primal: Any, owner: int) -> Any:
-    return (
-        jax.tree.map(lambda stack: gradient_log.LoggedStack.wrap(stack, primal, owner), leaf)
-        if is_tables(leaf)
-        else primal
-    )
+    if not is_tables(leaf):
+        return primal
+    stacks = tuple(gradient_log.LoggedStack.wrap(stack, primal, owner) for stack in leaf.stacks)
+    return dataclasses.replace(leaf, stacks=stacks)
 
 
 def split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:

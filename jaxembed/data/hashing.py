@@ -73,10 +73,10 @@ def hash_column(column: Column, rows: int) -> np.ndarray:
         return _rows_of_words(column.values, rows)
     if not column.dictionary:
         return np.zeros(len(column.values), np.int32)
-    return _rows_of_words(_words(column.dictionary), rows)[column.values]
+    return _rows_of_words(words_of_items(column.dictionary), rows)[column.values]
 
 
-def _words(items: Sequence[Any]) -> np.ndarray:
+def words_of_items(items: Sequence[Any]) -> np.ndarray:
     return np.frombuffer(b"".join(map(_word, items)), "<u8")
 
 

@@ -12,6 +12,7 @@ from jaxembed.data import packing, reading
 from jaxembed.data.column import Column, check_samples, join_offsets
 from jaxembed.data.hashing import hash_column
 from jaxembed.data.jagged import KeyedJagged, read_column
+from jaxembed.data.keys import key_column
 from jaxembed.data.packing import Capacity
 from jaxembed.data.specs import FeatureSpec, SlotsSpec, TableSpec, checked_specs
 from jaxembed.data.validation import abridge, names_of
@@ -44,7 +45,8 @@ class Packer:
     Args:
       specs: the tables, as for `Tables.create`.
       features: as for `Tables.create`. Each one's `key` names the column that it reads.
-      hashed: the keys whose raw ids, which may be strings, are turned into rows as `hash_ids` does.
+      hashed: the keys whose raw ids, which may be strings, are turned into rows as `hash_ids` does. Managed
+        tables take raw ids and strings without it.
       weights: a dict from keys to the names of the columns that hold a weight for each of their ids. With
         it, a call returns `(ids, weights)`, in which the ids of other keys weigh 1.
       capacity: the size of the buffer of ids. `jit` compiles once for each size, so "bucket" chooses one
@@ -68,17 +70,24 @@ class Packer:
         specs, features = checked_specs(specs, features)
         tables = {x.name: x.whole if isinstance(x, SlotsSpec) else x for x in specs}
         self._hashed = frozenset(names_of("hashed", hashed))
-        self._tables: dict[str, TableSpec] = {}  # for each key, the smallest table that reads it
+        # For each key, the smallest plain table that reads it, or if there is none, a managed one.
+        self._tables: dict[str, TableSpec] = {}
+        self._has_keys = any(tables[feature.table].ids for feature in features)
         for feature in features:
             table = tables[feature.table]
             other = self._tables.setdefault(feature.input_key, table)
+            if feature.input_key in self._hashed and table.ids:
+                raise ValueError(
+                    f"`hashed` names {feature.input_key!r}, but table {table.name!r} has managed ids, and "
+                    "would get the hashes in place of the raw ids. Leave it out, or give each table a key."
+                )
             if feature.input_key in self._hashed and other.rows != table.rows:
                 raise ValueError(
                     f"The hashed key {feature.input_key!r} is read by table {other.name!r}, with "
                     f"{other.rows:,} rows, and by {table.name!r}, with {table.rows:,}. Give them equally "
                     "many rows, or a key each."
                 )
-            self._tables[feature.input_key] = min(other, table, key=lambda x: x.rows)
+            self._tables[feature.input_key] = min(other, table, key=lambda x: (x.ids is not None, x.rows))
         if weights is not None and not (
             isinstance(weights, Mapping) and all(isinstance(x, str) for x in weights.values())
         ):
@@ -107,6 +116,7 @@ class Packer:
 
         Returns:
           A `KeyedJagged` of int32 NumPy arrays. With `weights`, also one of float32, with the same rows.
+          If any table is managed, each id is two uint32, as from `split_keys`.
         """
         with _short_batch_lock:
             found = self._read(columns)
@@ -124,12 +134,13 @@ class Packer:
         size = self._choose_capacity(samples, ids, list(checked.values()))
         offsets = join_offsets(ids)
 
-        def packed(pieces: Sequence[np.ndarray], dtype: Any) -> KeyedJagged:
-            return KeyedJagged.tree_unflatten(
-                tuple(self._tables), (packing.join(pieces, size, dtype), offsets)
-            )
+        def packed(values: np.ndarray) -> KeyedJagged:
+            return KeyedJagged.tree_unflatten(tuple(self._tables), (values, offsets))
 
-        result = packed([column.values for column in ids], np.int32)
+        values = packing.join(
+            [column.values for column in ids], size, np.int64 if self._has_keys else np.int32
+        )
+        result = packed(values.view(np.uint32).reshape(size, 2) if self._has_keys else values)
         if self._weights is None:
             return result
         weights = [
@@ -138,7 +149,7 @@ class Packer:
             else np.broadcast_to(np.float32(1), len(column.values))
             for key, column in zip(checked, ids, strict=True)
         ]
-        return result, packed(weights, np.float32)
+        return result, packed(packing.join(weights, size, np.float32))
 
     def _read(self, columns: Any) -> dict[str, Column]:
         counts = reading.column_names("columns", columns)
@@ -153,9 +164,11 @@ class Packer:
         return {name: read_column(f"columns[{name!r}]", columns[name]) for name in wanted}
 
     def _rows(self, key: str, column: Column) -> Column:
-        """Converts a column's ids to checked or hashed rows of the key's table, and marks -1 as missing."""
+        """Converts a column's ids to keys, or to checked or hashed rows, and marks -1 as missing."""
         table, column = self._tables[key], column.as_integers()
         values, items = column.values, column.dictionary
+        if table.ids:
+            return key_column(column)
         if key in self._hashed:
             padding = -1 if items is None else items.index(-1) if -1 in items else None
             if padding is not None and values.dtype.kind == "i" and (is_padding := values == padding).any():

@@ -13,9 +13,36 @@ type Initializer = Callable[[Any, tuple[int, int], Any], Any]
 EXPECTED_INIT = "`init` must be a function of (key, shape, dtype), such as jax.nn.initializers.normal(0.01)"
 
 
+@dataclasses.dataclass(frozen=True)
+class Managed:
+    """Makes a table's ids raw 64-bit keys, each of which gets a row of its own when it is first trained.
+
+    Args:
+      evict: which key gives up its row when there is no free one: the least recently used ("lru"), the least
+        often used ("lfu"), or with None, no key, so that new keys are refused.
+      ttl: a key expires once this many steps in a row have not trained it. By default, keys never expire.
+      admit_after: a key gets its row when it has come this many times, which may be up to 255.
+    """
+
+    evict: Literal["lru", "lfu"] | None = "lru"
+    ttl: int | None = None
+    admit_after: int = 1
+
+    def __post_init__(self) -> None:
+        one_of("evict", self.evict, ("lru", "lfu", None))
+        limits = {"admit_after": 255} | ({} if self.ttl is None else {"ttl": 2**31 - 1})
+        for field, limit in limits.items():
+            if (value := whole_number(field, getattr(self, field), 1)) > limit:
+                raise ValueError(f"`{field}` is {value:,}, past the limit of {limit:,}; pass a smaller one.")
+            object.__setattr__(self, field, value)
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class TableSpec:
     """A table of `rows` embeddings of size `dim`.
+
+    An id is the number of a row, unless `ids` is a `Managed`. Then it is any 64-bit key, and the table holds
+    up to `rows` keys.
 
     `init` and `dtype` override, for this table, the arguments of `Tables.create` or `TableCache`. They only
     say how the table is made, so the `specs` of finished tables leave them out.
@@ -24,6 +51,7 @@ class TableSpec:
     name: str
     rows: int
     dim: int
+    ids: Managed | None = dataclasses.field(default=None, kw_only=True)
     init: Initializer | None = dataclasses.field(default=None, kw_only=True)
     dtype: Any = dataclasses.field(default=None, kw_only=True)
 
@@ -32,6 +60,11 @@ class TableSpec:
         for field in ("rows", "dim"):
             object.__setattr__(
                 self, field, whole_number(f"{field} of {self.name!r}", getattr(self, field), 1)
+            )
+        if not isinstance(self.ids, Managed | None):
+            raise TypeError(
+                f"`ids` of {self.name!r} must be None or a Managed, but got {self.ids!r:.80}; for raw 64-bit "
+                "keys, pass ids=jaxembed.Managed()."
             )
         if self.init is not None:
             check_initializer(self.init)

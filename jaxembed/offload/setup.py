@@ -24,6 +24,7 @@ from jaxembed.tables.cache_slots import STAMP_ROWS, CacheSlots
 from jaxembed.tables.converting import checked_formats
 from jaxembed.tables.initializers import Initializer, RowInitializer
 from jaxembed.tables.layout import Layout
+from jaxembed.tables.support import check_not_managed
 
 _SAMPLE = 4  # how many initial values of a table's first row a store on disk keeps, to check `key` and `init`
 
@@ -50,6 +51,7 @@ def make_layout(
     Each spec must have its dtype. `formats` names every table of a quantized cache, and is empty otherwise.
     """
     whole = Layout.build(specs.values(), features, [formats.get(x.name, x.dtype) for x in specs.values()])
+    check_not_managed(whole, "managed cache", "Put them in a Tables of their own, from Tables.create.")
     kept = {whole.position("resident", name)[0] for name in names_of("resident", resident)}
     if not (offloaded := tuple(table for table in whole.tables if table not in kept)):
         raise ValueError("`resident` names every table; leave one out, or use Tables.create.")

@@ -45,7 +45,7 @@ def screen(
     return Screening(count(is_outside(ids, rows)) > 0, padding, is_disordered(offsets))
 
 
-def is_outside(ids: jax.Array, rows: jax.Array) -> jax.Array:
+def is_outside(ids: jax.Array, rows: jax.Array | int) -> jax.Array:
     """Marks the ids that are neither padding nor valid for a table with `rows` rows."""
     return (ids < PADDING_ID) | (ids >= rows)
 

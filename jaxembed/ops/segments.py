@@ -38,6 +38,23 @@ def sort_with_order(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.sort_key_val(keys, lax.iota(jnp.int32, len(keys)))
 
 
+def lexical_order(*columns: jax.Array) -> jax.Array:
+    """Returns the stable order of rows by their first column, then their second, and so on.
+
+    It sorts by one column at a time, because XLA has its fast radix sort for pairs only.
+    """
+    order = lax.iota(jnp.int32, len(columns[0]))
+    for column in reversed(columns):
+        order = lax.sort_key_val(column.at[order].get(mode="promise_in_bounds"), order)[1]
+    return order
+
+
+def rank_in_run(keys: jax.Array, is_counted: jax.Array) -> jax.Array:
+    """Returns, for each position, how many earlier positions of its run of equal keys are counted."""
+    before = jnp.cumsum(is_counted, dtype=jnp.int32) - is_counted
+    return before - lax.cummax(jnp.where(run_starts(keys), before, 0))
+
+
 def chunked_on_cpu[T](
     whole: Callable[[], T], in_chunks: Callable[[Any], T], lists: Any, fill: int, dim: int
 ) -> T:

@@ -15,14 +15,13 @@ from jaxembed.autodiff import gradient
 from jaxembed.backends import registry
 from jaxembed.backends.arithmetic.rounding import scramble
 from jaxembed.data.validation import whole_number
-from jaxembed.ops.update import RowGradient
 from jaxembed.optim import admission, lifting
 from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule
 from jaxembed.optim.counters import refresh_largest_count
+from jaxembed.optim.new_rows import admit_keys
 from jaxembed.optim.state import FusedState, Group
 from jaxembed.tables.guards import HintInRepr
-from jaxembed.tables.layout import Layout
-from jaxembed.tables.search import check_trainable, find_stacks, path_name
+from jaxembed.tables.search import check_trainable, find_key_maps, find_stacks, path_name
 from jaxembed.tables.storage import HoldsStack, Tables
 from jaxembed.tables.support import check_rules
 
@@ -105,12 +104,19 @@ def fused(
         return FusedState(step, rounding_seed, states, groups, len(stacks))
 
     def update(grads: Any, state: FusedState, params: Any = None, **extra: Any) -> tuple[Any, FusedState]:
-        gradients, new_stacks, enabled = _row_gradients(grads, params, implementation)
-        _check_state(state, [layout for layout, _ in gradients], rules)
+        sparse, new_stacks, enabled = _sparse_gradients(grads, params)
+        _check_state(state, sparse, len(new_stacks), rules)
         for rule, dim in dict.fromkeys((group.rule, group.span.dim) for group in state.groups):
             admission.check_rule(rules[rule], dim, extra)
         if extra:
             _check_names(state.groups, rules, params, extra)
+        for first in [at for at, x in sparse.items() if gradient.begins_managed_tables(x)]:
+            sparse, new_stacks, state = admit_keys(first, sparse, new_stacks, state, rules, implementation)
+        gradients = {
+            leaf: rows
+            for first, x in sparse.items()
+            for leaf, (_, rows) in enumerate(gradient.row_gradients(x, implementation), first)
+        }
         sharers = collections.Counter(group.span.owner for group in state.groups)
         stacks, states = jax.tree.leaves(params), []
         for at, (group, old, ready) in enumerate(
@@ -123,7 +129,7 @@ def fused(
                 group,
                 new_stacks[group.leaf],
                 ready,
-                gradients[group.leaf][1].of_rows(span.first_row, span.local_rows, sharers[span.owner]),
+                gradients[group.leaf].of_rows(span.first_row, span.local_rows, sharers[span.owner]),
                 noise if stochastic_rounding else None,
                 implementation,
                 extra,
@@ -214,8 +220,9 @@ def _nothing_dense(params: Any) -> optax.EmptyState:
 def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[Group, ...]:
     check_trainable("params", params, _LEAVE_OUT)
     stacks = find_stacks(params)
+    known = {x.leaf for x in stacks} | {at for x in find_key_maps(params) for at in x.leaves}
     for at, leaf in enumerate(jax.tree.leaves(params)):
-        if at >= len(stacks) or stacks[at].leaf != at:
+        if at not in known:
             raise ValueError(f"jaxembed.fused got a parameter of shape {jnp.shape(leaf)}; {_ONLY_TABLES}.")
     rule_of = assignment.indices(table.name for _, span in stacks for table in span.tables)
     for _, span in stacks:
@@ -248,29 +255,31 @@ def _check_names(groups: tuple[Group, ...], rules: list[Any], params: Any, extra
         admission.check_ignores_names(rules[rule], dim, own, extra)
 
 
-def _row_gradients(
-    grads: Any, params: Any, implementation: str | None
-) -> tuple[list[tuple[Layout, RowGradient]], list[jax.Array], jax.Array]:
-    """Returns each stack's layout and gradient, the stacks to update, and whether to take the step."""
+def _sparse_gradients(
+    grads: Any, params: Any
+) -> tuple[dict[int, gradient.SparseGrad], list[jax.Array], jax.Array]:
+    """Returns each gradient by the index of its first leaf, the leaves, and whether to take the step."""
     if params is None:
         raise ValueError("jaxembed.fused needs the parameters: call tx.update(grads, state, params).")
     tree: Any
     leaves, tree = jax.tree.flatten(grads, is_leaf=gradient.is_sparse_grad)
     if not all(map(gradient.is_sparse_grad, leaves)):
         _refuse_dense_gradient()
-    stacks: list[jax.Array] = []
+    stacks, firsts = list[jax.Array](), []
     for at, tables in enumerate(tree.flatten_up_to(params)):
         gradient.check_belongs(leaves[at], tables)
         leaves[at], own = gradient.unless_stale(leaves[at], jax.tree.leaves(tables))
+        firsts.append(len(stacks))
         stacks += own
     leaves, enabled = gradient.all_or_none(leaves)
-    found = [
-        (gradient.layout_of(x), rows) for x in leaves for _, rows in gradient.row_gradients(x, implementation)
-    ]
-    return found, stacks, enabled
+    return dict(zip(firsts, leaves, strict=True)), stacks, enabled
 
 
-def _check_state(state: FusedState, layouts: list[Layout], rules: list[Any]) -> None:
+def _check_state(
+    state: FusedState, sparse: dict[int, gradient.SparseGrad], leaves: int, rules: list[Any]
+) -> None:
+    spans = itertools.pairwise([*sparse, leaves])
+    layouts = [gradient.layout_of(sparse[first]) for first, end in spans for _ in range(first, end)]
     fits = len(layouts) == state.stacks and all(
         layouts[group.leaf].arrangement == group.span.layout.arrangement
         and group.rule < len(rules)

@@ -21,8 +21,7 @@ def global_norm(grads: Any, *, implementation: str | None = None) -> jax.Array:
     """Returns the L2 norm that the whole gradient would have if it were dense."""
     # The update also passes the gradients through `all_or_none`, so XLA can merge its sorts with these.
     sparse, enabled = gradient.all_or_none([x for x in _leaves(grads) if is_sparse_grad(x)])
-    rows = (x for leaf in sparse for x in gradient.row_gradients(leaf, implementation))
-    squares = [placement.squared_norm(x, implementation) for placement, x in rows]
+    squares = [x for leaf in sparse for x in gradient.squared_norms(leaf, implementation)]
     squares += [
         jnp.square(jnp.abs(x).astype(jnp.float32)).sum() for x in _leaves(grads) if not is_sparse_grad(x)
     ]

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxembed.data.keys import device_words
 from jaxembed.data.validation import abridge, check_key
 from jaxembed.optim.state import per_row_state
 from jaxembed.tables.initializers import Initializer, RowInitializer, scaled_normal
+from jaxembed.tables.managed.finding import find_in_table
 from jaxembed.tables.rows import checked_ids, read_rows, write_rows
-from jaxembed.tables.search import find_stacks
+from jaxembed.tables.search import find_key_maps, find_stacks
 from jaxembed.tables.support import check_not_offloaded
 
 
@@ -30,7 +32,8 @@ def reset_rows(
       tx: the optimizer. The rows' state becomes what its `init` gives; step counts are kept.
       params: a pytree that holds the tables.
       state: the state of `tx`.
-      ids: a dict from table names to the rows to reset. Entries of -1 are padding.
+      ids: a dict from table names to the rows to reset. Entries of -1 are padding. For a managed table
+        they are raw keys, as in `Tables.find`, which keep their rows.
       key: the rows become what `Tables.create` gives with this key and `init`; without one, zeros.
       init: as in `Tables.create`. Tables do not store their initializer, so pass a spec's `init` here too.
 
@@ -47,7 +50,13 @@ def reset_rows(
             raise ValueError(f"`ids` names {name!r}, which must be just one of the tables: {abridge(names)}.")
         leaf, table, span = places[names.index(name)]
         check_not_offloaded(span.layout, [name], "use TableCache.reset_rows")
-        chosen[name] = checked_ids(f"ids[{name!r}]", ids[name], table)
+        if table.ids:
+            (key_map,) = (x.of(leaves) for x in find_key_maps(params) if x.owner == span.owner)
+            chosen[name] = find_in_table(
+                span.layout, key_map, name, device_words(f"ids[{name!r}]", ids[name])
+            )
+        else:
+            chosen[name] = checked_ids(f"ids[{name!r}]", ids[name], table)
         values = jnp.zeros((len(chosen[name]), table.dim), jnp.float32)
         if key is not None:
             fresh = RowInitializer.of(check_key(key), [table], init)

@@ -78,6 +78,22 @@ class MeshPlacement(Placement):
     def map_replicated(self, function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
         return on_devices(self.mesh, function, arrays, jax.P(), jax.P(), **static)
 
+    def map_together(
+        self, function: Callable[..., Any], stored: Sequence[Any], *whole: Any, **static: Any
+    ) -> tuple[Any, Any]:
+        each = jax.P(self.axes)
+        specs = (each, *(jax.P() for _ in whole)), (each, jax.P())
+        return on_devices(self.mesh, function, (tuple(stored), *whole), *specs, **static)
+
+    def device_index(self) -> Any:
+        return lax.axis_index(self.axes)
+
+    def largest(self, array: jax.Array) -> jax.Array:
+        return lax.pmax(array, self.axes)
+
+    def total(self, array: jax.Array) -> jax.Array:
+        return lax.psum(array, self.axes)
+
     def take(self, array: jax.Array, devices: Any, rows: jax.Array) -> jax.Array:
         spec = self.spec(array.shape)
         specs = (spec, jax.P(), jax.P()), jax.P() if self.is_scattered else spec

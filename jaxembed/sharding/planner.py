@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from jaxembed.backends import optimizer_ir
+from jaxembed.backends.buckets import BUCKET
 from jaxembed.data import validation
 from jaxembed.data.specs import FeatureSpec, SlotsSpec, TableSpec, with_dtypes
 from jaxembed.data.validation import abridge, one_of
@@ -25,7 +26,8 @@ from jaxembed.sharding.placement import ShardingType
 from jaxembed.sharding.plan import ShardingPlan
 from jaxembed.sharding.router import MeshRouter
 from jaxembed.tables.layout import Layout
-from jaxembed.tables.support import refuse
+from jaxembed.tables.managed.key_map import BYTES_PER_ROW
+from jaxembed.tables.support import check_not_managed, refuse
 
 _CHOICES = ("auto", *get_args(ShardingType.__value__))
 # Sending a byte costs as much as reading this many: an H100 reads 3,350 GB/s, and NVLink sends 450 GB/s.
@@ -81,6 +83,8 @@ def plan_sharding(
             "Give plan_sharding the specs of the whole tables, and use no TableCache.",
             cached,
         )
+    if headroom is not None:
+        check_not_managed(layout, "managed headroom", "Leave it out: the ids of new keys must all fit.")
     _check_mesh(mesh)
     batch = 1024 * mesh.size if batch_size is None else validation.whole_number("batch_size", batch_size, 1)
     lengths, chosen = _bag_sizes(layout, bag_size, headroom), _placements(layout, placement, mesh.size)
@@ -96,10 +100,11 @@ def plan_sharding(
     for table in _describe(layout, chosen, lengths, [x.dtype.itemsize for x in given], rule):
         by_stack[layout.positions[table.spec.name][1]].append(table)
     candidates = [list(_options(tables, mesh.size, batch)) for tables in by_stack.values()]
-    picked = _pick(candidates, None if memory is None else _byte_count(memory), mesh.size)
+    key_map = BYTES_PER_ROW * BUCKET * sum(-(-x.rows // (BUCKET * mesh.size)) for x in layout.managed)
+    picked = _pick(candidates, None if memory is None else _byte_count(memory) - key_map, mesh.size)
     shards = {name: shard for option in picked for name, shard in option.shards.items()}
     kinds, owners = zip(*(shards[table.name] for table in layout.tables), strict=True)
-    size = sum(option.size for option in picked)
+    size = sum(option.size for option in picked) + key_map
     distribution = Distribution(mesh, layout.tables, layout.features, kinds, owners, ids_per_sample, codecs)
     return ShardingPlan(mesh, size, MeshRouter(distribution))
 

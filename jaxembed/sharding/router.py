@@ -44,6 +44,9 @@ class MeshRouter(Router):
     def shards(self, table: TableSpec) -> Shards:
         return self.distribution.shards(table)
 
+    def by_row(self) -> MeshPlacement:
+        return MeshPlacement("row", mesh=self.distribution.mesh)
+
     def check_planned_for(self, layout: Layout) -> None:
         self.distribution.check_planned_for(layout.tables, layout.features)
 
@@ -122,7 +125,7 @@ class MeshRouter(Router):
         self, layout: Layout, request: Request, dtype: Any, implementation: str | None
     ) -> tuple[list[Request], Callable[[list[jax.Array]], jax.Array]]:
         """Sends the ids. Returns the owners' requests, and a function from their results to the output."""
-        mesh = self.distribution.mesh
+        mesh, request = self.distribution.mesh, dataclasses.replace(request, keys=None)
         each, spec = jax.P(mesh.axis_names), _output_spec(mesh, request)
         context = Context(layout, self.distribution, request.is_split, request.loads, implementation)
         static: dict[str, Any] = {"differentiable": True, "context": context, "ways": _ways(context, request)}

@@ -1,5 +1,6 @@
 """The base class of `Tables` and `QuantizedTables`, and the argument checks that both use."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,11 +12,18 @@ from jaxembed.backends.formats import PackedRows, format_of
 from jaxembed.data.display import arrays, markup, text
 from jaxembed.data.display import tables as views
 from jaxembed.data.keyed_array import KeyedArray
-from jaxembed.data.packing import as_array
+from jaxembed.data.keys import device_words, host_keys
+from jaxembed.data.packing import as_array, narrow_ids
 from jaxembed.data.specs import FeatureSpec, TableSpec
-from jaxembed.data.validation import FLOATS, as_keys, check_not_donated, find_keys, float_dtype
+from jaxembed.data.validation import FLOATS, as_keys, check_not_donated, find_keys, float_dtype, is_traced
+from jaxembed.ops.lookup import is_outside
+from jaxembed.ops.quantize.stacks import decode
 from jaxembed.tables.layout import Layout, Span
-from jaxembed.tables.rows import by_table, checked_ids
+from jaxembed.tables.managed import on_host
+from jaxembed.tables.managed.finding import find_in_table
+from jaxembed.tables.managed.key_map import check_map
+from jaxembed.tables.managed.on_host import KeyCounts
+from jaxembed.tables.rows import by_table, checked_ids, read_rows
 from jaxembed.tables.support import check_not_offloaded
 
 
@@ -24,6 +32,7 @@ class TableSet:
 
     stacks: tuple[Any, ...]
     layout: Layout
+    key_map: Any  # a `KeyMap`, or None if no table is managed
 
     @property
     def specs(self) -> tuple[TableSpec, ...]:
@@ -54,13 +63,65 @@ class TableSet:
         dims = [self.layout.positions[self.features[at].table][0].dim for at in find_keys(names, known)]
         return KeyedArray(names, pooled, dims)
 
-    def _new_rows(self, table: str, ids: Any, rows: Any) -> tuple[Span, jax.Array, jax.Array]:
-        """Checks the arguments of `assign`, and returns the span of the table's stack, ids and rows."""
+    def find(self, table: str, ids: Any) -> jax.Array:
+        """Returns the stored row of each of a table's ids, or -1 if it has none.
+
+        For a managed table, `ids` is a vector of raw keys, or under `jit`, the result of `split_keys`. The
+        rows are those by which `optim.state_by_table` orders its arrays.
+        """
+        check_tables(self)
+        self.layout.position("table", table)
+        check_not_offloaded(self.layout, [table], "read their rows with a lookup of loaded ids")
+        if (spec := self.layout.whole[table]).ids:
+            return find_in_table(self.layout, self.key_map, table, device_words("ids", ids))
+        return self._stored_rows(table, checked_ids("ids", ids, spec))
+
+    def read(self, table: str, ids: Any) -> jax.Array:
+        """Returns the rows of a table's ids, in float32. `ids` is as in `find`; one with no row gives zeros.
+
+        >>> import jaxembed as je
+        >>> tables = je.Tables.create([je.TableSpec("user", 100, 1, ids=je.Managed())], jax.random.key(0))
+        >>> tables.assign("user", ["ann", 2**40], [[1], [2]]).read("user", [2**40, "bob"]).tolist()
+        [[2.0], [0.0]]
+        """
+        rows, (_, stack, _) = self.find(table, ids), self.layout.positions[table]
+        values = decode(read_rows(self.stacks[stack], self.layout.span(stack), table, rows))
+        values = jnp.where(rows[:, None] >= 0, values, 0)
+        if (spec := self.layout.whole[table]).ids or not is_traced(ids):
+            return values
+        return jnp.where(is_outside(narrow_ids(ids), spec.rows)[:, None], jnp.nan, values)
+
+    def key_counts(self) -> dict[str, KeyCounts]:
+        """Each managed table's `rows`, `occupancy`, `hits`, `misses`, `admissions`, `evictions`, `refusals`.
+
+        Hits and misses count the ids of all training steps. A refusal is a key that got no row for lack of
+        room, so a table with many is too small. The call reads the whole key map, and waits for the device.
+        """
+        check_tables(self)
+        return on_host.key_counts(self.layout, self.key_map) if self.layout.managed else {}
+
+    def _stored_rows(self, table: str, ids: jax.Array) -> jax.Array:
+        """Returns the stored rows of the checked ids of a table that is not managed."""
+        return ids
+
+    def _new_rows(self, table: str, ids: Any, rows: Any) -> tuple[Span, jax.Array, jax.Array, Any]:
+        """Checks the arguments of `assign`.
+
+        Returns the span of the table's stack, the stored rows to write, their values, and the new key map.
+        """
         check_not_donated("tables", self)
-        _, stack, _ = self.layout.position("table", table)
+        spec, stack, _ = self.layout.position("table", table)
         check_not_offloaded(self.layout, [table], "write their rows with TableCache.assign")
+        key_map = self.key_map
+        if spec.ids:
+            key_map, ids = on_host.insert(self.layout, key_map, table, host_keys("ids", ids))
         ids, values = checked_rows(self.layout.whole[table], ids, rows)
-        return self.layout.span(stack), ids, jnp.asarray(values)
+        return self.layout.span(stack), self._stored_rows(table, ids), jnp.asarray(values), key_map
+
+    def _with_keys(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """Returns each table's array, with a `KeyedRows` in the place of a managed table's."""
+        keys = on_host.keys_by_row(self.layout, self.key_map) if self.layout.managed else {}
+        return self.layout.in_order(arrays | {x: on_host.keyed_rows(keys[x], arrays[x]) for x in keys})
 
     def _by_table(self, stacks: Sequence[Any]) -> dict[str, Any]:
         check_not_donated("tables", self)
@@ -72,6 +133,8 @@ class TableSet:
         layout = self.layout
         (stored, at, _), whole = layout.positions[table.name], layout.whole[table.name]
         size = stored.rows * _row_bytes(self.stacks[at]) + 4 * whole.rows * (whole in layout.id_map.pruned)
+        if whole.ids:
+            size += whole.rows * sum(map(_row_bytes, jax.tree.leaves(self.key_map[:-1])))
         remarks = [layout.id_map.remark(stored)] if whole in layout.id_map.tables else []
         remarks += [f"placed as {kind!r}"] if (kind := layout.placements[at].kind) else []
         return views.Entry(
@@ -118,7 +181,8 @@ def check_tables(tables: Any) -> None:
             f"`tables` must be a Tables, but got {type(tables).__name__}; "
             "make one with Tables.create or Tables.from_arrays, or for NNX, pass bags.tables."
         )
-    check_not_donated("tables", tables.stacks)
+    check_not_donated("tables", (tables.stacks, tables.key_map))
+    check_map(tables.layout, tables.key_map)
     shapes = tuple(stack.shape for stack in tables.stacks)
     expected = tables.layout.shapes
     if shapes != expected:
@@ -138,10 +202,19 @@ def check_tables(tables: Any) -> None:
 
 
 def _row_bytes(stack: Any) -> int:
-    return stack.row_bytes if isinstance(stack, PackedRows) else stack.shape[1] * stack.dtype.itemsize
+    return (
+        stack.row_bytes
+        if isinstance(stack, PackedRows)
+        else math.prod(stack.shape[1:]) * stack.dtype.itemsize
+    )
 
 
 def as_table(argument: str, data: Any) -> Any:
+    if isinstance(data, on_host.KeyedRows):
+        raise TypeError(
+            f"`{argument}` holds the keys and rows of a managed table. Make the table with Tables.create, "
+            "and fill it with tables.assign(name, keys, rows)."
+        )
     array = as_array(argument, data)
     if array.ndim != 2:
         raise ValueError(f"`{argument}` must be [rows, dim], but has shape {array.shape}; reshape it.")

@@ -15,6 +15,7 @@ from jax.tree_util import GetAttrKey
 
 from jaxembed.data.display import text
 from jaxembed.data.jagged import KeyedJagged, key_edges
+from jaxembed.data.keys import narrowed
 from jaxembed.data.packing import narrow_ids
 from jaxembed.data.specs import TableSpec
 from jaxembed.tables.id_maps import IdMap
@@ -87,8 +88,9 @@ class CacheSlots(IdMap):
             None if loaded is None or current is None else Fault.STALE_SLOTS.where(is_stale(loaded, current))
         )
 
-    def rows(self, request: Request, tables: Any, ids: Any) -> jax.Array:
-        return jnp.concatenate([self._slots_for(tables.layout, ids, x) for x in request.readers])
+    def apply(self, request: Request, tables: Any, ids: Any, implementation: str | None) -> Request:
+        slots = [self._slots_for(tables.layout, narrowed(ids), x) for x in request.readers]
+        return dataclasses.replace(request, ids=jnp.concatenate(slots))
 
     def remark(self, stored: TableSpec) -> str:
         return f"with {stored.rows:,} slots"

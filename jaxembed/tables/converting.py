@@ -21,6 +21,7 @@ from jaxembed.tables import ranges, support
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.id_maps import Pruning
 from jaxembed.tables.layout import Layout, Span
+from jaxembed.tables.managed.finding import ManagedIds
 from jaxembed.tables.placement import Placement
 
 _BLOCK = 2**24  # numbers quantized at a time
@@ -201,8 +202,12 @@ def checked_formats(layout: Layout, formats: Any) -> dict[str, str]:
 def stored_layout(layout: Layout, formats: Mapping[str, str], pruned: Mapping[str, int]) -> Layout:
     """Returns `layout` restacked for these formats, with each table in `pruned` cut to its number of rows."""
     support.check_formats(layout, formats)
+    if pruned:
+        support.check_not_managed(layout, "pruned with managed", "Leave out `keep`, or use two Tables.")
     specs = [dataclasses.replace(table, rows=pruned.get(table.name, table.rows)) for table in layout.tables]
     stored = Layout.build(specs, layout.features, [formats[x.name] for x in specs]).with_router(layout.router)
+    if layout.managed:
+        return dataclasses.replace(stored, id_map=ManagedIds(layout.managed, inits=()))
     id_map = Pruning(tuple(table for table in layout.tables if table.name in pruned))
     return dataclasses.replace(stored, id_map=id_map) if pruned else stored
 

@@ -1,4 +1,4 @@
-"""Id maps turn a table's ids into its stored rows. The map of a cache is in `cache_slots`."""
+"""Id maps turn a table's ids into its stored rows. Two more are in `cache_slots` and `managed.finding`."""
 
 import dataclasses
 import functools
@@ -31,6 +31,10 @@ class IdMap:
         """The names of the offloaded tables, whose stacks hold only a cache."""
         return frozenset()
 
+    def id_limit(self, table: TableSpec) -> int:
+        """Returns the least id that is out of range for `table`."""
+        return table.rows
+
     def spare_rows(self, table: TableSpec) -> int:
         """Returns how many rows the map reserves for its own use after the rows of `table`."""
         return 0
@@ -46,12 +50,12 @@ class IdMap:
         """Returns the `Fault` flags that keep `ids` from being mapped to rows of `stacks`, or None."""
         return None
 
-    def rows(self, request: "Request", tables: Any, ids: Any) -> jax.Array:
-        """Returns the stored row, within its table, of each id of `request`, which was made from `ids`.
+    def apply(self, request: "Request", tables: Any, ids: Any, implementation: str | None) -> "Request":
+        """Returns `request`, which was made from `ids`, with each id's stored row within its table.
 
         An id with no stored row gets any number outside the table.
         """
-        return request.ids
+        return request
 
     def remark(self, stored: TableSpec) -> str:
         """Returns the text that `repr` shows beside a mapped table."""
@@ -69,17 +73,17 @@ class Pruning(IdMap):
     def pruned(self) -> tuple[TableSpec, ...]:
         return self.tables
 
-    def rows(self, request: "Request", tables: Any, ids: Any) -> jax.Array:
+    def apply(self, request: "Request", tables: Any, ids: Any, implementation: str | None) -> "Request":
         if (shape := jnp.shape(tables.remapping)) != (wanted := (sum(table.rows for table in self.tables),)):
             raise ValueError(
                 f"`tables` has a remapping of shape {shape}, but its pruned tables call for {wanted}. "
                 "Do not slice or replace its leaves."
             )
         if request.is_empty:
-            return request.ids
+            return request
         known = first_rows(self.tables)
         starts = tuple(-1 if x is None else known.get(x.table, -1) for x in request.inputs)
-        return request.bare().run(_remap, [tables.remapping], starts=starts)
+        return dataclasses.replace(request, ids=request.bare().run(_remap, [tables.remapping], starts=starts))
 
     def remark(self, stored: TableSpec) -> str:
         return f"pruned to {stored.rows:,} rows"

@@ -61,7 +61,10 @@ class RowInitializer:
 
     def make(self, tables: jax.Array, rows: jax.Array) -> jax.Array:
         """Returns float32 rows, given each row's table index and its row number in that table."""
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.names)[tables]
+        return self.draw(jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.names)[tables], tables, rows)
+
+    def draw(self, keys: jax.Array, tables: jax.Array, rows: jax.Array) -> jax.Array:
+        """Does what `make` does, given a random key for each row in the place of its table's."""
         chosen, places = jnp.asarray(self.choices)[tables].T
         made = []
         for way, constants in zip(self.ways, self.constants, strict=True):
@@ -72,6 +75,20 @@ class RowInitializer:
             else:
                 made.append(initial_rows(keys, rows, self.dim, way))
         return lax.select_n(jnp.broadcast_to(chosen[:, None], made[0].shape), *made) if made[1:] else made[0]
+
+
+def rows_for_keys(
+    specs: Sequence[TableSpec], tables: jax.Array, seeds: jax.Array, words: jax.Array
+) -> jax.Array:
+    """Returns the first values of keys of managed tables, given each key's index in `specs`.
+
+    `seeds` has each key's table's seed, and `words` the key itself. Both are uint32 `[keys, 2]`.
+    """
+    keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
+    fresh = RowInitializer.of(keys[0], specs, scaled_normal)
+    for salt in (jnp.asarray(fresh.names)[tables], words[:, 0], words[:, 1]):
+        keys = jax.vmap(jax.random.fold_in)(keys, salt)
+    return fresh.draw(keys, tables, jnp.zeros(len(tables), jnp.int32))
 
 
 def initial_rows(keys: jax.Array, rows: jax.Array, dim: int, init: Initializer) -> jax.Array:

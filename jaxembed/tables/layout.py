@@ -83,6 +83,11 @@ class Layout:
         return {table.name: table for table in (*self.tables, *self.id_map.tables)}
 
     @functools.cached_property
+    def managed(self) -> tuple[TableSpec, ...]:
+        """The tables whose ids are raw keys."""
+        return tuple(table for table in self.tables if table.ids)
+
+    @functools.cached_property
     def members(self) -> tuple[tuple[TableSpec, ...], ...]:
         """The tables of each stack."""
         members = collections.defaultdict(list)

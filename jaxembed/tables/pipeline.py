@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from jaxembed.backends.descriptors import UNREAD
+from jaxembed.data.keys import narrowed
 from jaxembed.data.validation import float_dtype
 from jaxembed.tables import derivatives
 from jaxembed.tables.base import TableSet, check_tables
@@ -29,15 +30,16 @@ def prepare(tables: TableSet, options: Options, ids: Any, weights: Any, batch_si
     layout, names = tables.layout, options.features
     options = options._replace(features=names if names is None or isinstance(names, str) else tuple(names))
     faults = layout.id_map.faults(layout, unwrapped(tables.stacks), ids)
-    request = layout.router.make_request(make_request, layout, options, ids, weights, batch_sizes, faults)
-    rows = layout.id_map.rows(request, tables, ids)
+    given = narrowed(ids, as_keys=bool(layout.managed))
+    request = layout.router.make_request(make_request, layout, options, given, weights, batch_sizes, faults)
+    mapped = layout.id_map.apply(request, tables, ids, options.checks.implementation)
     request = report_faults(request, options.checks.bad_ids, layout)
     features = tuple(
         UNREAD if spec is None else feature._replace(rows=layout.positions[spec.table][0].rows)
         for feature, spec in zip(request.plan.features, request.inputs, strict=True)
     )
     plan = dataclasses.replace(request.plan, features=features)
-    return dataclasses.replace(request, ids=rows, plan=plan)
+    return dataclasses.replace(request, ids=mapped.ids, keys=mapped.keys, plan=plan)
 
 
 def read(tables: TableSet, request: Request, dtype: Any, decay: Any, implementation: str | None) -> jax.Array:
@@ -60,6 +62,11 @@ def read(tables: TableSet, request: Request, dtype: Any, decay: Any, implementat
 def gradients(
     layout: Layout, request: Request, cotangent: jax.Array, implementation: str | None
 ) -> list[LookupGradient]:
-    """Returns what the backward pass of `read` would log, given the gradient of its output."""
+    """Returns what the backward pass of `read` would log, given the gradient of its output.
+
+    Like a log, the arguments may have leading axes.
+    """
+    if request.ids.ndim > 1 + request.is_split:
+        return jax.vmap(lambda x, y: gradients(layout, x, y, implementation))(request, cotangent)
     routed = layout.router.route_gradient(layout, request, cotangent, implementation)
     return [lookup_gradient(*x) for x in (*routed, (cotangent, request))]

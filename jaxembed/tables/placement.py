@@ -67,6 +67,27 @@ class Placement:
         """Runs `function(*arrays)` on whole arrays on every device, since XLA cannot partition a kernel."""
         return function(*arrays, **static)
 
+    def map_together(
+        self, function: Callable[..., Any], stored: Sequence[Any], *whole: Any, **static: Any
+    ) -> tuple[Any, Any]:
+        """Runs `function(stored, *whole)` with each device's rows of `stored`, and all of the other arrays.
+
+        The function returns a sequence of row-aligned arrays, and a result that is the same on every device.
+        It may call `device_index`, `largest` and `total`.
+        """
+        return function(stored, *whole, **static)
+
+    def device_index(self) -> Any:
+        return 0
+
+    def largest(self, array: jax.Array) -> jax.Array:
+        """Returns the elementwise maximum over the devices."""
+        return array
+
+    def total(self, array: jax.Array) -> jax.Array:
+        """Returns the elementwise sum over the devices."""
+        return array
+
     def take(self, array: jax.Array, devices: Any, rows: jax.Array) -> jax.Array:
         """Returns the rows of a row-aligned array at these addresses (see `Span.address`); -1 gives zeros."""
         return jnp.asarray(array).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)

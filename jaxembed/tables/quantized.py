@@ -19,6 +19,9 @@ from jaxembed.tables.base import TableSet
 from jaxembed.tables.id_maps import first_rows
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.rows import read_rows, write_rows
+from jaxembed.tables.support import check_not_managed
+
+_NOT_IN_FBGEMM = "FBGEMM's bytes have no keys; move such tables with to_arrays and assign."
 
 
 @jax.tree_util.register_dataclass
@@ -34,6 +37,7 @@ class QuantizedTables(TableSet):
     # The `remappings` of all pruned tables, concatenated, or None if no table is pruned.
     remapping: Any
     layout: Layout = jax.tree.static()
+    key_map: Any = None
 
     @classmethod
     def from_fbgemm(
@@ -57,20 +61,22 @@ class QuantizedTables(TableSet):
           row_alignment: of the module. Its default is 1 on a CPU and 16 on a GPU.
         """
         layout = Layout.build(specs, features)
+        check_not_managed(layout, "managed rows alone", _NOT_IN_FBGEMM)
         return cls(*converting.from_fbgemm(layout, rows, formats, remappings, _alignment(row_alignment)))
 
     def to_fbgemm(self, row_alignment: int = 1) -> dict[str, np.ndarray]:
         """Each table's rows on the host, as `from_fbgemm` takes them. Pruned ones go with `remappings`."""
         validation.check_not_donated("tables", self)
+        check_not_managed(self.layout, "managed rows alone", _NOT_IN_FBGEMM)
         alignment, rows = _alignment(row_alignment), self._by_table(jax.device_get(self.stacks))
         return self.layout.in_order({name: to_fbgemm_rows(name, x, alignment) for name, x in rows.items()})
 
-    def to_arrays(self) -> dict[str, jax.Array]:
-        """Each table as lookups see it: in float32, with a row for each id."""
+    def to_arrays(self) -> dict[str, Any]:
+        """Each table as lookups see it: in float32, with a row for each id, or if managed, for each key."""
         arrays = {name: stacking.decode(x) for name, x in self._by_table(self.stacks).items()}
         for name, rows in self.remappings.items():
             arrays[name] = jnp.where(rows[:, None] >= 0, arrays[name][rows], 0)
-        return self.layout.in_order(arrays)
+        return self._with_keys(arrays)
 
     def assign(self, table: str, ids: Any, rows: Any) -> Self:
         """`Tables.assign`, which quantizes `rows`. Pruned ids stay pruned.
@@ -78,15 +84,18 @@ class QuantizedTables(TableSet):
         As in `Tables.quantize`, a value that the format cannot hold is an error, and so are rows that would
         leave most of the table too small for it. Under `jit`, such rows decode as NaN.
         """
-        (span, ids, values), stacks = self._new_rows(table, ids, rows), list(self.stacks)
-        if (start := first_rows(self.layout.id_map.pruned).get(table)) is not None:
-            ids = jnp.where(ids >= 0, jnp.asarray(self.remapping)[start + ids], -1)
+        (span, ids, values, key_map), stacks = self._new_rows(table, ids, rows), list(self.stacks)
         read = functools.partial(read_rows, stacks[span.stack], span, table)
         encoded = ranges.encode_checked(
             self.layout.positions[table][0], self.formats[table], read, ids, values
         )
         stacks[span.stack] = write_rows(stacks[span.stack], span, table, ids, encoded)
-        return dataclasses.replace(self, stacks=tuple(stacks))
+        return dataclasses.replace(self, stacks=tuple(stacks), key_map=key_map)
+
+    def _stored_rows(self, table: str, ids: jax.Array) -> jax.Array:
+        if (start := first_rows(self.layout.id_map.pruned).get(table)) is None:
+            return ids
+        return jnp.where(ids >= 0, jnp.asarray(self.remapping)[start + ids], -1)
 
     @property
     def specs(self) -> tuple[TableSpec, ...]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.backends.buckets import Keys
 from jaxembed.backends.descriptors import (
     PADDING_ID,
     UNREAD,
@@ -72,6 +73,7 @@ class Request:
     divisors: jax.Array | None = None
     faults: jax.Array | None = None  # [1]: the bitwise OR of every `Fault` that was found
     decay: jax.Array | None = None  # scales each id's row as it is read, but not that row's gradient
+    keys: Keys | None = None  # the raw keys, if this is a sender's request that reads managed tables
     # `ids` repeats the batch's ids once for each entry here. An entry has the feature that reads each key.
     readers: tuple[Inputs, ...] = jax.tree.static(default=())
     samples: int = jax.tree.static(default=0)  # the batch size; if variable, the mean bags per input
@@ -296,7 +298,9 @@ def _plan(
         table, (_, stack, first_row) = layout.whole[feature.table], layout.positions[feature.table]
         divides = pooled and not (weighted and feature.pooling in _DIVIDED_BY_WEIGHTS)
         divisor = _DIVISORS[feature.pooling] if divides else Divisor.ONE
-        features[feature] = FeatureLayout(stack, first_row, table.rows, width if pooled else 0, divisor)
+        features[feature] = FeatureLayout(
+            stack, first_row, layout.id_map.id_limit(table), width if pooled else 0, divisor
+        )
         width = width + table.dim if pooled else max(width, table.dim)
     return LookupPlan(tuple(features[feature] for feature in inputs), layout.shapes, width, pooled)
 

@@ -30,6 +30,10 @@ class Router:
     def shards(self, table: TableSpec) -> Shards:
         return Shards(ONE_DEVICE, 0, table.rows)
 
+    def by_row(self) -> Placement:
+        """Returns the placement that splits an array's rows over all of this router's devices."""
+        return ONE_DEVICE
+
     def check_planned_for(self, layout: "Layout") -> None:
         """Raises if this router was planned for other tables or features."""
 

@@ -1,13 +1,17 @@
 """Finds tables in any pytree, whether a `Tables` holds them or NNX variables do."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxembed.tables.layout import Layout, Span
+from jaxembed.tables.managed.key_map import KeyMap
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import Tables
 from jaxembed.tables.support import refuse
+
+_MAP_LEAVES = len(KeyMap._fields)
 
 
 class TableLeaf(NamedTuple):
@@ -15,6 +19,15 @@ class TableLeaf(NamedTuple):
 
     leaf: int  # its index in `jax.tree.leaves` of the tree
     span: Span
+
+
+class KeyMapLeaves(NamedTuple):
+    leaves: KeyMap  # the index of each of its arrays in `jax.tree.leaves` of the tree
+    owner: str
+    layout: Layout
+
+    def of(self, leaves: Sequence[Any]) -> KeyMap:
+        return jax.tree.map(leaves.__getitem__, self.leaves)
 
 
 class QuantizedLeaf(NamedTuple):
@@ -47,11 +60,34 @@ def find_stacks(tree: Any) -> list[TableLeaf]:
             whole = isinstance(node, Tables)
             owner = path_name(path if whole else path[:-1])
             for at, array in enumerate(arrays):
-                span = layout.span(at if whole else node.get_metadata("stack"), owner)
-                if getattr(array, "shape", ())[:1] == (span.rows,):
-                    stacks.append(TableLeaf(leaf + at, span))
+                if (index := at if whole else node.get_metadata("stack")) < len(layout.members):
+                    span = layout.span(index, owner)
+                    if getattr(array, "shape", ())[:1] == (span.rows,):
+                        stacks.append(TableLeaf(leaf + at, span))
         leaf += len(arrays)
     return stacks
+
+
+def find_key_maps(tree: Any) -> list[KeyMapLeaves]:
+    """Returns the key map of every set of tables in `tree` that has one, quantized or not."""
+    found, end = [], 0
+    layout: Layout | None
+    for path, node in jax.tree.leaves_with_path(
+        tree, is_leaf=lambda x: isinstance(x, QuantizedTables) or _layout(x) is not None
+    ):
+        end += len(jax.tree.leaves(node))
+        if isinstance(node, Tables | QuantizedTables):
+            layout, key_map = node.layout, node.key_map
+        elif (layout := _layout(node)) and node.get_metadata("stack") == len(
+            layout.members
+        ) + _MAP_LEAVES - 1:
+            path, key_map = path[:-1], KeyMap(*range(_MAP_LEAVES))  # the last of its NNX variables
+        else:
+            continue
+        if leaves := jax.tree.leaves(key_map):
+            indices = jax.tree.unflatten(jax.tree.structure(key_map), range(end - len(leaves), end))
+            found.append(KeyMapLeaves(indices, path_name(path), layout))
+    return found
 
 
 def find_quantized(tree: Any) -> list[QuantizedLeaf]:

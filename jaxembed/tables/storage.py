@@ -13,6 +13,9 @@ from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet, as_table
 from jaxembed.tables.initializers import Initializer, RowInitializer, scaled_normal
 from jaxembed.tables.layout import Layout
+from jaxembed.tables.managed import on_host
+from jaxembed.tables.managed.finding import ManagedIds
+from jaxembed.tables.managed.key_map import empty_map
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.routing import HasRouter
 from jaxembed.tables.rows import write_rows
@@ -29,7 +32,7 @@ class Tables(TableSet):
     """Embedding tables and the features that read them. A pytree, to be put anywhere in the parameters.
 
     Make one with `create` or `from_arrays`. Its leaves are one array for each distinct dim, dtype
-    and placement, so that one kernel launch serves many tables.
+    and placement, so that one kernel launch serves many tables. Managed tables add four integer arrays.
 
     >>> specs = [TableSpec("user", 1000, 16), TableSpec("item", 500, 16)]
     >>> features = [FeatureSpec("user", "user"), FeatureSpec("clicks", "item", "mean")]
@@ -42,6 +45,7 @@ class Tables(TableSet):
 
     stacks: tuple[Any, ...]
     layout: Layout = dataclasses.field(metadata={"static": True})
+    key_map: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.layout, Layout):
@@ -79,10 +83,13 @@ class Tables(TableSet):
         key, given = check_key(key), with_dtypes(specs, dtype)
         layout = Layout.build(given, features, [x.dtype for x in given]).with_sharding(sharding)
         by_name, stacks = {x.name: x for x in given}, []
+        if layout.managed:
+            inits = tuple(by_name[x.name].init or init for x in layout.managed)
+            layout = dataclasses.replace(layout, id_map=ManagedIds(layout.managed, inits=inits))
         for span in map(layout.span, range(len(layout.members))):
             tables = [by_name[x.name] for x in span.tables]
             stacks.append(span.placement.create(span, RowInitializer.of(key, tables, init), tables[0].dtype))
-        return cls(tuple(stacks), layout)
+        return cls(tuple(stacks), layout, empty_map(layout, key) if layout.managed else None)
 
     @classmethod
     def from_arrays(
@@ -102,12 +109,13 @@ class Tables(TableSet):
             tuple(x.from_arrays(layout.span(at), checked) for at, x in enumerate(layout.placements)), layout
         )
 
-    def to_arrays(self) -> dict[str, jax.Array]:
+    def to_arrays(self) -> dict[str, Any]:
         """A copy of each table, by name. For tables too large to copy, use `jax.device_get(tables)` first.
 
         It is an `OrderedDict`, whose order JAX keeps. Sharded tables are gathered on the host, in NumPy.
+        A managed table is a named pair on the host: its int64 `keys` in ascending order, and their `rows`.
         """
-        return self._by_table(self.stacks)
+        return self._with_keys(self._by_table(self.stacks))
 
     def assign(self, table: str, ids: Any, rows: Any) -> Self:
         """Tables in which rows `ids` of `table` hold `rows`. Under `jit` with donation, it works in place.
@@ -116,13 +124,16 @@ class Tables(TableSet):
         `jit` it writes nothing, and a lookup of it gives NaN as before. Optimizer state, pending lazy decay
         included, stays: `optim.reset_rows` clears it.
 
+        For a managed table, `ids` are raw keys, and the call must be outside `jit`. New keys get unused rows
+        at once, and no key is evicted for them.
+
         >>> tables = Tables.from_arrays({"item": jnp.zeros((3, 1))})
         >>> tables.assign("item", [2, 0, 2], [[5], [6], [7]]).to_arrays()["item"].ravel()
         Array([6., 0., 5.], dtype=float32)
         """
-        (span, ids, values), stacks = self._new_rows(table, ids, rows), list(self.stacks)
+        (span, ids, values, key_map), stacks = self._new_rows(table, ids, rows), list(self.stacks)
         stacks[span.stack] = write_rows(stacks[span.stack], span, table, ids, values)
-        return dataclasses.replace(self, stacks=tuple(stacks))
+        return dataclasses.replace(self, stacks=tuple(stacks), key_map=key_map)
 
     def quantize(
         self, formats: Any, *, keep: Mapping[str, Any] | None = None, implementation: str | None = None
@@ -147,4 +158,6 @@ class Tables(TableSet):
         """
         check_not_offloaded(self.layout, self.layout.positions, "use TableCache.quantize")
         check_not_donated("tables", self)
-        return QuantizedTables(*converting.from_tables(self, formats, keep, implementation))
+        on_host.warn_of_refusals(self.layout, self.key_map)
+        key_map = self.key_map and on_host.for_serving(self.layout, self.key_map)
+        return QuantizedTables(*converting.from_tables(self, formats, keep, implementation), key_map)

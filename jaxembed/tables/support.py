@@ -19,6 +19,10 @@ UNSUPPORTED: dict[str, tuple[type[Exception], str]] = {
     "rules of table-wise tables": (ValueError, "Table-wise tables of one dim need one rule"),
     "sharded cache": (TypeError, "Offloaded tables cannot be sharded"),
     "pruned cache": (TypeError, "Offloaded tables cannot be pruned"),
+    "managed cache": (TypeError, "Managed tables cannot be offloaded"),
+    "pruned with managed": (TypeError, "A set of tables with managed ids cannot be pruned"),
+    "managed rows alone": (TypeError, "Managed tables have no form without their keys"),
+    "managed headroom": (ValueError, "A plan for managed tables cannot have a headroom"),
     "whole tables from a cache": (
         TypeError,
         "Offloaded tables cannot be read or written whole through their slots",
@@ -52,6 +56,11 @@ def check_rules(span: Span, rule_of: Mapping[str, Any]) -> None:
     if span.placement.kind == "table" and (odd := [x for x in others if rule_of[x] != rule_of[first]]):
         hint = 'Pass the per_table(...) to plan_sharding as `rule`, or place one by "row".'
         refuse("rules of table-wise tables", hint, [first, odd[0]])
+
+
+def check_not_managed(layout: Layout, case: str, hint: str) -> None:
+    if layout.managed:
+        refuse(case, hint, (table.name for table in layout.managed))
 
 
 def check_not_offloaded(layout: Layout, names: Iterable[str], hint: str) -> None:

@@ -17,10 +17,18 @@ from jaxembed.offload.store import SUM_BYTES
 from jaxembed.optim.state import per_row_state
 from jaxembed.tables.cache_slots import CacheSlots
 from jaxembed.tables.layout import Span
-from jaxembed.tables.search import find_all
+from jaxembed.tables.managed.key_map import map_span
+from jaxembed.tables.search import find_all, find_key_maps
 
 _SHOWN = 20  # tables, largest first
-_HLO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int32": "s32", "uint32": "u32"}
+_HLO_TYPES = {
+    "float32": "f32",
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "int32": "s32",
+    "uint32": "u32",
+    "uint8": "u8",
+}
 
 
 class TableBytes(NamedTuple):
@@ -47,6 +55,7 @@ class MemoryReport:
       cache: the `weights` and `optimizer_state` of all slots, and their `bookkeeping`, also on the device.
       host: the offloaded tables and their state in host memory, once every row has been used.
       disk: the offloaded tables and their state on disk, after a flush.
+      key_maps: the keys and scores of all managed tables.
     """
 
     tables: Mapping[str, TableBytes]
@@ -56,6 +65,7 @@ class MemoryReport:
     cache: CacheBytes
     host: int
     disk: int
+    key_maps: int
 
     @property
     def weights(self) -> int:
@@ -71,7 +81,7 @@ class MemoryReport:
     def total(self) -> int:
         """The bytes on the device, apart from the step's batch and outputs, such as undonated tables."""
         held = self.weights + self.optimizer_state + sum(self.other)
-        return held + self.cache.bookkeeping + (self.scratch or 0)
+        return held + self.key_maps + self.cache.bookkeeping + (self.scratch or 0)
 
     def __repr__(self) -> str:
         largest = sorted(self.tables.items(), key=lambda item: -sum(item[1]))
@@ -81,6 +91,8 @@ class MemoryReport:
         rows.append(("other parameters", self.other))
         cells = [{"": x, "weights": text.size(a), "optimizer state": text.size(b)} for x, (a, b) in rows]
         lines = [text.table(cells)]
+        if self.key_maps:
+            lines.append(f"Keys and scores of managed tables: {text.size(self.key_maps)}")
         if self.scratch is not None:
             lines.append(f"Scratch of the step: {text.size(self.scratch)}")
         if any(self.cache):
@@ -129,13 +141,16 @@ def memory_report(params: Any, state: Any = None, step: Any = None) -> MemoryRep
             for table in span.tables:
                 name = table.name if counts[table.name] < 2 else f"{owner}/{table.name}"
                 sizes[name][column] += _bytes(_shard(array, span)) * table.rows // total_rows
+    maps = [(x.of(weights), map_span(x.layout)) for x in find_key_maps(params)]
+    keys = [(array, span) for key_map, span in maps for array in jax.tree.leaves(key_map[:-1])]
     other = [
         sum(map(_bytes, every)) - sum(_bytes(x) for x, _ in some)
-        for every, some in ((weights, stacks), (states, by_row))
+        for every, some in ((weights, stacks + keys), (states, by_row))
     ]
-    scratch, problems = (None, []) if step is None else _inspect(step, stacks, by_row)
+    scratch, problems = (None, []) if step is None else _inspect(step, stacks, by_row, keys)
     tables = {name: TableBytes(*x) for name, x in sizes.items()}
-    return MemoryReport(tables, TableBytes(*other), scratch, tuple(problems), *_offloading(stacks, by_row))
+    offloading, key_maps = _offloading(stacks, by_row), sum(_bytes(_shard(*x)) for x in keys)
+    return MemoryReport(tables, TableBytes(*other), scratch, tuple(problems), *offloading, key_maps)
 
 
 def _offloading(
@@ -158,7 +173,7 @@ def _offloading(
 
 
 def _inspect(
-    step: Any, stacks: list[tuple[Any, Span]], by_row: list[tuple[Any, Span]]
+    step: Any, stacks: list[tuple[Any, Span]], by_row: list[tuple[Any, Span]], keys: list[tuple[Any, Span]]
 ) -> tuple[int, list[str]]:
     compiled = step.compile() if hasattr(step, "compile") else step
     compiled = getattr(compiled, "compiled", compiled)  # NNX wraps it
@@ -174,7 +189,7 @@ def _inspect(
     returned = collections.Counter(map(_kind, jax.tree.leaves(compiled.out_info)))
 
     faults: dict[tuple[str, str], dict[str, None]] = collections.defaultdict(dict)
-    for what, arrays in (("the tables", stacks), ("the optimizer state of", by_row)):
+    for what, arrays in (("the tables", stacks), ("the optimizer state of", by_row), ("the keys of", keys)):
         for array, span in arrays:
             kind, fault, array = _kind(array), None, _shard(array, span)
             # Small copies are no concern, and a small array's shape may be an activation's by chance.

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _scramble(x: tl.tensor) -> tl.tensor:
+def scramble(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)
@@ -13,7 +13,7 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def random_bits(row: tl.tensor, column: tl.tensor, seed: tl.tensor) -> tl.tensor:
-    return _scramble(_scramble(row.to(tl.uint32) ^ seed) + column.to(tl.uint32) * 0x9E3779B9)
+    return scramble(scramble(row.to(tl.uint32) ^ seed) + column.to(tl.uint32) * 0x9E3779B9)
 
 
 @triton.jit

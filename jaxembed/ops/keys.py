@@ -1,0 +1,145 @@
+"""The ops on the key map of managed tables. `backends/buckets.py` describes its arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxembed.backends.buckets import (
+    BUCKET,
+    HIGH,
+    LOW,
+    MOST_USES,
+    SEEN,
+    USES,
+    Eviction,
+    Facts,
+    Keys,
+    home_of,
+    key_hash,
+)
+from jaxembed.backends.dispatch import op
+
+_BLOCK = 1024  # keys whose buckets are in memory at a time
+_NEVER = 2**31 - 1  # the score of a row that may not be handed out
+
+
+@op("keys")
+def find_keys(
+    entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, rows: jax.Array, *, only_missing: bool
+) -> jax.Array:
+    """Returns the row of each key, or -1 if this device has no entry for it, or the key has expired.
+
+    A position with no table keeps its value in `rows`. With `only_missing`, so does one that has a row.
+    """
+
+    def search(is_wanted: jax.Array, words: jax.Array, tables: jax.Array) -> jax.Array:
+        own, low, high = facts_of(facts, tables), words[:, :1], words[:, 1:]
+        home, buckets = home_of(key_hash(low, high)[:, 0], own.rows) // BUCKET, (own.rows - 1) // BUCKET + 1
+
+        def probe(distance: jax.Array, found: jax.Array) -> jax.Array:
+            first = (home + distance) % buckets * BUCKET
+            is_held, at = position_of(own, first)
+            bucket = read_buckets(entries, at)
+            matches = (bucket[..., LOW] == low) & (bucket[..., HIGH] == high)
+            if entries.shape[1] > SEEN:
+                matches &= bucket[..., SEEN] >= own.oldest[:, None]
+            row = jnp.where(matches, first[:, None] + lax.iota(jnp.int32, BUCKET), -1).max(1)
+            return jnp.maximum(found, jnp.where(is_wanted & is_held & (distance <= own.reach), row, -1))
+
+        return lax.fori_loop(0, facts.reach.max() + 1, probe, jnp.full(len(tables), -1, jnp.int32))
+
+    is_wanted = (keys.tables > 0) & (rows < 0 if only_missing else True)
+    return jnp.where(is_wanted, in_blocks(search, is_wanted, keys.words.reshape(-1, 2), keys.tables), rows)
+
+
+@op("keys")
+def touch_keys(
+    entries: jax.Array, facts: Facts, keys: Keys, rows: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Marks the keys as used in this step, if they still have the `rows` in which a lookup found them.
+
+    Returns the new entries; `rows`, with -1 for every other key; and the number of hits in each table.
+    """
+    own, words = facts_of(facts, keys.tables), keys.words.reshape(-1, 2)
+    is_held, at = position_of(own, rows)
+    found = entries.at[at].get(mode="clip")
+    is_hit = (keys.tables > 0) & is_held & (found[:, :SEEN] == words).all(1) & (found[:, SEEN] >= own.oldest)
+    stamped, counted = (
+        jnp.where(x, at, len(entries)) for x in (is_hit, is_hit & (own.eviction == Eviction.LFU))
+    )
+    entries = entries.at[stamped, SEEN].set(own.step, mode="drop")
+    entries = entries.at[counted, USES].add(1, mode="drop").at[counted, USES].min(MOST_USES, mode="drop")
+    hits = jnp.zeros(len(facts.rows) + 1, jnp.int32).at[keys.tables].add(is_hit.astype(jnp.int32))
+    return entries, jnp.where(is_hit | (keys.tables == 0), rows, -1), hits[1:]
+
+
+@op("keys")
+def choose_rows(
+    entries: jax.Array, facts: Facts, tables: jax.Array, homes: jax.Array, ranks: jax.Array
+) -> jax.Array:
+    """Returns a row for each new key, or -1 if its home bucket has no room or is on another device.
+
+    The key of rank `r` among a bucket's new keys gets the row with the `r`th lowest score; a rank of -1 gets
+    none. Empty and expired rows come first, then the least used, then the least recently used. A row that
+    was used in this step is never chosen.
+    """
+
+    def choose(is_wanted: jax.Array, tables: jax.Array, homes: jax.Array, ranks: jax.Array) -> jax.Array:
+        own = facts_of(facts, tables)
+        is_held, at = position_of(own, homes)
+        bucket, lanes = read_buckets(entries, at), lax.iota(jnp.int32, BUCKET)
+        seen, own = bucket[..., SEEN], jax.tree.map(lambda x: x[:, None], own)
+        is_free = ((bucket[..., LOW] & bucket[..., HIGH]) == -1) | (seen < own.oldest)
+        may_go = (own.eviction != Eviction.NONE) & (seen != own.step)
+        uses = jnp.where(own.eviction == Eviction.LFU, bucket[..., USES], 0)
+        scores = jnp.where(is_free, 0, jnp.where(may_go, uses + 1, _NEVER))
+        scores = jnp.where(lanes < own.rows - homes[:, None], scores, _NEVER)
+
+        def take_lowest(rank: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            scores, chosen = carry
+            lowest = scores.min(1, keepdims=True)
+            ages = jnp.where(scores == lowest, seen, _NEVER)
+            lane = jnp.where(ages == ages.min(1, keepdims=True), lanes, BUCKET).min(1)
+            chosen = jnp.where((ranks == rank) & is_held & (lowest[:, 0] != _NEVER), homes + lane, chosen)
+            return jnp.where(lanes == lane[:, None], _NEVER, scores), chosen
+
+        rounds = jnp.where(is_wanted, ranks + 1, 0).max()
+        return lax.fori_loop(0, rounds, take_lowest, (scores, jnp.full_like(homes, -1)))[1]
+
+    return in_blocks(choose, (ranks >= 0) & (ranks < BUCKET), tables, homes, ranks)
+
+
+def facts_of(facts: Facts, tables: jax.Array) -> Facts:
+    """Returns the facts of each key's table. A position with no table gets those of the first."""
+    return Facts(*(x.at[jnp.maximum(tables - 1, 0)].get(mode="clip") for x in facts))
+
+
+def position_of(facts: Facts, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns whether this device holds each row's entry, and where."""
+    along = rows - facts.first
+    is_held = (along >= 0) & (along < facts.held)
+    return is_held, jnp.where(is_held, facts.start + along, 0)
+
+
+def read_buckets(array: jax.Array, positions: jax.Array) -> jax.Array:
+    """Returns the buckets of `array` that start at `positions`."""
+    return array.reshape(-1, BUCKET, *array.shape[1:]).at[positions // BUCKET].get(mode="clip")
+
+
+def in_blocks(function: Callable[..., jax.Array], is_wanted: jax.Array, *arrays: jax.Array) -> jax.Array:
+    """Returns `function(is_wanted, *arrays)`, which is int32, with -1 for each block that wants nothing."""
+    count = len(is_wanted)
+    if count <= _BLOCK:
+        return function(is_wanted, *arrays)
+
+    def split(x: jax.Array) -> jax.Array:
+        padding = [(0, -count % _BLOCK)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape(-1, _BLOCK, *x.shape[1:])
+
+    def run(block: Any) -> jax.Array:
+        return lax.cond(block[0].any(), function, lambda *_: jnp.full(_BLOCK, -1, jnp.int32), *block)
+
+    return lax.map(run, [split(x) for x in (is_wanted, *arrays)]).ravel()[:count]

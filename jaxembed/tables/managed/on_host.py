@@ -1,0 +1,175 @@
+"""Handles the keys of managed tables on the host: listing them, counting them, and placing given ones."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxembed.backends.buckets import BUCKET, HIGH, LOW, SEEN, digest_of, home_of, key_hash
+from jaxembed.data.validation import is_traced
+from jaxembed.tables.layout import Layout
+from jaxembed.tables.managed.finding import find_in_table
+from jaxembed.tables.managed.key_map import EMPTY_ENTRY, Header, KeyMap, add_counts, map_span, oldest_steps
+from jaxembed.tables.rows import by_table, write_rows
+
+
+class KeyedRows(NamedTuple):
+    """The contents of a managed table, on the host."""
+
+    keys: np.ndarray  # int64, in ascending order
+    rows: np.ndarray
+
+
+class KeyCounts(NamedTuple):
+    """The state of a managed table, and what has happened in all the steps that trained it."""
+
+    rows: int
+    occupancy: int  # the keys that have a row now
+    hits: int  # the ids whose key had a row
+    misses: int  # the ids whose key had none, which read zeros
+    admissions: int
+    evictions: int  # the keys that lost their row to another before they expired
+    refusals: int  # the times that a key was due a row and there was none to give
+
+
+def key_counts(layout: Layout, key_map: KeyMap) -> dict[str, KeyCounts]:
+    """Implements `Tables.key_counts`."""
+    totals = _header(key_map)[:, Header.HITS :].copy().view(np.int64).tolist()
+    occupancies = np.asarray(_occupancies(layout, key_map)).tolist()
+    each = zip(layout.managed, occupancies, totals, strict=True)
+    return {table.name: KeyCounts(table.rows, occupancy, *counts) for table, occupancy, counts in each}
+
+
+def warn_of_refusals(layout: Layout, key_map: KeyMap | None) -> None:
+    """Warns of each table that has refused more than one in a thousand keys for lack of room."""
+    if key_map is None or is_traced(key_map.header):
+        return
+    totals = _header(key_map)[:, Header.ADMISSIONS :].copy().view(np.int64)
+    for table, (admissions, _, refusals) in zip(layout.managed, totals, strict=True):
+        if refusals * 1000 > admissions:
+            warnings.warn(
+                f"Table {table.name!r} is too small: with {table.rows:,} rows, it has admitted "
+                f"{admissions:,} keys and refused {refusals:,}, which read zeros. Restore it into a larger "
+                "one with `resize_tables`, or raise its `admit_after`.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+
+def keys_by_row(layout: Layout, key_map: KeyMap) -> dict[str, np.ndarray]:
+    """Returns the int64 key of each row of each managed table, with -1 where the row is empty or expired."""
+    _header(key_map)
+    words = by_table(_live_words(layout, key_map), map_span(layout))
+    return {x.name: np.array(words[x.name][: x.rows], order="C").view(np.int64)[:, 0] for x in layout.managed}
+
+
+def keyed_rows(keys: np.ndarray, rows: Any) -> KeyedRows:
+    """Returns the occupied ones of a table's `rows`, given the key of each."""
+    occupied = np.flatnonzero(keys != -1)
+    occupied = occupied[np.argsort(keys[occupied])]
+    return KeyedRows(keys[occupied], np.asarray(rows)[occupied])
+
+
+def for_serving(layout: Layout, key_map: KeyMap) -> KeyMap:
+    """Returns a copy of the map without its scores, its candidates and its expired keys."""
+    words = _live_words(layout, key_map)
+    digests = jnp.where((words != -1).any(1), key_map.digests, 0)
+    return KeyMap(words, digests, None, jnp.copy(key_map.header))
+
+
+def insert(layout: Layout, key_map: KeyMap, table: str, keys: np.ndarray) -> tuple[KeyMap, np.ndarray]:
+    """Gives a row to each of the int64 `keys` that has none. Returns the new map, and each key's row.
+
+    Only rows that were never used are given out, since the others still have some key's optimizer state.
+    """
+    header, span, number = _header(key_map), map_span(layout), [x.name for x in layout.managed].index(table)
+    rows = np.array(find_in_table(layout, key_map, table, jnp.asarray(_words(keys))))
+    new, index = np.unique(keys[is_new := (rows < 0) & (keys != -1)], return_inverse=True)
+    if not len(new):
+        return key_map, rows
+    is_free = np.asarray(by_table(key_map.digests, span)[table])[: layout.managed[number].rows] == 0
+    if len(new) > (room := int(is_free.sum())):
+        raise ValueError(
+            f"`ids` has {len(new):,} keys that are new to table {table!r}, which has {room:,} unused rows. "
+            "Restore it into a larger table with `resize_tables`, or assign only keys that `find` finds."
+        )
+    placed, reach = place(new, is_free)
+    rows[is_new], at = placed[index], jnp.asarray(placed)
+    entries = np.column_stack(
+        [_words(new), np.tile(np.int32([header[number, Header.STEP], 0]), (len(new), 1))]
+    )
+    counts = jnp.zeros((len(header), 5), jnp.int32).at[number, 2].set(len(new))
+    return key_map._replace(
+        entries=write_rows(key_map.entries, span, table, at, entries[:, : key_map.entries.shape[1]]),
+        digests=write_rows(key_map.digests, span, table, at, digests_of(new)),
+        header=add_counts(jnp.asarray(key_map.header), counts).at[number, Header.REACH].max(reach),
+    ), rows
+
+
+def place(keys: np.ndarray, is_free: np.ndarray) -> tuple[np.ndarray, int]:
+    """Chooses a free row for each of some distinct int64 keys, of which there are no more than free rows.
+
+    A key whose home bucket is full goes to the nearest later one that has room. Returns the rows, and the
+    largest number of buckets by which a key was moved.
+    """
+    homes = home_of(key_hash(*_words(keys).T), np.array([len(is_free)]))
+    order, free, turn = np.argsort(homes, kind="stable"), np.flatnonzero(is_free), np.arange(len(keys))
+    # In the order of their homes, each key takes the first free row that is at or after its home.
+    taken = turn + np.maximum.accumulate(np.searchsorted(free, homes[order]) - turn)
+    wrapped = max(taken.max(initial=0) + 1 - len(free), 0)  # these keys take the table's first free rows
+    rows = np.empty(len(keys), np.int32)
+    rows[order] = free[np.maximum(taken, turn + wrapped) % max(len(free), 1)]
+    return rows, int(((rows // BUCKET - homes // BUCKET) % -(-len(is_free) // BUCKET)).max(initial=0))
+
+
+def digests_of(keys: np.ndarray) -> np.ndarray:
+    """Returns the digest of each int64 key, and that of an empty row for -1."""
+    return np.where(keys == -1, 0, digest_of(key_hash(*_words(keys).T)))
+
+
+def _words(keys: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(keys).view(np.int32).reshape(-1, 2)
+
+
+def _header(key_map: KeyMap) -> np.ndarray:
+    if is_traced(key_map.header):
+        raise TypeError("The tables are traced, but their keys are handled on the host; do that outside jit.")
+    return np.asarray(key_map.header)
+
+
+def _live_words(layout: Layout, key_map: KeyMap) -> jax.Array:
+    span = map_span(layout)
+    return span.placement.map_together(_without_expired, [key_map.entries], key_map.header, layout=layout)[0][
+        0
+    ]
+
+
+def _occupancies(layout: Layout, key_map: KeyMap) -> jax.Array:
+    return map_span(layout).placement.map_together(_count, [key_map.entries], key_map.header, layout=layout)[
+        1
+    ]
+
+
+def _buckets_each(layout: Layout) -> np.ndarray:
+    span = map_span(layout)
+    return np.array([span.layout.router.shards(x).rows_each // BUCKET for x in span.tables])
+
+
+@jax.jit(static_argnames="layout")
+def _without_expired(stored: Any, header: jax.Array, layout: Layout) -> Any:
+    buckets = stored[0].reshape(-1, BUCKET, stored[0].shape[1])
+    words = buckets[..., :SEEN]
+    if buckets.shape[2] > SEEN:
+        oldest = jnp.repeat(oldest_steps(layout, header[:, Header.STEP]), _buckets_each(layout))
+        words = jnp.where(buckets[..., SEEN, None] >= oldest[:, None, None], words, EMPTY_ENTRY[:SEEN])
+    return (words.reshape(-1, SEEN),), None
+
+
+@jax.jit(static_argnames="layout")
+def _count(stored: Any, header: jax.Array, layout: Layout) -> Any:
+    words = _without_expired(stored, header, layout)[0][0]
+    by_bucket = ((words[:, LOW] & words[:, HIGH]) != -1).reshape(-1, BUCKET).sum(1)
+    totals = jnp.cumulative_sum(by_bucket, include_initial=True)[np.cumsum([0, *_buckets_each(layout)])]
+    return (), map_span(layout).placement.total(jnp.diff(totals))

@@ -1,0 +1,223 @@
+"""Finds keys in the key map of managed tables, marks them as used, and chooses rows for new ones."""
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jaxembed.backends import buckets
+from jaxembed.backends.buckets import Eviction, Facts, Keys
+from jaxembed.triton.launch import launch
+from jaxembed.triton.rounding import scramble
+
+_FIND_BLOCK, _FIND_WARPS = 32, 1
+_TOUCH_BLOCK, _TOUCH_WARPS = 512, 4
+
+BUCKET, SALT, MOST_USES = map(tl.constexpr, (buckets.BUCKET, buckets.SALT, buckets.MOST_USES))
+SEEN, USES = map(tl.constexpr, (buckets.SEEN, buckets.USES))
+NO_EVICTION, LFU = map(tl.constexpr, (Eviction.NONE.value, Eviction.LFU.value))
+# The columns of the matrix of facts, in the order of the fields of `Facts`.
+ROWS, FIRST, HELD, START, REACH, OLDEST, STEP, EVICTION, FACTS = map(tl.constexpr, range(9))
+NEVER = tl.constexpr(2**63 - 1)
+
+
+@triton.jit
+def _as_keys(words: tl.tensor) -> tl.tensor:
+    """Turns pointers to the low words of keys into pointers to the whole keys."""
+    return words.to(tl.pointer_type(tl.int64), bitcast=True)
+
+
+@triton.jit
+def _position(about: tl.tensor, row: tl.tensor) -> tl.tuple:
+    """Returns whether this device holds the entry of `row`, and where."""
+    along = row - tl.load(about + FIRST)
+    return (along >= 0) & (along < tl.load(about + HELD)), (tl.load(about + START) + along).to(tl.int64)
+
+
+@triton.jit
+def _zero_bytes(x: tl.tensor) -> tl.tensor:
+    """Sets the top bit of each zero byte of a uint32, and perhaps of a later byte that is 1."""
+    return (x - 0x01010101) & (x ^ 0xFFFFFFFF) & 0x80808080
+
+
+@triton.jit
+def _lowest_bit(x: tl.tensor) -> tl.tensor:
+    """Returns the index of the lowest set bit of a uint32, from the exponent of that bit as a float."""
+    return ((x ^ (x & (x - 1))).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@triton.jit
+def search_buckets(
+    entries: tl.tensor,
+    digests: tl.tensor,
+    facts: tl.tensor,
+    words: tl.tensor,
+    tables: tl.tensor,
+    rows: tl.tensor,
+    capacity: int,
+    found: tl.tensor,
+    WIDTH: tl.constexpr,
+    ONLY_MISSING: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Compares a bucket's digests four at a time, and then visits the matching rows in turn."""
+    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    exists = position < capacity
+    table = tl.load(tables + position, exists, 0).to(tl.int32)
+    row = tl.load(rows + position, exists, 0)
+    wanted = table > 0
+    if ONLY_MISSING:
+        wanted &= row < 0
+    row = tl.where(wanted, -1, row)
+    key = tl.load(_as_keys(words) + position, wanted, 0)
+    about = facts + tl.maximum(table - 1, 0) * FACTS
+    num_rows = tl.load(about + ROWS)
+    hashed = scramble(key.to(tl.uint32) ^ scramble((key >> 32).to(tl.uint32) + SALT))
+    pattern = tl.maximum(hashed & 255, 1) * 0x01010101
+    first = (hashed.to(tl.int64) * num_rows >> 32).to(tl.int32) // BUCKET * BUCKET
+    buckets_left = tl.where(wanted, tl.load(about + REACH) + 1, 0)
+    quads, lanes = digests.to(tl.pointer_type(tl.uint32), bitcast=True), tl.arange(0, BUCKET // 4)
+    while tl.max(buckets_left) > 0:
+        is_held, at = _position(about, first)
+        is_held &= buckets_left > 0
+        first_quad = (at >> 7) * (BUCKET // 4)
+        bucket = tl.load(quads + first_quad[:, None] + lanes[None, :], is_held[:, None], 0)
+        has_match = _zero_bytes(bucket ^ pattern[:, None]) != 0
+        quads_left = tl.sum(has_match.to(tl.uint32) << lanes[None, :].to(tl.uint32), 1)
+        bytes_left = tl.zeros((BLOCK,), tl.uint32)
+        quad = tl.zeros((BLOCK,), tl.int32)
+        while tl.max(quads_left | bytes_left) != 0:
+            moves_on = (bytes_left == 0) & (quads_left != 0)
+            quad = tl.where(moves_on, _lowest_bit(quads_left), quad)
+            quads_left = tl.where(moves_on, quads_left & (quads_left - 1), quads_left)
+            four = tl.load(quads + first_quad + quad, moves_on, 0)
+            bytes_left = tl.where(moves_on, _zero_bytes(four ^ pattern), bytes_left)
+            lane = quad * 4 + (_lowest_bit(bytes_left) >> 3)
+            entry = entries + (at + lane) * WIDTH
+            is_match = tl.load(_as_keys(entry), bytes_left != 0, 0) == key
+            is_match &= bytes_left != 0
+            if WIDTH > SEEN:
+                oldest = tl.load(about + OLDEST)
+                is_match &= tl.load(entry + SEEN, is_match & (oldest > 0), 0) >= oldest
+            row = tl.where(is_match, first + lane, row)
+            quads_left = tl.where(is_match, 0, quads_left)
+            bytes_left = tl.where(is_match, 0, bytes_left & (bytes_left - 1))
+        buckets_left = tl.where(row < 0, buckets_left - 1, 0)
+        first = tl.where(first < num_rows - BUCKET, first + BUCKET, 0)
+    tl.store(found + position, row, exists)
+
+
+@triton.jit
+def stamp_entries(
+    facts: tl.tensor,
+    words: tl.tensor,
+    tables: tl.tensor,
+    rows: tl.tensor,
+    capacity: int,
+    entries: tl.tensor,
+    hits: tl.tensor,
+    kept: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Threads that write to one entry store the same step or add integers, so their order does not matter."""
+    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    exists = position < capacity
+    table = tl.load(tables + position, exists, 0).to(tl.int32)
+    row = tl.load(rows + position, exists, 0)
+    about = facts + tl.maximum(table - 1, 0) * FACTS
+    is_hit, at = _position(about, row)
+    is_hit &= table > 0
+    entry = entries + at * 4
+    seen = tl.load(entry + SEEN, is_hit, 0)
+    is_hit &= tl.load(_as_keys(entry), is_hit, 0) == tl.load(_as_keys(words) + position, exists, 0)
+    is_hit &= seen >= tl.load(about + OLDEST)
+    step = tl.load(about + STEP)
+    tl.store(entry + SEEN, step, is_hit & (seen != step))
+    is_counted = is_hit & (tl.load(about + EVICTION) == LFU)
+    before = tl.atomic_add(entry + USES, 1, is_counted, sem="relaxed")
+    tl.atomic_min(entry + USES, MOST_USES, is_counted & (before >= MOST_USES), sem="relaxed")
+    tl.store(kept + position, tl.where(is_hit | (table == 0), row, -1), exists)
+    left = tl.where(is_hit, table, 0)
+    last = tl.max(left)
+    while last > 0:  # nearly always, a block has one table
+        tl.atomic_add(hits + last - 1, tl.sum((left == last).to(tl.int32)), sem="relaxed")
+        left = tl.where(left == last, 0, left)
+        last = tl.max(left)
+
+
+@triton.jit
+def rank_rows(
+    entries: tl.tensor,
+    facts: tl.tensor,
+    tables: tl.tensor,
+    homes: tl.tensor,
+    ranks: tl.tensor,
+    chosen: tl.tensor,
+) -> None:
+    """One warp serves one new key. It removes the bucket's lowest score as many times as the key's rank."""
+    index = tl.program_id(0)
+    rank, home = tl.load(ranks + index), tl.load(homes + index)
+    about = facts + tl.maximum(tl.load(tables + index).to(tl.int32) - 1, 0) * FACTS
+    is_held, at = _position(about, home)
+    row = rank * 0 - 1
+    if is_held & (rank >= 0) & (rank < BUCKET):
+        lanes = tl.arange(0, BUCKET)
+        entry = entries + (at + lanes) * 4
+        seen, eviction = tl.load(entry + SEEN), tl.load(about + EVICTION)
+        is_free = (tl.load(_as_keys(entry)) == -1) | (seen < tl.load(about + OLDEST))
+        may_go = is_free | ((eviction != NO_EVICTION) & (seen != tl.load(about + STEP)))
+        uses = tl.where(is_free, 0, tl.where(eviction == LFU, tl.load(entry + USES), 0) + 1)
+        scores = (uses.to(tl.int64) << 32) + seen
+        scores = tl.where(may_go & (lanes < tl.load(about + ROWS) - home), scores, NEVER)
+        while rank >= 0:
+            lowest = tl.min(scores)
+            lane = tl.min(tl.where(scores == lowest, lanes, BUCKET))
+            scores = tl.where(lanes == lane, NEVER, scores)
+            row = tl.where(lowest == NEVER, -1, home + lane)
+            rank = tl.where(lowest == NEVER, -1, rank - 1)
+    tl.store(chosen + index, row)
+
+
+def find_keys(
+    entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, rows: jax.Array, *, only_missing: bool
+) -> jax.Array:
+    reads = {"entries": entries, "digests": digests, "facts": jnp.stack(facts, 1), **keys._asdict()}
+    return launch(
+        search_buckets,
+        triton.cdiv(len(rows), _FIND_BLOCK),
+        reads=reads | {"rows": rows, "capacity": len(rows)},
+        writes={"found": jax.ShapeDtypeStruct(rows.shape, jnp.int32)},
+        warps=_FIND_WARPS,
+        WIDTH=entries.shape[1],
+        ONLY_MISSING=only_missing,
+        BLOCK=_FIND_BLOCK,
+    )[0]
+
+
+def touch_keys(
+    entries: jax.Array, facts: Facts, keys: Keys, rows: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    hits, kept = jnp.zeros(len(facts.rows), jnp.int32), jax.ShapeDtypeStruct(rows.shape, jnp.int32)
+    entries, hits, kept = launch(
+        stamp_entries,
+        triton.cdiv(len(rows), _TOUCH_BLOCK),
+        reads={"facts": jnp.stack(facts, 1), **keys._asdict(), "rows": rows, "capacity": len(rows)},
+        writes={"entries": entries, "hits": hits, "kept": kept},
+        warps=_TOUCH_WARPS,
+        BLOCK=_TOUCH_BLOCK,
+    )
+    return entries, kept, hits
+
+
+def choose_rows(
+    entries: jax.Array, facts: Facts, tables: jax.Array, homes: jax.Array, ranks: jax.Array
+) -> jax.Array:
+    reads = {
+        "entries": entries,
+        "facts": jnp.stack(facts, 1),
+        "tables": tables,
+        "homes": homes,
+        "ranks": ranks,
+    }
+    writes = {"chosen": jax.ShapeDtypeStruct(ranks.shape, jnp.int32)}
+    return launch(rank_rows, len(ranks), reads=reads, writes=writes, warps=1)[0]
