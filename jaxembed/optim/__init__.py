@@ -1,13 +1,14 @@
-"""Update rules with FBGEMM's formulas, and gradient tools that understand `SparseGrad`.
+"""Update rules, most with FBGEMM's formulas, and gradient tools that understand `SparseGrad`.
 
 Each rule is an ordinary Optax transform, which `jaxembed.fused` runs on the touched rows only. In the
-formulas `w` is a row and `g` the sum of its gradients in the batch. State starts at zero, and `eps` is
-added outside the square root. Every `lr` may be an Optax schedule.
+formulas `w` is a row and `g` the sum of its gradients in the batch. State starts at zero unless a rule has an
+`initial_accumulator_value`, and `eps` is added outside the square root. Every `lr` may be an Optax schedule.
 """
 
 from jaxembed.optim.adagrads import adagrad, rowwise_adagrad, sgd
 from jaxembed.optim.assignment import per_table
 from jaxembed.optim.counters import counter_adagrad, cowclip_adagrad
+from jaxembed.optim.ftrl import ftrl
 from jaxembed.optim.gradients import (
     accumulate,
     apply_if_finite,
@@ -16,6 +17,7 @@ from jaxembed.optim.gradients import (
     global_norm,
     mean_gradient,
 )
+from jaxembed.optim.importing import set_state_by_table
 from jaxembed.optim.lazy_decay import apply_pending_decay, pending_decay, with_lazy_decay
 from jaxembed.optim.moments import adam, lamb, lars, partial_rowwise_adam, partial_rowwise_lamb
 from jaxembed.optim.reset import reset_rows
@@ -32,6 +34,7 @@ __all__ = [
     "counter_adagrad",
     "cowclip_adagrad",
     "first_occurrence",
+    "ftrl",
     "global_norm",
     "lamb",
     "lars",
@@ -42,6 +45,7 @@ __all__ = [
     "per_table",
     "reset_rows",
     "rowwise_adagrad",
+    "set_state_by_table",
     "sgd",
     "state_by_table",
     "with_lazy_decay",

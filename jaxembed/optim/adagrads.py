@@ -24,15 +24,18 @@ def sgd(lr: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     return optax.scale_by_learning_rate(lr)
 
 
-def adagrad(lr: optax.ScalarOrSchedule, eps: float = 1e-8) -> optax.GradientTransformation:
+def adagrad(
+    lr: optax.ScalarOrSchedule, eps: float = 1e-8, *, initial_accumulator_value: float = 0.0
+) -> optax.GradientTransformation:
     """`v += g**2`, then `w -= lr * g / (sqrt(v) + eps)`.
 
-    `optax.adagrad` differs: it starts `v` at 0.1 and adds `eps` inside the root.
+    `v` starts at `initial_accumulator_value`. `optax.adagrad` differs: its default for that is 0.1, and it
+    adds `eps` inside the root.
     """
-    rowwise.check_range(eps=eps)
+    rowwise.check_range(eps=eps, initial_accumulator_value=initial_accumulator_value)
 
     def init(params: optax.Params) -> AdagradState:
-        return AdagradState(rowwise.zero_per_element(params))
+        return AdagradState(optax.tree.full_like(params, initial_accumulator_value, jnp.float32))
 
     def update(grads: optax.Updates, state: AdagradState, params: Any = None) -> tuple[Any, AdagradState]:
         sums = jax.tree.map(lambda v, g: v + jnp.square(g.astype(v.dtype)), state.sum_of_squares, grads)
@@ -46,6 +49,8 @@ def rowwise_adagrad(
     eps: float = 1e-8,
     weight_decay: float = 0.0,
     decay_mode: Literal["decoupled", "l2"] = "decoupled",
+    *,
+    initial_accumulator_value: float = 0.0,
 ) -> optax.GradientTransformation:
     """Adagrad with one accumulator per row: `v += mean(g**2)`, then `w -= lr * g / (sqrt(v) + eps)`.
 
@@ -56,12 +61,17 @@ def rowwise_adagrad(
       decay_mode: "decoupled" also subtracts `lr * weight_decay * w`; "l2" first adds
         `weight_decay * w` to `g`. For FBGEMM's other modes, see `counter_adagrad`, `cowclip_adagrad`
         and `with_lazy_decay`.
+      initial_accumulator_value: where `v` starts.
     """
     one_of("decay_mode", decay_mode, ("decoupled", "l2"))
-    rowwise.check_range(eps=eps, weight_decay=weight_decay)
+    rowwise.check_range(
+        eps=eps, weight_decay=weight_decay, initial_accumulator_value=initial_accumulator_value
+    )
 
     def init(params: optax.Params) -> RowwiseAdagradState:
-        return RowwiseAdagradState(rowwise.zero_per_row(params))
+        return RowwiseAdagradState(
+            optax.tree.full_like(rowwise.zero_per_row(params), initial_accumulator_value)
+        )
 
     def update(grads: optax.Updates, state: RowwiseAdagradState, params: Any = None) -> tuple[Any, Any]:
         sums = jax.tree.map(lambda v, g: v + rowwise.mean_square(g), state.sum_of_mean_squares, grads)

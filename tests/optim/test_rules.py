@@ -31,10 +31,10 @@ BETAS = {"b1": 0.8, "b2": 0.99}
 DECAY = {"weight_decay": 0.3}
 RULES = [
     ("sgd", {}),
-    ("adagrad", {"eps": 0.1}),
+    ("adagrad", {"eps": 0.1, "initial_accumulator_value": 0.5}),
     ("rowwise_adagrad", {}),
     ("rowwise_adagrad", {"eps": 0.1, **DECAY, "decay_mode": "l2"}),
-    ("rowwise_adagrad", DECAY),
+    ("rowwise_adagrad", {**DECAY, "initial_accumulator_value": 0.5}),
     ("max_norm", {"max_norm": 1.5}),
     ("lazy_decay", DECAY),
     ("lazy_decay", {**DECAY, "start_step": 2, "lower_bound": 0.98}),
@@ -51,6 +51,8 @@ RULES = [
     ("counter_adagrad", {**DECAY, "decay_mode": "adagradw", "halflife": -2, "adjustment_ub": 0.15}),
     ("cowclip_adagrad", {**DECAY, "decay_mode": "l2", "norm_coefficient": 0.3, "lower_bound": 0.5}),
     ("cowclip_adagrad", {**DECAY, "lower_bound": 0.5, "halflife": 0}),
+    ("ftrl", {"l1": 1.5, "l2": 0.4, "l2_shrinkage": 0.2, "beta": 0.3}),
+    ("ftrl", {"lr_power": -0.3, "beta": 0.1, "initial_accumulator_value": 0.0}),
 ]
 IDS = [f"{name}{at}" for at, (name, _) in enumerate(RULES)]
 
@@ -65,7 +67,7 @@ def build(name, lr, eps=1e-8, **options):
     if name == "lazy_decay":
         return optim.with_lazy_decay(optim.rowwise_adagrad(lr, eps), lr, **options)
     options |= {"refresh_every": 2} if name == "counter_adagrad" else {}
-    return getattr(optim, name)(lr, **options, **({} if name in ("sgd", "lars") else {"eps": eps}))
+    return getattr(optim, name)(lr, **options, **({} if name in ("sgd", "lars", "ftrl") else {"eps": eps}))
 
 
 class Oracle:
@@ -350,6 +352,9 @@ def decay_of(params):
         (lambda: optim.cowclip_adagrad(0.1), "clips every step to nothing"),
         (lambda: optim.adam(0.1, b2=1), "`b2` must be a number.*got 1"),
         (lambda: optim.lars(0.1, weight_decay=-1), "`weight_decay` must be a number from 0 up"),
+        (lambda: optim.ftrl(0.1, l1=-1), "`l1` must be a number from 0 up"),
+        (lambda: optim.ftrl(0.1, lr_power=0.5), "`lr_power` must be a number of at most 0.*got 0.5"),
+        (lambda: optim.adagrad(0.1, initial_accumulator_value=-1), "`initial_accumulator_value` must be"),
         (lambda: optim.with_max_norm(SGD, 0), "`max_norm` must be positive"),
         (lambda: optim.with_state_dtype(optim.adam(0.1), fields=["m"]), r"\['mu', 'nu'\]"),
         (lambda: optim.with_state_dtype(optim.rowwise_adagrad(0.1)), "use `tx` as it is"),

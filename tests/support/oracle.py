@@ -74,12 +74,27 @@ def sgd(w, g, state, t, lr):
     return w - lr * g
 
 
-def adagrad(w, g, state, t, lr, eps=1e-8):
+def ftrl(
+    w, g, state, t, lr, l1=0, l2=0, l2_shrinkage=0, beta=0, lr_power=-0.5, initial_accumulator_value=0.1
+):
+    """The paper's form, with its linear term. That starts with a proximal term around the initial value."""
+    state["n"] += g * g
+    q = (beta + (initial_accumulator_value + state["n"]) ** -lr_power) / lr + 2 * l2
+    state["z"] += g + 2 * l2_shrinkage * w - (q - state["q"]) * w
+    state["q"] = q
+    return np.where(abs(state["z"]) <= l1, 0, (np.sign(state["z"]) * l1 - state["z"]) / q)
+
+
+def adagrad(w, g, state, t, lr, eps=1e-8, initial_accumulator_value=0.0):
+    state.setdefault("v", initial_accumulator_value)
     state["v"] += g * g
     return w - lr * g / (np.sqrt(state["v"]) + eps)
 
 
-def rowwise_adagrad(w, g, state, t, lr, eps=1e-8, weight_decay=0.0, decay_mode="decoupled"):
+def rowwise_adagrad(
+    w, g, state, t, lr, eps=1e-8, weight_decay=0.0, decay_mode="decoupled", initial_accumulator_value=0.0
+):
+    state.setdefault("v", initial_accumulator_value)
     h = g + weight_decay * w if decay_mode == "l2" else g
     state["v"] += np.mean(h * h)
     step = lr / (np.sqrt(state["v"]) + eps)
