@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxembed.checkpoint import manifests, streaming
 from jaxembed.checkpoint.entries import Entry, describe, features_of, is_key, is_number, keys_of, pieces
+from jaxembed.checkpoint.resizing import grows, overlay
 from jaxembed.data.validation import abridge
 from jaxembed.sharding.mesh import to_host
 
@@ -28,7 +29,9 @@ class Skipped:
         return by_name or any(map(entry.is_under, self.paths))
 
 
-def check(manifest: Mapping[str, Any], target: Any, entries: list[Entry], skipped: Skipped) -> None:
+def check(
+    manifest: Mapping[str, Any], target: Any, entries: list[Entry], skipped: Skipped, resized: tuple[str, ...]
+) -> None:
     """Raises one error that lists what cannot be restored."""
     stored, leaves = manifest["arrays"], jax.tree.leaves(target)
     places = {(x["owner"], x["table"]): None for x in stored.values() if "table" in x}
@@ -36,13 +39,18 @@ def check(manifest: Mapping[str, Any], target: Any, entries: list[Entry], skippe
     known = dict.fromkeys(name for _, name in places | wanted)
     if unknown := [name for name in skipped.tables + skipped.state if name not in known]:
         raise ValueError(f"Cannot skip {unknown}: the tables are {abridge(known)}.")
+    if unknown := [name for name in resized if name not in known]:
+        raise ValueError(f"`resize_tables` names {unknown}, but the tables are {abridge(known)}.")
+    if both := [name for name in resized if name in skipped.tables]:
+        raise ValueError(f"`resize_tables` and `skip_tables` both name {both}; leave them out of one.")
     if unknown := [part for part in skipped.paths if not any(entry.is_under(part) for entry in entries)]:
         paths = abridge(dict.fromkeys(entry.path for entry in entries))
         raise ValueError(f"`skip_paths` names {unknown}, which is no part of the paths in `target`: {paths}.")
 
     missing = {name for _, name in wanted} - {name for _, name in places}  # no need to list their state too
+    pruned = {(x.path, x.table) for x in entries if x.is_table and x.field == "remapping"}
     faults = [
-        _fault(entry, describe(entry, leaves[entry.leaf]), stored.get(entry.key), places)
+        _fault(entry, leaves[entry.leaf], stored.get(entry.key), places, resized, pruned)
         for entry in entries
         if entry not in skipped and not (entry.group and entry.table in missing)
     ]
@@ -77,7 +85,12 @@ def check_features(manifest: Mapping[str, Any], target: Any, restored: list[Entr
 
 
 def _fault(
-    entry: Entry, ours: dict[str, Any], theirs: dict[str, Any] | None, tables: Mapping[Any, Any]
+    entry: Entry,
+    leaf: Any,
+    theirs: dict[str, Any] | None,
+    tables: Mapping[Any, Any],
+    resized: tuple[str, ...],
+    pruned: set[tuple[str, str | None]],
 ) -> str | None:
     option, name = ("skip_paths", entry.path) if entry.table is None else ("skip_tables", entry.table)
     if entry.group is not None:
@@ -92,12 +105,24 @@ def _fault(
                 hint = f"nest `target` as the saved tree was, or {hint}"
             return f"{entry} is not in the checkpoint, whose tables are {others}; {hint}"
         return f"{entry} is not in the checkpoint; {hint}"
+    ours, is_abstract = describe(entry, leaf), isinstance(leaf, jax.ShapeDtypeStruct)
     dtypes = {theirs["dtype"], ours["dtype"]}
     if None in dtypes and not any(str(x).startswith("key") for x in dtypes):
         dtypes = {None}  # a Python number matches any dtype that can hold it
     if entry.group is not None and theirs["dtype"] == "float16" and ours["dtype"] in ("bfloat16", "float32"):
         dtypes = {None}  # `fused` refuses some state in float16, which older checkpoints may have
     if theirs["shape"] != ours["shape"] or len(dtypes) > 1:
+        is_alike = len(dtypes) == 1 and theirs["shape"] and theirs["shape"][1:] == ours["shape"][1:]
+        if entry.rows is not None and is_alike and (entry.path, entry.table) not in pruned:
+            if entry.table not in resized:
+                hint = f"to restore the rows that both have, pass resize_tables=[{name!r}], or {hint}"
+            elif ours["shape"][0] > theirs["shape"][0] and is_abstract:
+                return f"`target` has only a shape for {entry}, which grows; give it values for the new rows"
+            else:
+                return None
+        elif entry.table in resized:
+            limit = "cannot resize a pruned table" if is_alike else "changes only the number of rows"
+            hint = f"{hint} (`resize_tables` {limit})"
         saved, now = (f"{x['dtype'] or 'a number'}{x['shape']}" for x in (theirs, ours))
         if str(theirs["dtype"]).startswith("pruned"):
             now += f" (any `keep` with {theirs['shape'][0]} rows gives the saved number of rows)"
@@ -108,7 +133,7 @@ def _fault(
 def assemble(target: Any, entries: list[Entry], arrays: dict[str, Any]) -> Any:
     """Returns `target` with its entries replaced by those in `arrays`, which it empties to free memory.
 
-    A large entry need not be an array. It only has to support indexing with a tuple of slices.
+    A large entry need not be an array. It only needs a `shape`, and indexing with a tuple of slices.
     """
     leaves, tree = jax.tree.flatten(target)
     by_leaf, by_rule = collections.defaultdict(list), {}
@@ -136,9 +161,11 @@ def assemble(target: Any, entries: list[Entry], arrays: dict[str, Any]) -> Any:
 
 
 def _joined(parts: list[Entry], found: dict[str, Any], old: Any) -> Any:
-    """Returns several tables' rows in one array. Tables that `found` lacks keep their values in `old`."""
+    """Returns several tables' rows in one array. Rows that `found` lacks keep their values in `old`."""
     span, keys = parts[0].sharded, {part.table: part.key for part in parts}
-    kept = next((_kept(part, old) for part in parts if part.key not in found), None)
+    kept = next(
+        (_kept(part, old) for part in parts if part.key not in found or grows(part, found[part.key])), None
+    )
     sharding = None if span is None else span.placement.sharding(old.shape)
     own = {}
     if sharding is not None and isinstance(kept, jax.Array):
@@ -156,7 +183,7 @@ def _joined(parts: list[Entry], found: dict[str, Any], old: Any) -> Any:
         values = np.zeros(shape, old.dtype) if kept is None else np.array(former(*index))
         for table, rows, there in pieces(parts, index[0]):
             if keys[table] in found:
-                values[there] = found[keys[table]][rows, *index[1:]]
+                overlay(values[there], found[keys[table]], (rows, *index[1:]))
         return values
 
     if sharding is not None:

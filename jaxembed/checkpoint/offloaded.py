@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxembed.checkpoint import resizing
 from jaxembed.checkpoint.entries import Entry
 from jaxembed.checkpoint.shards import Chunk, Stored
 from jaxembed.offload.cache import TableCache, WholeTables
@@ -62,5 +63,15 @@ def restore(claims: Claims, target: Any, arrays: dict[str, Any], restored: Any) 
     for source in (x for tables in sources.values() for fields in tables.values() for x in fields.values()):
         if isinstance(source, Stored):
             source.check()
+    for cache, tables in sources.items():
+        grown = [
+            table
+            for table, entries in claims[cache].items()
+            if any(x.key in arrays and resizing.grows(x, arrays[x.key]) for x in entries)
+        ]
+        if grown:
+            cache.cache.flush(target)  # the added rows keep their values, which may be in slots
+        for table in grown:
+            tables[table] = resizing.extended(tables[table], cache.read(table))
     for cache, tables in sources.items():
         cache.replace(target, tables, restored)

@@ -133,7 +133,7 @@ def find(
     leaves: Sequence[Any],
     explaining: Explaining,
 ) -> dict[str, Stored]:
-    """Returns a `Stored` for each entry, by key. The entries must already be known to fit their leaves."""
+    """Returns a `Stored` for each entry, by key. All but their rows must be known to fit their leaves."""
     chunks = collections.defaultdict(list)
     for process in range(manifest["processes"] if entries else 0):
         text, file = (folder / f"{process}.json").read_bytes(), folder / f"{process}.bin"
@@ -144,7 +144,8 @@ def find(
     found, recent = {}, dict[_Place, bytes]()
     for entry in entries:
         leaf, places = leaves[entry.leaf], [place for place, _ in chunks[entry.key]]
-        shape, extents = shape_of(entry, leaf), np.array([bounds for _, bounds in chunks[entry.key]])
+        shape = (*manifest["arrays"][entry.key]["shape"][:1], *shape_of(entry, leaf)[1:])
+        extents = np.array([bounds for _, bounds in chunks[entry.key]])
         if not math.prod(shape):
             places, extents = [], np.zeros((0, len(shape), 2), int)
         elif not _covers(extents, shape):

@@ -155,6 +155,7 @@ def restore(
     skip_tables: Iterable[str] = (),
     skip_state: Iterable[str] = (),
     skip_paths: Iterable[str] = (),
+    resize_tables: Iterable[str] = (),
     allow_changed_features: bool = False,
     cache: Caches = None,
 ) -> Any:
@@ -172,6 +173,9 @@ def restore(
       skip_state: tables whose rule has changed. They keep the optimizer state that `target` has.
       skip_paths: parts of the tree that keep the values of `target`. "head" skips "params/head/kernel" and
         its optimizer state, as is needed when a new table widens a layer's input.
+      resize_tables: tables that may have another number of rows in `target`. The rows that both have are
+        restored with their optimizer state, and added rows keep the values and state of `target`. Do not
+        resize a table whose ids come from `hash_ids`: another number of rows moves every id.
       allow_changed_features: whether to restore layers although features have moved, or have another table,
         key or pooling. Skip the layers that read the pooled output, or they get other columns than they had.
       cache: as in `save`. The rows are restored into its store, and its slots are emptied.
@@ -181,6 +185,7 @@ def restore(
         names_of("skip_state", skip_state),
         names_of("skip_paths", skip_paths),
     )
+    resized = names_of("resize_tables", resize_tables)
     path, entries = folders.path_of(directory), entries_of("target", target)
     if not entries:
         raise ValueError(
@@ -205,7 +210,7 @@ def restore(
             f"Step {step} in {path} has format {manifest['format']}, and this jaxembed reads "
             f"{manifests.FORMATS}; upgrade jaxembed."
         )
-    matching.check(manifest, target, entries, skipped)
+    matching.check(manifest, target, entries, skipped, resized)
     stored, wanted = manifest["arrays"], [x for x in entries if x not in skipped]
     if not allow_changed_features:
         matching.check_features(manifest, target, wanted)
