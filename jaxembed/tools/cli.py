@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     demo.add_argument("--steps", type=whole(), default=500, help="default: %(default)s")
     placements = ["table", "row", "column", "auto"]
     demo.add_argument("--shard", choices=placements, help="shard the tables over all visible devices")
+    demo.add_argument("--managed", action="store_true", help="key the tables by raw 64-bit ids")
     demo.add_argument(
         "--cache-fraction",
         type=_fraction,
@@ -75,15 +76,22 @@ def _demo(args: argparse.Namespace) -> dict[str, Any]:
         raise SystemExit(
             "jaxembed demo: a cache is for one device; leave out --shard, or the cache's options"
         )
+    if offloads and args.managed:
+        raise SystemExit(
+            "jaxembed demo: managed tables cannot be offloaded; leave out --managed, or the cache"
+        )
     setting = _setting()
     print("Training on {device} with the {implementation} implementation.".format(**setting), flush=True)
     try:
-        plan = args.shard and demo.plan(args.shard)
+        plan = args.shard and demo.plan(args.shard, args.managed)
     except ValueError as error:
         raise SystemExit(f"jaxembed demo: --shard {args.shard}: {error}") from None
     if plan:
         print(plan, flush=True)
-    result = _train_offloaded(args) if offloads else demo.train(args.steps, plan)
+    result = _train_offloaded(args) if offloads else demo.train(args.steps, plan, managed=args.managed)
+    for name, counts in result.get("keys", {}).items():
+        line = "{occupancy:,} keys in {rows:,} rows; {evictions:,} evicted and {refusals:,} refused."
+        print(f"Table {name!r} has {line.format(**counts)}")
     result |= {"devices": plan.mesh.size, "placements": plan.placements} if plan else {}
     print("{steps} steps in {seconds:.1f} s. Held-out loss {loss:.3f}, AUC {auc:.3f}.".format(**result))
     return setting | result

@@ -18,6 +18,8 @@ from jaxembed.workloads import clicks
 _DIM, _HIDDEN = 16, 64
 _BATCH, _HELD_OUT = 1024, 16  # the samples in a batch, and the batches that are held out
 _TABLES = [je.TableSpec("users", clicks.USERS, _DIM), je.TableSpec("items", clicks.ITEMS, _DIM)]
+# A quarter of each managed table is spare, so that hardly any key is evicted.
+_MANAGED = [je.TableSpec(x.name, x.rows * 4 // 3, x.dim, ids=je.Managed()) for x in _TABLES]
 _FEATURES = [
     je.FeatureSpec("user", "users"),
     je.FeatureSpec("item", "items"),
@@ -58,12 +60,18 @@ def _step(model: Dlrm, optimizer: nnx.Optimizer, batch: clicks.Clicks) -> jax.Ar
     return loss
 
 
-def plan(placement: str) -> je.ShardingPlan:
+def plan(placement: str, managed: bool) -> je.ShardingPlan:
     """Plans the sharding of the tables over all visible devices."""
     mesh = jax.sharding.Mesh(jax.devices(), ("data",))
     lengths = {"history": clicks.LONGEST_HISTORY / 2}
     return je.plan_sharding(
-        _TABLES, mesh, _FEATURES, placement=placement, batch_size=_BATCH, bag_size=lengths, rule=_OPTIMIZER
+        _MANAGED if managed else _TABLES,
+        mesh,
+        _FEATURES,
+        placement=placement,
+        batch_size=_BATCH,
+        bag_size=lengths,
+        rule=_OPTIMIZER,
     )
 
 
@@ -83,11 +91,14 @@ def offload(fraction: float, store: pathlib.Path | None) -> je.TableCache:
 
 
 def train(
-    steps: int, sharding: je.ShardingPlan | None = None, cache: je.TableCache | None = None
+    steps: int,
+    sharding: je.ShardingPlan | None = None,
+    cache: je.TableCache | None = None,
+    managed: bool = False,
 ) -> dict[str, Any]:
     """Trains with a progress bar, and returns the loss and AUC on held-out clicks."""
     start = time.perf_counter()
-    source = clicks.ClickSource(seed=0)
+    source, specs = clicks.ClickSource(seed=0, raw_ids=managed), _MANAGED if managed else _TABLES
     held_out = [source.draw(_BATCH) for _ in range(_HELD_OUT)]
 
     @nnx.jit
@@ -95,12 +106,12 @@ def train(
         if cache:
             return Dlrm(cache.create_tables(), nnx.Rngs(1))
         key = jax.random.key(_SEED)
-        return Dlrm(je.Tables.create(_TABLES, key, _FEATURES, init=_INIT, sharding=sharding), nnx.Rngs(1))
+        return Dlrm(je.Tables.create(specs, key, _FEATURES, init=_INIT, sharding=sharding), nnx.Rngs(1))
 
     model = create()
     optimizer = nnx.Optimizer(model, je.optimizer(sparse=_OPTIMIZER, dense=optax.adam(1e-2)), wrt=nnx.Param)
     step = nnx.jit_partial(_step, model, optimizer, donate_argnums=0, graph=False)
-    pack = je.Packer(_TABLES, _FEATURES)
+    pack = je.Packer(specs, _FEATURES)
 
     def ready(raw: Iterable[dict[str, np.ndarray]]) -> Iterable[clicks.Clicks]:
         batches = je.prefetch(raw, lambda x: clicks.Clicks(pack(x), x["dense"], x["label"]))
@@ -116,7 +127,8 @@ def train(
     auc = clicks.auc(np.concatenate([columns["label"] for columns in held_out]), np.concatenate(logits))
     if cache:
         cache.flush((model, optimizer))
-    return {
+    counts = {name: x._asdict() for name, x in model.bags.tables.key_counts().items()}
+    return ({"keys": counts} if counts else {}) | {
         "steps": steps,
         "loss": float(np.mean(losses)),
         "auc": auc,

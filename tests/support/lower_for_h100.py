@@ -83,6 +83,20 @@ def lower_sparse():
     jax.jit(route).trace(*arguments).lower(lowering_platforms=("cuda",))
 
 
+def lower_managed():
+    specs = [je.TableSpec(x, 10**6, 8, ids=je.Managed(x, ttl=9)) for x in ("lru", "lfu")]
+    tables, tx = jax.eval_shape(lambda: je.Tables.create(specs, jax.random.key(0))), je.fused(optax.sgd(1))
+    ids = je.Jagged.from_lengths(jnp.zeros((2**16, 2), "uint32"), jnp.full(2**13, 8))
+
+    def step(tables, ids):
+        _, grads = je.value_and_grad(lambda x: je.lookup(x, ids).sum())(tables)
+        served = je.lookup(tables.quantize("float16"), ids)
+        return optax.apply_updates(tables, tx.update(grads, tx.init(tables), tables)[0]), served
+
+    text = jax.jit(step).trace(tables, ids).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@triton_kernel_call") >= 10
+
+
 def sequence(*arguments):
     return je.lookup_sequence(*arguments).values
 
@@ -115,6 +129,7 @@ def lower_others():
     lower_jagged("times dense", "float32")
     lower_quantized()
     lower_sparse()
+    lower_managed()
     for row_bytes in (512, 6):
         assert host_rows.compile_for(90, row_bytes, row_bytes == 6).asm["cubin"]
 

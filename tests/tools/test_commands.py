@@ -26,6 +26,14 @@ def test_the_demo_learns():
 
 
 @pytest.mark.slow
+def test_the_demo_learns_from_raw_ids():
+    result = run_python("-m", "jaxembed", "demo", "--managed", "--steps", 60, "--json")
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert report["auc"] > 0.7
+    assert report["keys"]["items"]["occupancy"] == 2000
+
+
+@pytest.mark.slow
 def test_the_demo_learns_the_same_through_a_cache(tmp_path):
     def run(*options):
         result = run_python("-m", "jaxembed", "demo", "--steps", 100, "--json", *options)

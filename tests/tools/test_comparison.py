@@ -96,6 +96,13 @@ def test_the_offload_benchmark_checks_and_times_its_steps(tiny):
 
 
 @pytest.mark.slow
+def test_the_managed_benchmark_checks_and_times_its_steps(tiny):
+    found, _ = tiny("benchmarks.managed", "--states", "full", "--contenders", "jaxembed")
+    step = found["full", "step", "jaxembed"]
+    assert step["admissions"] == step["evictions"] > 0
+
+
+@pytest.mark.slow
 def test_the_cpu_benchmark_keeps_its_results_when_fbgemm_cannot_start(tiny):
     options = ["--workloads", "dlrm", "--threads", 1, "--fbgemm-python", "false"]
     found, printed = tiny("benchmarks.cpu", *options, returncode=1)

@@ -1,0 +1,4 @@
+from benchmarks.managed.command import main
+
+if __name__ == "__main__":
+    main()
