@@ -23,7 +23,7 @@ from jaxembed.tables.storage import Tables
 from jaxembed.tools.memory import memory_report
 
 if TYPE_CHECKING:
-    from jaxembed import checkpoint, linen, nnx
+    from jaxembed import changes, checkpoint, linen, nnx
 
 __version__ = "0.1.0"
 
@@ -40,6 +40,7 @@ __all__ = [
     "TableCache",
     "TableSpec",
     "Tables",
+    "changes",
     "checkpoint",
     "fused",
     "hash_ids",
@@ -62,6 +63,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("checkpoint", "linen", "nnx"):  # Orbax and Flax take a while to import
+    if name in ("changes", "checkpoint", "linen", "nnx"):  # Orbax and Flax take a while to import
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
