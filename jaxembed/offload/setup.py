@@ -51,7 +51,7 @@ def make_layout(
     Each spec must have its dtype. `formats` names every table of a quantized cache, and is empty otherwise.
     """
     whole = Layout.build(specs.values(), features, [formats.get(x.name, x.dtype) for x in specs.values()])
-    check_not_managed(whole, "managed cache", "Put them in a Tables of their own, from Tables.create.")
+    check_not_managed(whole, "managed cache", "Give them a Tables and a Packer of their own.")
     kept = {whole.position("resident", name)[0] for name in names_of("resident", resident)}
     if not (offloaded := tuple(table for table in whole.tables if table not in kept)):
         raise ValueError("`resident` names every table; leave one out, or use Tables.create.")

@@ -27,12 +27,10 @@ _NEVER = 2**31 - 1  # the score of a row that may not be handed out
 
 
 @op("keys")
-def find_keys(
-    entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, rows: jax.Array, *, only_missing: bool
-) -> jax.Array:
+def find_keys(entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, rows: jax.Array) -> jax.Array:
     """Returns the row of each key, or -1 if this device has no entry for it, or the key has expired.
 
-    A position with no table keeps its value in `rows`. With `only_missing`, so does one that has a row.
+    A position with no table keeps its value in `rows`.
     """
 
     def search(is_wanted: jax.Array, words: jax.Array, tables: jax.Array) -> jax.Array:
@@ -51,7 +49,7 @@ def find_keys(
 
         return lax.fori_loop(0, facts.reach.max() + 1, probe, jnp.full(len(tables), -1, jnp.int32))
 
-    is_wanted = (keys.tables > 0) & (rows < 0 if only_missing else True)
+    is_wanted = keys.tables > 0
     return jnp.where(is_wanted, in_blocks(search, is_wanted, keys.words.reshape(-1, 2), keys.tables), rows)
 
 

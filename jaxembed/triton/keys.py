@@ -57,19 +57,15 @@ def search_buckets(
     capacity: int,
     found: tl.tensor,
     WIDTH: tl.constexpr,
-    ONLY_MISSING: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Compares a bucket's digests four at a time, and then visits the matching rows in turn."""
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     exists = position < capacity
     table = tl.load(tables + position, exists, 0).to(tl.int32)
-    row = tl.load(rows + position, exists, 0)
     wanted = table > 0
-    if ONLY_MISSING:
-        wanted &= row < 0
-    row = tl.where(wanted, -1, row)
-    key = tl.load(_as_keys(words) + position, wanted, 0)
+    row = tl.load(rows + position, exists & ~wanted, -1)
+    key = tl.load(_as_keys(words) + position, exists, 0)
     about = facts + tl.maximum(table - 1, 0) * FACTS
     num_rows = tl.load(about + ROWS)
     hashed = scramble(key.to(tl.uint32) ^ scramble((key >> 32).to(tl.uint32) + SALT))
@@ -178,9 +174,7 @@ def rank_rows(
     tl.store(chosen + index, row)
 
 
-def find_keys(
-    entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, rows: jax.Array, *, only_missing: bool
-) -> jax.Array:
+def find_keys(entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, rows: jax.Array) -> jax.Array:
     reads = {"entries": entries, "digests": digests, "facts": jnp.stack(facts, 1), **keys._asdict()}
     return launch(
         search_buckets,
@@ -189,7 +183,6 @@ def find_keys(
         writes={"found": jax.ShapeDtypeStruct(rows.shape, jnp.int32)},
         warps=_FIND_WARPS,
         WIDTH=entries.shape[1],
-        ONLY_MISSING=only_missing,
         BLOCK=_FIND_BLOCK,
     )[0]
 

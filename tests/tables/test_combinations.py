@@ -23,6 +23,19 @@ SIZES = np.array([[3, 1], [0, 2], [2, 2], [4, 0], [1, 1], [2, 3]])  # by feature
 KEYS = [feature.name for feature in FEATURES]
 
 
+MANAGED = [x if x.name == "b" else je.TableSpec(x.name, 2 * x.rows, x.dim, ids=je.Managed()) for x in SPECS]
+
+
+def managed_tables(arrays, plan):
+    """Tables whose keys are the numbers of the rows of `arrays` that are not zero."""
+    tables = je.Tables.create(
+        MANAGED, jax.random.key(0), FEATURES, init=jax.nn.initializers.zeros, sharding=plan
+    )
+    for name, array in arrays.items():
+        tables = tables.assign(name, keys := np.flatnonzero(array.any(1)), array[keys])
+    return tables
+
+
 def refusal(placement, id_map, format):
     if id_map == "cache" and placement != "one device":
         return "sharded cache"
@@ -33,6 +46,8 @@ def refusal(placement, id_map, format):
 def storage(placement, id_map, format, axes="auto"):
     """The tables, their plan and their cache."""
     formats, specs, cache = QUANTIZED if format == "quantized" else "float32", SPECS, None
+    if id_map == "managed":
+        specs = MANAGED
     if id_map == "cache":
         cache = je.TableCache(SPECS, jax.random.key(0), FEATURES, rule=None, fraction=0.6)
         tables = cache.create_tables()
@@ -42,8 +57,12 @@ def storage(placement, id_map, format, axes="auto"):
         mesh = cpu_mesh(DEVICES, axis_types=AXES[axes])
         plan = je.plan_sharding(specs, mesh, FEATURES, placement=PLACEMENTS[placement])
     if cache is None:
-        tables = je.Tables.from_arrays(ARRAYS, FEATURES, sharding=plan)
-        if (id_map, format) != ("direct", "float"):
+        tables = (
+            managed_tables(ARRAYS, plan)
+            if id_map == "managed"
+            else je.Tables.from_arrays(ARRAYS, FEATURES, sharding=plan)
+        )
+        if id_map == "pruned" or format == "quantized":
             tables = tables.quantize(formats, keep=KEEP if id_map == "pruned" else None)
         return [tables], plan, None
     for name, array in ARRAYS.items():
@@ -123,7 +142,7 @@ def look_up(form, tables, ids, weights):
 
 @pytest.mark.parametrize("form", ["pooled", "sequence", "variable"])
 @pytest.mark.parametrize("format", ["float", "quantized"])
-@pytest.mark.parametrize("id_map", ["direct", "pruned", "cache"])
+@pytest.mark.parametrize("id_map", ["direct", "pruned", "cache", "managed"])
 @pytest.mark.parametrize("placement", ["one device", *PLACEMENTS])
 def test_every_combination_gives_the_float_result_or_its_refusal(placement, id_map, format, form):
     if case := refusal(placement, id_map, format):
@@ -158,7 +177,18 @@ def check_lookup(stored, id_map, format, form):
 
 @pytest.mark.parametrize("first_only", [False, True], ids=["summed", "first_occurrence"])
 @pytest.mark.parametrize("form", ["pooled", "sequence", "variable"])
-@pytest.mark.parametrize("where", ["cache", "mixed", "mixed and split", "explicit", "explicit and split"])
+@pytest.mark.parametrize(
+    "where",
+    [
+        "cache",
+        "mixed",
+        "mixed and split",
+        "explicit",
+        "explicit and split",
+        "managed",
+        "managed, explicit and split",
+    ],
+)
 def test_training_gives_the_rows_of_a_numpy_loop(where, form, first_only):
     (*batch, bags), rule, cache = draw(form), je.optim.sgd(1.0), None
     tx = optax.chain(je.optim.first_occurrence() if first_only else optax.identity(), je.fused(rule))
@@ -168,8 +198,14 @@ def test_training_gives_the_rows_of_a_numpy_loop(where, form, first_only):
         before = cache.to_arrays(tables)
     else:
         mesh = cpu_mesh(DEVICES, axis_types=AXES["explicit" if "explicit" in where else "auto"])
-        plan = je.plan_sharding(SPECS, mesh, FEATURES, placement=PLACEMENTS["mixed"])
-        tables, before = je.Tables.from_arrays(ARRAYS, FEATURES, sharding=plan), ARRAYS
+        plan = je.plan_sharding(
+            MANAGED if "managed" in where else SPECS, mesh, FEATURES, placement=PLACEMENTS["mixed"]
+        )
+        if "managed" in where:  # half of the keys are new
+            before = {name: x * (np.arange(len(x)) % 2)[:, None] for name, x in ARRAYS.items()}
+            tables = managed_tables(before, plan)
+        else:
+            tables, before = je.Tables.from_arrays(ARRAYS, FEATURES, sharding=plan), ARRAYS
         batch = plan.split(batch) if "split" in where else batch
     shape = jax.eval_shape(functools.partial(look_up, form), tables, *batch).shape
     cotangent = np.random.default_rng(2).standard_normal(shape, "f")
@@ -196,7 +232,8 @@ def test_training_gives_the_rows_of_a_numpy_loop(where, form, first_only):
             after[name][row] -= 0 if first_only and (name, row) in seen else factor * gradient
             seen.add((name, row))
     trained = step(tables, *batch)
-    assert_close(cache.to_arrays(trained) if cache else trained.to_arrays(), after)
+    read = {} if cache else {name: trained.read(name, np.arange(len(x))) for name, x in ARRAYS.items()}
+    assert_close(read or cache.to_arrays(trained), after)
 
 
 def test_the_manual_lists_each_unsupported_combination():

@@ -20,7 +20,7 @@ from jaxembed.tables.layout import Layout
 from jaxembed.tables.managed.candidates import count_candidates
 from jaxembed.tables.managed.key_map import Header, KeyMap, add_counts, local_facts, map_span, policies
 
-CHUNK = 2**15  # which keys get the last rows of a bucket depends on it, so it is the same on every platform
+CHUNK = 2**16  # which keys get the last rows of a bucket depends on it, so it is the same on every platform
 
 
 class Admitted(NamedTuple):
@@ -81,26 +81,36 @@ def _admit(
     rows, size = placement.largest(rows), min(CHUNK, len(rows))
     misses = _Marked.of((keys.tables > 0) & (rows < 0))
 
-    def admit_chunk(chunk: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        *stored, counts, count, admitted = carry
+    def keys_of(chunk: jax.Array) -> tuple[jax.Array, Keys]:
         positions = misses.positions(chunk * size + lax.iota(jnp.int32, size))
         words = keys.words.reshape(-1, 2).at[positions].get(mode="clip")
-        own = Keys(words.ravel(), keys.tables.at[positions].get(mode="fill", fill_value=0))
-        stored, order, is_admitted, more = _admit_chunk(stored, facts, own, layout, implementation)
-        ends = count + jnp.cumsum(is_admitted, dtype=jnp.int32)
-        admitted = admitted.at[jnp.where(is_admitted, ends - 1, len(rows))].set(positions[order], mode="drop")
-        return *stored, counts + more, ends[-1], admitted
+        return positions, Keys(words.ravel(), keys.tables.at[positions].get(mode="fill", fill_value=0))
 
-    start = entries, *stored[1:], jnp.zeros((len(header), 4), jnp.int32), jnp.int32(0), jnp.zeros_like(rows)
-    *stored, counts, count, admitted = lax.fori_loop(0, -(-misses.total // size), admit_chunk, start)
-    rows = find_keys(*stored[:2], facts, keys, rows, only_missing=True, implementation=implementation)
-    rows, header = (
-        placement.largest(rows),
-        add_counts(header, jnp.column_stack([placement.total(hits), counts])),
-    )
+    def with_found(
+        stored: Sequence[jax.Array], rows: jax.Array, positions: jax.Array, own: Keys
+    ) -> jax.Array:
+        found = find_keys(
+            *stored[:2], facts, own, jnp.full(size, -1, jnp.int32), implementation=implementation
+        )
+        return rows.at[positions].set(placement.largest(found), mode="drop")
+
+    def admit_chunk(chunk: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        (*stored, rows, counts, total, admitted), (positions, own) = carry, keys_of(chunk)
+        stored, order, is_admitted, more = _admit_chunk(stored, facts, own, layout, implementation)
+        ends = total + jnp.cumsum(is_admitted, dtype=jnp.int32)
+        admitted = admitted.at[jnp.where(is_admitted, ends - 1, len(rows))].set(positions[order], mode="drop")
+        return *stored, with_found(stored, rows, positions, own), counts + more, ends[-1], admitted
+
+    chunks, counts = -(-misses.total // size), jnp.zeros((len(header), 4), jnp.int32)
+    start = entries, *stored[1:], rows, counts, jnp.int32(0), jnp.zeros_like(rows)
+    *stored, rows, counts, total, admitted = lax.fori_loop(0, chunks, admit_chunk, start)
+    if size < len(rows) and any(x.admit_after > 1 for x in policies(layout)):
+        # A key may have become ready only in a later chunk than its first.
+        rows = lax.fori_loop(0, chunks - 1, lambda at, rows: with_found(stored, rows, *keys_of(at)), rows)
+    header = add_counts(header, jnp.column_stack([placement.total(hits), counts]))
     parts = lax.split(rows, [x.size for x in each_rows])
     found = [part.reshape(x.shape) for part, x in zip(parts, each_rows, strict=True)]
-    return tuple(stored), (header, found, Admitted(count, admitted, keys, rows))
+    return tuple(stored), (header, found, Admitted(total, admitted, keys, rows))
 
 
 def _admit_chunk(
@@ -114,7 +124,7 @@ def _admit_chunk(
     (entries, digests, candidates), placement = stored, map_span(layout).placement
     # An earlier chunk may have admitted some of these keys.
     rows = jnp.full(len(keys.tables), -1, jnp.int32)
-    rows = find_keys(entries, digests, facts, keys, rows, only_missing=False, implementation=implementation)
+    rows = find_keys(entries, digests, facts, keys, rows, implementation=implementation)
     entries, rows, _ = touch_keys(entries, facts, keys, rows, implementation=implementation)
     is_missing, words = (keys.tables > 0) & (placement.largest(rows) < 0), keys.words.reshape(-1, 2)
 

@@ -69,7 +69,7 @@ def _find(
     implementation: str | None,
 ) -> tuple[Sequence[jax.Array], jax.Array]:
     operands = *stored, local_facts(layout, header), *jax.tree.map(jnp.ravel, (keys, ids))
-    rows = find_keys(*operands, only_missing=False, implementation=implementation)
+    rows = find_keys(*operands, implementation=implementation)
     return (), map_span(layout).placement.largest(rows).reshape(ids.shape)
 
 

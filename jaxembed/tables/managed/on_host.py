@@ -11,7 +11,7 @@ from jaxembed.backends.buckets import BUCKET, HIGH, LOW, SEEN, digest_of, home_o
 from jaxembed.data.validation import is_traced
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.managed.finding import find_in_table
-from jaxembed.tables.managed.key_map import EMPTY_ENTRY, Header, KeyMap, add_counts, map_span, oldest_steps
+from jaxembed.tables.managed.key_map import EMPTY_ENTRY, Header, KeyMap, map_span, oldest_steps
 from jaxembed.tables.rows import by_table, write_rows
 
 
@@ -36,7 +36,7 @@ class KeyCounts(NamedTuple):
 
 def key_counts(layout: Layout, key_map: KeyMap) -> dict[str, KeyCounts]:
     """Implements `Tables.key_counts`."""
-    totals = _header(key_map)[:, Header.HITS :].copy().view(np.int64).tolist()
+    totals = _header(key_map)[:, Header.HITS :].view(np.int64).tolist()
     occupancies = np.asarray(_occupancies(layout, key_map)).tolist()
     each = zip(layout.managed, occupancies, totals, strict=True)
     return {table.name: KeyCounts(table.rows, occupancy, *counts) for table, occupancy, counts in each}
@@ -46,7 +46,7 @@ def warn_of_refusals(layout: Layout, key_map: KeyMap | None) -> None:
     """Warns of each table that has refused more than one in a thousand keys for lack of room."""
     if key_map is None or is_traced(key_map.header):
         return
-    totals = _header(key_map)[:, Header.ADMISSIONS :].copy().view(np.int64)
+    totals = _header(key_map)[:, Header.ADMISSIONS :].view(np.int64)
     for table, (admissions, _, refusals) in zip(layout.managed, totals, strict=True):
         if refusals * 1000 > admissions:
             warnings.warn(
@@ -100,11 +100,12 @@ def insert(layout: Layout, key_map: KeyMap, table: str, keys: np.ndarray) -> tup
     entries = np.column_stack(
         [_words(new), np.tile(np.int32([header[number, Header.STEP], 0]), (len(new), 1))]
     )
-    counts = jnp.zeros((len(header), 5), jnp.int32).at[number, 2].set(len(new))
+    header[number, Header.REACH] = max(header[number, Header.REACH], reach)
+    header[number, Header.ADMISSIONS :].view(np.int64)[0] += len(new)
     return key_map._replace(
         entries=write_rows(key_map.entries, span, table, at, entries[:, : key_map.entries.shape[1]]),
         digests=write_rows(key_map.digests, span, table, at, digests_of(new)),
-        header=add_counts(jnp.asarray(key_map.header), counts).at[number, Header.REACH].max(reach),
+        header=span.placement.constrain(jnp.asarray(header), False),
     ), rows
 
 
@@ -136,7 +137,7 @@ def _words(keys: np.ndarray) -> np.ndarray:
 def _header(key_map: KeyMap) -> np.ndarray:
     if is_traced(key_map.header):
         raise TypeError("The tables are traced, but their keys are handled on the host; do that outside jit.")
-    return np.asarray(key_map.header)
+    return np.array(key_map.header)
 
 
 def _live_words(layout: Layout, key_map: KeyMap) -> jax.Array:

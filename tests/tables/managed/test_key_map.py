@@ -97,9 +97,9 @@ def test_up_to_a_load_of_three_quarters_hardly_a_key_is_lost(kind):
 
 def test_a_key_that_spans_chunks_is_admitted_once_with_its_whole_gradient():
     keys = np.concatenate([[7], random_keys(0, admitting.CHUNK), [7, 8, 8]])
-    tables, _ = train_on(one_table(60_000, evict="lfu", admit_after=2), keys)
+    tables, _ = train_on(one_table(120_000, evict="lfu", admit_after=2), keys)
     assert contents(tables) == {7: START + 2, 8: START + 2}
-    tables, _ = train_on(one_table(60_000), keys)
+    tables, _ = train_on(one_table(120_000), keys)
     assert tables.read("t", [7, 8]).ravel().tolist() == [START + 2] * 2
     assert tables.key_counts()["t"][1:5] == (len(keys) - 2, 0, len(keys), len(keys) - 2)
 
