@@ -1,6 +1,7 @@
 """Splits a pytree into the named arrays that a checkpoint holds. The names are part of the stored format."""
 
 import collections
+import dataclasses
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +9,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxembed.checkpoint.key_maps import FIELDS
 from jaxembed.data.specs import TableSpec
 from jaxembed.optim.state import Group, fused_states, groups_in
 from jaxembed.tables.layout import Layout, Span
-from jaxembed.tables.search import find_all, find_quantized, find_stacks, path_name
+from jaxembed.tables.managed.key_map import check_map, map_span
+from jaxembed.tables.search import (
+    KeyMapLeaves,
+    find_all,
+    find_key_maps,
+    find_quantized,
+    find_stacks,
+    path_name,
+)
 
 
 class Entry(NamedTuple):
@@ -22,15 +32,25 @@ class Entry(NamedTuple):
     rows: slice | None = None
     table: str | None = None
     group: Group | None = None  # set for the state of a fused rule
-    field: str | None = None  # the field of that state, or a quantized table's "scales" or "remapping"
+    # The field of that state; a quantized table's "scales" or "remapping"; or one of `key_maps.FIELDS`.
+    field: str | None = None
     quantized: tuple[str, int] | None = None  # the format and the dim, for a quantized table's rows
     # For a sharded or offloaded leaf, `rows` gives only the table's number of rows, and one of these is set:
     sharded: Span | None = None  # the span that a sharded leaf covers
     cached: Layout | None = None  # the layout of the cache whose slots the leaf holds
+    managed: TableSpec | None = None  # the table's spec, if it is managed
 
     @property
     def is_table(self) -> bool:
         return self.table is not None and self.group is None
+
+    @property
+    def is_in_key_map(self) -> bool:
+        return self.is_table and self.field in FIELDS
+
+    @property
+    def is_saved(self) -> bool:
+        return not (self.is_table and self.field == FIELDS.digests)
 
     @property
     def key(self) -> str:
@@ -60,7 +80,7 @@ class Entry(NamedTuple):
 def entries_of(argument: str, tree: Any) -> list[Entry]:
     """Returns the entries of `tree`. The entries of one leaf are in the order of their rows."""
     entries = [
-        Entry(leaf, span.owner, rows, table.name, **_storage_fields(span))
+        Entry(leaf, span.owner, rows, table.name, managed=_if_managed(table), **_storage_fields(span))
         for leaf, span in find_stacks(tree)
         for table, rows in _slices(span)
     ]
@@ -78,12 +98,23 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
                     table.name,
                     field=part,
                     quantized=quantized,
+                    managed=_if_managed(table),
                     **_storage_fields(span),
                 )
             )
+    entries += [entry for found in key_maps_of(tree) for entry in _key_map_entries(found)]
     # State that a group's tables share, such as Adam's step, is stored with each, so any one can restore it.
     entries += [
-        Entry(leaf, path, rows, table.name, group, field, **_storage_fields(group.span))
+        Entry(
+            leaf,
+            path,
+            rows,
+            table.name,
+            group,
+            field,
+            managed=_if_managed(table),
+            **_storage_fields(group.span),
+        )
         if at in group.by_row
         else Entry(leaf, path, None, table.name, group, field)
         for path, group, leaves in groups_in(tree)
@@ -112,6 +143,33 @@ def entries_of(argument: str, tree: Any) -> list[Entry]:
     return entries
 
 
+def key_maps_of(tree: Any) -> list[KeyMapLeaves]:
+    """Returns the checked key map of each set of tables whose managed rows `tree` holds."""
+    layouts = {x.owner: x.layout for _, x in find_all(tree) if any(table.ids for table in x.tables)}
+    found, leaves = {x.owner: x for x in find_key_maps(tree)}, jax.tree.leaves(tree)
+    for owner, layout in layouts.items():
+        check_map(layout, found[owner].of(leaves) if owner in found else None)
+    return [found[owner] for owner in layouts]
+
+
+def _key_map_entries(found: KeyMapLeaves) -> Iterator[Entry]:
+    span = map_span(found.layout, found.owner)
+    for line, (table, (_, padded)) in enumerate(zip(found.layout.managed, _slices(span), strict=True)):
+        whole, own = (
+            Entry(0, found.owner, table=table.name, managed=table),
+            slice(padded.start, padded.start + table.rows),
+        )
+        # Candidates use all of the last bucket, however few rows it has.
+        for leaf, field, rows in zip(found.leaves, FIELDS, (own, own, padded), strict=False):
+            if leaf is not None:
+                yield whole._replace(leaf=leaf, rows=rows, field=field, **_storage_fields(span))
+        yield whole._replace(leaf=found.leaves.header, rows=slice(line, line + 1), field=FIELDS.header)
+
+
+def _if_managed(table: TableSpec) -> TableSpec | None:
+    return table if table.ids else None
+
+
 def _can_be_stored(value: Any) -> bool:
     if is_number(value) or isinstance(value, np.ndarray | np.generic):
         dtype = np.asarray(value).dtype
@@ -136,8 +194,14 @@ def _slices(span: Span) -> list[tuple[TableSpec, slice]]:
 def pieces(parts: Sequence[Entry], window: slice) -> Iterator[tuple[str | None, slice, slice]]:
     """Yields each table in a window of a leaf's rows: its name, its rows, and their slice of the window."""
     if parts[0].sharded is not None:
+        ends = {part.table: part.rows.stop for part in parts if part.rows}  # a key map's span has more rows
         for table, rows, there in parts[0].sharded.blocks_within(window.start, window.stop):
-            yield table.name, rows, there
+            if (count := min(rows.stop, ends[table.name]) - rows.start) > 0:
+                yield (
+                    table.name,
+                    slice(rows.start, rows.start + count),
+                    slice(there.start, there.start + count),
+                )
         return
     for part in parts:
         own = part.rows or slice(0, window.stop)
@@ -178,7 +242,9 @@ def shape_of(entry: Entry, leaf: Any) -> tuple[int, ...]:
 def describe(entry: Entry, leaf: Any) -> dict[str, Any]:
     """Returns the manifest's description of an entry. A Python number has no dtype."""
     shape = list(shape_of(entry, leaf))
-    about = {"shape": shape, "dtype": None if is_number(leaf) else str(leaf.dtype)}
+    about: dict[str, Any] = {"shape": shape, "dtype": None if is_number(leaf) else str(leaf.dtype)}
     if entry.quantized:
         about = {"shape": [shape[0], entry.quantized[1]], "dtype": entry.quantized[0]}
+    if entry.managed and entry.managed.ids:
+        about["managed"] = dataclasses.asdict(entry.managed.ids)
     return about | ({"owner": entry.path, "table": entry.table} if entry.is_table else {})

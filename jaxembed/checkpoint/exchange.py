@@ -1,6 +1,7 @@
 """Tables as safetensors files, with one tensor per table."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import pathlib
@@ -12,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.checkpoint import quantized, streaming, tensor_files
+from jaxembed.checkpoint import managed_tensors, quantized, streaming, tensor_files
 from jaxembed.checkpoint.tensor_files import Source, Tensor
 from jaxembed.data.packing import first_lossy_cast
-from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.specs import FeatureSpec, Managed, TableSpec
 from jaxembed.data.validation import abridge, check_not_donated
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.quantized import QuantizedTables
@@ -24,7 +25,7 @@ from jaxembed.tables.support import COPY_FROM_CACHE, check_not_offloaded
 
 type Path = str | os.PathLike[str]
 
-_FORMATS = 1, 2, 3, 4  # all can be read, and the last is written
+_FORMATS = 1, 2, 3, 4, 5  # all can be read; 5 is written if there are managed tables, and otherwise 4
 _TORCHREC = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 
@@ -33,7 +34,8 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
     """Writes each table as one tensor. An existing file is replaced only once the new one is whole.
 
     A quantized table's tensor holds the bytes of `QuantizedTables.to_fbgemm`. A pruned table has a second
-    tensor, whose name ends in ".index_remapping".
+    tensor, whose name ends in ".index_remapping". So has a managed table: ".keys", with the int64 key of
+    each row or -1. Unless it is quantized, it also has ".scores", which decide eviction and expiry.
 
     Args:
       path: the file.
@@ -55,11 +57,14 @@ def save_safetensors(path: Path, tables: Tables | QuantizedTables, *, tensor_nam
         raise FileNotFoundError(f"`path` is {path}, but must name a file in a folder that exists.")
     fields = "name", "table", "pooling", "key"
     features = [{field: getattr(feature, field) for field in fields} for feature in tables.features]
-    about = {"format": _FORMATS[-1], "tables": list(keys.items()), "features": features}
+    about = {"format": 4, "tables": list(keys.items()), "features": features}
     if isinstance(tables, QuantizedTables):
         tensors, about["quantized"] = quantized.to_tensors(tables, keys)
     else:
         tensors = {keys[name]: source for name, source in _sources(tables)}
+    if tables.layout.managed:
+        more, details = managed_tensors.to_tensors(tables, keys, tensors)
+        tensors, about = tensors | more, about | {"format": 5, "managed": details}
     tensor_files.write(path, tensors, json.dumps(about))
 
 
@@ -83,7 +88,8 @@ def load_safetensors(
       specs: the tables to read, in order; a missing one or a wrong shape is an error. By default: what
         `save_safetensors` wrote; else every `embedding_bags.<name>.weight` and `embeddings.<name>.weight`;
         else every tensor. Other programs' files record no order, so for several tables of theirs, pass
-        `specs` or `features`.
+        `specs` or `features`. A managed table's spec may change its policy, and gives the `init` of new
+        keys. Without one, a table that was not made with the default `init` serves but cannot be trained.
       features: as in `Tables.create`. By default, those that `save_safetensors` stored for these tables.
       tensor_name: the template for a table's tensor name, like "sparse.{name}.weight". By default the tensor
         is named `<name>`, or its name ends in `<name>.weight`.
@@ -101,15 +107,21 @@ def load_safetensors(
                 raise ValueError(f"Two of the files hold {twice[0]!r}; pass the files of one state dict.")
             tensors |= found
             texts += [] if text is None else [(file, text, found)]
-        stored_keys, stored_features, details = _stored(texts)
+        stored_keys, stored_features, details, maps = _stored(texts)
         shapes: dict[str, list[int]] = {}
+        given: tuple[TableSpec, ...] = ()
         if specs is None:
-            keys = stored_keys if stored_keys and tensor_name is None else _discover(tensors, tensor_name)
+            of_maps = {tensor + suffix for tensor in maps for suffix in managed_tensors.SUFFIXES}
+            of_maps -= {*stored_keys.values()}  # beside a quantized table "t", one may be named "t.scores"
+            others = {name: x for name, x in tensors.items() if name not in of_maps}
+            keys = stored_keys if stored_keys and tensor_name is None else _discover(others, tensor_name)
             keys = {name: keys[name] for name in stored_keys if name in keys} | keys
             if features is None and len(keys) > 1 and not keys.keys() <= stored_keys.keys():
                 _refuse_to_guess({name: tensors[tensor] for name, tensor in keys.items()})
         else:
-            specs = Layout.build(specs, None).tables
+            specs = list(specs) if isinstance(specs, Iterable) else specs
+            Layout.build(specs, None)  # checks them
+            given = tuple(specs)
             shapes = {table.name: [table.rows, table.dim] for table in specs}
             keys = (
                 _keys(tensor_name, specs)
@@ -119,11 +131,20 @@ def load_safetensors(
         if features is None:
             kept = [feature for feature in stored_features if feature.table in keys]
             features = kept + [FeatureSpec(name, name) for name in keys if name not in stored_keys] or None
+        managed = {name: maps[tensor] for name, tensor in keys.items() if tensor in maps}
+        policies = managed_tensors.policies(managed, [x for x in given if keys[x.name] in tensors])
+        tables: Tables | QuantizedTables
         if chosen := {name: details[tensor] for name, tensor in keys.items() if tensor in details}:
-            return quantized.from_tensors(chosen, keys, tensors, shapes, features)
-        for name, tensor in keys.items():
-            _check_tensor(name, tensor, tensors, shapes.get(name))
-        return _read({name: tensors[tensor] for name, tensor in keys.items()}, features)
+            tables = quantized.from_tensors(chosen, keys, tensors, shapes, features, policies)
+        else:
+            for name, tensor in keys.items():
+                _check_tensor(name, tensor, tensors, shapes.get(name))
+            tables = _read({name: tensors[tensor] for name, tensor in keys.items()}, features, policies)
+        if not managed:
+            return tables
+        layout = tables.layout if chosen else managed_tensors.with_inits(tables.layout, managed, given)
+        key_map = managed_tensors.from_tensors(layout, managed, keys, tensors, is_trainable=not chosen)
+        return dataclasses.replace(tables, layout=layout, key_map=key_map)
 
 
 def _refuse_to_guess(tensors: Mapping[str, Tensor]) -> None:
@@ -137,9 +158,11 @@ def _refuse_to_guess(tensors: Mapping[str, Tensor]) -> None:
     )
 
 
-def _read(tensors: Mapping[str, Tensor], features: Iterable[FeatureSpec] | None) -> Tables:
+def _read(
+    tensors: Mapping[str, Tensor], features: Iterable[FeatureSpec] | None, policies: Mapping[str, Managed]
+) -> Tables:
     dtypes = {name: _DTYPES[tensor.dtype] for name, tensor in tensors.items()}
-    specs = [TableSpec(name, tensor.shape[0], tensor.shape[1]) for name, tensor in tensors.items()]
+    specs = [TableSpec(name, x.shape[0], x.shape[1], ids=policies.get(name)) for name, x in tensors.items()]
     layout, stacks = Layout.build(specs, features, list(dtypes.values())), []
     for tables, shape in zip(layout.members, layout.shapes, strict=True):
         like = jax.ShapeDtypeStruct(shape, dtypes[tables[0].name])
@@ -178,8 +201,14 @@ def _open(path: pathlib.Path) -> BinaryIO:
 
 def _stored(
     texts: list[tuple[BinaryIO, str, dict[str, Tensor]]],
-) -> tuple[dict[str, str], list[FeatureSpec], dict[str, quantized.Details]]:
-    """Returns what `save_safetensors` recorded: tensor names by table, features, and quantization details."""
+) -> tuple[
+    dict[str, str], list[FeatureSpec], dict[str, quantized.Details], dict[str, managed_tensors.Details]
+]:
+    """Returns what `save_safetensors` recorded.
+
+    That is tensor names by table, features, and by tensor, the details of quantized and of managed tables.
+    """
+    maps: dict[str, managed_tensors.Details] = {}
     keys: dict[str, str] = {}
     details: dict[str, quantized.Details] = {}
     features = []
@@ -200,13 +229,18 @@ def _stored(
                 features += [FeatureSpec(**feature) for feature in about["features"]]
                 if version == 2 or "quantized" in about:
                     details |= {key: quantized.Details(**about["quantized"][key]) for key in own.values()}
+                if version >= 5:
+                    parsed = {x: managed_tensors.Details.parse(y) for x, y in dict(about["managed"]).items()}
+                    if not parsed or parsed.keys() - own.values():
+                        raise ValueError("its managed tables are not among its tables")
+                    maps |= parsed
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise tensor_files.damage(file, f"in its metadata: {error!r}") from error
         if version not in _FORMATS:
             raise ValueError(
                 f"The file has format {version!r}, and this jaxembed reads {_FORMATS}; upgrade jaxembed."
             )
-    return keys, features, details
+    return keys, features, details, maps
 
 
 def _discover(tensors: Mapping[str, Any], tensor_name: str | None) -> dict[str, str]:

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 
 from jaxembed.checkpoint.entries import Entry, describe, features_of, keys_of
-from jaxembed.data.specs import FeatureSpec
+from jaxembed.data.specs import FeatureSpec, Managed
 from jaxembed.host import drafts
 
-FORMATS = 1, 2, 3  # all can be read, and the last is written
+FORMATS = 1, 2, 3, 4  # all can be read; 4 is written if there are managed tables, and otherwise 3
 
 
 def of(tree: Any, entries: Sequence[Entry], checksums: Mapping[str, int]) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def of(tree: Any, entries: Sequence[Entry], checksums: Mapping[str, int]) -> dic
         x.key: {"crc32": checksums[x.key]} if x.key in checksums else {"sharded": True} for x in entries
     }
     return {
-        "format": FORMATS[-1],
+        "format": 4 if any(x.managed for x in entries) else 3,
         "arrays": {x.key: describe(x, leaves[x.leaf]) | places[x.key] for x in entries},
         "features": features_of(tree),
         "keys": keys_of(tree),
@@ -40,7 +40,7 @@ def decode(text: bytes) -> dict[str, Any]:
         raise ValueError(f"its format is {version!r}")
     if version > FORMATS[-1]:
         return {"format": version}
-    if version == 3 or manifest.keys() & {"crc32", "data", "lists"}:
+    if version >= 3 or manifest.keys() & {"crc32", "data", "lists"}:
         if manifest.pop("crc32") != _checksum(manifest) or not drafts.is_ours(manifest["data"]):
             raise ValueError("the checksum of its manifest is wrong")
     elif manifest.keys() - {"format", "arrays", "features", "keys", "processes"}:
@@ -68,6 +68,9 @@ def features(manifest: Mapping[str, Any], owner: str) -> list[FeatureSpec]:
 def _is_sound(key: str, about: dict[str, Any]) -> bool:
     types: dict[str, type] = {"shape": list, "dtype": str}
     types |= {"sharded": bool} if "sharded" in about else {"crc32": int}
+    if "managed" in about:
+        Managed(**about["managed"])  # raises unless it is a policy
+        types["managed"] = dict
     if key.startswith("table:"):
         types |= {"owner": str, "table": str}
     elif about["dtype"] is None and about["shape"] == []:  # a Python number

@@ -11,9 +11,11 @@ import numpy as np
 
 from jaxembed.checkpoint import manifests, streaming
 from jaxembed.checkpoint.entries import Entry, describe, features_of, is_key, is_number, keys_of, pieces
-from jaxembed.checkpoint.resizing import grows, overlay
+from jaxembed.checkpoint.key_maps import FIELDS
+from jaxembed.checkpoint.resizing import needs_target, overlay
 from jaxembed.data.validation import abridge
 from jaxembed.sharding.mesh import to_host
+from jaxembed.tables.managed.key_map import EMPTY_ENTRY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,7 @@ def check(
     stored, leaves = manifest["arrays"], jax.tree.leaves(target)
     places = {(x["owner"], x["table"]): None for x in stored.values() if "table" in x}
     wanted = {(x.path, str(x.table)): None for x in entries if x.is_table}
-    known = dict.fromkeys(name for _, name in places | wanted)
+    known = dict.fromkeys([*(name for _, name in places), *(x.table for x in entries if x.table is not None)])
     if unknown := [name for name in skipped.tables + skipped.state if name not in known]:
         raise ValueError(f"Cannot skip {unknown}: the tables are {abridge(known)}.")
     if unknown := [name for name in resized if name not in known]:
@@ -52,7 +54,7 @@ def check(
     faults = [
         _fault(entry, leaves[entry.leaf], stored.get(entry.key), places, resized, pruned)
         for entry in entries
-        if entry not in skipped and not (entry.group and entry.table in missing)
+        if entry not in skipped and not entry.is_in_key_map and not (entry.group and entry.table in missing)
     ]
     owners = {owner for owner, _ in wanted}
     faults += [
@@ -106,6 +108,16 @@ def _fault(
             return f"{entry} is not in the checkpoint, whose tables are {others}; {hint}"
         return f"{entry} is not in the checkpoint; {hint}"
     ours, is_abstract = describe(entry, leaf), isinstance(leaf, jax.ShapeDtypeStruct)
+    if "managed" in theirs and not entry.managed:
+        return (
+            f"{entry} was saved with managed ids, but has plain ones in `target`; give its spec "
+            f"ids=jaxembed.Managed(...), or {hint}"
+        )
+    if entry.managed and "managed" not in theirs:
+        return (
+            f"{entry} was saved with plain ids, but has managed ones in `target`; restore a plain table and "
+            f"give its rows keys with `assign`, or {hint}"
+        )
     dtypes = {theirs["dtype"], ours["dtype"]}
     if None in dtypes and not any(str(x).startswith("key") for x in dtypes):
         dtypes = {None}  # a Python number matches any dtype that can hold it
@@ -115,7 +127,11 @@ def _fault(
         is_alike = len(dtypes) == 1 and theirs["shape"] and theirs["shape"][1:] == ours["shape"][1:]
         if entry.rows is not None and is_alike and (entry.path, entry.table) not in pruned:
             if entry.table not in resized:
-                hint = f"to restore the rows that both have, pass resize_tables=[{name!r}], or {hint}"
+                what = "move its keys to new rows" if entry.managed else "restore the rows that both have"
+                hint = f"to {what}, pass resize_tables=[{name!r}], or {hint}"
+            elif entry.managed:
+                fault = f"`target` has only a shape for {entry}; give it fresh values for the unused rows"
+                return fault if entry.group and is_abstract else None
             elif ours["shape"][0] > theirs["shape"][0] and is_abstract:
                 return f"`target` has only a shape for {entry}, which grows; give it values for the new rows"
             else:
@@ -164,10 +180,16 @@ def _joined(parts: list[Entry], found: dict[str, Any], old: Any) -> Any:
     """Returns several tables' rows in one array. Rows that `found` lacks keep their values in `old`."""
     span, keys = parts[0].sharded, {part.table: part.key for part in parts}
     kept = next(
-        (_kept(part, old) for part in parts if part.key not in found or grows(part, found[part.key])), None
+        (
+            _kept(part, old)
+            for part in parts
+            if part.key not in found or needs_target(part, found[part.key], old)
+        ),
+        None,
     )
     sharding = None if span is None else span.placement.sharding(old.shape)
-    own = {}
+    is_keys = parts[0].is_in_key_map and parts[0].field == FIELDS.entries
+    own, blank = {}, EMPTY_ENTRY[: old.shape[1]] if is_keys else np.zeros((), old.dtype)
     if sharding is not None and isinstance(kept, jax.Array):
         held = jax.device_put(kept, sharding).addressable_shards
         own = {streaming.explicit(x.index, old.shape): x.data for x in held}
@@ -180,7 +202,7 @@ def _joined(parts: list[Entry], found: dict[str, Any], old: Any) -> Any:
 
     def read(index: streaming.Index) -> np.ndarray:
         shape = [x.stop - x.start for x in index]
-        values = np.zeros(shape, old.dtype) if kept is None else np.array(former(*index))
+        values = np.full(shape, blank, old.dtype) if kept is None else np.array(former(*index))
         for table, rows, there in pieces(parts, index[0]):
             if keys[table] in found:
                 overlay(values[there], found[keys[table]], (rows, *index[1:]))

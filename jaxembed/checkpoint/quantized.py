@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxembed.checkpoint import streaming, tensor_files
 from jaxembed.checkpoint.tensor_files import Source, Tensor
-from jaxembed.data.specs import FeatureSpec, TableSpec
+from jaxembed.data.specs import FeatureSpec, Managed, TableSpec
 from jaxembed.data.validation import abridge
 from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.tables.converting import stored_layout
@@ -66,8 +66,9 @@ def from_tensors(
     tensors: Mapping[str, Tensor],
     shapes: Mapping[str, list[int]],
     features: Iterable[FeatureSpec] | None,
+    policies: Mapping[str, Managed],
 ) -> QuantizedTables:
-    """Reads the tables in `keys`."""
+    """Reads the tables in `keys`, without the key map of those that have `policies`."""
     if others := [name for name in keys if name not in details]:
         raise ValueError(
             f"The tables {abridge(others)} are not among the quantized ones, {abridge(details)}. "
@@ -77,7 +78,8 @@ def from_tensors(
         if shapes.get(name, shape := [about.rows, about.dim]) != shape:
             raise ValueError(f"Table {name!r} has shape {shape} in the file, but {shapes[name]} in `specs`.")
 
-    layout = Layout.build([TableSpec(name, x.rows, x.dim) for name, x in details.items()], features)
+    specs = [TableSpec(name, x.rows, x.dim, ids=policies.get(name)) for name, x in details.items()]
+    layout = Layout.build(specs, features)
     rows, row_counts, remappings = {}, {}, []
     for name, x in details.items():
         rows[name] = _checked(

@@ -14,11 +14,22 @@ import numpy as np
 from etils import epath
 
 from jaxembed.checkpoint import background as threads
-from jaxembed.checkpoint import folders, manifests, matching, offloaded, processes, shards, small, streaming
-from jaxembed.checkpoint.entries import Entry, entries_of, shape_of
+from jaxembed.checkpoint import (
+    folders,
+    managed,
+    manifests,
+    matching,
+    offloaded,
+    processes,
+    shards,
+    small,
+    streaming,
+)
+from jaxembed.checkpoint.entries import Entry, entries_of, key_maps_of, shape_of
 from jaxembed.checkpoint.folders import PathLike
 from jaxembed.data.validation import check_not_donated, names_of, whole_number
 from jaxembed.offload.cache import TableCache
+from jaxembed.tables.managed import on_host
 
 type Caches = TableCache | Sequence[TableCache] | None
 
@@ -49,7 +60,7 @@ def save(
         `tree`. Raises `MemoryError` if the host has no room for the copy. See `wait`.
     """
     step, keep = whole_number("step", step, 0), None if keep is None else whole_number("keep", keep, 1)
-    entries, leaves = entries_of("tree", tree), jax.tree.leaves(tree)
+    entries, leaves = [x for x in entries_of("tree", tree) if x.is_saved], jax.tree.leaves(tree)
     if not entries or any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         raise ValueError(f"`tree` must hold arrays with values, but got {tree!r:.120}.")
     check_not_donated("tree", leaves)
@@ -87,6 +98,12 @@ def save(
         threads.start(f"step {step} in {path}", finish)
     else:
         finish()
+    _warn_of_refusals(tree)  # last, so that the checkpoint is saved even where warnings are errors
+
+
+def _warn_of_refusals(tree: Any) -> None:
+    for found in key_maps_of(tree):
+        on_host.warn_of_refusals(found.layout, found.of(jax.tree.leaves(tree)))
 
 
 def _check_copies_agree(entries: list[Entry], leaves: list[Any], checksums: dict[str, int]) -> None:
@@ -175,7 +192,8 @@ def restore(
         its optimizer state, as is needed when a new table widens a layer's input.
       resize_tables: tables that may have another number of rows in `target`. The rows that both have are
         restored with their optimizer state, and added rows keep the values and state of `target`. Do not
-        resize a table whose ids come from `hash_ids`: another number of rows moves every id.
+        resize a table whose ids come from `hash_ids`: another number of rows moves every id. In a managed
+        table, each key moves with its row and state; if they do not all fit, the worst go, with a warning.
       allow_changed_features: whether to restore layers although features have moved, or have another table,
         key or pooling. Skip the layers that read the pooled output, or they get other columns than they had.
       cache: as in `save`. The rows are restored into its store, and its slots are emptied.
@@ -214,16 +232,28 @@ def restore(
     stored, wanted = manifest["arrays"], [x for x in entries if x not in skipped]
     if not allow_changed_features:
         matching.check_features(manifest, target, wanted)
+    leaves, opener = jax.tree.leaves(target), functools.partial(_open_arrays, folder, manifest, explaining)
     with explaining():
-        data, large = folder / manifest.get("data", ""), [x for x in wanted if "sharded" in stored[x.key]]
-        arrays: dict[str, Any] = shards.find(
-            data / "shards", manifest, large, jax.tree.leaves(target), explaining
-        )
-        arrays |= small.read(data / "arrays", stored, [x for x in wanted if x.key not in arrays])
+        arrays = opener([x for x in wanted if not x.is_in_key_map], leaves)
+    arrays |= managed.fit(stored, wanted, leaves, arrays, opener, explaining)
     rows = {x.key: arrays.pop(x.key) for x in entries if x.cached and x.key in arrays}
     restored = matching.assemble(target, entries, arrays)
     offloaded.restore(claims, target, rows, restored)  # last, since only this modifies the caller's state
     return restored
+
+
+def _open_arrays(
+    folder: epath.Path,
+    manifest: dict[str, Any],
+    explaining: shards.Explaining,
+    entries: Sequence[Entry],
+    leaves: Sequence[Any],
+) -> dict[str, Any]:
+    """Returns the saved value of each entry, by key. Large ones are read only as they are indexed."""
+    data, stored = folder / manifest.get("data", ""), manifest["arrays"]
+    large = [x for x in entries if "sharded" in stored[x.key]]
+    arrays: dict[str, Any] = shards.find(data / "shards", manifest, large, leaves, explaining)
+    return arrays | small.read(data / "arrays", stored, [x for x in entries if x.key not in arrays])
 
 
 def latest_step(directory: PathLike) -> int | None:

@@ -128,7 +128,7 @@ def test_other_files_are_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="not a whole safetensors file"):
             load_safetensors(path)
-    for metadata, message in (('{"format": 5}', "upgrade jaxembed"), ("[", "damaged")):
+    for metadata, message in (('{"format": 6}', "upgrade jaxembed"), ("[", "damaged")):
         with pytest.raises(ValueError, match=message):
             load_safetensors(write(path, ARRAYS, {"jaxembed": metadata}))
     with pytest.raises(FileNotFoundError, match="not a file"):

@@ -423,6 +423,6 @@ def test_format_1_still_opens_and_a_newer_one_says_so(tmp_path):
     directory, tree = shutil.copytree(ROOT / "tests/fixtures/checkpoint_1", tmp_path / "copy"), stored_tree()
     assert_same_bits(restore(directory, jax.eval_shape(lambda: tree)), tree)
     manifest = directory / "step_7/jaxembed/metadata"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 4}))
-    with pytest.raises(ValueError, match=r"format 4.*upgrade jaxembed"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 5}))
+    with pytest.raises(ValueError, match=r"format 5.*upgrade jaxembed"):
         restore(directory, tree)
