@@ -68,10 +68,10 @@ def device_words(name: str, data: Any) -> jax.Array:
     """Returns a vector of keys, which may be traced, as int32 `[len(keys), 2]`."""
     if not is_traced(data):
         return jnp.asarray(host_keys(name, data).view(np.int32).reshape(-1, 2))
-    if not _is_split(data) and (data.ndim != 1 or data.dtype.kind not in "iu"):
+    if not _is_split(data) and (data.ndim != 1 or data.dtype not in (np.int64, np.uint64)):
         raise TypeError(
-            f"`{name}` is {data.dtype}{list(data.shape)}, but must be a vector of keys; pass 64-bit keys "
-            "into jit as jaxembed.split_keys(keys)."
+            f"`{name}` is a traced {data.dtype}{list(data.shape)}, but must be a vector of 64-bit keys. JAX "
+            "cuts int64 to 32 bits as it enters jit, so pass them in as jaxembed.split_keys(keys)."
         )
     return words_of(data, data.ndim == 2)
 

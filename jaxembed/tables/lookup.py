@@ -31,7 +31,7 @@ def lookup(
     """Pools the rows of each bag, for all features at once.
 
     Sums are taken in float32, and an empty bag gives zeros. The id -1 is padding, and does not count in a
-    mean. Differentiable in the tables and the weights.
+    mean. Differentiable in the tables and the weights. In a managed table, a key without a row reads zeros.
 
     An id outside its table is an error, as are ids that overflowed their capacity and weights with other row
     lengths. Under `jit` the bag is NaN instead, and the step's update is skipped.

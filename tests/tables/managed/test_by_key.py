@@ -127,6 +127,7 @@ MISTAKES = {
     "floats lose digits": lambda: je.Packer(SPECS[:1])({"t": np.array([2.0**60])}),
     "table 'plain' has rows 0 to 4": lambda: je.Packer(SPECS)({"t": [1], "plain": [2**32]}),
     "must be a vector of keys": lambda: one_table(8).find("t", [[1, 2]]),
+    "JAX cuts int64": lambda: jax.jit(lambda keys: one_table(8).read("t", keys))(np.array([2**40])),
     "outside jit": lambda: jax.jit(lambda x: x.assign("t", [1], [[1]]))(one_table(8)),
     "Do not cast, average": lambda: je.lookup(jax.tree.map(jnp.float32, one_table(8)), bag_of([1])),
     "fill it with tables.assign": lambda: je.Tables.from_arrays(one_table(8).to_arrays()),
