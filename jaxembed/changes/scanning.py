@@ -78,9 +78,8 @@ def _summarize_shard(
 
 
 def _fingerprint(shard: jax.Array, first: Any, size: int, first_column: Any) -> jax.Array:
-    # The cast comes before the slice, since XLA on a CPU would widen a whole bfloat16 shard to slice it.
-    bits = lax.bitcast_convert_type(shard, jnp.dtype(f"uint{8 * shard.dtype.itemsize}"))
-    bits = lax.dynamic_slice_in_dim(bits, first, size).astype(jnp.uint32)
+    rows = lax.dynamic_slice_in_dim(shard, first, size)
+    bits = lax.bitcast_convert_type(rows, jnp.dtype(f"uint{8 * rows.dtype.itemsize}")).astype(jnp.uint32)
     columns = (first_column + lax.iota(jnp.int32, shard.shape[1])).astype(jnp.uint32)
     salts = scramble(columns + np.uint32(SALT))
     low = scramble(bits ^ salts)
