@@ -2,7 +2,8 @@
 
 A table's rows form buckets of `BUCKET`, and a key's hash chooses its *home* bucket. Each row has an *entry*,
 which holds its key and scores, and a *digest*, which is one byte of the key's hash. A search reads a bucket's
-digests, and then only the entries whose digest matches. An empty row has the key -1 and the digest 0.
+digests, and then only the entries whose digest matches. An empty row has the key -1, and if it has never been
+used, the digest 0.
 """
 
 import enum

@@ -11,8 +11,6 @@ from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import Tables
 from jaxembed.tables.support import refuse
 
-_MAP_LEAVES = len(KeyMap._fields)
-
 
 class TableLeaf(NamedTuple):
     """A leaf of a pytree that has an entry for each row of a span."""
@@ -75,13 +73,11 @@ def find_key_maps(tree: Any) -> list[KeyMapLeaves]:
     for path, node in jax.tree.leaves_with_path(
         tree, is_leaf=lambda x: isinstance(x, QuantizedTables) or _layout(x) is not None
     ):
-        end += len(jax.tree.leaves(node))
+        end += (count := len(jax.tree.leaves(node)))
         if isinstance(node, Tables | QuantizedTables):
             layout, key_map = node.layout, node.key_map
-        elif (layout := _layout(node)) and node.get_metadata("stack") == len(
-            layout.members
-        ) + _MAP_LEAVES - 1:
-            path, key_map = path[:-1], KeyMap(*range(_MAP_LEAVES))  # the last of its NNX variables
+        elif count and (layout := _layout(node)) and node.get_metadata("stack") == _last_variable(layout):
+            path, key_map = path[:-1], KeyMap(*range(len(KeyMap._fields)))
         else:
             continue
         if leaves := jax.tree.leaves(key_map):
@@ -116,3 +112,8 @@ def _layout(node: Any) -> Layout | None:
         return node.layout
     layout = node.get_metadata().get("layout") if hasattr(type(node), "get_metadata") else None
     return layout if isinstance(layout, Layout) else None
+
+
+def _last_variable(layout: Layout) -> int:
+    """Returns the number of the NNX variable that holds the last array of the tables' key map."""
+    return len(layout.members) + len(KeyMap._fields) - 1

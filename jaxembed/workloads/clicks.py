@@ -20,9 +20,12 @@ class Clicks(NamedTuple):
 class ClickSource:
     """Each user likes one topic, which most of their history shows. Whether they click depends on whether
     the item is of that topic, on the item's appeal, on their own eagerness, and on the dense features.
+
+    With `raw_ids`, ids are scattered over 64 bits, as hashes would be.
     """
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, raw_ids: bool = False) -> None:
+        self._raw_ids = raw_ids
         self._rng = rng = np.random.default_rng(seed)
         self._liked_topic = rng.integers(TOPICS, size=USERS)
         self._eagerness = rng.normal(0, 0.5, USERS)
@@ -41,7 +44,10 @@ class ClickSource:
         dense = rng.standard_normal((size, DENSE_FEATURES), np.float32)
         logits = 2.5 * (items % TOPICS == liked) + self._appeal[items] + self._eagerness[users] - 1.5
         labels = rng.logistic(size=size) < logits + dense @ self._dense_effect
-        return {"user": users, "item": items, "history": history, "dense": dense, "label": labels.astype("f")}
+        ids = {"user": users, "item": items, "history": history}
+        if self._raw_ids:
+            ids = {key: np.where(x == -1, -1, x * np.int64(0x5851F42D4C957F2D)) for key, x in ids.items()}
+        return ids | {"dense": dense, "label": labels.astype("f")}
 
     def _popular(self, count: int, size: int) -> np.ndarray:
         return (count * self._rng.random(size) ** 2).astype(np.int32)

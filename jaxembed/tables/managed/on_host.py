@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed.backends.buckets import BUCKET, HIGH, LOW, SEEN, digest_of, home_of, key_hash
-from jaxembed.data.validation import is_traced
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.managed.finding import find_in_table
 from jaxembed.tables.managed.key_map import EMPTY_ENTRY, Header, KeyMap, map_span, oldest_steps
@@ -44,7 +43,7 @@ def key_counts(layout: Layout, key_map: KeyMap) -> dict[str, KeyCounts]:
 
 def warn_of_refusals(layout: Layout, key_map: KeyMap | None) -> None:
     """Warns of each table that has refused more than one in a thousand keys for lack of room."""
-    if key_map is None or is_traced(key_map.header):
+    if key_map is None or isinstance(key_map.header, jax.core.Tracer):
         return
     totals = _header(key_map)[:, Header.ADMISSIONS :].view(np.int64)
     for table, (admissions, _, refusals) in zip(layout.managed, totals, strict=True):
@@ -135,7 +134,7 @@ def _words(keys: np.ndarray) -> np.ndarray:
 
 
 def _header(key_map: KeyMap) -> np.ndarray:
-    if is_traced(key_map.header):
+    if isinstance(key_map.header, jax.core.Tracer):
         raise TypeError("The tables are traced, but their keys are handled on the host; do that outside jit.")
     return np.array(key_map.header)
 
