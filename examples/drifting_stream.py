@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument(
         "--plot", type=pathlib.Path, default="drifting_stream.png", help="default: %(default)s"
     )
-    parser.add_argument("--quick", action="store_true", help="train for 200 steps instead of 4,000")
+    parser.add_argument("--quick", action="store_true", help="train for 60 steps instead of 4,000")
     parser.add_argument("--json", action="store_true", help="end the output with one line of JSON")
     args = parser.parse_args()
     if args.rows < 1:
@@ -131,7 +131,7 @@ def main() -> None:
     if not args.plot.parent.is_dir():
         parser.error(f"--plot must be in a folder that exists, but got {args.plot}")
 
-    shipments = (200 if args.quick else 4000) // STEPS_PER_SHIPMENT
+    shipments = (60 if args.quick else 4000) // STEPS_PER_SHIPMENT
     specs = {
         "managed": je.TableSpec("item", args.rows, DIM, ids=je.Managed(evict="lru")),
         "hashed": je.TableSpec("item", args.rows * (4 * DIM + MAP_BYTES) // (4 * DIM), DIM),

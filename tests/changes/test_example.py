@@ -1,16 +1,19 @@
 """The example that ships changes from a drifting stream."""
 
 import json
+import runpy
+import sys
 
 import pytest
-from helpers import ROOT, run_python
+from helpers import ROOT
 
 
-def test_the_served_copies_learn_and_the_managed_one_learns_more(tmp_path):
+def test_the_served_copies_learn_and_the_managed_one_learns_more(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
-    options = "--quick", "--json", "--plot", tmp_path / "auc.png"
-    result = run_python(ROOT / "examples/drifting_stream.py", *options, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
-    report = json.loads(result.stdout.splitlines()[-1])
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", ["", "--quick", "--json", "--plot", str(tmp_path / "auc.png")])
+    runpy.run_path(str(ROOT / "examples/drifting_stream.py"), run_name="__main__")
+    report = json.loads(capsys.readouterr().out.splitlines()[-1])
     managed, hashed = report["managed"], report["hashed"]
     assert managed["aucs"][0] == hashed["aucs"][0] == 0.5  # nothing has been shipped yet
     assert 0.6 < hashed["auc"] < managed["auc"] < report["true logits"]["auc"]

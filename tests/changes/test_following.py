@@ -16,6 +16,11 @@ import jaxembed as je
 from jaxembed.changes import Mark, Replica, applying, export, padding, scanning, transfers
 
 
+def trained(tables, *batches):
+    """Like `train_on`, with a larger buffer. Most tests here share one table's spec, and so one program."""
+    return train_on(tables, *([*keys, *[-1] * (128 - len(keys))] for keys in batches))[0]
+
+
 def by_row(specs):
     return je.plan_sharding(specs, cpu_mesh(2), placement="row")
 
@@ -52,7 +57,7 @@ def test_expired_keys_leave_the_replica_and_no_others_do():
     served = set()
     for step in range(1, 25):
         batch = [keys[at] for at in rng.integers(step, step + 6, 4)]
-        tables, _ = train_on(tables, batch)
+        tables = trained(tables, batch)
         model.update(batch)
         last_step |= dict.fromkeys(batch, step)
         model = collections.Counter({key: x for key, x in model.items() if step - last_step[key] < 3})
@@ -67,16 +72,16 @@ def test_expired_keys_leave_the_replica_and_no_others_do():
 
 @pytest.mark.parametrize("sharding", [None, pytest.param(by_row, marks=pytest.mark.slow)])
 def test_evicted_keys_leave_a_quantized_replica(sharding):
-    tables = one_table(140, 4, jax.nn.initializers.normal(1), sharding)
-    (replica, mark), keys, served, evicted = begin(tables, "int4"), random_keys(1, 320), set(), set()
-    for batches in keys.reshape(5, 4, 16):
-        tables, _ = train_on(tables, *batches)
+    tables = one_table(200, sharding=sharding, ttl=3)
+    (replica, mark), keys, served, evicted = begin(tables, "int8"), random_keys(1, 2000), set(), set()
+    for batches in np.random.default_rng(0).choice(keys, (4, 2, 128)):
+        tables = trained(tables, *batches)
         replica, mark, changes = follow(replica, mark, tables)
         assert set(changes.tables["t"].removed_keys.tolist()) == served - set(contents(tables))
-        served, evicted = set(contents(tables)), evicted | set(changes.tables["t"].removed_keys.tolist())
-    assert len(evicted) > 100
+        served, evicted = set(contents(tables)), (evicted | served) - set(contents(tables))
+    assert len(evicted) > 100 and tables.key_counts()["t"].evictions > 100
     assert (np.asarray(replica.tables.find("t", sorted(evicted))) == -1).all()
-    fresh = tables.quantize("int4")
+    fresh = tables.quantize("int8")
     assert served_bytes(replica.tables) == served_bytes(fresh)
     assert_same_bits(replica.tables.key_map, fresh.key_map)
     assert jax.tree.map(lambda x: x.sharding.device_set, replica.tables.key_map) == jax.tree.map(
@@ -85,10 +90,10 @@ def test_evicted_keys_leave_a_quantized_replica(sharding):
 
 
 def test_assigned_keys_outside_their_home_bucket_are_served():
-    tables, keys = one_table(256), random_keys(2, 256)
+    tables, keys = one_table(200, ttl=3), random_keys(2, 200)
     replica, mark = begin(tables)
-    replica, _, _ = follow(replica, mark, tables.assign("t", keys, np.arange(256)[:, None]))
-    assert replica.tables.read("t", keys).ravel().tolist() == list(range(256))
+    replica, _, _ = follow(replica, mark, tables.assign("t", keys, np.arange(200)[:, None]))
+    assert replica.tables.read("t", keys).ravel().tolist() == list(range(200))
     assert replica.tables.key_map.header[0, 1] > 0  # the reach
 
 
@@ -137,13 +142,13 @@ def test_applying_is_in_place_and_sizes_share_programs():
 
 
 def test_both_sides_go_on_from_checkpoints(tmp_path):
-    tables, _ = train_on(one_table(200, ttl=3), [1, 2])
+    tables = trained(one_table(200, ttl=3), [1, 2])
     replica, mark = begin(tables, "int8")
     je.checkpoint.save(tmp_path, 0, {"mark": mark, "replica": replica})
     empty = one_table(200, ttl=3)
     target = {"mark": Mark.of(empty, 9), "replica": Replica(jax.eval_shape(lambda: empty.quantize("int8")))}
     restored = je.checkpoint.restore(tmp_path, target)
-    tables, _ = train_on(tables, [2], [3], [3])
+    tables = trained(tables, [2], [3], [3])
     replica, _, changes = follow(restored["replica"], restored["mark"], tables)
     assert changes.tables["t"].removed_keys.tolist() == [1]
     assert replica.tables.read("t", [1, 2, 3]).ravel().tolist() == [0, START + 2, START + 2]
