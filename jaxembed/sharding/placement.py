@@ -125,7 +125,7 @@ class MeshPlacement(Placement):
 
     def to_arrays(self, span: Span, array: Any) -> dict[str, np.ndarray]:
         """Gathers a row-aligned array on the host, and returns each table's rows."""
-        if is_traced(array):
+        if isinstance(array, jax.core.Tracer):
             raise TypeError("Sharded tables are gathered on the host, so do that outside jit.")
         whole = to_host(array)
         tables = {table.name: np.empty((table.rows, *whole.shape[1:]), whole.dtype) for table in span.tables}

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import serialization
-from helpers import ROOT, assert_same_bits, run_python
+from helpers import ROOT, assert_same_bits, free_address, run_python
 from sharding_cases import ARRAYS, FEATURES, cpu_mesh, plan_for, tables_on
 
 import jaxembed as je
@@ -146,12 +145,6 @@ def example(folder, steps, *options, devices=2):
     quick = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "GLOO_SOCKET_IFNAME": "lo"}
     lines = run_python(ROOT / "examples/multi_host.py", folder, "--steps", steps, *options, **quick).stdout
     return json.loads(lines.splitlines()[-1]) if "last_losses" in lines else None
-
-
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 TWO_PROCESSES = """

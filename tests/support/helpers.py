@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import socket
 import subprocess
 import sys
 from collections import OrderedDict
@@ -103,6 +104,12 @@ def assert_close(actual, expected, tolerance=2e-5):
 def assert_same_bits(actual, expected):
     for a, b in zip(jax.tree.leaves(by_name(actual)), jax.tree.leaves(by_name(expected)), strict=True):
         assert (a.dtype, a.shape, np.asarray(a).tobytes()) == (b.dtype, b.shape, np.asarray(b).tobytes())
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def user_environment():

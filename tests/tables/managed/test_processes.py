@@ -1,11 +1,10 @@
 """Managed tables on a mesh that spans processes."""
 
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import run_python
+from helpers import free_address, run_python
 
 PROGRAM = """
 import json, sys, jax
@@ -32,9 +31,7 @@ print(json.dumps([keys.tolist(), rows.ravel().tolist(), tables.key_counts()["t"]
 
 @pytest.mark.slow
 def test_two_processes_share_their_keys():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = free_address()
 
     def run(rank):
         printed = run_python(
