@@ -34,7 +34,7 @@ def host_keys(name: str, data: Any) -> np.ndarray:
     """Returns a vector of keys, or the result of `split_keys`, as int64 with -1 for padding."""
     if is_traced(data):
         raise TypeError(f"`{name}` is traced, but is read on the host; make this call outside jit.")
-    if _is_split(data):
+    if is_split(data):
         return np.ascontiguousarray(data).view(np.int64)[:, 0]
     column = read_column(name, data)
     if not column.is_scalar and len(column.values):
@@ -68,7 +68,7 @@ def device_words(name: str, data: Any) -> jax.Array:
     """Returns a vector of keys, which may be traced, as int32 `[len(keys), 2]`."""
     if not is_traced(data):
         return jnp.asarray(host_keys(name, data).view(np.int32).reshape(-1, 2))
-    if not _is_split(data) and (data.ndim != 1 or data.dtype not in (np.int64, np.uint64)):
+    if not is_split(data) and (data.ndim != 1 or data.dtype not in (np.int64, np.uint64)):
         raise TypeError(
             f"`{name}` is a traced {data.dtype}{list(data.shape)}, but must be a vector of 64-bit keys. JAX "
             "cuts int64 to 32 bits as it enters jit, so pass them in as jaxembed.split_keys(keys)."
@@ -81,10 +81,10 @@ def holds_words(ids: Any) -> bool:
     return ids.values.dtype == np.uint32 and ids.values.shape[ids.offsets.ndim :] == (2,)
 
 
-def words_of(values: Any, is_split: bool) -> jax.Array:
+def words_of(values: Any, has_words: bool) -> jax.Array:
     """Returns integers, or keys that are already split, as int32 with a last axis of two words."""
     values = jnp.asarray(values)
-    if is_split or values.dtype.itemsize == 8:
+    if has_words or values.dtype.itemsize == 8:
         return lax.bitcast_convert_type(values, jnp.int32)
     return jnp.stack([values.astype(jnp.int32), -(values < 0).astype(jnp.int32)], -1)
 
@@ -105,5 +105,6 @@ def narrowed(ids: Any, as_keys: bool = False) -> Any:
     return jax.tree.unflatten(tree, [jnp.where(fits, low, _TOO_WIDE), *others])
 
 
-def _is_split(data: Any) -> bool:
+def is_split(data: Any) -> bool:
+    """Returns whether `data` has the form that `split_keys` gives."""
     return isinstance(data, np.ndarray | jax.Array) and data.dtype == np.uint32 and data.shape[1:] == (2,)

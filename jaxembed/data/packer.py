@@ -12,7 +12,7 @@ from jaxembed.data import packing, reading
 from jaxembed.data.column import Column, check_samples, join_offsets
 from jaxembed.data.hashing import hash_column
 from jaxembed.data.jagged import KeyedJagged, read_column
-from jaxembed.data.keys import key_column
+from jaxembed.data.keys import is_split, key_column
 from jaxembed.data.packing import Capacity
 from jaxembed.data.specs import FeatureSpec, SlotsSpec, TableSpec, checked_specs
 from jaxembed.data.validation import abridge, names_of
@@ -161,6 +161,12 @@ class Packer:
             )
         if repeated := [name for name in wanted if counts[name] > 1]:
             raise ValueError(f"`columns` has several columns named {repeated[0]!r}; keep one of them.")
+        for key, table in self._tables.items():
+            if table.ids and is_split(columns[key]):
+                raise TypeError(
+                    f"`columns[{key!r}]` is uint32 with two columns, like the result of split_keys. Give a "
+                    "Packer the raw keys; or if these are bags of two ids, cast them to int64."
+                )
         return {name: read_column(f"columns[{name!r}]", columns[name]) for name in wanted}
 
     def _rows(self, key: str, column: Column) -> Column:

@@ -221,8 +221,8 @@ def refuse_misfit(subject: str, value: Any, dtype: np.dtype) -> NoReturn:
     if dtype.kind in "iu":
         raise ValueError(
             f"{subject} is {value}, which does not fit in 32 bits. Map wide ids to table rows with "
-            "jaxembed.hash_ids, or pack them for managed tables with a Packer, and count times from a recent "
-            "start."
+            "jaxembed.hash_ids, and count times from a recent start. For a managed table, use a Packer or "
+            "split_keys."
         )
     raise ValueError(
         f"{subject} is {value}, which {dtype} cannot hold. Pack ids apart from floats, and count times "

@@ -35,7 +35,7 @@ def reset_rows(
       ids: a dict from table names to the rows to reset. Entries of -1 are padding. For a managed table
         they are raw keys, as in `Tables.find`, which keep their rows.
       key: the rows become what `Tables.create` gives with this key and `init`; without one, zeros.
-      init: as in `Tables.create`. Tables do not store their initializer, so pass a spec's `init` here too.
+      init: as in `Tables.create`. A spec's own `init` is not used unless it is passed here too.
 
     Returns:
       The new `params` and `state`.

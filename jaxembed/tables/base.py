@@ -94,8 +94,8 @@ class TableSet:
     def key_counts(self) -> dict[str, KeyCounts]:
         """Each managed table's `rows`, `occupancy`, `hits`, `misses`, `admissions`, `evictions`, `refusals`.
 
-        Hits and misses count the ids of all training steps. A refusal is a key that got no row for lack of
-        room, so a table with many is too small. The call reads the whole key map, and waits for the device.
+        Hits and misses count the ids of all training steps. A refusal is counted each time a key gets no row
+        for lack of room. The call reads the whole key map, and waits for the device.
         """
         check_tables(self)
         return on_host.key_counts(self.layout, self.key_map) if self.layout.managed else {}
@@ -114,6 +114,7 @@ class TableSet:
         check_not_offloaded(self.layout, [table], "write their rows with TableCache.assign")
         key_map = self.key_map
         if spec.ids:
+            check_map(self.layout, key_map)
             key_map, ids = on_host.insert(self.layout, key_map, table, host_keys("ids", ids))
         ids, values = checked_rows(self.layout.whole[table], ids, rows)
         return self.layout.span(stack), self._stored_rows(table, ids), jnp.asarray(values), key_map

@@ -125,7 +125,7 @@ class Tables(TableSet):
         included, stays: `optim.reset_rows` clears it.
 
         For a managed table, `ids` are raw keys, and the call must be outside `jit`. New keys get unused rows
-        at once, and no key is evicted for them.
+        at once, and no key is evicted for them. Each key counts as just used.
 
         >>> tables = Tables.from_arrays({"item": jnp.zeros((3, 1))})
         >>> tables.assign("item", [2, 0, 2], [[5], [6], [7]]).to_arrays()["item"].ravel()
@@ -158,6 +158,6 @@ class Tables(TableSet):
         """
         check_not_offloaded(self.layout, self.layout.positions, "use TableCache.quantize")
         check_not_donated("tables", self)
-        on_host.warn_of_refusals(self.layout, self.key_map)
         key_map = self.key_map and on_host.for_serving(self.layout, self.key_map)
+        on_host.warn_of_refusals(self.layout, self.key_map)
         return QuantizedTables(*converting.from_tables(self, formats, keep, implementation), key_map)

@@ -21,7 +21,7 @@ UNSUPPORTED: dict[str, tuple[type[Exception], str]] = {
     "pruned cache": (TypeError, "Offloaded tables cannot be pruned"),
     "managed cache": (TypeError, "Managed tables cannot be offloaded"),
     "pruned with managed": (TypeError, "A set of tables with managed ids cannot be pruned"),
-    "managed rows alone": (TypeError, "Managed tables have no form without their keys"),
+    "managed rows alone": (TypeError, "Managed tables cannot be converted to or from rows without keys"),
     "managed headroom": (ValueError, "A plan for managed tables cannot have a headroom"),
     "whole tables from a cache": (
         TypeError,

@@ -34,6 +34,12 @@ class ManagedIds(IdMap):
         of_inputs = tuple(0 if x is None else numbers.get(x.table, 0) for x in request.inputs)
         if request.is_empty or not any(of_inputs):
             return request
+        if ids.values.dtype == np.uint32 and not holds_words(ids):
+            raise TypeError(
+                "`ids` has one uint32 for each id, which for a managed table may be half of a key: JAX cuts "
+                "uint64 to that, and from_dict reads the result of split_keys as bags of two. Pack raw keys "
+                "with a Packer, or pass Jagged(split_keys(keys), offsets)."
+            )
         words = words_of(ids.values, holds_words(ids))
         keys = request.bare().run(_keys_of, (), words, of_inputs=of_inputs)
         rows = find(layout, tables.key_map, keys, request.ids, implementation)

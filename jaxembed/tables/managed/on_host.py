@@ -7,11 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.backends.buckets import BUCKET, HIGH, LOW, SEEN, digest_of, home_of, key_hash
+from jaxembed.backends.buckets import BUCKET, HIGH, LOW, SEEN, USES, digest_of, home_of, key_hash
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.managed.finding import find_in_table
-from jaxembed.tables.managed.key_map import EMPTY_ENTRY, Header, KeyMap, map_span, oldest_steps
-from jaxembed.tables.rows import by_table, write_rows
+from jaxembed.tables.managed.key_map import (
+    EMPTY_ENTRY,
+    Header,
+    KeyMap,
+    check_map,
+    map_span,
+    oldest_steps,
+    policies,
+)
+from jaxembed.tables.rows import by_table, read_rows, write_rows
+
+_FARTHEST = 8  # buckets by which `insert` may move a key, since every later miss must search that far
+_ENLARGE = "Enlarge it with checkpoint.restore(..., resize_tables=)"
 
 
 class KeyedRows(NamedTuple):
@@ -42,7 +53,7 @@ def key_counts(layout: Layout, key_map: KeyMap) -> dict[str, KeyCounts]:
 
 
 def warn_of_refusals(layout: Layout, key_map: KeyMap | None) -> None:
-    """Warns of each table that has refused more than one in a thousand keys for lack of room."""
+    """Warns of each table that has had more than one refusal for every thousand admissions."""
     if key_map is None or isinstance(key_map.header, jax.core.Tracer):
         return
     totals = _header(key_map)[:, Header.ADMISSIONS :].view(np.int64)
@@ -50,8 +61,8 @@ def warn_of_refusals(layout: Layout, key_map: KeyMap | None) -> None:
         if refusals * 1000 > admissions:
             warnings.warn(
                 f"Table {table.name!r} is too small: with {table.rows:,} rows, it has admitted "
-                f"{admissions:,} keys and refused {refusals:,}, which read zeros. Restore it into a larger "
-                "one with `resize_tables`, or raise its `admit_after`.",
+                f"{admissions:,} keys and refused a key {refusals:,} times. Such keys read zeros. "
+                f"{_ENLARGE}, or raise its `admit_after`.",
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -79,33 +90,49 @@ def for_serving(layout: Layout, key_map: KeyMap) -> KeyMap:
 
 
 def insert(layout: Layout, key_map: KeyMap, table: str, keys: np.ndarray) -> tuple[KeyMap, np.ndarray]:
-    """Gives a row to each of the int64 `keys` that has none. Returns the new map, and each key's row.
-
-    Only rows that were never used are given out, since the others still have some key's optimizer state.
-    """
+    """Marks int64 `keys` as just used, and admits those that are new. Returns the map, and each key's row."""
     header, span, number = _header(key_map), map_span(layout), [x.name for x in layout.managed].index(table)
-    rows = np.array(find_in_table(layout, key_map, table, jnp.asarray(_words(keys))))
-    new, index = np.unique(keys[is_new := (rows < 0) & (keys != -1)], return_inverse=True)
-    if not len(new):
-        return key_map, rows
-    is_free = np.asarray(by_table(key_map.digests, span)[table])[: layout.managed[number].rows] == 0
-    if len(new) > (room := int(is_free.sum())):
-        raise ValueError(
-            f"`ids` has {len(new):,} keys that are new to table {table!r}, which has {room:,} unused rows. "
-            "Restore it into a larger table with `resize_tables`, or assign only keys that `find` finds."
-        )
-    placed, reach = place(new, is_free)
-    rows[is_new], at = placed[index], jnp.asarray(placed)
-    entries = np.column_stack(
-        [_words(new), np.tile(np.int32([header[number, Header.STEP], 0]), (len(new), 1))]
+    rows, digests = (
+        np.array(find_in_table(layout, key_map, table, jnp.asarray(_words(keys)))),
+        key_map.digests,
     )
-    header[number, Header.REACH] = max(header[number, Header.REACH], reach)
-    header[number, Header.ADMISSIONS :].view(np.int64)[0] += len(new)
+    new, index = np.unique(keys[is_new := (rows < 0) & (keys != -1)], return_inverse=True)
+    if len(new):
+        # Only rows that were never used will do, since the others still have some key's optimizer state.
+        is_free = np.asarray(by_table(digests, span)[table])[: layout.managed[number].rows] == 0
+        placed, header[number, Header.REACH] = _place_near_home(
+            table, new, is_free, header[number, Header.REACH]
+        )
+        header[number, Header.ADMISSIONS :].view(np.int64)[0] += len(new)
+        rows[is_new], digests = (
+            placed[index],
+            write_rows(digests, span, table, jnp.asarray(placed), digests_of(new)),
+        )
+    if not len(rows):
+        return key_map, rows
+    entries = np.array(read_rows(key_map.entries, span, table, at := jnp.asarray(rows)))
+    entries[:, :SEEN] = _words(keys)
+    if entries.shape[1] > SEEN:
+        entries[:, SEEN] = header[number, Header.STEP]
+        entries[:, USES] = np.maximum(entries[:, USES], policies(layout)[number].evict == "lfu")
     return key_map._replace(
-        entries=write_rows(key_map.entries, span, table, at, entries[:, : key_map.entries.shape[1]]),
-        digests=write_rows(key_map.digests, span, table, at, digests_of(new)),
+        entries=write_rows(key_map.entries, span, table, at, entries),
+        digests=digests,
         header=span.placement.constrain(jnp.asarray(header), False),
     ), rows
+
+
+def _place_near_home(table: str, keys: np.ndarray, is_free: np.ndarray, reach: int) -> tuple[np.ndarray, int]:
+    """Returns the rows that `place` chooses and the table's new reach, or raises if the table is too full."""
+    if len(keys) <= (room := int(is_free.sum())):
+        rows, needed = place(keys, is_free)
+        if needed <= max(reach, _FARTHEST):
+            return rows, max(reach, needed)
+    far = ", too far from those keys' buckets" * (len(keys) <= room)
+    raise ValueError(
+        f"`ids` has {len(keys):,} keys that are new to table {table!r}, which has {room:,} unused rows{far}. "
+        f"{_ENLARGE}, or assign only keys that `find` finds."
+    )
 
 
 def place(keys: np.ndarray, is_free: np.ndarray) -> tuple[np.ndarray, int]:
@@ -140,6 +167,7 @@ def _header(key_map: KeyMap) -> np.ndarray:
 
 
 def _live_words(layout: Layout, key_map: KeyMap) -> jax.Array:
+    check_map(layout, key_map)
     span = map_span(layout)
     return span.placement.map_together(_without_expired, [key_map.entries], key_map.header, layout=layout)[0][
         0

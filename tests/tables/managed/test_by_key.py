@@ -14,6 +14,7 @@ from managed_cases import START, bag_of, contents, one_table, random_keys, train
 from sharding_cases import cpu_mesh
 
 import jaxembed as je
+from jaxembed.backends import buckets
 
 SPECS = [je.TableSpec("t", 8, 1, ids=je.Managed()), je.TableSpec("plain", 5, 1)]
 by_row = functools.partial(je.plan_sharding, mesh=cpu_mesh(), placement="row")
@@ -29,7 +30,7 @@ def keys_in(ids):
         (np.array([2**40, -1, -2]), [[2**40], [], [2**64 - 2]]),
         (np.array([2**63 + 1, 0, 2**64 - 2], np.uint64), [[2**63 + 1], [0], [2**64 - 2]]),
         (np.array([[-2, 3], [-1, -1], [1, 1]], np.int8), [[2**64 - 2, 3], [], [1, 1]]),
-        (np.array([[2**32 - 1, 3]] * 3, np.uint32), [[2**32 - 1, 3]] * 3),
+        (np.array([2**32 - 1, 3, 0], np.uint32), [[2**32 - 1], [3], [0]]),
         ([[2**63, -1], None, [5]], [[2**63], [], [5]]),
         (pa.array([[2**64 - 2, None], [], [1]], pa.list_(pa.uint64())), [[2**64 - 2], [], [1]]),
     ],
@@ -47,9 +48,8 @@ def test_a_string_is_the_same_key_in_every_container():
 
 
 def test_narrow_ids_are_keys_too():
-    tables = one_table(8).assign("t", [-5, 2**31 - 1, 2**32 - 5], [[1], [2], [4]])
+    tables = one_table(8).assign("t", [2**32 - 5, -5, 2**31 - 1], [[4], [1], [2]])
     assert je.lookup(tables, je.Jagged.from_lists([[-5, -1], [2**31 - 1]])).ravel().tolist() == [1, 2]
-    assert je.lookup(tables, je.Jagged(np.uint32([2**32 - 5]), [0, 1])).item() == 4
 
 
 def test_a_plain_table_takes_split_ids_and_never_cuts_a_wide_one():
@@ -79,6 +79,19 @@ def test_assign_fills_every_row_of_a_table(sharding):
     assert_close(train_on(tables, keys)[0].read("t", keys), rows + 1)
     with pytest.raises(ValueError, match="1 keys that are new to table 't', which has 0 unused rows"):
         tables.assign("t", [5], [[1]])
+
+
+def test_an_assigned_key_counts_as_just_used():
+    tables, state = train_on(one_table(4, ttl=2), [1], [])
+    tables, _ = train_on(tables.assign("t", [1, 9], [[5], [6]]), [], state=state)
+    assert contents(tables) == {1: 5, 9: 6}
+
+
+def test_assign_refuses_to_put_keys_where_they_would_slow_every_miss():
+    keys = random_keys(0, 20_000)
+    crowded = keys[buckets.key_hash(*je.split_keys(keys).T) < 2**32 / 10]
+    with pytest.raises(ValueError, match="4,096 unused rows, too far from those keys' buckets"):
+        one_table(4096).assign("t", crowded, np.ones((len(crowded), 1)))
 
 
 @pytest.mark.parametrize("sharding", [None, by_row])
@@ -127,6 +140,10 @@ MISTAKES = {
     "floats lose digits": lambda: je.Packer(SPECS[:1])({"t": np.array([2.0**60])}),
     "table 'plain' has rows 0 to 4": lambda: je.Packer(SPECS)({"t": [1], "plain": [2**32]}),
     "must be a vector of keys": lambda: one_table(8).find("t", [[1, 2]]),
+    "like the result of split_keys": lambda: je.Packer(SPECS[:1])({"t": je.split_keys([2**40])}),
+    "half of a key": lambda: je.lookup(one_table(8), je.KeyedJagged.from_dict({"t": je.split_keys([2**40])})),
+    "has a key map of": lambda: jax.tree.map(lambda x: x / 1, one_table(8)).to_arrays(),
+    "or replace its leaves": lambda: jax.tree.map(lambda x: x / 1, one_table(8)).quantize("int8"),
     "JAX cuts int64": lambda: jax.jit(lambda keys: one_table(8).read("t", keys))(np.array([2**40])),
     "outside jit": lambda: jax.jit(lambda x: x.assign("t", [1], [[1]]))(one_table(8)),
     "Do not cast, average": lambda: je.lookup(jax.tree.map(jnp.float32, one_table(8)), bag_of([1])),

@@ -234,6 +234,21 @@ def test_a_late_gradient_trains_its_own_keys_and_not_those_that_took_their_rows(
     assert contents(apply(sgd(), tables, state, late)[0]) == {1: START + 10, 4: START + 2}
 
 
+def test_two_sets_of_tables_train_in_one_donated_tree():
+    params = {"a": one_table(4).assign("t", [9], [[9.0]]), "b": one_table(4, admit_after=2)}
+    served, tx = params["a"].quantize("float16"), je.optimizer(optax.sgd(1.0))
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(params):
+        loss = gradient_of(
+            lambda x: -(je.lookup(x["a"], bag_of([1])) + je.lookup(x["b"], bag_of([2, 3, 3]))).sum()
+        )
+        return apply(tx, params, tx.init(params), loss(params))[0]
+
+    params = step(params)
+    assert [contents(x) for x in (*params.values(), served)] == [{1: START + 1, 9: 9}, {3: START + 2}, {9: 9}]
+
+
 def test_a_frozen_table_admits_nothing_and_does_not_age():
     specs = [je.TableSpec(name, 4, 1, ids=je.Managed(ttl=1)) for name in "ab"]
     tables = je.Tables.create(specs, jax.random.key(0), init=constant).assign("a", [1], [[2.0]])
