@@ -182,8 +182,9 @@ def _converted(saved: _SavedMap, table: TableSpec, width: int, entries: np.ndarr
     if width == SEEN:
         return key_maps.without_expired(entries, saved.step, saved.policy)[:, :SEEN]
     if entries.shape[1] == SEEN:
-        seen = np.where(key_maps.keys_in(entries) == -1, 0, np.int32(saved.step))
-        return np.column_stack([entries, seen, np.zeros_like(seen)])
+        # The keys have no scores, so they get those of keys that have just been assigned.
+        scores = np.array([saved.step, table.ids.evict == "lfu"], np.int32)
+        return np.column_stack([entries, np.where(key_maps.keys_in(entries)[:, None] == -1, 0, scores)])
     if table.ids.ttl == saved.policy.ttl:
         return entries
     return np.where(key_maps.expired(entries, saved.step, saved.policy)[:, None], VACATED_ENTRY, entries)

@@ -54,6 +54,9 @@ OTHER_KERNELS = {
     "measure_bags",
     "route_ids",
     "add_up_lengths",
+    "search_buckets",
+    "stamp_entries",
+    "rank_rows",
     "sum_chunks",
 }
 PALLAS_KERNELS = TABLE_KERNELS | {
@@ -216,9 +219,11 @@ def test_kernels_compile_for_an_h100(tmp_path, part, kernels):
         pathlib.Path(importlib.util.find_spec("triton").origin).parent.glob("backends/nvidia/bin/ptxas*")
     )
     for source in sources:
-        # Counting padding with integer atomics gives the same result in any order.
+        # Counting with integer atomics gives the same result in any order.
         atomics = set(re.findall(r"\batom\.\S*\.(\w+\.\w+)\s", source.read_text()))
-        assert atomics <= ({"add.u32", "add.s32"} if source.stem == "screen_ids" else set())
+        assert atomics <= (
+            {"add.u32", "add.s32", "min.s32"} if source.stem in ("screen_ids", "stamp_entries") else set()
+        )
         subprocess.run([ptxas, "-O0", "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"], check=True)
 
 
