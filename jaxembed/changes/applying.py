@@ -15,6 +15,7 @@ from jaxembed.backends.formats import Stack, format_of
 from jaxembed.changes import transfers
 from jaxembed.changes.padding import blocks, padded
 from jaxembed.changes.records import TableChanges
+from jaxembed.data.keys import to_words
 from jaxembed.data.validation import abridge
 from jaxembed.ops.quantize import stacks as stacking
 from jaxembed.sharding.mesh import to_host
@@ -112,7 +113,7 @@ def _write_keys(layout: Layout, key_map: KeyMap, changes: Mapping[str, TableChan
         rows, keys = np.concatenate([rows, freed]), padded(keys, len(rows) + len(freed), -1)
         for block, size in blocks(len(rows), SEEN):
             some = padded(keys[block], size, -1)
-            values = some.view(np.int32).reshape(-1, SEEN), digests_of(some)
+            values = to_words(some), digests_of(some)
             arrays = transfers.write(
                 arrays, map_span(layout), table.name, padded(rows[block], size, -1), values
             )

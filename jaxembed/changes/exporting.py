@@ -5,6 +5,7 @@ import numpy as np
 from jaxembed.changes import transfers
 from jaxembed.changes.marks import Mark
 from jaxembed.changes.records import Changes, TableChanges
+from jaxembed.data.keys import from_words
 from jaxembed.data.specs import TableSpec
 from jaxembed.data.validation import abridge
 from jaxembed.sharding.mesh import to_host
@@ -58,11 +59,11 @@ def _outline(mark: Mark) -> set[str]:
 
 def _table_changes(tables: Tables, table: TableSpec, since: Mark, mark: Mark) -> TableChanges:
     name = table.name
-    differs = _joined(since.fingerprints[name]) != _joined(mark.fingerprints[name])
+    differs = from_words(since.fingerprints[name]) != from_words(mark.fingerprints[name])
     if not table.ids:
         rows = np.flatnonzero(differs).astype(np.int32)
         return TableChanges(table.rows, rows, _finite_values(tables, name, rows))
-    old, new = _joined(since.keys[name]), _joined(mark.keys[name])
+    old, new = from_words(since.keys[name]), from_words(mark.keys[name])
     changed = np.flatnonzero(differs | (old != new)).astype(np.int32)
     rows, freed = changed[new[changed] != -1], changed[new[changed] == -1]
     # A key may have expired and come back in another row, and then it is not removed.
@@ -70,10 +71,6 @@ def _table_changes(tables: Tables, table: TableSpec, since: Mark, mark: Mark) ->
     header = to_host(tables.key_map.header)[tables.layout.managed.index(table)].copy()
     values = _finite_values(tables, name, rows)
     return TableChanges(table.rows, rows, values, new[rows], removed[removed != -1], freed, header)
-
-
-def _joined(words: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(words).view(np.int64)[:, 0]
 
 
 def _finite_values(tables: Tables, name: str, rows: np.ndarray) -> np.ndarray:

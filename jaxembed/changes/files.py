@@ -10,11 +10,10 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from jaxembed.changes.versions import Version
 from jaxembed.checkpoint import tensor_files
 from jaxembed.checkpoint.tensor_files import Source, Tensor
+from jaxembed.data.keys import from_words, to_words
 
 type Fields = dict[str, Any]  # those of a `TableChanges`
 
@@ -31,7 +30,7 @@ def write(path: str | os.PathLike[str], since: Version, until: Version, tables: 
         is_managed = fields["keys"] is not None
         listed.append({"name": name, "rows": fields["table_rows"], "managed": is_managed})
         for field in _MANAGED if is_managed else _PLAIN:
-            array = fields[field].view(np.int32).reshape(-1, 2) if field in _KEYS else fields[field]
+            array = to_words(fields[field]) if field in _KEYS else fields[field]
             tensors[f"{name}.{field}"] = Source(array.shape, array.dtype, [array])
     about = {"changes_format": _FORMATS[-1], "since": since, "until": until, "tables": listed}
     tensor_files.write(path, tensors, json.dumps(about))
@@ -72,5 +71,5 @@ def _fields(table: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Fields:
     for field in _MANAGED if table["managed"] else _PLAIN:
         tensor = tensors[f"{table['name']}.{field}"]
         array = tensor.read(slice(0, tensor.shape[0]))
-        fields[field] = array.view(np.int64)[:, 0] if field in _KEYS else array
+        fields[field] = from_words(array) if field in _KEYS else array
     return fields

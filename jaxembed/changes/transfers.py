@@ -9,7 +9,7 @@ import numpy as np
 from jaxembed.changes.padding import blocks, padded
 from jaxembed.sharding.mesh import to_host
 from jaxembed.tables.layout import Span
-from jaxembed.tables.placement import Placement
+from jaxembed.tables.placement import Placement, take_block
 
 
 def read(array: Any, span: Span, table: str, rows: np.ndarray) -> np.ndarray:
@@ -17,18 +17,13 @@ def read(array: Any, span: Span, table: str, rows: np.ndarray) -> np.ndarray:
     values = np.empty((len(rows), *array.shape[1:]), array.dtype)
     for block, size in blocks(len(rows), span.dim):
         address = span.address(table, padded(rows[block], size, -1))
-        values[block] = to_host(_take(span.placement, array, *address))[: block.stop - block.start]
+        values[block] = to_host(take_block(span.placement, array, *address))[: block.stop - block.start]
     return values
 
 
 def write[T](arrays: T, span: Span, table: str, rows: np.ndarray, values: T) -> T:
     """Sets one padded block of a table's distinct rows, skipping -1. It donates `arrays`, a pytree."""
     return _put(span.placement, arrays, *span.address(table, rows), values)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _take(placement: Placement, array: jax.Array, devices: jax.Array, rows: jax.Array) -> jax.Array:
-    return placement.take(array, devices, rows)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)

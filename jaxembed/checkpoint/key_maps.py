@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxembed.backends.buckets import BUCKET, SEEN
+from jaxembed.data.keys import from_words
 from jaxembed.data.specs import Managed
 from jaxembed.tables.managed import on_host
 from jaxembed.tables.managed.key_map import EMPTY_ENTRY, Header, KeyMap
@@ -22,7 +23,7 @@ VACATED_ENTRY = np.array([-1, -1, 1, 0], np.int32)
 
 def keys_in(entries: np.ndarray) -> np.ndarray:
     """Returns the int64 key of each entry, or -1."""
-    return np.ascontiguousarray(entries[:, :SEEN]).view(np.int64)[:, 0]
+    return from_words(entries[:, :SEEN])
 
 
 def digests_in(entries: np.ndarray) -> np.ndarray:

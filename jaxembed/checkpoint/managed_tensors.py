@@ -10,6 +10,7 @@ import numpy as np
 from jaxembed.backends.buckets import BUCKET, MOST_USES, SEEN, USES, home_of, key_hash
 from jaxembed.checkpoint import key_maps, streaming, tensor_files
 from jaxembed.checkpoint.tensor_files import Source, Tensor
+from jaxembed.data.keys import to_words
 from jaxembed.data.specs import Initializer, Managed, TableSpec
 from jaxembed.tables.base import TableSet
 from jaxembed.tables.initializers import scaled_normal
@@ -169,7 +170,7 @@ def _build(layout: Layout, like: Any, blank: Any, read: Callable[[str, slice], A
 
 def _checked(keys: Tensor, scores: Tensor | None, about: Details, rows: slice) -> np.ndarray:
     """Reads some rows' entries. Raises if a search would miss a key, or if a score is impossible."""
-    words, count = keys.read(rows).view(np.int32).reshape(-1, 2), keys.shape[0]
+    words, count = to_words(keys.read(rows)), keys.shape[0]
     homes, has_key = home_of(key_hash(*words.T), np.array([count])), (words != -1).any(1)
     distances = (np.arange(rows.start, rows.stop) // BUCKET - homes // BUCKET) % key_maps.buckets_in(count)
     if (has_key & (distances > about.header[Header.REACH])).any():

@@ -27,15 +27,25 @@ def split_keys(keys: Any) -> np.ndarray:
     >>> split_keys([7, 2**32 + 1]).tolist()
     [[7, 0], [1, 1]]
     """
-    return host_keys("keys", keys).view(np.uint32).reshape(-1, 2)
+    return to_words(host_keys("keys", keys)).view(np.uint32)
+
+
+def to_words(keys: np.ndarray) -> np.ndarray:
+    """Views int64 keys on the host as int32 `[len(keys), 2]`."""
+    return np.ascontiguousarray(keys).view(np.int32).reshape(-1, 2)
+
+
+def from_words(words: Any) -> np.ndarray:
+    """Views pairs of 32-bit words as a vector of int64, on the host."""
+    return np.ascontiguousarray(words).view(np.int64)[:, 0]
 
 
 def host_keys(name: str, data: Any) -> np.ndarray:
     """Returns a vector of keys, or the result of `split_keys`, as int64 with -1 for padding."""
     if is_traced(data):
         raise TypeError(f"`{name}` is traced, but is read on the host; make this call outside jit.")
-    if is_split(data):
-        return np.ascontiguousarray(data).view(np.int64)[:, 0]
+    if are_split_keys(data):
+        return from_words(data)
     column = read_column(name, data)
     if not column.is_scalar and len(column.values):
         raise ValueError(f"`{name}` must be a vector of keys, but holds lists or rows; flatten it.")
@@ -67,8 +77,8 @@ def key_column(column: Column) -> Column:
 def device_words(name: str, data: Any) -> jax.Array:
     """Returns a vector of keys, which may be traced, as int32 `[len(keys), 2]`."""
     if not is_traced(data):
-        return jnp.asarray(host_keys(name, data).view(np.int32).reshape(-1, 2))
-    if not is_split(data) and (data.ndim != 1 or data.dtype not in (np.int64, np.uint64)):
+        return jnp.asarray(to_words(host_keys(name, data)))
+    if not are_split_keys(data) and (data.ndim != 1 or data.dtype not in (np.int64, np.uint64)):
         raise TypeError(
             f"`{name}` is a traced {data.dtype}{list(data.shape)}, but must be a vector of 64-bit keys. JAX "
             "cuts int64 to 32 bits as it enters jit, so pass them in as jaxembed.split_keys(keys)."
@@ -105,6 +115,6 @@ def narrowed(ids: Any, as_keys: bool = False) -> Any:
     return jax.tree.unflatten(tree, [jnp.where(fits, low, _TOO_WIDE), *others])
 
 
-def is_split(data: Any) -> bool:
+def are_split_keys(data: Any) -> bool:
     """Returns whether `data` has the form that `split_keys` gives."""
     return isinstance(data, np.ndarray | jax.Array) and data.dtype == np.uint32 and data.shape[1:] == (2,)

@@ -12,7 +12,7 @@ from jaxembed.data import packing, reading
 from jaxembed.data.column import Column, check_samples, join_offsets
 from jaxembed.data.hashing import hash_column
 from jaxembed.data.jagged import KeyedJagged, read_column
-from jaxembed.data.keys import is_split, key_column
+from jaxembed.data.keys import are_split_keys, key_column, to_words
 from jaxembed.data.packing import Capacity
 from jaxembed.data.specs import FeatureSpec, SlotsSpec, TableSpec, checked_specs
 from jaxembed.data.validation import abridge, names_of
@@ -140,7 +140,7 @@ class Packer:
         values = packing.join(
             [column.values for column in ids], size, np.int64 if self._has_keys else np.int32
         )
-        result = packed(values.view(np.uint32).reshape(size, 2) if self._has_keys else values)
+        result = packed(to_words(values).view(np.uint32) if self._has_keys else values)
         if self._weights is None:
             return result
         weights = [
@@ -162,7 +162,7 @@ class Packer:
         if repeated := [name for name in wanted if counts[name] > 1]:
             raise ValueError(f"`columns` has several columns named {repeated[0]!r}; keep one of them.")
         for key, table in self._tables.items():
-            if table.ids and is_split(columns[key]):
+            if table.ids and are_split_keys(columns[key]):
                 raise TypeError(
                     f"`columns[{key!r}]` is uint32 with two columns, like the result of split_keys. Give a "
                     "Packer the raw keys; or if these are bags of two ids, cast them to int64."

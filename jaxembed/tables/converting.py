@@ -22,7 +22,7 @@ from jaxembed.tables.base import TableSet
 from jaxembed.tables.id_maps import Pruning
 from jaxembed.tables.layout import Layout, Span
 from jaxembed.tables.managed.finding import ManagedIds
-from jaxembed.tables.placement import Placement
+from jaxembed.tables.placement import Placement, take_block
 
 _BLOCK = 2**24  # numbers quantized at a time
 
@@ -82,7 +82,7 @@ def _copy(
         devices, rows = old[:, block]
         if isinstance(source, np.ndarray):  # only a block at a time goes to the device
             return source[devices.astype(np.int64) * source_span.local_rows + rows]
-        return _take(placement, source, devices, rows)
+        return take_block(placement, source, devices, rows)
 
     sizes: Any = jnp.zeros(count, jnp.int8)
     for block in blocks:
@@ -103,11 +103,6 @@ def _copy(
 def _finished[T](tree: T) -> T:
     """Waits until `tree` is computed, so that asynchronous dispatch does not keep many blocks in memory."""
     return tree if isinstance(jax.tree.leaves(tree)[0], jax.core.Tracer) else jax.block_until_ready(tree)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _take(placement: Placement, source: jax.Array, devices: jax.Array, rows: jax.Array) -> jax.Array:
-    return placement.constrain(placement.take(source, devices, rows), False)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=1)

@@ -133,6 +133,12 @@ class Placement:
 ONE_DEVICE = Placement()
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def take_block(placement: Placement, source: jax.Array, devices: jax.Array, rows: jax.Array) -> jax.Array:
+    """Runs `placement.take` as one compiled program, and replicates the result."""
+    return placement.constrain(placement.take(source, devices, rows), False)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _create(fresh: RowInitializer, row_counts: tuple[int, ...], dtype: Any) -> jax.Array:
     starts = np.cumsum([0, *row_counts], dtype=np.int32)

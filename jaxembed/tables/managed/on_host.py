@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed.backends.buckets import BUCKET, HIGH, LOW, SEEN, USES, digest_of, home_of, key_hash
+from jaxembed.data.keys import from_words, to_words
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.managed.finding import find_in_table
 from jaxembed.tables.managed.key_map import (
@@ -47,8 +48,9 @@ class KeyCounts(NamedTuple):
 def key_counts(layout: Layout, key_map: KeyMap) -> dict[str, KeyCounts]:
     """Implements `Tables.key_counts`."""
     totals = _header(key_map)[:, Header.HITS :].view(np.int64).tolist()
-    occupancies = np.asarray(_occupancies(layout, key_map)).tolist()
-    each = zip(layout.managed, occupancies, totals, strict=True)
+    placement = map_span(layout).placement
+    _, occupancies = placement.map_together(_count, [key_map.entries], key_map.header, layout=layout)
+    each = zip(layout.managed, occupancies.tolist(), totals, strict=True)
     return {table.name: KeyCounts(table.rows, occupancy, *counts) for table, occupancy, counts in each}
 
 
@@ -72,7 +74,7 @@ def keys_by_row(layout: Layout, key_map: KeyMap) -> dict[str, np.ndarray]:
     """Returns the int64 key of each row of each managed table, with -1 where the row is empty or expired."""
     _header(key_map)
     words = by_table(_live_words(layout, key_map), map_span(layout))
-    return {x.name: np.array(words[x.name][: x.rows], order="C").view(np.int64)[:, 0] for x in layout.managed}
+    return {x.name: from_words(words[x.name][: x.rows]) for x in layout.managed}
 
 
 def keyed_rows(keys: np.ndarray, rows: Any) -> KeyedRows:
@@ -93,7 +95,7 @@ def insert(layout: Layout, key_map: KeyMap, table: str, keys: np.ndarray) -> tup
     """Marks int64 `keys` as just used, and admits those that are new. Returns the map, and each key's row."""
     header, span, number = _header(key_map), map_span(layout), [x.name for x in layout.managed].index(table)
     rows, digests = (
-        np.array(find_in_table(layout, key_map, table, jnp.asarray(_words(keys)))),
+        np.array(find_in_table(layout, key_map, table, jnp.asarray(to_words(keys)))),
         key_map.digests,
     )
     new, index = np.unique(keys[is_new := (rows < 0) & (keys != -1)], return_inverse=True)
@@ -111,7 +113,7 @@ def insert(layout: Layout, key_map: KeyMap, table: str, keys: np.ndarray) -> tup
     if not len(rows):
         return key_map, rows
     entries = np.array(read_rows(key_map.entries, span, table, at := jnp.asarray(rows)))
-    entries[:, :SEEN] = _words(keys)
+    entries[:, :SEEN] = to_words(keys)
     if entries.shape[1] > SEEN:
         entries[:, SEEN] = header[number, Header.STEP]
         entries[:, USES] = np.maximum(entries[:, USES], policies(layout)[number].evict == "lfu")
@@ -141,7 +143,7 @@ def place(keys: np.ndarray, is_free: np.ndarray) -> tuple[np.ndarray, int]:
     A key whose home bucket is full goes to the nearest later one that has room. Returns the rows, and the
     largest number of buckets by which a key was moved.
     """
-    homes = home_of(key_hash(*_words(keys).T), np.array([len(is_free)]))
+    homes = home_of(key_hash(*to_words(keys).T), np.array([len(is_free)]))
     order, free, turn = np.argsort(homes, kind="stable"), np.flatnonzero(is_free), np.arange(len(keys))
     # In the order of their homes, each key takes the first free row that is at or after its home.
     taken = turn + np.maximum.accumulate(np.searchsorted(free, homes[order]) - turn)
@@ -153,11 +155,7 @@ def place(keys: np.ndarray, is_free: np.ndarray) -> tuple[np.ndarray, int]:
 
 def digests_of(keys: np.ndarray) -> np.ndarray:
     """Returns the digest of each int64 key, and that of an empty row for -1."""
-    return np.where(keys == -1, 0, digest_of(key_hash(*_words(keys).T)))
-
-
-def _words(keys: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(keys).view(np.int32).reshape(-1, 2)
+    return np.where(keys == -1, 0, digest_of(key_hash(*to_words(keys).T)))
 
 
 def _header(key_map: KeyMap) -> np.ndarray:
@@ -168,16 +166,9 @@ def _header(key_map: KeyMap) -> np.ndarray:
 
 def _live_words(layout: Layout, key_map: KeyMap) -> jax.Array:
     check_map(layout, key_map)
-    span = map_span(layout)
-    return span.placement.map_together(_without_expired, [key_map.entries], key_map.header, layout=layout)[0][
-        0
-    ]
-
-
-def _occupancies(layout: Layout, key_map: KeyMap) -> jax.Array:
-    return map_span(layout).placement.map_together(_count, [key_map.entries], key_map.header, layout=layout)[
-        1
-    ]
+    placement = map_span(layout).placement
+    (words,), _ = placement.map_together(_without_expired, [key_map.entries], key_map.header, layout=layout)
+    return words
 
 
 def _buckets_each(layout: Layout) -> np.ndarray:
