@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.data.validation import abridge, check_not_donated, is_traced
+from jaxembed.data.validation import abridge, check_not_donated
 from jaxembed.optim.state import groups_in
 from jaxembed.tables.layout import Span
 from jaxembed.tables.support import check_not_offloaded
@@ -33,7 +33,8 @@ def set_state_by_table[T](state: T, values: Mapping[str, Mapping[str, Any]]) -> 
     """
     _check_names(state, values)
     leaves, tree = jax.tree.flatten(state)
-    if is_traced(*leaves, *jax.tree.leaves([list(fields.values()) for fields in values.values()])):
+    arrays = jax.tree.leaves([list(fields.values()) for fields in values.values()])
+    if any(isinstance(x, jax.core.Tracer) for x in (*leaves, *arrays)):
         raise TypeError("`state` or `values` is traced, but state is set on the host; do that outside jit.")
     check_not_donated("state", leaves)
     for _, group, indices in groups_in(state):

@@ -22,6 +22,10 @@ def step(tables, ids):
     _, grads = je.value_and_grad(lambda x: -je.lookup(x, ids).sum())(tables)
     return optax.apply_updates(tables, tx.update(grads, tx.init(tables), tables)[0])
 
+state = je.fused(je.optim.rowwise_adagrad(1.0)).init(tables)
+state = je.optim.set_state_by_table(state, {"t": {"sum_of_mean_squares": list(range(300))}})
+assert je.optim.state_by_table(state)["t"]["sum_of_mean_squares"].tolist() == list(range(300))
+
 ids = plan.split(je.Packer(specs)({"t": [[2**40, rank]]}), 4)
 tables = step(tables.assign("t", [1], [[10.0]]), ids)
 keys, rows = tables.to_arrays()["t"]
