@@ -131,7 +131,7 @@ def test_pruned_ids_stay_pruned_whatever_they_hold():
 def test_applying_is_in_place_and_sizes_share_programs():
     array = np.ones((5000, 7), "f")
     replica, mark = begin(je.Tables.from_arrays({"t": array}), "int8")
-    functions, counts = (transfers._take, transfers._put, applying._encode_block), set()
+    functions, counts = (transfers.take_block, transfers._put, applying._encode_block), set()
     for count in (1, 2, 50, 256):
         array[:count] += 1
         addresses = [x.unsafe_buffer_pointer() for x in jax.tree.leaves(replica.tables)]
