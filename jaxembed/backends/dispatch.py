@@ -41,11 +41,14 @@ class Op:
       module: where to look within each backend's package. A backend has a kernel for this op if that
         module exists and defines a function with the name and the arguments of `xla`.
       prefer: given the op's arguments, returns the name of a backend to try before the others, or None.
+      types: given the op's arguments, returns results of the right types. It saves tracing `xla` to learn
+        them, which is slow for a model with many tables.
     """
 
     xla: Callable[..., Any]
     module: str
     prefer: Callable[..., str | None] | None = None
+    types: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, implementation: str | None, **static: Any) -> Any:
         registry.check_name(implementation)
@@ -55,9 +58,11 @@ class Op:
         return out_tree.unflatten(_op_p.bind(*leaves, call=call))
 
 
-def op(module: str, prefer: Callable[..., str | None] | None = None) -> Callable[[Any], Op]:
+def op(
+    module: str, prefer: Callable[..., str | None] | None = None, types: Callable[..., Any] | None = None
+) -> Callable[[Any], Op]:
     """Declares the decorated function to be the XLA version of an op. See `Op` for the arguments."""
-    return lambda xla: Op(xla, module, prefer)
+    return lambda xla: Op(xla, module, prefer, types)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +120,8 @@ def _one_at_a_time(function: Callable[..., Any], mapped: Sequence[bool], *leaves
 
 @functools.lru_cache(maxsize=512)
 def _output_types(call: _Call, operands: tuple[tuple[Any, Any], ...]) -> tuple[list[Any], Any]:
+    if call.op.types:
+        call = dataclasses.replace(call, op=dataclasses.replace(call.op, xla=call.op.types))
     return jax.tree.flatten(
         jax.eval_shape(call.function("xla"), *(jax.ShapeDtypeStruct(*x) for x in operands))
     )
