@@ -1,5 +1,6 @@
 """The gradient of tables, kept as the lookups that produced it."""
 
+import collections
 import dataclasses
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, ClassVar, Self
@@ -115,7 +116,7 @@ class SparseGrad(metaclass=HintInRepr):
         check_not_managed(
             self._layout, "managed rows alone", "For the gradient's size, use optim.global_norm."
         )
-        gradients = row_gradients(self, implementation)
+        gradients = row_gradients([self], implementation)
         stacks = tuple(at.densify(rows, implementation, ~is_enabled(self)) for at, rows in gradients)
         return Tables(stacks, self._layout) if self._only is None else stacks[0]
 
@@ -181,7 +182,7 @@ def from_lookups(lookups: Sequence[LookupGradient], tables: Tables, enabled: jax
 
 
 def for_stack(gradient: SparseGrad, stack: int) -> SparseGrad:
-    """Returns the gradient of one stack. XLA merges the identical sorts of different stacks' gradients."""
+    """Returns the gradient of one stack, which holds the same arrays."""
     return dataclasses.replace(gradient, _only=stack)
 
 
@@ -237,16 +238,37 @@ def _refuse_if_stale(is_stale: jax.Array) -> None:
         raise ValueError(cache_slots.STALE_GRADIENT)
 
 
-def row_gradients(gradient: SparseGrad, implementation: str | None) -> list[tuple[Placement, RowGradient]]:
-    """Returns each stack's placement and its gradient, in the form that the update op takes."""
-    layout, found = gradient._layout, dict[int, RowGradient]()
-    for placement, lookups in _by_placement(gradient).items():
-        stacks = layout.sharding_groups[placement]
-        shapes = tuple(layout.local_shapes[stack] for stack in stacks)
-        found |= zip(
-            stacks, merging.sorted_gradients(lookups, shapes, placement, implementation), strict=True
-        )
-    return [(layout.placements[stack], found[stack]) for stack in _stacks(gradient)]
+def row_gradients(
+    gradients: Sequence[SparseGrad], implementation: str | None
+) -> list[tuple[Placement, RowGradient]]:
+    """Returns the placement and the gradient of each stack of each gradient, in the form that updates take.
+
+    The gradients must be enabled alike. Those that are for different stacks of one gradient share a sort.
+    """
+    found, results = dict[Any, dict[int, RowGradient]](), []
+    for gradient in gradients:
+        layout, source = gradient._layout, _source(gradient)
+        for stack in _stacks(gradient):
+            placement = layout.placements[stack]
+            if stack not in found.setdefault(source, {}):
+                stacks, lookups = layout.sharding_groups[placement], _by_placement(gradient)[placement]
+                shapes = tuple(layout.local_shapes[at] for at in stacks)
+                views = merging.sorted_gradients(lookups, shapes, placement, implementation)
+                found[source] |= zip(stacks, views, strict=True)
+            results.append((placement, found[source][stack]))
+    return results
+
+
+def scaled(gradients: Sequence[SparseGrad], factor: jax.Array) -> list[SparseGrad]:
+    """Multiplies each gradient by `factor`. Those that share a sort in `row_gradients` go on doing so."""
+    lookups = {source: (x * factor)._lookups for source, x in {_source(x): x for x in gradients}.items()}
+    return [dataclasses.replace(x, _lookups=lookups[_source(x)]) for x in gradients]
+
+
+def _source(gradient: SparseGrad) -> Any:
+    """Returns a value that is equal for all results of `for_stack` on one gradient."""
+    leaves, tree = jax.tree.flatten(gradient._lookups)
+    return gradient._layout, tree, tuple(map(id, leaves))
 
 
 def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
@@ -260,14 +282,22 @@ def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
     return jnp.array(groups, bool).all() & is_enabled(gradient)
 
 
-def squared_norms(gradient: SparseGrad, implementation: str | None) -> list[jax.Array]:
-    """Returns the squared norms of parts that make up the gradient."""
-    layout, rows = gradient._layout, row_gradients(gradient, implementation)
-    squares = [placement.squared_norm(x, implementation) for placement, x in rows]
-    if senders := _with_new_keys(gradient):
-        static = {"layout": layout, "stacks": _managed_stacks(gradient), "implementation": implementation}
-        squares.append(layout.placements[0].map_replicated(new_keys.squared_norm, senders, **static))
+def squared_norms(gradients: Sequence[SparseGrad], implementation: str | None) -> list[jax.Array]:
+    """Returns the squared norms of parts that make up the gradients, which must be enabled alike."""
+    by_placement = collections.defaultdict(list)
+    for placement, rows in row_gradients(gradients, implementation):
+        by_placement[placement].append(rows)
+    squares = [placement.squared_norm(rows, implementation) for placement, rows in by_placement.items()]
+    for gradient in gradients:
+        if senders := _with_new_keys(gradient):
+            layout, stacks = gradient._layout, _managed_stacks(gradient)
+            static = {"layout": layout, "stacks": stacks, "implementation": implementation}
+            squares.append(layout.placements[0].map_replicated(new_keys.squared_norm, senders, **static))
     return squares
+
+
+def stacks_covered(gradient: SparseGrad) -> int:
+    return len(_stacks(gradient))
 
 
 def begins_managed_tables(gradient: SparseGrad) -> bool:

@@ -41,7 +41,7 @@ def squared_norm(
         plan = dataclasses.replace(request.plan, features=features, shapes=shapes)
         numbered.append(LookupGradient(cotangent, dataclasses.replace(request, ids=ids, plan=plan)))
     gradients = merging.sorted_gradients(numbered, shapes, ONE_DEVICE, implementation)
-    return sum((update.squared_norm(gradients[at], implementation) for at in stacks), jnp.float32(0))
+    return update.squared_norm([gradients[at] for at in stacks], implementation)
 
 
 def is_finite(lookups: Sequence[LookupGradient], implementation: str | None) -> jax.Array:

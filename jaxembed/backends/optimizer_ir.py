@@ -85,6 +85,19 @@ class OptimizerIR:
         """Whether one column of a row can affect another."""
         return any(step.op in REDUCTIONS for step in self.steps)
 
+    def without_literals(self) -> tuple["OptimizerIR", list[float]]:
+        """Returns an IR that reads its float constants as further scalars, and those constants.
+
+        Rules that differ only in their hyperparameters, or in the dim, then have equal IRs.
+        """
+        steps, numbers = list(self.steps), list[float]()
+        known = sum(step.op == "scalar" for step in steps)
+        for at, step in enumerate(steps):
+            if (step.op, step.dtype) == ("literal", "float32"):
+                steps[at] = step._replace(op="scalar", detail=known + len(numbers))
+                numbers.append(float(step.detail))
+        return OptimizerIR(tuple(steps), self.outputs), numbers
+
     def run(
         self, scalars: Sequence[jax.Array], *inputs: jax.Array, axes: tuple[Any, ...] = ()
     ) -> list[jax.Array]:
@@ -114,6 +127,25 @@ class OptimizerIR:
             jnp.broadcast_to(values[at], flat.shape).reshape(x.shape)
             for at, flat, x in zip(self.outputs, inputs_2d[1:], inputs[1:], strict=True)
         ]
+
+
+class RowRange(NamedTuple):
+    """Adjacent rows of a stack, and the rule that updates them."""
+
+    stack: int  # its index among the stacks of the update
+    first_row: int
+    first_key: int  # the key of that row in the sorted entries
+    rows: int
+    dim: int
+    rule: OptimizerIR
+
+
+class RuleInputs(NamedTuple):
+    """What the rule of one `RowRange` reads besides the stack and the gradient."""
+
+    state: list[jax.Array]  # each has an entry for every row of the range
+    scalars: list[jax.Array]
+    seed: jax.Array | None  # a uint32 for rounding stochastically into 16-bit rows; None rounds to nearest
 
 
 class Untranslatable(Exception):

@@ -29,14 +29,13 @@ def chunk_length(dim: int, entries: int) -> int:
     return 16 if dim <= 32 or entries < 2**17 else 32 if entries < 2**21 else 64
 
 
-def most_chunks(entries: int, sharers: int, length: int, per_warp: int) -> int:
-    """Returns how many chunks to launch for one of `sharers` updates that read the same sorted entries.
+def most_chunks(entries: int, share: int, length: int, per_warp: int) -> int:
+    """Returns how many chunks to launch for an update that is expected to have `share` of the sorted entries.
 
-    Only the device knows how many of the entries belong to each update. So this allows for 1.5 times the
-    average, and for at least enough to fill the GPU. An update with more entries uses longer chunks.
+    Only the device knows how many it has. So this allows for 1.5 times as many, and for at least enough to
+    fill the GPU. An update with more entries uses longer chunks.
     """
-    every = -(-entries // length)
-    return min(every, max(every * 3 // (2 * sharers), FULL_GRID * per_warp))
+    return min(-(-entries // length), max(share * 3 // (2 * length), FULL_GRID * per_warp))
 
 
 def parts_per_row(programs: int, mean: float) -> int:

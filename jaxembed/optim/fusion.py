@@ -15,12 +15,14 @@ from jaxembed.autodiff import gradient
 from jaxembed.backends import registry
 from jaxembed.backends.arithmetic.rounding import scramble
 from jaxembed.data.validation import whole_number
+from jaxembed.ops.update import RowUpdate
 from jaxembed.optim import admission, lifting
 from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.new_rows import admit_keys
 from jaxembed.optim.state import FusedState, Group
 from jaxembed.tables.guards import HintInRepr
+from jaxembed.tables.placement import Placement
 from jaxembed.tables.search import check_trainable, find_key_maps, find_stacks, path_name
 from jaxembed.tables.storage import HoldsStack, Tables
 from jaxembed.tables.support import check_rules
@@ -112,29 +114,35 @@ def fused(
             _check_names(state.groups, rules, params, extra)
         for first in [at for at, x in sparse.items() if gradient.begins_managed_tables(x)]:
             sparse, new_stacks, state = admit_keys(first, sparse, new_stacks, state, rules, implementation)
-        gradients = {
-            leaf: rows
-            for first, x in sparse.items()
-            for leaf, (_, rows) in enumerate(gradient.row_gradients(x, implementation), first)
-        }
+        leaves = [first + at for first, x in sparse.items() for at in range(gradient.stacks_covered(x))]
+        found = gradient.row_gradients(list(sparse.values()), implementation)
+        gradients = {leaf: rows for leaf, (_, rows) in zip(leaves, found, strict=True)}
         sharers = collections.Counter(group.span.owner for group in state.groups)
-        stacks, states = jax.tree.leaves(params), []
-        for at, (group, old, ready) in enumerate(
-            zip(state.groups, state.inner, _prepare(state), strict=True)
-        ):
+        by_placement, shared = collections.defaultdict[Placement, dict[int, RowUpdate]](dict), []
+        for at, (group, ready) in enumerate(zip(state.groups, _prepare(state), strict=True)):
             span = group.span
             noise = scramble(scramble(scramble(state.rounding_seed) + at) + state.step.astype(jnp.uint32))
-            new_stacks[group.leaf], new = lifting.update_group(
+            by_placement[span.placement][at], advanced = lifting.plan_update(
                 rules[group.rule],
                 group,
                 new_stacks[group.leaf],
                 ready,
                 gradients[group.leaf].of_rows(span.first_row, span.local_rows, sharers[span.owner]),
                 noise if stochastic_rounding else None,
-                implementation,
                 extra,
             )
-            states.append(_next_state(enabled, group, new, old))
+            shared.append(advanced)
+        by_row = dict[int, list[jax.Array]]()
+        for placement, planned in by_placement.items():
+            own = {x.stack: new_stacks[x.stack] for x in planned.values()}
+            own, new = placement.apply_updates(own, list(planned.values()), implementation)
+            new_stacks = [own.get(at, x) for at, x in enumerate(new_stacks)]
+            by_row |= zip(planned, new, strict=True)
+        states = [
+            _next_state(enabled, group, by_row[at], shared[at], state.inner[at])
+            for at, group in enumerate(state.groups)
+        ]
+        stacks = jax.tree.leaves(params)
         updates = jax.tree.unflatten(jax.tree.structure(params), list(map(UpdatedTable, stacks, new_stacks)))
         return updates, dataclasses.replace(state, step=state.step + enabled, inner=tuple(states))
 
@@ -299,10 +307,12 @@ def _prepare(state: FusedState) -> list[Any]:
     return [refreshed[group.rule][at] for at, group in enumerate(state.groups)]
 
 
-def _next_state(enabled: jax.Array, group: Group, new: list[jax.Array], old: Any) -> Any:
+def _next_state(
+    enabled: jax.Array, group: Group, by_row: list[jax.Array], shared: list[jax.Array], old: Any
+) -> Any:
     """Returns a group's next state. A skipped step does not advance shared state, such as a step count."""
-    leaves, tree = jax.tree.flatten(old)
-    pairs = enumerate(zip(new, leaves, strict=True))
+    (leaves, tree), updated = jax.tree.flatten(old), dict(zip(group.by_row, by_row, strict=True))
     return jax.tree.unflatten(
-        tree, [a if at in group.by_row else jnp.where(enabled, a, b) for at, (a, b) in pairs]
+        tree,
+        [updated[at] if at in updated else jnp.where(enabled, shared[at], x) for at, x in enumerate(leaves)],
     )

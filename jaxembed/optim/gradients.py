@@ -21,7 +21,7 @@ def global_norm(grads: Any, *, implementation: str | None = None) -> jax.Array:
     """Returns the L2 norm that the whole gradient would have if it were dense."""
     # The update also passes the gradients through `all_or_none`, so XLA can merge its sorts with these.
     sparse, enabled = gradient.all_or_none([x for x in _leaves(grads) if is_sparse_grad(x)])
-    squares = [x for leaf in sparse for x in gradient.squared_norms(leaf, implementation)]
+    squares = gradient.squared_norms(sparse, implementation)
     squares += [
         jnp.square(jnp.abs(x).astype(jnp.float32)).sum() for x in _leaves(grads) if not is_sparse_grad(x)
     ]
@@ -37,7 +37,10 @@ def clip_by_global_norm(
 
     def update(grads: Any, state: optax.EmptyState, params: Any = None) -> tuple[Any, optax.EmptyState]:
         factor = jnp.minimum(max_norm / global_norm(grads, implementation=implementation), 1)
-        return _map(lambda g: g * factor if is_sparse_grad(g) else (g * factor).astype(g.dtype), grads), state
+        sparse = iter(gradient.scaled([x for x in _leaves(grads) if is_sparse_grad(x)], factor))
+        return _map(
+            lambda g: next(sparse) if is_sparse_grad(g) else (g * factor).astype(g.dtype), grads
+        ), state
 
     return optax.GradientTransformation(optax.init_empty_state, update)
 

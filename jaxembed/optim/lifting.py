@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxembed.backends import optimizer_ir
-from jaxembed.ops.update import RowGradient
+from jaxembed.ops.update import RowGradient, RowUpdate
 from jaxembed.optim.state import Group, leaf_names
+from jaxembed.tables.support import check_unfused_rule
 
 
 def describe_state(tx: optax.GradientTransformation, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -40,17 +41,16 @@ def init_group(tx: optax.GradientTransformation, group: Group, stack: jax.Array)
     )
 
 
-def update_group(
+def plan_update(
     tx: optax.GradientTransformationExtraArgs,
     group: Group,
     stack: jax.Array,
     state: Any,
     rows: RowGradient,
     seed: jax.Array | None,
-    implementation: str | None,
     extra: dict[str, Any],
-) -> tuple[jax.Array, list[jax.Array]]:
-    """Returns the updated stack and the leaves of the new state. Per-row state is updated sparsely."""
+) -> tuple[RowUpdate, list[jax.Array]]:
+    """Returns the update of a group's rows, and the leaves of its new state. Only shared leaves count."""
     leaves, tree = jax.tree.flatten(state)
 
     def step(g: jax.Array, w: jax.Array, *row_state: jax.Array) -> tuple[jax.Array, list[Any]]:
@@ -63,10 +63,14 @@ def update_group(
         w, new = step(*inputs)
         return [w, *(new[at] for at in group.by_row)]
 
-    arrays = [stack, *(leaves[at] for at in group.by_row)]
-    new_stack, *new_by_row = group.span.placement.apply_rule(rows, rule, arrays, seed, implementation)
+    by_row = [leaves[at] for at in group.by_row]
+    update = RowUpdate(rows, optimizer_ir.RuleInputs(by_row, [], seed), group.leaf, rule)
+    try:
+        update = update.translated(stack, group.span.dim)
+    except optimizer_ir.Untranslatable as reason:
+        check_unfused_rule(group.span, str(reason).replace(str(optimizer_ir.PROBE_ROWS), "rows"))
     # Shared state, such as a step count, cannot depend on the rows, so updating a row of zeros advances it.
-    blanks = [jnp.zeros((1, *x.shape[1:]), optimizer_ir.widened(x.dtype)) for x in arrays]
-    _, shared = step(blanks[0], *blanks)
-    updated = dict(zip(group.by_row, new_by_row, strict=True))
-    return new_stack, [updated.get(at, x) for at, x in enumerate(shared)]
+    if len(by_row) == len(leaves):
+        return update, leaves
+    blanks = [jnp.zeros((1, *x.shape[1:]), optimizer_ir.widened(x.dtype)) for x in (stack, *by_row)]
+    return update, step(blanks[0], *blanks)[1]

@@ -1,7 +1,7 @@
 """The fused update: sum the gradient of each distinct row and apply the rule, in place, without atomics.
 
-The algorithm and the names of its four kernels are those of `triton/update.py`, which explains chunks, runs,
-heads and tails. Here, each row of a tile handles one chunk.
+The four kernels have the names and jobs of those in `triton/update`, which explains chunks, runs, heads and
+tails. Here, each row of a tile handles one chunk, and each range of rows has launches of its own.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jaxembed.backends import partitions
 from jaxembed.backends.arithmetic.rounding import random_bits, round_stochastically
 from jaxembed.backends.descriptors import Entries
-from jaxembed.backends.optimizer_ir import OptimizerIR, is_narrow
+from jaxembed.backends.optimizer_ir import OptimizerIR, RowRange, RuleInputs, is_narrow
 from jaxembed.backends.partitions import CHUNKS_PER_GROUP, WARP
 from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.pallas import tuning
@@ -227,27 +227,42 @@ def finish_runs(
 
 
 def update_rows(
-    arrays: Sequence[jax.Array],
+    stacks: Sequence[jax.Array],
+    inputs: Sequence[RuleInputs],
     entries: Entries,
     cotangent: jax.Array,
-    scalars: Sequence[jax.Array],
-    seed: jax.Array | None,
     *,
-    rule: OptimizerIR,
-    shape: tuple[int, int],
+    ranges: tuple[RowRange, ...],
     unit: int,
-    first_key: int,
-    first_row: int,
+    sharers: int,
+) -> tuple[list[jax.Array], list[list[jax.Array]]]:
+    stacks, states = list(stacks), []
+    for own, given in zip(ranges, inputs, strict=True):
+        stacks[own.stack], *state = _update_range(
+            stacks[own.stack], given, entries, cotangent, own, unit, sharers
+        )
+        states.append(state)
+    return stacks, states
+
+
+def _update_range(
+    stack: jax.Array,
+    given: RuleInputs,
+    entries: Entries,
+    cotangent: jax.Array,
+    own: RowRange,
+    unit: int,
     sharers: int,
 ) -> list[jax.Array]:
-    (num_rows, dim), count = shape, len(entries.keys)
+    (_, first_row, first_key, num_rows, dim, rule), (state, scalars, seed) = own, given
+    arrays, count = [stack, *state], len(entries.keys)
     if dim > tuning.MAX_UPDATE_DIM:
         raise UnsupportedCase(f"the Pallas update takes dims up to {tuning.MAX_UPDATE_DIM}, but got {dim}.")
     if any(x.dtype == bool for x in arrays):
         raise UnsupportedCase("the Pallas update takes no optimizer state of dtype bool.")
     updating, summing = tuning.for_updating(dim), tuning.for_summing(dim)
     shortest = partitions.chunk_length(dim, count // sharers)
-    chunks = partitions.most_chunks(count, sharers, shortest, WARP // updating.tile.team)
+    chunks = partitions.most_chunks(count, count // sharers, shortest, WARP // updating.tile.team)
     group_count = pl.cdiv(chunks, CHUNKS_PER_GROUP)
 
     def sums(rows: int) -> jax.ShapeDtypeStruct:

@@ -1,13 +1,35 @@
 """Running a function on each device of a mesh, and moving arrays to and from it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shared:
+    """Carries a pytree through a `shard_map`, so that an array that it holds several times stays one."""
+
+    arrays: list[Any]
+    numbers: tuple[int, ...] = jax.tree.static()  # the index in `arrays` of each leaf
+    structure: Any = jax.tree.static()
+
+    @classmethod
+    def of(cls, tree: Any) -> Self:
+        leaves, structure = jax.tree.flatten(tree)
+        distinct = {id(x): x for x in leaves}
+        numbers = {key: at for at, key in enumerate(distinct)}
+        return cls(list(distinct.values()), tuple(numbers[id(x)] for x in leaves), structure)
+
+    @property
+    def tree(self) -> Any:
+        return self.structure.unflatten([self.arrays[at] for at in self.numbers])
 
 
 def on_devices(

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed.backends.optimizer_ir import Rule
 from jaxembed.data.validation import is_traced
-from jaxembed.ops.update import RowGradient
+from jaxembed.ops.update import RowGradient, RowUpdate, Stacks
 from jaxembed.sharding import update
-from jaxembed.sharding.mesh import add_axis, constrain, drop_axis, on_devices, to_host
+from jaxembed.sharding.mesh import Shared, add_axis, constrain, drop_axis, on_devices, to_host
 from jaxembed.tables.initializers import RowInitializer, fill
 from jaxembed.tables.layout import Span
 from jaxembed.tables.placement import ONE_DEVICE, Placement
@@ -137,23 +136,21 @@ class MeshPlacement(Placement):
         each = jax.P(self.axes)
         shared_over = self.axes if self.kind == "replicated" and self.mesh.size > 1 else ()
         options: dict[str, Any] = {"sort": sort, "shared_over": shared_over, **static}
-        return on_devices(self.mesh, update.sort_shard, (lookups,), each, each, **options)
+        return on_devices(self.mesh, update.sort_shard, (lookups,), each, each, **options).tree
 
-    def apply_rule(
-        self, gradient: RowGradient, rule: Rule, arrays: Sequence[jax.Array], seed: Any, implementation: Any
-    ) -> list[jax.Array]:
-        if not len(gradient.entries.keys):
-            return list(arrays)
-        specs = self.specs(arrays)
-        return update.apply_rule(self.mesh, self.kind, specs, gradient, rule, arrays, seed, implementation)
+    def apply_updates(
+        self, stacks: Stacks, updates: Sequence[RowUpdate], implementation: str | None
+    ) -> tuple[Stacks, list[list[jax.Array]]]:
+        return update.apply_updates(self.mesh, self.kind, self.spec, stacks, updates, implementation)
 
     def densify(self, gradient: RowGradient, implementation: str | None, is_faulty: jax.Array) -> jax.Array:
         specs = (jax.P(self.axes), jax.P()), self.spec((0, self.mesh.size))
         return on_devices(self.mesh, _densify, (gradient, is_faulty), *specs, name=implementation)
 
-    def squared_norm(self, gradient: RowGradient, implementation: str | None) -> jax.Array:
+    def squared_norm(self, gradients: Sequence[RowGradient], implementation: str | None) -> jax.Array:
         axes, specs = () if self.kind == "replicated" else self.axes, (jax.P(self.axes), jax.P())
-        return on_devices(self.mesh, _squared_norm, (gradient,), *specs, axes=axes, name=implementation)
+        arguments = (Shared.of(gradients),)
+        return on_devices(self.mesh, _squared_norm, arguments, *specs, axes=axes, name=implementation)
 
 
 def _map_one(stored: Any, own: Any, *, function: Callable[..., Any], static: Any) -> Any:
@@ -178,8 +175,8 @@ def _densify(gradient: RowGradient, is_faulty: jax.Array, name: str | None) -> j
     return ONE_DEVICE.densify(gradient, name, is_faulty)
 
 
-def _squared_norm(gradient: RowGradient, axes: tuple[Any, ...], name: str | None) -> jax.Array:
-    return lax.psum(ONE_DEVICE.squared_norm(gradient, name), axes)
+def _squared_norm(gradients: Shared, axes: tuple[Any, ...], name: str | None) -> jax.Array:
+    return lax.psum(ONE_DEVICE.squared_norm(gradients.tree, name), axes)
 
 
 def _create(fresh: RowInitializer, placement: MeshPlacement, span: Span, dtype: Any) -> jax.Array:

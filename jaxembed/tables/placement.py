@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.backends.optimizer_ir import Rule
 from jaxembed.ops import update
-from jaxembed.ops.update import RowGradient
+from jaxembed.ops.update import RowGradient, RowUpdate, Stacks
 from jaxembed.tables.initializers import RowInitializer, fill
 
 if TYPE_CHECKING:
@@ -118,16 +117,16 @@ class Placement:
         """Runs `sort(lookups)` on each device. On a mesh, the devices' results are concatenated."""
         return sort(lookups, **static)
 
-    def apply_rule(
-        self, gradient: RowGradient, rule: Rule, arrays: Sequence[jax.Array], seed: Any, implementation: Any
-    ) -> list[jax.Array]:
-        return update.apply_rule(gradient, rule, arrays, seed=seed, implementation=implementation)
+    def apply_updates(
+        self, stacks: Stacks, updates: Sequence[RowUpdate], implementation: str | None
+    ) -> tuple[Stacks, list[list[jax.Array]]]:
+        return update.apply_updates(stacks, updates, implementation)
 
     def densify(self, gradient: RowGradient, implementation: str | None, is_faulty: jax.Array) -> jax.Array:
         return update.densify(gradient, implementation, is_faulty)
 
-    def squared_norm(self, gradient: RowGradient, implementation: str | None) -> jax.Array:
-        return update.squared_norm(gradient, implementation)
+    def squared_norm(self, gradients: Sequence[RowGradient], implementation: str | None) -> jax.Array:
+        return update.squared_norm(gradients, implementation)
 
 
 ONE_DEVICE = Placement()

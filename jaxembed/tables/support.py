@@ -58,6 +58,12 @@ def check_rules(span: Span, rule_of: Mapping[str, Any]) -> None:
         refuse("rules of table-wise tables", hint, [first, odd[0]])
 
 
+def check_unfused_rule(span: Span, cause: str) -> None:
+    """Raises if tables are split by column, given that their rule has no IR because it uses `cause`."""
+    if span.placement.kind == "column":
+        refuse("unfused rule by column", f'Yours uses {cause}. Place the tables by "row" or "table".')
+
+
 def check_not_managed(layout: Layout, case: str, hint: str) -> None:
     if layout.managed:
         refuse(case, hint, (table.name for table in layout.managed))

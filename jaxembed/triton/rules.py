@@ -4,14 +4,10 @@ import functools
 import hashlib
 import linecache
 import math
-from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jax import lax
 
 from jaxembed.backends.optimizer_ir import OptimizerIR, Step
 
@@ -48,15 +44,6 @@ _EXPRESSIONS = {
 }
 
 
-def pack_scalars(scalars: Sequence[jax.Array]) -> jax.Array | None:
-    """Packs the scalars that the IR reads into one int32 buffer. Floats are stored as their bits."""
-    words = [
-        lax.bitcast_convert_type(x, jnp.int32) if x.dtype == jnp.float32 else x.astype(jnp.int32)
-        for x in scalars
-    ]
-    return jnp.stack(words) if words else None
-
-
 @functools.cache
 def as_function(ir: OptimizerIR) -> Any:
     """Returns `rule(inputs, scalars, in_row) -> new rows`, where `in_row` masks the columns past the dim."""
@@ -78,8 +65,7 @@ def _expression(step: Step) -> str:
     if step.op == "input":
         return f"inputs[{step.detail}].to({dtype})"
     if step.op == "scalar":
-        word = f"tl.load(scalars + {step.detail})"
-        return f"{word}.to({dtype}, bitcast={step.dtype == 'float32'})"
+        return f"scalars[{step.detail}].to({dtype}, bitcast={step.dtype == 'float32'})"
     if step.op == "literal":
         number = float(step.detail)
         if step.dtype != "float32":

@@ -1,11 +1,7 @@
 """Searches a sorted array with one warp, which probes many positions in each round."""
 
-import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
-
-from jaxembed.triton.launch import launch
 
 PROBES = 32
 
@@ -84,48 +80,3 @@ def rows_of_block(
     """Returns the row of each of the `BLOCK` positions from `first` on, and the lowest and highest row."""
     low, high = bracket(offsets, first, first + BLOCK - 1, rows, first_stride, PROBES)
     return rows_between(offsets, position, low, high), low, high
-
-
-@triton.jit
-def partition_work(
-    keys: tl.tensor,
-    capacity: int,
-    first_key: int,
-    num_rows: int,
-    first_stride: int,
-    shortest: int,
-    most: int,
-    work: tl.tensor,
-    PROBES: tl.constexpr,
-) -> None:
-    low = tl.program_id(0)  # zero
-    high = low
-    stride = low + first_stride
-    while stride > 0:
-        low = narrow(keys, first_key - 1, low, stride, capacity, PROBES)
-        high = narrow(keys, first_key + num_rows - 1, high, stride, capacity, PROBES)
-        stride = stride // PROBES
-    skipped = low + (tl.load(keys + low) < first_key).to(tl.int32)
-    count = high + (tl.load(keys + high) < first_key + num_rows).to(tl.int32) - skipped
-    length = tl.maximum(tl.cdiv(count, most) + 7, shortest) // 8 * 8  # a multiple of every unroll factor
-    tl.store(work, skipped)
-    tl.store(work + 1, count)
-    tl.store(work + 2, length)
-    tl.store(work + 3, tl.cdiv(count, length))
-
-
-@triton.jit
-def read_work_partition(work: tl.tensor) -> tl.tuple:
-    """Returns the first entry of the work, its number of entries, the chunk length, and the chunk count."""
-    return tl.load(work), tl.load(work + 1), tl.load(work + 2), tl.load(work + 3)
-
-
-def work_partition(keys: jax.Array, first_key: int, num_rows: int, shortest: int, most: int) -> jax.Array:
-    """Finds the sorted keys in `[first_key, first_key + num_rows)`, and divides them into equal chunks.
-
-    There are at most `most` chunks of at least `shortest` entries. See `read_work_partition` for the result.
-    """
-    reads = {"keys": keys, "capacity": len(keys), "first_key": first_key, "num_rows": num_rows}
-    reads |= {"first_stride": top_stride(len(keys)), "shortest": shortest, "most": most}
-    writes = {"work": jax.ShapeDtypeStruct((4,), jnp.int32)}
-    return launch(partition_work, 1, reads=reads, writes=writes, warps=1, PROBES=PROBES)[0]

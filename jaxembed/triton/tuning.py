@@ -4,21 +4,12 @@ from typing import NamedTuple
 
 from jaxembed.backends.partitions import WARP
 
-MAX_UPDATE_DIM = 16384  # one program holds a whole row of every array in registers
-
 
 class PoolConfig(NamedTuple):
     lanes: int  # bags that a program sums side by side
     turns: int  # how many such sets of bags a program sums, one after another
     columns: int  # per program
     unroll: int  # rows of each bag in flight
-
-
-class UpdateConfig(NamedTuple):
-    lanes: int  # chunks that a program walks side by side
-    unroll: int  # entries of each chunk in flight
-    finish: int  # chunks per program of `finish_runs`
-    warps: int
 
 
 def power_of_two(x: float) -> int:
@@ -40,14 +31,6 @@ def pool_config(dim: int, bags: int, ids_per_bag: float) -> PoolConfig:
         # A GPU starts under two programs per nanosecond, which short bags would outrun.
         return PoolConfig(lanes, 4 if bags // lanes >= 2**17 else 1, columns, 4)
     return PoolConfig(lanes, 1, columns, 8 if columns <= 128 else 4)
-
-
-def update_config(dim: int) -> UpdateConfig:
-    columns = power_of_two(dim)
-    finish = min(max(1024 // columns, 1), 16)
-    if columns <= 32:
-        return UpdateConfig(_lanes(columns), 1, finish, 1)
-    return UpdateConfig(1, 4 if columns <= 4096 else 1, finish, min(max(columns // 256, 1), 16))
 
 
 def rows_per_program(columns: int) -> int:
