@@ -26,7 +26,7 @@ def chunk_length(dim: int, entries: int) -> int:
     With long chunks, fewer rows cross a chunk's edge and need a second pass. But a small batch needs short
     chunks to fill the GPU. So do narrow rows, which use DRAM well only if a warp's chunks are close together.
     """
-    return 16 if dim <= 32 or entries < 2**17 else 32 if entries < 2**21 else 64
+    return 16 if dim <= 32 or entries < 2**17 else 32 if entries < 2**20 else 64
 
 
 def most_chunks(entries: int, share: int, length: int, per_warp: int) -> int:

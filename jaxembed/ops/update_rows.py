@@ -22,22 +22,11 @@ type Updated = tuple[list[jax.Array], list[list[jax.Array]]]  # the stacks, and 
 _CPU_CHUNK = 2**15  # numbers in the rows of one chunk, so that a few such arrays fit in the cache of a core
 
 
-def _fastest(
-    _: Any, inputs: Sequence[RuleInputs], *__: Any, ranges: Sequence[RowRange], sharers: int, **___: Any
-) -> str | None:
-    """Prefers Pallas where it measured faster on an H100: narrow rows, with one number of state per row.
-
-    With several ranges it does not, because Pallas compiles and launches kernels for each.
-    """
-    is_narrow = 8 <= ranges[0].dim <= 32 and all(x.size == x.shape[0] for x in inputs[0].state)
-    return "pallas" if sharers == 1 and is_narrow else None
-
-
 def _unchanged(stacks: Sequence[jax.Array], inputs: Sequence[RuleInputs], *_: Any, **__: Any) -> Updated:
     return list(stacks), [x.state for x in inputs]
 
 
-@op("update", prefer=_fastest, types=_unchanged)
+@op("update", types=_unchanged)
 def update_rows(
     stacks: Sequence[jax.Array],
     inputs: Sequence[RuleInputs],

@@ -1,6 +1,5 @@
 """Choosing an implementation, and compiling the kernels for an H100 without one."""
 
-import dataclasses
 import importlib.util
 import json
 import pathlib
@@ -145,42 +144,6 @@ def lower_update(dim, rule):
     tables, tx = je.Tables.from_arrays({"t": np.ones((2, dim), "f")}), je.fused(rule(0.1))
     traced = explicit_step(tx).trace(tables, tx.init(tables), IDS, np.ones((1, dim), "f"))
     return traced.lower(lowering_platforms=("cuda",)).as_text()
-
-
-@pytest.mark.parametrize(
-    ("dim", "rule", "order"),
-    [
-        (8, je.optim.sgd, ["pallas", "triton"]),
-        (32, je.optim.rowwise_adagrad, ["pallas", "triton"]),
-        (32, je.optim.adam, ["triton", "pallas"]),
-        (4, je.optim.sgd, ["triton", "pallas"]),
-        (36, je.optim.sgd, ["triton", "pallas"]),
-    ],
-)
-def test_the_update_tries_the_faster_kernel_first(monkeypatch, dim, rule, order):
-    function, tried = dispatch._Call.function, []
-
-    def decline(call, name):
-        if name == "xla":
-            return function(call, name)
-        tried.extend([name] * (str(call) == "update_rows"))
-        raise registry.UnsupportedCase("not today.")
-
-    for name, backend in registry.BACKENDS.items():
-        monkeypatch.setitem(registry.BACKENDS, name, dataclasses.replace(backend, obstacle=lambda: None))
-    monkeypatch.setattr(dispatch._Call, "function", decline)
-    monkeypatch.setattr(dispatch, "_warned", set())
-    with pytest.warns(RuntimeWarning, match="not today"):
-        lower_update(dim, rule)
-    assert tried == order
-
-
-@pytest.mark.gpu
-def test_one_step_can_mix_the_kernels():
-    if reason := registry.obstacle("pallas", "cuda"):
-        pytest.skip(reason)
-    text = lower_update(32, je.optim.sgd)
-    assert ("@triton_kernel_call" in text, "@mosaic_gpu" in text) == (True, True)
 
 
 def test_an_op_with_no_pallas_kernel_says_so():

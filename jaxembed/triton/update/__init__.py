@@ -50,7 +50,7 @@ def _config(columns: int) -> _Config:
     """Returns block shapes that were measured on an H100."""
     finish = min(max(1024 // columns, 1), 16)
     if columns <= 32:
-        return _Config(min(WARP * 4 // columns, WARP // 2), 1, finish, 1)
+        return _Config(min(WARP * 4 // columns, WARP // 2), 4, finish, 1)
     return _Config(1, 4 if columns <= 4096 else 1, finish, min(max(columns // 256, 1), 16))
 
 
