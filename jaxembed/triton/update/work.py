@@ -93,7 +93,12 @@ def work_partition(
     known[: len(ranges), : FIRST_ENTRY.value] = [x[: FIRST_ENTRY.value] for x in ranges]
     reads = {"keys": keys, "known": jnp.asarray(known), "capacity": len(keys)}
     probes = PROBES if len(ranges) <= 8 else 8  # one program makes all the probes of a round
-    reads |= {"first_stride": top_stride(len(keys), probes), "shortest": shortest, "most": most, "multiple": multiple}
+    reads |= {
+        "first_stride": top_stride(len(keys), probes),
+        "shortest": shortest,
+        "most": most,
+        "multiple": multiple,
+    }
     options = {"warps": min(len(known) * probes // 32, 16), "RANGES": len(known), "PROBES": probes}
     writes = {"work": jax.ShapeDtypeStruct(known.shape, jnp.int32)}
     return launch(partition_work, 1, reads=reads, writes=writes, **options)[0]
