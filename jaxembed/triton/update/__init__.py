@@ -42,16 +42,19 @@ MAX_DIM = 16384  # one program holds a whole row of every array in registers
 class _Config(NamedTuple):
     lanes: int  # chunks that a program walks side by side
     unroll: int  # entries of each chunk in flight
+    inside_unroll: int  # the same, for a chunk that lies inside one run
     finish: int  # chunks per program of `finish_runs`
     warps: int
 
 
-def _config(columns: int) -> _Config:
-    """Returns block shapes that were measured on an H100."""
-    finish = min(max(1024 // columns, 1), 16)
+def _config(columns: int, has_wide_state: bool, is_shared: bool) -> _Config:
+    """Returns block shapes that were measured on an H100 and an H200. Registers limit `unroll`."""
+    finish, unroll = min(max(1024 // columns, 1), 16), 2 if is_shared else 4
     if columns <= 32:
-        return _Config(min(WARP * 4 // columns, WARP // 2), 4, finish, 1)
-    return _Config(1, 4 if columns <= 4096 else 1, finish, min(max(columns // 256, 1), 16))
+        unroll = 1 if has_wide_state or columns <= 8 else unroll
+        return _Config(min(WARP * 4 // columns, WARP // 2), unroll, 4, finish, 1)
+    warps = min(max(columns // 256, 1), 16)
+    return _Config(1, unroll if columns <= 4096 else 1, 8 if columns <= 128 else 4, finish, warps)
 
 
 class _Member(NamedTuple):
@@ -106,7 +109,10 @@ def _update_together(
     """Returns the new stacks, and then for each array of the rule's state, that of every member."""
     (_, first, given, _), dim = members[0], max(x.range.dim for x in members)
     count, columns, divisor = len(entries.keys), power_of_two(dim), math.gcd(dim, 4)
-    config, share = _config(columns), count * len(members) // sharers
+    alike, words = [stacks[first.stack], *given.state], _words(members)
+    wide = sum((x.shape[1:] == (first.dim,)) << i for i, x in enumerate(alike))
+    narrow = sum(is_narrow(x.dtype) << i for i, x in enumerate(alike))
+    config, share = _config(columns, wide > 1, sharers > 1), count * len(members) // sharers
     shortest = partitions.chunk_length(dim, share)
     most = partitions.most_chunks(count, share, shortest, config.lanes)
     # Each range starts at a multiple of `config.finish` chunks, so that no program serves two.
@@ -115,9 +121,6 @@ def _update_together(
     ranges = [x.range._replace(stack=numbers[x.range.stack], dim=x.range.dim // divisor) for x in members]
     work = work_partition(entries.keys, ranges, shortest, most, config.finish)
 
-    alike, words = [stacks[first.stack], *given.state], _words(members)
-    wide = sum((x.shape[1:] == (first.dim,)) << i for i, x in enumerate(alike))
-    narrow = sum(is_narrow(x.dtype) << i for i, x in enumerate(alike))
     stride = dim if sharers == 1 else columns
     shared: dict[str, Any] = {
         "warps": config.warps,
@@ -146,7 +149,7 @@ def _update_together(
         UNIT=unit,
         LANES=config.lanes,
         UNROLL=config.unroll,
-        INSIDE_UNROLL=max(2 * config.unroll, 4),
+        INSIDE_UNROLL=config.inside_unroll,
     )
     reads = {"head_keys": head_keys, "chunks": chunks}
     (heads,) = launch(
