@@ -241,6 +241,13 @@ def test_the_checks_pass_a_right_step_and_catch_a_wrong_one(optimizer, weighted,
         problem.check_update(lambda table, rows: tables[table][rows] + LR / 10)
 
 
+def test_the_extreme_workloads_have_the_shapes_that_they_are_named_for():
+    work = catalog.WORKLOADS["one-id"].resized(None, 8)
+    assert work.distinct_rows(work.draw(0)).tolist() == [1] * 16
+    lengths = np.sort(np.diff(catalog.WORKLOADS["one-long-bag"].draw(0).offsets))
+    assert (len(lengths), *lengths[-2:]) == (8192, 64, 50_000)
+
+
 def test_device_time_is_the_median_call():
     kernels = [timing.Kernel(at, "k", ms) for at, ms in enumerate([1, 2, 1, 3, 9, 9])]
     assert timing.per_call(kernels, 3) == 4

@@ -13,7 +13,7 @@ from workload_cases import FEATURES, SPECS, STORED, TWINS, bags_of, distinct_sha
 
 import jaxembed as je
 from jaxembed.tables.cache_slots import SlotIds
-from jaxembed.tools.bench.catalog import WORKLOADS
+from jaxembed.tools.bench.catalog import HEADLINE, VARIANTS, WORKLOADS
 from jaxembed.workloads import Batch, Config, Recorder, Zipf, fit, generate, replay
 
 LAWS = {
@@ -119,7 +119,7 @@ def test_features_of_one_table_have_as_many_rows_in_common(name, shifts):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "small" else pytest.param(name, marks=pytest.mark.slow) for name in WORKLOADS]
+    "name", [x if x == "small" else pytest.param(x, marks=pytest.mark.slow) for x in HEADLINE | VARIANTS]
 )
 def test_the_benchmarks_workloads_are_recovered(name):
     workload = WORKLOADS[name]

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -44,12 +45,13 @@ class Workload:
     batch_size: int
     bag_sizes: tuple[int, ...]  # the mean of each feature
     ragged: bool = False  # lengths are then uniform from 0 to twice the mean
-    exponent: float | None = None  # of the ids' power law; None for uniform ids
+    exponent: float | None = None  # of the ids' power law; None for uniform ids, and infinity for one id
     optimizer: str = "rowwise_adagrad"
     weighted: bool = False
     learns_weights: bool = False  # a step then also computes the gradient of the per-id weights
     pooled: bool = True
     ranks: int = 0  # if set, batch sizes vary: each rank sends from 0 to 2 * batch_size / ranks samples
+    long_bag: int = 0  # if set, the first feature's middle bag has this many ids
 
     @functools.cached_property
     def features(self) -> tuple[Feature, ...]:
@@ -70,7 +72,8 @@ class Workload:
 
     def mean_sizes(self) -> tuple[float, float, float]:
         """Returns the mean number of bags, ids and output values in a batch, without drawing one."""
-        bags, ids = self.batch_size * len(self.features), self.batch_size * sum(self.bag_sizes)
+        bags = self.batch_size * len(self.features)
+        ids = self.batch_size * sum(self.bag_sizes) + self.long_bag
         return (
             bags,
             ids,
@@ -96,6 +99,8 @@ class Workload:
             rng.integers(0, 2 * size + 1, bags) if self.ragged else np.full(bags, size)
             for size, bags in zip(self.bag_sizes, sizes.sum(1), strict=True)
         ]
+        if self.long_bag:
+            lengths[0][len(lengths[0]) // 2] = self.long_bag
         ids = [self._ids(rng.random(n.sum()), rows) for rows, n in zip(self.rows, lengths, strict=True)]
         offsets = np.pad(np.cumsum(np.concatenate(lengths)), (1, 0))
         weights = rng.uniform(0.5, 1.5, offsets[-1]).astype(np.float32) if self.weighted else None
@@ -137,6 +142,7 @@ class Workload:
 
 _ZIPF = Workload((2_000_000,) * 16, (128,) * 16, "float32", 8192, (32,) * 16, ragged=True, exponent=1.05)
 _MIXED_DIMS = ((8, 12, 16, 20, 24, 32, 48, 64, 96, 100, 128, 160, 192, 256) * 3)[-40:]
+_MANY_DIMS = ((16, 32, 48, 64, 96, 128) * 67)[:400]
 
 HEADLINE = {
     "uniform": dataclasses.replace(_ZIPF, ragged=False, exponent=None),
@@ -145,7 +151,7 @@ HEADLINE = {
     "onehot": Workload(_DLRM_ROWS, (128,) * 26, "float32", 65536, (1,) * 26, exponent=1.05),
     "narrow": Workload((1_000_000,) * 64, (32,) * 64, "float16", 4096, (16,) * 64, ragged=True),
 }
-WORKLOADS = HEADLINE | {
+VARIANTS = {
     "adam": dataclasses.replace(_ZIPF, optimizer="adam"),
     "weighted": dataclasses.replace(_ZIPF, weighted=True),
     "learned": dataclasses.replace(_ZIPF, weighted=True, learns_weights=True),
@@ -154,3 +160,12 @@ WORKLOADS = HEADLINE | {
     "variable": dataclasses.replace(_ZIPF, ranks=8),
     "sequence": dataclasses.replace(_ZIPF, batch_size=1024, pooled=False),
 }
+# Shapes on which a kernel can easily be slow.
+EXTREMES = {
+    "one-id": dataclasses.replace(_ZIPF, exponent=math.inf),
+    "odd-dims": dataclasses.replace(_ZIPF, dims=(100,) * 16),
+    "many": Workload((100_000,) * 400, _MANY_DIMS, "float32", 2048, (4,) * 400, ragged=True, exponent=1.05),
+    "long-bags": Workload((2_000_000,) * 4, (128,) * 4, "float32", 16, (20_000,) * 4, ragged=True),
+    "one-long-bag": Workload((2_000_000,), (128,), "float32", 8192, (32,), ragged=True, long_bag=50_000),
+}
+WORKLOADS = HEADLINE | VARIANTS | EXTREMES

@@ -121,9 +121,11 @@ class TbeProblem:
             rows = np.array([distinct[counts.argmax()], *ids[np.linspace(0, len(ids) - 1, 8, dtype=int)]])
             gradients, error = np.zeros((2, len(rows), work.dims[table]))
             for at, row in enumerate(rows):
-                terms = self._cotangents(table, output_offsets[ids == row])
-                gradients[at], error[at] = weights[ids == row] @ terms, weight_errors[ids == row] @ abs(terms)
-                error[at] *= _error_growth(len(terms))
+                mine = np.flatnonzero(ids == row)
+                starts, bags = np.unique(output_offsets[mine], return_inverse=True)
+                terms = self._cotangents(table, starts)
+                gradients[at] = np.bincount(bags, weights[mine]) @ terms
+                error[at] = np.bincount(bags, weight_errors[mine]) @ abs(terms) * _error_growth(len(mine))
             expected = self._rows(table, rows) - self._first_step(gradients)
             # Adagrad normalizes the gradient, so near zero a rounding error changes the step a lot.
             tolerance = 1e-5 + abs(self._first_step(gradients + error) - self._first_step(gradients - error))
