@@ -1,11 +1,13 @@
 """The ops that read tables. See `LookupPlan` for the meaning of stacks and keys."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxembed.backends.descriptors import (
     PADDING_ID,
@@ -17,8 +19,8 @@ from jaxembed.backends.descriptors import (
 )
 from jaxembed.backends.dispatch import op
 from jaxembed.backends.formats import Stack
-from jaxembed.ops.quantize.stacks import decode
-from jaxembed.ops.segments import chunked_on_cpu, row_of_each, segment_sum
+from jaxembed.ops import pooling
+from jaxembed.ops.segments import cached_length, chunk_length, for_chunks, row_of_each, sort_with_order, take
 
 
 @op("screen")
@@ -88,7 +90,14 @@ def locate(
     )
 
 
-@op("pool")
+def _pooled_like(
+    stacks: Any, ids: Any, offsets: jax.Array, *_: Any, plan: LookupPlan, dtype: Any
+) -> jax.Array:
+    rows = (len(offsets) - 1) // len(plan.features) if plan.flat_rows is None else plan.flat_rows
+    return jnp.zeros((rows, plan.width), dtype)
+
+
+@op("pool", types=_pooled_like)
 def pool(
     stacks: Sequence[Stack],
     ids: jax.Array,
@@ -101,109 +110,80 @@ def pool(
     dtype: Any,
 ) -> jax.Array:
     """Sums the rows of each bag in float32 and divides the sum, giving the output that `plan` describes."""
-    keys, _, id_weights = locate.xla(ids, offsets, weights, None, variable_batch, None, plan=plan)
-    bag = row_of_each(offsets, len(ids))
-    sums = {x: _sum_bags(stacks, x, keys, id_weights, bag, len(offsets) - 1, plan) for x in plan.stacks_read}
-    if divisors is not None:
-        sums = {stack: x / divisors[:, None] for stack, x in sums.items()}
-    return (
-        _side_by_side(sums, plan) if variable_batch is None else _scatter_bags(sums, variable_batch, plan)
-    ).astype(dtype)
+    entries = locate.xla(ids, offsets, weights, None, variable_batch, None, plan=plan)
+    return pooling.pool(stacks, entries, offsets, divisors, variable_batch, plan).astype(dtype)
 
 
-def _sum_bags(
-    stacks: Sequence[Stack],
-    stack: int,
-    keys: jax.Array,
-    id_weights: jax.Array | None,
-    bag: jax.Array,
-    bags: int,
-    plan: LookupPlan,
-) -> jax.Array:
-    def scaled_rows(keys: jax.Array, id_weights: jax.Array | None) -> jax.Array:
-        rows, _ = _read_rows(stacks, stack, keys, plan)
-        return rows if id_weights is None else rows * id_weights[:, None]
-
-    def add(sums: jax.Array, chunk: Any) -> tuple[jax.Array, None]:
-        return sums.at[chunk[0]].add(scaled_rows(*chunk[1:]), mode="drop"), None
-
-    def whole() -> jax.Array:
-        return segment_sum(scaled_rows(keys, id_weights), bag, bags)
-
-    def in_chunks(chunks: Any) -> jax.Array:
-        return jax.lax.scan(add, jnp.zeros((bags, dim), jnp.float32), chunks)[0]
-
-    dim = plan.shapes[stack][1]
-    return chunked_on_cpu(whole, in_chunks, (bag, keys, id_weights), bags, dim) if bags else whole()
+def _rows_like(stacks: Any, entries: Entries, *, plan: LookupPlan, dtype: Any) -> jax.Array:
+    return jnp.zeros((len(entries.keys), plan.width), dtype)
 
 
-def _scatter_bags(
-    sums_by_stack: dict[int, jax.Array], variable_batch: VariableBatch, plan: LookupPlan
-) -> jax.Array:
-    output = jnp.zeros((plan.flat_rows, plan.unit), jnp.float32)
-    stack_of = jnp.array([feature.stack for feature in plan.features])[variable_batch.features]
-    for stack, sums in sums_by_stack.items():
-        first = jnp.where(
-            (stack_of == stack) & (variable_batch.output_offsets >= 0),
-            variable_batch.output_offsets,
-            len(output),
-        )
-        rows = first[:, None] + np.arange(sums.shape[1] // plan.unit)
-        output = output.at[rows].set(sums.reshape(*rows.shape, plan.unit), mode="drop")
-    return output
-
-
-def _side_by_side(sums_by_stack: dict[int, jax.Array], plan: LookupPlan) -> jax.Array:
-    blocks, columns = [], []
-    for stack, sums in sums_by_stack.items():
-        batch, dim = len(sums) // len(plan.features), sums.shape[1]
-        mine = [at for at, feature in enumerate(plan.features) if feature.stack == stack]
-        sums = sums.reshape(len(plan.features), batch, -1)
-        sums = sums if len(mine) == len(plan.features) else sums[np.array(mine)]
-        blocks.append(sums.swapaxes(0, 1).reshape(batch, -1))
-        columns += [plan.features[at].column + np.arange(dim) for at in mine]
-    output, order = jnp.concatenate(blocks, axis=1), np.argsort(np.concatenate(columns))
-    return output if (np.diff(order) == 1).all() else output[:, order]
-
-
-@op("rows")
+@op("rows", types=_rows_like)
 def gather(stacks: Sequence[Stack], entries: Entries, *, plan: LookupPlan, dtype: Any) -> jax.Array:
     """Returns each entry's row times its per-id weight, as `[capacity, plan.width]`.
 
     A narrower row is padded with zeros. An entry with no row gives zeros, or NaN if its weight is NaN.
     """
-    output = jnp.zeros((len(entries.keys), plan.width), jnp.float32)
-    for stack in plan.stacks_read:
-        rows, mine = _read_rows(stacks, stack, entries.keys, plan)
-        output = jnp.where(mine[:, None], jnp.pad(rows, ((0, 0), (0, plan.width - rows.shape[1]))), output)
+    output = _for_each_row(stacks, entries, plan, lambda rows, _: rows, plan.width)
     return (output if entries.id_weights is None else output * entries.id_weights[:, None]).astype(dtype)
 
 
-@op("rows")
+@op("rows", types=lambda stacks, entries, *_, plan: jnp.zeros(len(entries.keys), jnp.float32))
 def dots(stacks: Sequence[Stack], entries: Entries, cotangent: jax.Array, *, plan: LookupPlan) -> jax.Array:
     """Returns the dot product of each entry's weighted row with the cotangent at its output offset.
 
     This is the gradient of the per-id weights.
     """
-    output = jnp.zeros(len(entries.keys), jnp.float32)
-    for stack in plan.stacks_read:
-        rows, mine = _read_rows(stacks, stack, entries.keys, plan)
-        products = rows * read_outputs(cotangent, entries.output_offsets, rows.shape[1], plan.unit)
-        output = jnp.where(mine, products.sum(1), output)
+
+    def dot(rows: jax.Array, output_offsets: jax.Array) -> jax.Array:
+        return (rows * read_outputs(cotangent, output_offsets, rows.shape[1], plan.unit)).sum(1)[:, None]
+
+    output = _for_each_row(stacks, entries, plan, dot, 1)[:, 0]
     return output if entries.id_weights is None else output * entries.id_weights
 
 
 def read_outputs(output: jax.Array, output_offsets: jax.Array, dim: int, unit: int) -> jax.Array:
     """Reads `dim` numbers at each output offset of an output or of its cotangent, as float32."""
-    units = output.reshape(-1, unit).at[output_offsets[:, None] + np.arange(dim // unit)].get(mode="clip")
-    return units.reshape(len(output_offsets), dim).astype(jnp.float32)
+    units = jnp.pad(output.reshape(-1, unit), ((0, max(dim - output.size, 0) // unit), (0, 0)))
+    window = lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(), start_index_map=(0,))
+    found = lax.gather(units, output_offsets[:, None], window, (dim // unit, unit), mode="clip")
+    return found.reshape(len(output_offsets), dim).astype(jnp.float32)
 
 
-def _read_rows(
-    stacks: Sequence[Stack], stack: int, keys: jax.Array, plan: LookupPlan
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the float32 row of each key, with zeros for keys of other stacks, and a mask of the rest."""
-    rows = keys - plan.first_keys[stack]
-    mine = (rows >= 0) & (rows < plan.shapes[stack][0])
-    stored = jax.tree.map(lambda array: array.at[rows].get(mode="clip"), stacks[stack])
-    return jnp.where(mine[:, None], decode(stored), 0), mine
+def _for_each_row(
+    stacks: Sequence[Stack],
+    entries: Entries,
+    plan: LookupPlan,
+    function: Callable[[jax.Array, jax.Array], jax.Array],
+    width: int,
+) -> jax.Array:
+    """Returns `function(rows, output offsets)` for the entries that have a row, in `width` columns of zeros.
+
+    With several stacks, the entries are sorted by stack, and each stack takes its own in chunks.
+    """
+    keys, output_offsets, _ = entries
+    count = len(keys)
+    if len(plan.stacks_read) == 1:
+        rows, mine = pooling.read_rows(stacks, plan.stacks_read[0], keys, plan)
+        results = jnp.where(mine[:, None], function(rows, output_offsets), 0)
+        return jnp.pad(results, ((0, 0), (0, width - results.shape[1])))
+    ends = np.array(plan.first_keys[1:], np.int32)
+    owners, order = sort_with_order(jnp.searchsorted(ends, keys, side="right", method="scan_unrolled"))
+    edges = jnp.searchsorted(owners, np.arange(len(ends) + 1, dtype=np.int32))
+
+    def write(stack: int, positions: jax.Array, output: jax.Array) -> jax.Array:
+        places = take(order, positions, count)
+        rows, mine = pooling.read_rows(stacks, stack, take(keys, places, plan.no_key), plan)
+        results = function(rows, take(output_offsets, places, 0))
+        return pooling.write_outputs(output, jnp.where(mine, places, -1), results[:, None])
+
+    def all_stacks(on_cpu: bool) -> jax.Array:
+        output = jnp.zeros((count, width), jnp.float32)
+        for stack, features in pooling.features_by_stack(plan).items():
+            length = chunk_length(count, len(features) / len(plan.features))
+            length = min(length, cached_length(plan.shapes[stack][1])) if on_cpu else length
+            step = functools.partial(write, stack)
+            output = for_chunks(edges[stack], edges[stack + 1], length, step, output)
+        return output
+
+    return lax.platform_dependent(cpu=lambda: all_stacks(True), default=lambda: all_stacks(False))

@@ -1,6 +1,7 @@
 """Segment sums and related helpers for jagged buffers. Their results are bitwise identical on every run."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import lax
 
 _BLOCK = 16
 _CHUNK = 2**15  # numbers in the rows of one chunk, so that a few such arrays fit in the cache of a CPU core
+_SHORTEST_CHUNK = 256
 
 
 def offsets_passed(offsets: jax.Array, capacity: int) -> jax.Array:
@@ -21,6 +23,11 @@ def row_of_each(offsets: jax.Array, capacity: int) -> jax.Array:
     """Returns the row that each position belongs to. Padding gets the number of rows."""
     passed = offsets_passed(offsets, capacity)
     return jnp.where(passed == 0, len(offsets) - 1, passed - 1)
+
+
+def take(values: jax.Array, positions: jax.Array, fill: int) -> jax.Array:
+    """Returns `values[positions]`, with `fill` for the positions that are out of range."""
+    return values.at[positions].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
 def run_ends(keys: jax.Array) -> jax.Array:
@@ -55,6 +62,38 @@ def rank_in_run(keys: jax.Array, is_counted: jax.Array) -> jax.Array:
     return before - lax.cummax(jnp.where(run_starts(keys), before, 0))
 
 
+def chunk_length(count: int, share: float) -> int:
+    """Returns a length for chunks, so that one usually holds a part that has about `share` of `count`."""
+    return min(max(math.ceil(1.25 * share * count), _SHORTEST_CHUNK), count)
+
+
+def cached_length(dim: int) -> int:
+    """Returns how many rows of `dim` numbers a CPU should take at a time."""
+    return max(_CHUNK // dim, 1)
+
+
+def for_chunks[T](start: Any, stop: Any, length: int, step: Callable[[jax.Array, T], T], carry: T) -> T:
+    """Runs `carry = step(positions, carry)` on chunks of `length` positions, until they cover `start:stop`.
+
+    `step` must ignore the positions from `stop` on. Under `vmap` it may get whole chunks of them, because all
+    members take as many steps as the longest. That spares each step a pass over the whole carry.
+    """
+
+    def advance(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        first, carry = state
+        return first + jnp.minimum(stop - first, length), step(first + lax.iota(jnp.int32, length), carry)
+
+    return lax.while_loop(lambda state: _any_over_vmap(state[0] < stop), advance, (start, carry))[1]
+
+
+@jax.custom_batching.custom_vmap
+def _any_over_vmap(condition: jax.Array) -> jax.Array:
+    return condition
+
+
+_any_over_vmap.def_vmap(lambda _, __, conditions: (_any_over_vmap(conditions.any()), False))
+
+
 def chunked_on_cpu[T](
     whole: Callable[[], T], in_chunks: Callable[[Any], T], lists: Any, fill: int, dim: int
 ) -> T:
@@ -63,7 +102,7 @@ def chunked_on_cpu[T](
     The lists are equally long, and are padded with `fill`. Taken whole, they would make a CPU write a row of
     `dim` numbers to memory for each entry, which takes longer than summing the rows.
     """
-    count, length = len(jax.tree.leaves(lists)[0]), max(_CHUNK // dim, 1)
+    count, length = len(jax.tree.leaves(lists)[0]), cached_length(dim)
     if count <= length:
         return whole()
 
