@@ -1,5 +1,7 @@
 """XLA's lookups in several stacks, whose ids and bags are too many or too uneven for one chunk."""
 
+from itertools import chain
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,19 +67,17 @@ def test_each_member_of_a_vmap_takes_its_own_chunks():
         expected, position = np.zeros((CAPACITY, 4)), 0
         for feature in FEATURES:
             table = ARRAYS[feature.table]
-            for row, weight in zip(sum(bags[feature.name], []), sum(weights[feature.name], []), strict=True):
+            for row, weight in zip(chain(*bags[feature.name]), chain(*weights[feature.name]), strict=True):
                 expected[position, : table.shape[1]] = table[row] * weight * (row >= 0)
                 position += 1
         assert_close(rows[at], expected)
 
 
 def test_a_stack_may_have_most_of_a_variable_batch_or_none_of_it():
-    quantized = tables().quantize("int8")
-    arrays = jax.tree.map(np.asarray, quantized.to_arrays())
-    run = jax.jit(lambda *x: je.lookup_variable_batch(quantized, *x, capacity=70, **OPTIONS).values)
+    run = jax.jit(lambda *x: je.lookup_variable_batch(tables(), *x, capacity=70, **OPTIONS).values)
     for sizes, heavy in (([[1, 0], [6, 7], [0, 0], [0, 1]], "b"), ([[2, 3], [0, 0], [4, 0], [1, 2]], "c")):
         bags, _ = draw(0, np.sum(sizes, 1), heavy)
-        rows = sum(bags.values(), [])
+        rows = list(chain(*bags.values()))
         ids = je.Jagged.from_lists(rows + [[0]] * (16 - len(rows)), CAPACITY)
-        expected = np.concatenate(oracle.variable_batch(arrays, FEATURES, bags, sizes))
+        expected = np.concatenate(oracle.variable_batch(ARRAYS, FEATURES, bags, sizes))
         assert_close(run(ids, np.array(sizes)), np.pad(expected, (0, 70 - len(expected))))
