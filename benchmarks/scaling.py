@@ -1,7 +1,7 @@
 """Times a training step on some tables and on ten times as many, each with its own dim or its own rule.
 
 Every table gets equally many ids, and the mean dim stays the same, so the ideal ratio is 10. Each step is
-checked against NumPy first.
+checked against NumPy first. A step is a lookup and an update, with no model or loss between them.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import time
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -45,13 +44,11 @@ def time_step(kind: str, dims: list[int], batch: int, implementation: str) -> di
     bags = np.random.default_rng(0).integers(0, _ROWS, (len(dims), batch, BAG_SIZE), np.int32)
     state, ids = tx.init(tables), je.Jagged(bags.ravel(), np.arange(0, bags.size + 1, BAG_SIZE))
 
-    def step(tables: je.Tables, state: Any, ids: je.Jagged) -> tuple[Any, Any, jax.Array]:
-        def loss(tables: je.Tables) -> jax.Array:
-            return jnp.square(je.lookup(tables, ids, implementation=implementation)).sum() / (2 * batch)
-
-        value, grads = je.value_and_grad(loss)(tables)
+    def step(tables: je.Tables, state: Any, ids: je.Jagged) -> tuple[Any, Any]:
+        output = je.lookup(tables, ids, implementation=implementation)
+        grads = je.SparseGrad.from_cotangent(tables, ids, output / batch, implementation=implementation)
         updates, state = tx.update(grads, state, tables)
-        return optax.apply_updates(tables, updates), state, value
+        return optax.apply_updates(tables, updates), state
 
     start = time.perf_counter()
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(tables, state, ids)
@@ -59,10 +56,10 @@ def time_step(kind: str, dims: list[int], batch: int, implementation: str) -> di
     compiled = lowered.compile()
     seconds = {"Tracing, s": traced - start, "Compiling, s": time.perf_counter() - traced}
 
-    def call(_: int) -> jax.Array:
+    def call(_: int) -> je.Tables:
         nonlocal tables, state
-        tables, state, value = compiled(tables, state, ids)
-        return value
+        tables, state = compiled(tables, state, ids)
+        return tables
 
     call(0)
     updated = jax.device_get(tables).to_arrays()

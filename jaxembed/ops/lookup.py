@@ -22,6 +22,8 @@ from jaxembed.backends.formats import Stack
 from jaxembed.ops import pooling
 from jaxembed.ops.segments import cached_length, chunk_length, for_chunks, row_of_each, sort_with_order, take
 
+_FEW_STACKS = 1
+
 
 @op("screen")
 def screen(
@@ -163,10 +165,15 @@ def _for_each_row(
     """
     keys, output_offsets, _ = entries
     count = len(keys)
-    if len(plan.stacks_read) == 1:
-        rows, mine = pooling.read_rows(stacks, plan.stacks_read[0], keys, plan)
-        results = jnp.where(mine[:, None], function(rows, output_offsets), 0)
-        return jnp.pad(results, ((0, 0), (0, width - results.shape[1])))
+    if len(plan.stacks_read) <= _FEW_STACKS:
+        output = jnp.zeros((count, width), jnp.float32)
+        for stack in plan.stacks_read:
+            rows, mine = pooling.read_rows(stacks, stack, keys, plan)
+            results = function(rows, output_offsets)
+            output = jnp.where(
+                mine[:, None], jnp.pad(results, ((0, 0), (0, width - results.shape[1]))), output
+            )
+        return output
     ends = np.array(plan.first_keys[1:], np.int32)
     owners, order = sort_with_order(jnp.searchsorted(ends, keys, side="right", method="scan_unrolled"))
     edges = jnp.searchsorted(owners, np.arange(len(ends) + 1, dtype=np.int32))

@@ -150,7 +150,9 @@ CASES = {
         False,
     ),
     "put in front": Case(
-        ": x:", lambda s, i, *a: ops.dense_jagged_cat_jagged_out(*a), lambda s, d, x: np.append(d, x), False
+        ": x:",
+        lambda s, i, *a: ops.dense_jagged_cat_jagged_out(*a, implementation=i),
+        lambda s, d, x: np.append(d, x),
     ),
     "block softmax": Case(
         "xx:",

@@ -31,7 +31,7 @@ class Selection(NamedTuple):
         shape = (self.capacity, *values.shape[1:])
         if layout.is_empty(self.offsets, values.size, self.capacity):
             return faults.spoil(jnp.zeros(shape, values.dtype), fault)
-        if values.size > len(values) or not (values.dtype.kind in "iu" or values.dtype in validation.FLOATS):
+        if not _suits_kernels(values):
             positions, live = sources(*self)
             return faults.through(
                 fault, lambda x: take_repeatedly(x, positions, live, implementation), values
@@ -45,6 +45,11 @@ class Selection(NamedTuple):
         """Calls `copy`, and also treats an overflow of the capacity as a fault, as public ops must."""
         lost = faults.in_result(self.offsets, self.capacity, values.dtype)
         return self.copy(values, implementation, fault | lost)
+
+
+def _suits_kernels(values: jax.Array) -> bool:
+    """Returns whether each value is one number, of a dtype that the kernels copy."""
+    return values.size == len(values) and (values.dtype.kind in "iu" or values.dtype in validation.FLOATS)
 
 
 def choose_rows(
@@ -99,6 +104,54 @@ def _copy_backward(
 
 
 _copy.defvjp(lambda *arguments: (_copy(*arguments), arguments[-2:]), _copy_backward)
+
+
+def with_firsts(
+    firsts: jax.Array, x: Jagged, offsets: jax.Array, capacity: int, fault: Fault, implementation: str | None
+) -> jax.Array:
+    """Returns the values of the result with these `offsets`, whose row `i` is `firsts[i]` and then `x[i]`."""
+    registry.check_name(implementation)
+    dtype = jnp.result_type(firsts, x.values)
+    firsts, values = (faults.guard(each.astype(dtype), fault) for each in (firsts, x.values))
+    # The fault is an operand of its own, because `faults.void` would cost a launch.
+    firsts, values, *rest = layout.operands(firsts, values, x.offsets, offsets, -jnp.int32(fault)[None])
+    if layout.is_empty(offsets, values.size, capacity) or not _suits_kernels(values):
+        return put_in_front.xla(firsts, values, *rest, capacity=capacity)
+    flat = _put_in_front(capacity, implementation, firsts.ravel(), values.ravel(), *rest)
+    return flat.reshape(capacity, *values.shape[1:])
+
+
+@op("jagged.gather")
+def put_in_front(
+    firsts: jax.Array,
+    values: jax.Array,
+    starts: jax.Array,
+    offsets: jax.Array,
+    void: jax.Array,
+    *,
+    capacity: int,
+) -> jax.Array:
+    """Implements `with_firsts`. `starts` are the offsets of `values`, and `void` is -1 on a fault."""
+    return faults.spoil(_interleave(firsts, values, starts, offsets, capacity), faults.is_void(void))
+
+
+def _interleave(
+    firsts: jax.Array, values: jax.Array, starts: jax.Array, offsets: jax.Array, capacity: int
+) -> jax.Array:
+    row, along, inside = layout.locate(offsets, capacity)
+    rest = layout.take(values, layout.take(starts, row) + along - 1, inside & (along > 0))
+    return layout.where(along == 0, layout.take(firsts, row, inside), rest)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _put_in_front(capacity: int, implementation: str | None, *arrays: jax.Array) -> jax.Array:
+    return put_in_front(*arrays, capacity=capacity, implementation=implementation)
+
+
+@_put_in_front.defjvp
+def _put_in_front_tangent(capacity: int, implementation: str | None, primals: Any, tangents: Any) -> Any:
+    tangent = _interleave(tangents[0], tangents[1], primals[2], primals[3], capacity)
+    return _put_in_front(capacity, implementation, *primals), tangent
 
 
 def _keys(positions: jax.Array, live: Any, count: int) -> jax.Array:

@@ -13,7 +13,7 @@ from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.packing import Capacity
 from jaxembed.ops.jagged import checks, layout
-from jaxembed.ops.jagged.gather import choose_rows, sources
+from jaxembed.ops.jagged.gather import choose_rows, sources, with_firsts
 
 
 def jagged_index_select(
@@ -211,14 +211,29 @@ def _joined(
     return source, inside, offsets
 
 
-def dense_jagged_cat_jagged_out(dense: Any, x: Jagged, capacity: Capacity = None) -> Jagged:
-    """Puts `dense[i]`, one value, in front of row `i`. `capacity` is as in `jagged_concatenate`.
+def dense_jagged_cat_jagged_out(
+    dense: Any, x: Jagged, capacity: Capacity = None, *, implementation: str | None = None
+) -> Jagged:
+    """Puts `dense[i]`, one value, in front of row `i`.
+
+    Args:
+      dense: one value for each row.
+      x: values of any shape and dtype.
+      capacity: as in `jagged_concatenate`.
+      implementation: "xla" or "triton"; None picks the fastest that can run. It matters where each value
+        is one integer or one float of up to 32 bits.
 
     >>> dense_jagged_cat_jagged_out([8, 9], Jagged.from_lists([[1, 2], []])).to_lists()
     [[8, 1, 2], [9]]
     """
-    checks.check_jagged("x", x)
-    dense = checks.as_dense("dense", dense)
-    checks.check_shape("dense", dense, checks.row_count(x), *x.values.shape[1:])
-    first = Jagged.tree_unflatten(None, (dense, np.arange(len(dense) + 1, dtype=np.int32)))
-    return jagged_concatenate([first, x], 1, capacity)
+    fault = checks.check_jagged("x", x)
+    dense, rows = checks.as_dense("dense", dense), checks.row_count(x)
+    checks.check_shape("dense", dense, rows, *x.values.shape[1:])
+    checks.check_joinable([dense, x.values])
+    xp, most = layout.namespace(x.offsets), packing.choose_capacity(rows + x.capacity, None)
+    edges = xp.asarray(x.offsets)
+    offsets = edges - edges[0] + xp.arange(rows + 1, dtype="int32")
+    size = packing.choose_capacity(most if xp is jnp else int(offsets[-1]), capacity, may_overflow=xp is jnp)
+    lost = size < most and faults.in_result(offsets, size, jnp.result_type(dense, x.values))
+    values = with_firsts(dense, x, offsets, size, fault | lost, implementation)
+    return layout.selected(values, offsets, fault, x)

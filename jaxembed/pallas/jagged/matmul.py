@@ -20,6 +20,8 @@ from jaxembed.pallas.launch import launch
 from jaxembed.pallas.search import last_where
 from jaxembed.pallas.tile import THREADS, Tile
 
+_ROUND = 64  # the fewest tiles of either kind in one of `_rounds`
+
 
 def _shared(shape: tuple[int, int], dtype: Any) -> Any:
     """Describes a shared-memory buffer in the tiled and swizzled layout that the tensor cores read."""
@@ -42,6 +44,17 @@ def _blank(offsets: Any) -> jax.Array:
     return jnp.where(offsets[0] < 0, jnp.float32(jnp.nan), jnp.float32(0))
 
 
+def _rounds(rows: int, capacity: int, num_rows: int) -> tuple[int, int, int]:
+    """Returns the number of rounds of `multiply_by_dense`, and the first and the later tiles in each.
+
+    Each row has a program for its first tile, which needs no search. Each block of `num_rows` positions has
+    one for a later tile. The two kinds take turns, so that a row's tiles find its matrix in the L2 cache.
+    """
+    stretches, blocks = rows + 2, capacity // num_rows
+    rounds = max(min(stretches, blocks) // _ROUND, 1)
+    return rounds, pl.cdiv(stretches, rounds), pl.cdiv(blocks, rounds)
+
+
 def multiply_by_dense(
     program: jax.Array,
     *,
@@ -62,12 +75,19 @@ def multiply_by_dense(
         offset = jnp.clip(offsets[jnp.clip(stretch - 1, 0, rows)], 0, capacity)
         return jnp.where(stretch == 0, 0, jnp.where(stretch > rows + 1, capacity, offset))
 
-    def first_tile(stretch: jax.Array) -> jax.Array:
-        """Returns the number of a stretch's first tile. Each stretch gets at most one tile too many."""
-        return lax.div(start_of(stretch), num_rows) + stretch
+    def later_tile(block: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Finds the tile that starts in a block of positions and is not the first of its stretch, if any."""
+        position = block * num_rows
+        stretch = last_where(lambda probe: start_of(probe) < position, rows + 2, jnp.int32(0))
+        return stretch, (lax.div(position - 1 - start_of(stretch), num_rows) + 1) * num_rows
 
-    stretch = last_where(lambda probe: first_tile(probe) <= number, rows + 2, jnp.int32(0))
-    done = (number - first_tile(stretch)) * num_rows
+    _, firsts, laters = _rounds(rows, capacity, num_rows)
+    turn, place = lax.div(number, firsts + laters), lax.rem(number, firsts + laters)
+    stretch, done = lax.cond(
+        place < firsts,
+        lambda: (turn * firsts + place, jnp.int32(0)),
+        lambda: later_tile(turn * laters + place - firsts + 1),
+    )
     start = start_of(stretch) + done
     count = start_of(stretch + 1) - start
     kept = jnp.where((stretch == 0) | (stretch > rows), 0, jnp.minimum(count, limit - done))
@@ -164,9 +184,10 @@ def times_dense(
     axis = 1 if transposed else 2
     m, x, dense = dense.shape[axis], _padded(x), _padded(dense)
     product = tuning.for_times_dense(x.shape[1], dense.shape[axis])
+    rounds, firsts, laters = _rounds(len(dense), len(x), product.num_rows)
     (output,) = launch(
         multiply_by_dense,
-        (len(x) // product.num_rows + len(dense) + 2) * (dense.shape[axis] // product.width),
+        rounds * (firsts + laters) * (dense.shape[axis] // product.width),
         reads={"x": x, "dense": dense, "offsets": offsets},
         writes={"output": jax.ShapeDtypeStruct((len(x), dense.shape[axis]), x.dtype)},
         barriers=True,

@@ -243,6 +243,7 @@ def test_kernels_fill_with_what_take_does(implementation, dtype):
             ops.jagged_to_padded_dense(x, 2, **how),
             ops.dense_to_jagged(jnp.ones((2, 4), dtype), x.offsets, 4, **how).values,
             ops.jagged_index_select(x, [0], **how).values,
+            ops.dense_jagged_cat_jagged_out(jnp.ones(2, dtype), x, **how).values,
             ops.jagged_self_substraction_jagged_out(x, None, 9, **how).values,
         )
 

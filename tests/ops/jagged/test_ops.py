@@ -284,3 +284,14 @@ def test_x64_keeps_offsets_narrow_and_takes_a_wide_bias():
             lambda x: ops.jagged_dense_flash_attention(x, x.values[:1, None], x, np.zeros((1, 2, 1))), x
         )
         assert output.dtype == "float32"
+
+
+@pytest.mark.parametrize("implementation", ["pallas"], indirect=True)
+def test_first_and_later_tiles_cover_every_row_over_several_rounds(implementation, monkeypatch):
+    monkeypatch.setattr("jaxembed.pallas.jagged.matmul._ROUND", 2)
+    offsets = np.cumsum([70, 58, 128, 0, 65, 1])  # with padding before and after
+    x = np.random.default_rng(0).integers(-3, 4, (offsets[-1] + 66, 1)).astype(jnp.bfloat16)
+    dense = np.arange(1, 6).reshape(5, 1, 1).astype(jnp.bfloat16)
+    result = ops.jagged_dense_bmm(je.Jagged(x, offsets, padded=True), dense, implementation=implementation)
+    factors = np.pad(np.repeat(dense.ravel(), np.diff(offsets)), (70, 66))
+    np.testing.assert_array_equal(np.float32(result.values), np.float32(x * factors[:, None]))

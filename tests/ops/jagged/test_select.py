@@ -112,3 +112,30 @@ def test_empty_inputs(rows):
         == ops.jagged_slice(x, 0, 2, 2).to_lists()
         == rows
     )
+
+
+def test_values_put_in_front_under_vmap_and_shard_map(implementation):
+    rng = np.random.default_rng(0)
+    firsts, values = rng.standard_normal(40, "f"), rng.standard_normal(600, "f")
+    fitting = np.sort(rng.integers(5, 400, 41))
+    garbage = rng.choice([-(2**31), -1, 7, 600, 2**31 - 1], 41)
+    offsets = np.int32([fitting, np.full(41, 9), np.arange(41) * 15, garbage])  # the third overflows
+
+    def run(offsets):
+        x = je.Jagged(values, offsets)
+        return ops.dense_jagged_cat_jagged_out(firsts, x, 520, implementation=implementation).values
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "x")
+    results = jax.jit(jax.shard_map(jax.vmap(run), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")))(
+        offsets
+    )
+    for result, edges in zip(np.asarray(results[:2]), offsets, strict=False):
+        expected = np.insert(values[edges[0] : edges[-1]], edges[:-1] - edges[0], firsts)
+        np.testing.assert_array_equal(result, np.pad(expected, (0, 520 - len(expected))))
+    assert np.isnan(results[2:]).all()
+
+
+def test_wide_values_put_in_front_take_the_joint_dtype():
+    x = je.Jagged(np.int8([[1, 2], [3, 4]]), [0, 0, 2], key="k")
+    result = ops.dense_jagged_cat_jagged_out([[0.5, 0], [1.5, 0]], x)
+    assert (result.to_lists(), result.key) == ([[[0.5, 0]], [[1.5, 0], [1, 2], [3, 4]]], "k")

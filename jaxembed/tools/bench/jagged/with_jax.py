@@ -46,10 +46,9 @@ def _call(problem: JaggedProblem, structure: _Structure, inputs: list[Any], **op
             return function(*inputs, structure.indices, size, **options)
         case "jagged_1d_to_truncated_values":
             return function(*inputs, CUT, size)
-        case "dense_jagged_cat_jagged_out":
-            return function(*inputs)
         case _ if "elementwise" in name or name in (
             "batched_dense_vec_jagged_2d_mul",
+            "dense_jagged_cat_jagged_out",
             "jagged_sum",
             "jagged_max",
         ):
