@@ -96,7 +96,7 @@ def _pool_several(
     order = np.array([at for features in by_stack.values() for at in features], np.int32)
     if variable_batch is None:
         edges: Any = np.arange(len(order) + 1, dtype=np.int32) * size
-        sources = (order[:, None] * size + lax.iota(jnp.int32, size)).ravel()
+        sources = jnp.ravel(order[:, None] * size + lax.iota(jnp.int32, size))
     else:
         edges, _, sources = _choose_rows(variable_batch.edges, order, bags)
     offsets, bag, positions = _choose_rows(offsets, sources, capacity)

@@ -81,7 +81,7 @@ def multiply_by_dense(
         stretch = last_where(lambda probe: start_of(probe) < position, rows + 2, jnp.int32(0))
         return stretch, (lax.div(position - 1 - start_of(stretch), num_rows) + 1) * num_rows
 
-    _, firsts, laters = _rounds(rows, capacity, num_rows)
+    firsts, laters = _rounds(rows, capacity, num_rows)[1:]
     turn, place = lax.div(number, firsts + laters), lax.rem(number, firsts + laters)
     stretch, done = lax.cond(
         place < firsts,

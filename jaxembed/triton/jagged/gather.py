@@ -78,9 +78,9 @@ def put_in_front(
     *,
     capacity: int,
 ) -> jax.Array:
-    reads = {"firsts": firsts, "values": values, "starts": starts, "offsets": offsets, "void": void}
-    reads |= {"count": len(values), "rows": len(firsts), "capacity": capacity}
-    reads |= {"first_stride": top_stride(len(firsts))}
+    reads = {"firsts": firsts, "values": values, "starts": starts, "offsets": offsets, "count": len(values)}
+    rows = len(firsts)
+    reads |= {"void": void, "rows": rows, "capacity": capacity, "first_stride": top_stride(rows)}
     writes = {"output": jax.ShapeDtypeStruct((capacity,), values.dtype)}
     grid, sizes = triton.cdiv(capacity, _SHORT_BLOCK), {"BLOCK": _SHORT_BLOCK, "PROBES": PROBES}
     return launch(interleave_firsts, grid, reads=reads, writes=writes, warps=1, **sizes)[0]
