@@ -1,6 +1,11 @@
 """Imports jax-triton, and works around its incompatibilities with some versions of Triton."""
 
+import threading
+from typing import Any
+
+import triton
 from triton.backends.nvidia import driver
+from triton.compiler import code_generator
 
 # jax-triton 0.4.1 treats a Triton without this constant (3.6, which torch 2.11 pins) as having no
 # NVIDIA backend. The value matters only to tensor descriptors, which no kernel here uses.
@@ -8,6 +13,17 @@ if not hasattr(driver, "TMA_TF32"):
     driver.TMA_TF32 = 0
 
 from jax_triton import triton_call
+from jax_triton.triton_lib import CUSTOM_CALL_TARGET_NAME as CALL_TARGET
+
+# Older versions swap Python's warning filters while they read a kernel, which two threads must not do at once.
+if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
+    _read_kernel, _reading = code_generator.ast_to_ttir, threading.RLock()
+
+    def _read_in_turn(*args: Any, **kwargs: Any) -> Any:
+        with _reading:
+            return _read_kernel(*args, **kwargs)
+
+    code_generator.ast_to_ttir = _read_in_turn
 
 BACKEND_OPTIONS = {
     # Triton labels its output for the assembler that it ships, but JAX uses its own, which may be older.
@@ -15,4 +31,4 @@ BACKEND_OPTIONS = {
     "enable_fp_fusion": True,  # Triton 3.9 warns that this default will change
 }
 
-__all__ = ["BACKEND_OPTIONS", "triton_call"]
+__all__ = ["BACKEND_OPTIONS", "CALL_TARGET", "triton_call"]

@@ -9,6 +9,7 @@ import numpy as np
 import triton.language as tl
 
 from jaxembed.backends.registry import triton_is_interpreted
+from jaxembed.triton import compiling
 from jaxembed.triton.compat import BACKEND_OPTIONS, triton_call
 
 # The interpreter keeps the current program's index in a global, so it runs on one thread. That thread must
@@ -47,23 +48,40 @@ def launch(
         raise TypeError(f"{kernel.__name__} must take its new buffers, {new}, after its other arguments.")
     if triton_is_interpreted():
         return _interpret(kernel, grid, reads, writes, constants)
-    refs = {
-        name: jax.tree.map(jax.new_ref, x) for name, x in writes.items() if name not in new and x is not None
-    }
-    outputs = triton_call(
-        kernel=kernel,
-        out_type=[writes[name] for name in new],
-        grid=grid,
-        name=kernel.__name__,
-        num_warps=warps,
-        num_stages=stages,
-        backend_options=dict(BACKEND_OPTIONS),
-        **reads,
-        **refs,
-        **constants,
-    )
-    results = dict(zip(new, outputs, strict=True)) | jax.tree.map(jax.freeze, refs)
+    operands = {name: (reads | dict(writes))[name] for name in given if name not in new}
+    options = {"num_warps": warps, "num_stages": stages, "backend_options": BACKEND_OPTIONS, **constants}
+    results = _compile(kernel, grid, operands, {name: writes[name] for name in new}, [*writes], options)
     return [results.get(name) for name in writes]
+
+
+def _compile(
+    kernel: Any,
+    grid: tuple[int, ...],
+    operands: dict[str, Any],
+    new: dict[str, Any],
+    written: list[str],
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    """Launches on the GPU, and returns the written buffers by name. `operands` are in the kernel's order."""
+    paths, tree = jax.tree.flatten_with_path(list(operands.values()))
+    names, leaves = list(operands), [x for _, x in paths]
+    places = [at for at, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)]
+    numbers = [None if isinstance(x, jax.Array | np.ndarray) else x for x in leaves]
+    updated = [index for index, at in enumerate(places) if names[paths[at][0][0].idx] in written]
+
+    def alone(*arrays: jax.Array) -> list[jax.Array]:
+        refs = {index: jax.new_ref(arrays[index]) for index in updated}
+        buffers = {at: refs.get(index, arrays[index]) for index, at in enumerate(places)}
+        values = tree.unflatten(buffers.get(at, x) for at, x in enumerate(numbers))
+        named = dict(zip(names, values, strict=True)) | options
+        outputs = triton_call(kernel=kernel, out_type=[*new.values()], grid=grid, name=kernel.__name__, **named)
+        return [*outputs, *map(jax.freeze, refs.values())]
+
+    arrays, others = [leaves[at] for at in places], (grid, names, str(tree), numbers)
+    results = compiling.call(alone, arrays, [*new.values()], updated, (kernel, options), others)
+    changed = {name: x for name, x in operands.items() if name in written}
+    values = jax.tree.structure([*new.values(), *changed.values()]).unflatten(results)
+    return dict(zip([*new, *changed], values, strict=True))
 
 
 def _interpret(
