@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,31 +19,42 @@ _CANNOT = "jaxembed.fused cannot run this transform, because"
 _PER_TABLE = "give tables different rules with jaxembed.optim.per_table"
 
 
+class _Traced(NamedTuple):
+    """A rule's jaxprs, for rows of one type."""
+
+    init: Any
+    update: Any  # maps `(gradient, weights, *state)` to `(update, *state)`
+    state: Any  # the types that `update` was given
+
+    def outline(self) -> list[Any]:
+        return [dataflow.outline(self.init), dataflow.outline(self.update)]
+
+
 def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
     """Raises ValueError if `fused` cannot run the rule, or TypeError if it needs arguments not in `extra`."""
     rows = optimizer_ir.probe(dim)
     try:
-        whole = _trace_from_start(tx, rows, extra)
+        whole = _trace(tx, rows, extra)
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(
             f"jaxembed.fused cannot run this transform on one [rows, dim] array: {error!r:.300}. If it has a "
             f"mask or labels, {_PER_TABLE}. If it needs more arguments, pass them to `update`."
         ) from error
-    if mixing := next(optimizer_ir.mixing_primitives(whole), None):
+    both = whole.update, whole.init
+    if mixing := next((name for x in both for name in optimizer_ir.mixing_primitives(x)), None):
         raise ValueError(
             f"{_CANNOT} it mixes rows (through `{mixing}`), as Optax's LAMB, LARS, Adafactor and norm "
             "clipping do. Use one that treats rows alone, such as jaxembed.optim.lamb; to clip, put "
             "jaxembed.optim.clip_by_global_norm before the optimizer."
         )
     few = jax.ShapeDtypeStruct((3, dim), rows.dtype)
-    if _reads_row_index(whole) or dataflow.outline(whole) != dataflow.outline(
-        _trace_from_start(tx, few, extra)
-    ):
+    if any(map(_reads_row_index, both)) or whole.outline() != _trace(tx, few, extra).outline():
         raise ValueError(
             f"{_CANNOT} it reads the number of rows or a row's position, and it is given only the rows "
             f"that a batch touched. Write a table's size into the rule as a constant, and {_PER_TABLE}."
         )
-    step = _trace_step(tx, dim, extra)
+    is_wide = not any(optimizer_ir.is_narrow(x.dtype) for x in jax.tree.leaves(whole.state))
+    step = whole.update if is_wide else _trace_step(tx, dim, extra)
     if dataflow.accumulates_over_steps(step):
         raise ValueError(
             f"{_CANNOT} it keeps gradients for every nth step, as optax.MultiSteps and optax.apply_every do, "
@@ -56,7 +67,8 @@ def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
             "lost. optax.inject_hyperparams rounds them to the dtype of 16-bit tables: put it inside the "
             "optimizer, or pass it hyperparam_dtype=jnp.float32."
         )
-    check_float16_state(tx, dim, extra)
+    if not is_wide:
+        check_float16_state(tx, dim, extra)
 
 
 def check_float16_state(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
@@ -84,30 +96,34 @@ def check_ignores_names(tx: Rule, dim: int, paths: Iterable[Sequence[str]], extr
     if not _reads_names(tx, dim, extra):
         return
     rows = optimizer_ir.probe(dim)
-    unnamed = dataflow.outline(_trace_from_start(tx, rows, extra))
+    unnamed = _trace(tx, rows, extra).outline()
     for path in paths:
         named: Any = rows
         for name in reversed(path):
             named = {name: named}
-        if dataflow.outline(_trace_from_start(tx, named, extra)) != unnamed:
+        if _trace(tx, named, extra).outline() != unnamed:
             raise ValueError(
                 f"{_CANNOT} it chooses by the parameter's name, such as {'/'.join(path)!r}, and a rule sees "
                 f"rows without names. Leave out the mask or the labels, and {_PER_TABLE}."
             )
 
 
-def _trace_from_start(tx: Rule, rows: Any, extra: dict[str, Any]) -> Any:
-    """Returns the jaxpr of `init` and one `update`."""
-    state = jax.eval_shape(lambda w: refresh_largest_count(tx.init(w)), rows)
-    return jax.make_jaxpr(lambda g, s, w: (tx.update(g, s, w, **extra), tx.init(w)))(rows, state, rows)
+def _trace(tx: Rule, rows: Any, extra: dict[str, Any]) -> _Traced:
+    init, state = jax.make_jaxpr(tx.init, return_shape=True)(rows)
+    state = jax.eval_shape(refresh_largest_count, state)
+    return _Traced(init, _trace_update(tx, rows, state, extra), state)
 
 
 def _trace_step(tx: Rule, dim: int, extra: dict[str, Any]) -> Any:
-    """Returns the jaxpr of `(gradient, weights, *state) -> (update, *state)`, with 16-bit state widened."""
+    """Returns the jaxpr of `update`, with 16-bit state widened."""
     rows = optimizer_ir.probe(dim)
     state = jax.eval_shape(lambda w: refresh_largest_count(tx.init(w)), rows)
     wide = jax.tree.map(lambda x: x.update(dtype=optimizer_ir.widened(x.dtype)), state)
-    return jax.make_jaxpr(lambda g, w, s: tx.update(g, s, w, **extra))(rows, rows, wide)
+    return _trace_update(tx, rows, wide, extra)
+
+
+def _trace_update(tx: Rule, rows: Any, state: Any, extra: dict[str, Any]) -> Any:
+    return jax.make_jaxpr(lambda g, w, s: tx.update(g, s, w, **extra))(rows, rows, state)
 
 
 def _reads_row_index(jaxpr: Any) -> bool:
