@@ -48,7 +48,9 @@ CASES = {
 def start(case: Case, cache: str) -> tuple[dict[str, float], Callable[[int], Any]]:
     """Returns the seconds of each stage of the wait, and a function that takes a further step."""
     jax.config.update("jax_compilation_cache_dir", cache)
-    specs = [je.TableSpec(f"t{at}", *shape) for at, shape in enumerate(zip(case.rows, case.dims, strict=True))]
+    specs = [
+        je.TableSpec(f"t{at}", *shape) for at, shape in enumerate(zip(case.rows, case.dims, strict=True))
+    ]
     rng, key, seconds = np.random.default_rng(0), jax.random.key(0), {}
     columns = {
         spec.name: rng.integers(spec.rows, size=(case.batch_size, size))

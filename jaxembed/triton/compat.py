@@ -1,8 +1,13 @@
-"""Imports jax-triton, and works around its incompatibilities with some versions of Triton."""
+"""Imports jax-triton, and works around its incompatibilities with some versions of Triton.
+
+No other module may import jax-triton, since one workaround must come first.
+"""
 
 import threading
 from typing import Any
 
+import jax
+import jaxlib
 import triton
 from triton.backends.nvidia import driver
 from triton.compiler import code_generator
@@ -12,10 +17,11 @@ from triton.compiler import code_generator
 if not hasattr(driver, "TMA_TF32"):
     driver.TMA_TF32 = 0
 
+import jax_triton
 from jax_triton import triton_call
 from jax_triton.triton_lib import CUSTOM_CALL_TARGET_NAME as CALL_TARGET
 
-# Older versions swap Python's warning filters while they read a kernel, which two threads must not do at once.
+# Older versions swap Python's warning filters while they read a kernel, so threads must take turns.
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
     _read_kernel, _reading = code_generator.ast_to_ttir, threading.RLock()
 
@@ -25,10 +31,11 @@ if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
 
     code_generator.ast_to_ttir = _read_in_turn
 
+VERSIONS = tuple(x.__version__ for x in (triton, jax_triton, jax, jaxlib))
 BACKEND_OPTIONS = {
     # Triton labels its output for the assembler that it ships, but JAX uses its own, which may be older.
     "ptx_version": 88,  # CUDA 12.9
     "enable_fp_fusion": True,  # Triton 3.9 warns that this default will change
 }
 
-__all__ = ["BACKEND_OPTIONS", "CALL_TARGET", "triton_call"]
+__all__ = ["BACKEND_OPTIONS", "CALL_TARGET", "VERSIONS", "triton_call"]

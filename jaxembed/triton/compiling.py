@@ -1,8 +1,8 @@
 """Compiles launches on threads, so that the kernels of one op do not wait for one another.
 
 jax-triton compiles a kernel while JAX lowers its call. Here, tracing a launch starts a thread that lowers
-that launch alone, or finds it on disk. The result is the launch's *payload*: the kernel's PTX, its grid and its
-scalar arguments. The real program's lowering waits for the payload, and emits the same call as jax-triton.
+that launch alone, or finds it on disk. The result is the launch's *payload*: the kernel's PTX, its grid and
+its scalars. The real program's lowering waits for the payload, and emits the same call as jax-triton.
 """
 
 import collections
@@ -46,7 +46,9 @@ def call(
     results = (*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in new), *(types[at] for at in updated))
     # JAX's settings belong to a thread, so they are read here.
     device, folder = jax.sharding.get_abstract_mesh().abstract_device, kernel_cache.folder()
-    key = kernel_cache.key_of(device, kernel, others, updated, [(x.shape, x.dtype) for x in (*types, *results)])
+    key = kernel_cache.key_of(
+        device, kernel, others, updated, [(x.shape, x.dtype) for x in (*types, *results)]
+    )
     # Launches that may share a kernel take turns, so that all but the first find it in jax-triton's memory.
     turn = _turns[kernel_cache.key_of(device, kernel, [x.dtype for x in (*types, *results)])]
 
@@ -66,7 +68,8 @@ def call(
 def _lower(function: Callable[..., Any], types: Sequence[Any], device: Any) -> jax.stages.Lowered:
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh), jax.enable_x64(True):  # so that every dtype stays as it is
-        return jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",))
+        # Looking for unused values would call a rule of jax-triton 0.4.1 that fails with jax 0.12.1.
+        return jax.jit(function, keep_unused=True).trace(*types).lower(lowering_platforms=("cuda",))
 
 
 def _payload(lowered: jax.stages.Lowered) -> bytes:
@@ -80,7 +83,9 @@ def _payload(lowered: jax.stages.Lowered) -> bytes:
     return found
 
 
-def _emit(ctx: Any, *operands: Any, payload: concurrent.futures.Future[bytes], results: Any, aliases: Any) -> Any:
+def _emit(
+    ctx: Any, *operands: Any, payload: concurrent.futures.Future[bytes], results: Any, aliases: Any
+) -> Any:
     rule = jax.ffi.ffi_lowering(CALL_TARGET, operand_output_aliases=dict(aliases))
     return rule(ctx, *operands, opaque=payload.result())
 
@@ -93,5 +98,7 @@ def _run(*arrays: jax.Array, **params: Any) -> list[jax.Array]:
 _launch_p = Primitive("jaxembed_triton_launch")
 _launch_p.multiple_results = True
 _launch_p.def_impl(_run)
-_launch_p.def_abstract_eval(lambda *_, results, **__: [jax.core.ShapedArray(x.shape, x.dtype) for x in results])
+_launch_p.def_abstract_eval(
+    lambda *_, results, **__: [jax.core.ShapedArray(x.shape, x.dtype) for x in results]
+)
 mlir.register_lowering(_launch_p, _emit, platform="cuda")

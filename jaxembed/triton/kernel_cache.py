@@ -12,8 +12,6 @@ import pathlib
 from typing import Any
 
 import jax
-import jax_triton
-import jaxlib
 import numpy as np
 import triton
 import triton.language as tl
@@ -21,6 +19,7 @@ from jaxlib import gpu_triton
 from triton.compiler.compiler import get_cache_invalidating_env_vars
 
 from jaxembed.host import drafts
+from jaxembed.triton.compat import VERSIONS
 
 _PLAIN = (type(None), int, float, str, enum.Enum, np.generic, np.dtype, tl.dtype)  # a repr says all of these
 
@@ -74,17 +73,19 @@ def _text(value: Any) -> str:
     if isinstance(value, tl.constexpr):
         return _text(value.value)
     if dataclasses.is_dataclass(value):
-        return type(value).__name__ + _text({x.name: getattr(value, x.name) for x in dataclasses.fields(value)})
+        return type(value).__name__ + _text(
+            {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
+        )
     raise TypeError(f"A kernel's constant must be plain data or a Triton function, but got {value!r:.80}.")
 
 
 @functools.cache
 def _tools() -> tuple[str, ...]:
-    """Returns the compilers' versions, and a hash of our source, since Triton's own hash misses some globals."""
+    """Returns the compilers' versions, and a hash of our source, since Triton's hash misses some globals."""
     package, sources = pathlib.Path(__file__).parents[1], hashlib.sha256()
     for path in sorted(x for part in ("triton", "backends") for x in (package / part).rglob("[!.]*.py")):
         sources.update(path.read_bytes())
-    return *(x.__version__ for x in (triton, jax_triton, jax, jaxlib)), sources.hexdigest()
+    return *VERSIONS, sources.hexdigest()
 
 
 @functools.cache
@@ -92,5 +93,5 @@ def _gpu() -> int | None:
     """Returns the compute capability that jax-triton compiles for, or None on a machine without a GPU."""
     try:
         return gpu_triton.get_compute_capability(0)
-    except RuntimeError:
+    except (RuntimeError, SystemError):  # which of them depends on the version of jaxlib
         return None

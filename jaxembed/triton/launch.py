@@ -74,7 +74,9 @@ def _compile(
         buffers = {at: refs.get(index, arrays[index]) for index, at in enumerate(places)}
         values = tree.unflatten(buffers.get(at, x) for at, x in enumerate(numbers))
         named = dict(zip(names, values, strict=True)) | options
-        outputs = triton_call(kernel=kernel, out_type=[*new.values()], grid=grid, name=kernel.__name__, **named)
+        outputs = triton_call(
+            kernel=kernel, out_type=[*new.values()], grid=grid, name=kernel.__name__, **named
+        )
         return [*outputs, *map(jax.freeze, refs.values())]
 
     arrays, others = [leaves[at] for at in places], (grid, names, str(tree), numbers)
