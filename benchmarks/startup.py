@@ -87,9 +87,10 @@ def start(case: Case, cache: str) -> tuple[dict[str, float], Callable[[int], Any
 
 def measure(case: Case, cache: str) -> dict[str, str]:
     seconds, take_step = start(case, cache)
-    loss = float(take_step(0))
-    stages = {stage: f"{x:.1f}" for stage, x in (seconds | {"Wait, s": sum(seconds.values())}).items()}
-    return stages | {"Step, ms": f"{ms(measure_jax(take_step, CALLS)):.3f}", "Second loss": f"{loss:.9g}"}
+    loss, timing = float(take_step(0)), measure_jax(take_step, CALLS)
+    row = {stage: f"{x:.1f}" for stage, x in (seconds | {"Wait, s": sum(seconds.values())}).items()}
+    row |= {"Step, ms": f"{ms(timing):.3f}", "Wall, ms": f"{timing['wall_ms']:.3f}"}
+    return row | {"Second loss": f"{loss:.9g}"}
 
 
 def in_new_process(case: Case, cache: str) -> dict[str, str]:

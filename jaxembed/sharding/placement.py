@@ -103,9 +103,13 @@ class MeshPlacement(Placement):
         specs = spec, jax.P(), jax.P(), jax.P() if self.is_scattered else spec
         return on_devices(self.mesh, _put_own, (array, devices, rows, values), specs, spec, placement=self)
 
-    def create(self, span: Span, fresh: RowInitializer, dtype: Any) -> jax.Array:
-        spec = self.spec((span.rows, span.dim))
-        return on_devices(self.mesh, _create, (fresh,), jax.P(), spec, placement=self, span=span, dtype=dtype)
+    def create(
+        self, spans: tuple[Span, ...], fresh: Sequence[RowInitializer], dtypes: tuple[Any, ...]
+    ) -> list[jax.Array]:
+        specs = jax.P(), tuple(self.spec((x.rows, x.dim)) for x in spans)
+        return [
+            *on_devices(self.mesh, _create_all, (fresh,), *specs, placement=self, spans=spans, dtypes=dtypes)
+        ]
 
     def from_arrays(self, span: Span, arrays: Mapping[str, Any]) -> jax.Array:
         """Builds the sharded stack on the host, one shard at a time."""
@@ -179,7 +183,11 @@ def _squared_norm(gradients: Shared, axes: tuple[Any, ...], name: str | None) ->
     return lax.psum(ONE_DEVICE.squared_norm(gradients.tree, name), axes)
 
 
-def _create(fresh: RowInitializer, placement: MeshPlacement, span: Span, dtype: Any) -> jax.Array:
+def _create_all(fresh: Any, placement: MeshPlacement, spans: Any, dtypes: Any) -> tuple[jax.Array, ...]:
+    return tuple(_create(placement, *stack) for stack in zip(fresh, spans, dtypes, strict=True))
+
+
+def _create(placement: MeshPlacement, fresh: RowInitializer, span: Span, dtype: Any) -> jax.Array:
     """Creates this device's shard, with the values that its tables would have if they were not sharded."""
     (num_rows, width), device = span.layout.local_shapes[span.stack], lax.axis_index(placement.axes)
     number = {table.name: at for at, table in enumerate(span.tables)}

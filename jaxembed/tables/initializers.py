@@ -61,7 +61,10 @@ class RowInitializer:
 
     def make(self, tables: jax.Array, rows: jax.Array) -> jax.Array:
         """Returns float32 rows, given each row's table index and its row number in that table."""
-        return self.draw(jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.names)[tables], tables, rows)
+        return self.draw(self.table_keys()[tables], tables, rows)
+
+    def table_keys(self) -> jax.Array:
+        return jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.names)
 
     def draw(self, keys: jax.Array, tables: jax.Array, rows: jax.Array) -> jax.Array:
         """Does what `make` does, given a random key for each row in the place of its table's."""
@@ -100,6 +103,8 @@ def fill(shape: tuple[int, int], dtype: Any, dim: int, make: Callable[[jax.Array
     """Builds an array in blocks of rows, each `make(row_numbers)`. `dim` determines the size of a block."""
     num_rows = shape[0]
     block = min(max(_BLOCK // dim, 1), num_rows)
+    if block == num_rows:
+        return make(jnp.arange(block)).astype(dtype)
 
     def step(index: jax.Array, stack: jax.Array) -> jax.Array:
         first = jnp.minimum(index * block, num_rows - block)  # the last block overlaps the one before

@@ -96,9 +96,11 @@ class Placement:
         values = values.astype(array.dtype)
         return jnp.asarray(array).at[rows].set(values, mode="drop", wrap_negative_indices=False)
 
-    def create(self, span: "Span", fresh: RowInitializer, dtype: Any) -> jax.Array:
-        """Returns a stack of newly initialized rows."""
-        return _create(fresh, tuple(table.rows for table in span.tables), dtype)
+    def create(
+        self, spans: tuple["Span", ...], fresh: Sequence[RowInitializer], dtypes: tuple[Any, ...]
+    ) -> list[jax.Array]:
+        """Returns stacks of newly initialized rows. One program makes all, since that compiles sooner."""
+        return _create_all(fresh, tuple(tuple(table.rows for table in x.tables) for x in spans), dtypes)
 
     def from_arrays(self, span: "Span", arrays: Mapping[str, Any]) -> jax.Array:
         """Returns a stack that holds a copy of each table's array."""
@@ -139,11 +141,19 @@ def take_block(placement: Placement, source: jax.Array, devices: jax.Array, rows
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
+def _create_all(fresh: Sequence[RowInitializer], row_counts: Any, dtypes: Any) -> list[jax.Array]:
+    return list(map(_create, fresh, row_counts, dtypes))
+
+
 def _create(fresh: RowInitializer, row_counts: tuple[int, ...], dtype: Any) -> jax.Array:
     starts = np.cumsum([0, *row_counts], dtype=np.int32)
+    keys, method = (
+        fresh.table_keys(),
+        "compare_all" if len(row_counts) <= 16 else "scan",
+    )  # quicker to compile
 
     def make(rows: jax.Array) -> jax.Array:
-        table = jnp.searchsorted(starts, rows, side="right") - 1
-        return fresh.make(table, rows - jnp.asarray(starts)[table])
+        table = jnp.searchsorted(starts[1:], rows, side="right", method=method)
+        return fresh.draw(keys[table], table, rows - jnp.asarray(starts)[table])
 
     return fill((int(starts[-1]), fresh.dim), dtype, fresh.dim, make)

@@ -82,14 +82,18 @@ class Tables(TableSet):
         """
         key, given = check_key(key), with_dtypes(specs, dtype)
         layout = Layout.build(given, features, [x.dtype for x in given]).with_sharding(sharding)
-        by_name, stacks = {x.name: x for x in given}, []
+        by_name, stacks = {x.name: x for x in given}, dict[int, jax.Array]()
         if layout.managed:
             inits = tuple(by_name[x.name].init or init for x in layout.managed)
             layout = dataclasses.replace(layout, id_map=ManagedIds(layout.managed, inits=inits))
-        for span in map(layout.span, range(len(layout.members))):
-            tables = [by_name[x.name] for x in span.tables]
-            stacks.append(span.placement.create(span, RowInitializer.of(key, tables, init), tables[0].dtype))
-        return cls(tuple(stacks), layout, empty_map(layout, key) if layout.managed else None)
+        for placement in dict.fromkeys(layout.placements):
+            spans = tuple(layout.span(at) for at, x in enumerate(layout.placements) if x == placement)
+            members = [[by_name[x.name] for x in span.tables] for span in spans]
+            fresh = [RowInitializer.of(key, tables, init) for tables in members]
+            made = placement.create(spans, fresh, tuple(tables[0].dtype for tables in members))
+            stacks |= zip((span.stack for span in spans), made, strict=True)
+        key_map = empty_map(layout, key) if layout.managed else None
+        return cls(tuple(stacks[at] for at in sorted(stacks)), layout, key_map)
 
     @classmethod
     def from_arrays(
