@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Container, Iterable, Sequence
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,6 +17,7 @@ from jaxembed.data.specs import EXPECTED_INIT, Initializer, TableSpec, check_ini
 from jaxembed.tables.recipes import NotByRow, Recipe, for_one_row
 
 _BLOCK = 2**22  # numbers initialised at a time
+_SWITCHING = threading.RLock()
 
 
 def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
@@ -97,6 +99,23 @@ def rows_for_keys(
 def initial_rows(keys: jax.Array, rows: jax.Array, dim: int, init: Initializer) -> jax.Array:
     """Calls `init` for one row at a time, given each row's number and its table's random key."""
     return jax.vmap(lambda key, row: _call(init, 1, dim, jax.random.fold_in(key, row))[0])(keys, rows)
+
+
+@contextlib.contextmanager
+def compiling_quickly() -> Iterator[None]:
+    """Lets programs for a GPU call JAX's ready-made kernel for random bits, which gives the same bits.
+
+    Otherwise XLA compiles the generator anew for each shape, which takes most of a second for each stack.
+    JAX offers this setting only for the whole process, so threads take turns, and it is restored afterwards.
+    """
+    name = "jax_threefry_gpu_kernel_lowering"
+    with _SWITCHING:
+        before = getattr(jax.config, name)
+        jax.config.update(name, before or jax.default_backend() == "gpu")
+        try:
+            yield
+        finally:
+            jax.config.update(name, before)
 
 
 def fill(shape: tuple[int, int], dtype: Any, dim: int, make: Callable[[jax.Array], jax.Array]) -> jax.Array:

@@ -11,7 +11,7 @@ from jaxembed.data.specs import FeatureSpec, TableSpec, with_dtypes
 from jaxembed.data.validation import check_key, check_not_donated
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet, as_table
-from jaxembed.tables.initializers import Initializer, RowInitializer, scaled_normal
+from jaxembed.tables.initializers import Initializer, RowInitializer, compiling_quickly, scaled_normal
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.managed import on_host
 from jaxembed.tables.managed.finding import ManagedIds
@@ -90,7 +90,8 @@ class Tables(TableSet):
             spans = tuple(layout.span(at) for at, x in enumerate(layout.placements) if x == placement)
             members = [[by_name[x.name] for x in span.tables] for span in spans]
             fresh = [RowInitializer.of(key, tables, init) for tables in members]
-            made = placement.create(spans, fresh, tuple(tables[0].dtype for tables in members))
+            with compiling_quickly():
+                made = placement.create(spans, fresh, tuple(tables[0].dtype for tables in members))
             stacks |= zip((span.stack for span in spans), made, strict=True)
         key_map = empty_map(layout, key) if layout.managed else None
         return cls(tuple(stacks[at] for at in sorted(stacks)), layout, key_map)

@@ -3,12 +3,14 @@
 No other module may import jax-triton, since one workaround must come first.
 """
 
+import sys
 import threading
 from typing import Any
 
 import jax
 import jaxlib
 import triton
+from triton._C import libtriton
 from triton.backends.nvidia import driver
 from triton.compiler import code_generator
 
@@ -21,8 +23,19 @@ import jax_triton
 from jax_triton import triton_call
 from jax_triton.triton_lib import CUSTOM_CALL_TARGET_NAME as CALL_TARGET
 
-# Older versions swap Python's warning filters while they read a kernel, so threads must take turns.
-if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
+_IS_OLD = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
+
+# Older versions import PyTorch, if it is installed, when they first look at an argument. That takes seconds,
+# and Triton accepts PyTorch's tensors without it.
+if _IS_OLD and "torch" not in sys.modules:
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        libtriton.native_specialize_impl(None, 0, False, False, False)
+    finally:
+        del sys.modules["torch"]
+
+# They also swap Python's warning filters while they read a kernel, so threads must take turns.
+if _IS_OLD:
     _read_kernel, _reading = code_generator.ast_to_ttir, threading.RLock()
 
     def _read_in_turn(*args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,6 @@ its scalars. The real program's lowering waits for the payload, and emits the sa
 import collections
 import concurrent.futures
 import functools
-import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -55,10 +54,7 @@ def call(
     def find_or_compile() -> bytes:
         with turn:
             if (payload := kernel_cache.read(folder, key)) is None:
-                lowered = _lower(function, types, device)
-                kernel_cache.write(folder, key, payload := _payload(lowered))
-                if os.environ.get("WARM"):
-                    _THREADS.submit(lowered.compile)
+                kernel_cache.write(folder, key, payload := _payload(_lower(function, types, device)))
             return payload
 
     aliases = tuple(zip(updated, range(len(new), len(results)), strict=True))
