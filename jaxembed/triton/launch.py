@@ -72,7 +72,7 @@ def _compile(
     def alone(*arrays: jax.Array) -> list[jax.Array]:
         refs = {index: jax.new_ref(arrays[index]) for index in updated}
         buffers = {at: refs.get(index, arrays[index]) for index, at in enumerate(places)}
-        values = tree.unflatten(buffers.get(at, x) for at, x in enumerate(numbers))
+        values = jax.tree.unflatten(tree, [buffers.get(at, x) for at, x in enumerate(numbers)])
         named = dict(zip(names, values, strict=True)) | options
         outputs = triton_call(
             kernel=kernel, out_type=[*new.values()], grid=grid, name=kernel.__name__, **named
@@ -82,7 +82,7 @@ def _compile(
     arrays, others = [leaves[at] for at in places], (grid, names, str(tree), numbers)
     results = compiling.call(alone, arrays, [*new.values()], updated, (kernel, options), others)
     changed = {name: x for name, x in operands.items() if name in written}
-    values = jax.tree.structure([*new.values(), *changed.values()]).unflatten(results)
+    values = jax.tree.unflatten(jax.tree.structure([*new.values(), *changed.values()]), results)
     return dict(zip([*new, *changed], values, strict=True))
 
 
