@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Container, Iterable, Sequence
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,6 +17,7 @@ from jaxembed.data.specs import EXPECTED_INIT, Initializer, TableSpec, check_ini
 from jaxembed.tables.recipes import NotByRow, Recipe, for_one_row
 
 _BLOCK = 2**22  # numbers initialised at a time
+_SWITCHING = threading.RLock()
 
 
 def scaled_normal(key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
@@ -61,7 +63,10 @@ class RowInitializer:
 
     def make(self, tables: jax.Array, rows: jax.Array) -> jax.Array:
         """Returns float32 rows, given each row's table index and its row number in that table."""
-        return self.draw(jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.names)[tables], tables, rows)
+        return self.draw(self.table_keys()[tables], tables, rows)
+
+    def table_keys(self) -> jax.Array:
+        return jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.names)
 
     def draw(self, keys: jax.Array, tables: jax.Array, rows: jax.Array) -> jax.Array:
         """Does what `make` does, given a random key for each row in the place of its table's."""
@@ -96,10 +101,29 @@ def initial_rows(keys: jax.Array, rows: jax.Array, dim: int, init: Initializer) 
     return jax.vmap(lambda key, row: _call(init, 1, dim, jax.random.fold_in(key, row))[0])(keys, rows)
 
 
+@contextlib.contextmanager
+def compiling_quickly() -> Iterator[None]:
+    """Lets programs for a GPU call JAX's ready-made kernel for random bits, which gives the same bits.
+
+    Otherwise XLA compiles the generator anew for each shape, which takes most of a second for each stack.
+    JAX offers this setting only for the whole process, so threads take turns, and it is restored afterwards.
+    """
+    name = "jax_threefry_gpu_kernel_lowering"
+    with _SWITCHING:
+        before = getattr(jax.config, name)
+        jax.config.update(name, before or jax.default_backend() == "gpu")
+        try:
+            yield
+        finally:
+            jax.config.update(name, before)
+
+
 def fill(shape: tuple[int, int], dtype: Any, dim: int, make: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """Builds an array in blocks of rows, each `make(row_numbers)`. `dim` determines the size of a block."""
     num_rows = shape[0]
     block = min(max(_BLOCK // dim, 1), num_rows)
+    if block == num_rows:
+        return make(jnp.arange(block)).astype(dtype)
 
     def step(index: jax.Array, stack: jax.Array) -> jax.Array:
         first = jnp.minimum(index * block, num_rows - block)  # the last block overlaps the one before
