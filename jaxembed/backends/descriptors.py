@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -82,15 +83,16 @@ class LookupPlan:
         ]
         return np.array(rows, np.int32)
 
-    def feature_table(self, stack: int) -> np.ndarray:
-        """Returns `[n, 4]` int32, with a row for each feature that reads `stack`.
+    def feature_table(self, stacks: Sequence[int]) -> np.ndarray:
+        """Returns `[n, 6]` int32, with a row for each feature that reads one of `stacks`.
 
-        The row holds the feature's index, its table's first row and number of rows, and its column in units.
+        The row holds the feature's index, its table's first row and number of rows, its column in units, the
+        place of its stack in `stacks`, and its dim.
         """
         rows = [
-            (at, s.first_row, s.rows, s.column // self.unit)
+            (at, s.first_row, s.rows, s.column // self.unit, stacks.index(s.stack), self.shapes[s.stack][1])
             for at, s in enumerate(self.features)
-            if s.stack == stack
+            if s.stack in stacks
         ]
         return np.array(rows, np.int32)
 

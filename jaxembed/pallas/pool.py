@@ -100,7 +100,7 @@ def pool(
     if variable_batch is not None:
         output = jnp.zeros((plan.flat_rows, plan.unit), dtype)
     for index in plan.stacks_read:  # each launch fills its own columns
-        stack, features = float_stack(stacks[index]), plan.feature_table(index)
+        stack, features = float_stack(stacks[index]), plan.feature_table([index])
         walk = tuning.for_pooling(stack.shape[1], len(ids) / bags)
         (output,) = launch(
             pool_bags,

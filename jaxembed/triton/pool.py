@@ -13,8 +13,9 @@ from jaxembed.backends.formats import Stack
 from jaxembed.triton import tuning
 from jaxembed.triton.lanes import exists, lanes_from, within
 from jaxembed.triton.launch import launch
-from jaxembed.triton.quantize.codes import decode_packed, load_packed, stack_operands
+from jaxembed.triton.quantize.codes import decode_packed, dim_at, load_packed, stack_launches
 from jaxembed.triton.quantize.tuning import for_pooling
+from jaxembed.triton.widths import pick, width_class
 
 
 @triton.jit
@@ -27,7 +28,7 @@ def _load_ids(ids: tl.tensor, left: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple
 
 @triton.jit
 def pool_bags(
-    stack: tl.tensor,
+    stacks: tl.tuple,
     scales: tl.tensor,
     ids: tl.tensor,
     offsets: tl.tensor,
@@ -40,6 +41,7 @@ def pool_bags(
     batch: int,
     output: tl.tensor,
     DIM: tl.constexpr,
+    DIMS_DIFFER: tl.constexpr,
     BITS: tl.constexpr,
     WIDTH: tl.constexpr,
     UNIT: tl.constexpr,
@@ -51,9 +53,11 @@ def pool_bags(
 ) -> None:
     # Programs go feature by feature, so that a table's hot rows stay in the cache while it is read.
     blocks = (batch + LANES * TURNS - 1) // (LANES * TURNS)
-    about = features + tl.program_id(0) // blocks * 4
+    about = features + tl.program_id(0) // blocks * 6
+    stack = pick(stacks, tl.load(about + 4))
+    dim = dim_at(about + 5, DIM, DIMS_DIFFER)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    in_row = (column < DIM) | (DIM % COLUMNS == 0)
+    in_row = (column < dim) | (DIM % COLUMNS == 0 and not DIMS_DIFFER)
     if edges is None:
         first = tl.load(about) * batch
         size = batch
@@ -66,7 +70,7 @@ def pool_bags(
     if BITS:
         first_row = tl.load(about + 1)
     else:
-        table = stack + tl.load(about + 1).to(tl.int64) * DIM + column
+        table = stack + tl.load(about + 1).to(tl.int64) * dim + column
     num_rows = tl.load(about + 2)
     target = output + tl.load(about + 3).to(tl.int64) * UNIT + column
 
@@ -94,7 +98,7 @@ def pool_bags(
                         load_packed(stack, scales, row, valid, tl.program_id(1), DIM, BITS, COLUMNS),
                     )
                 else:
-                    rows = rows + (tl.load(table + upcoming[u].to(tl.int64) * DIM, valid & in_row, 0.0),)
+                    rows = rows + (tl.load(table + upcoming[u].to(tl.int64) * dim, valid & in_row, 0.0),)
                 if weights is not None:
                     id_weights = id_weights + (tl.load(weights + start + done + u, valid, 0.0),)
             upcoming = _load_ids(ids + start + done + UNROLL, length - done - UNROLL, UNROLL)
@@ -134,9 +138,11 @@ def pool(
     output: Any = jax.ShapeDtypeStruct((batch, plan.width), dtype)
     if variable_batch is not None:
         output = jnp.zeros((plan.flat_rows, plan.width), dtype)
-    for index in plan.stacks_read:  # each launch fills its own columns
-        (operands, bits), dim = stack_operands(stacks[index]), stacks[index].shape[1]
-        features = plan.feature_table(index)
+    for chosen, operands, constants in stack_launches(
+        stacks, plan, width_class
+    ):  # each fills its own columns
+        dim, bits = max(plan.shapes[at][1] for at in chosen), constants["BITS"]
+        features = plan.feature_table(chosen)
         if bits:
             config = for_pooling(dim, bits, len(ids) / bags)
         else:
@@ -161,8 +167,7 @@ def pool(
             },
             writes={"output": output},
             warps=1,
-            DIM=dim,
-            BITS=bits,
+            **constants,
             WIDTH=plan.width,
             UNIT=plan.unit,
             DIVIDES=plan.divides,

@@ -74,6 +74,20 @@ def test_every_column_of_any_dim(implementation, dim):
     )
 
 
+@pytest.mark.parametrize("dims", [(8, 40, 12, 128, 6, 32), (160, 256, 3, 5)], ids=str)
+def test_stacks_that_share_a_launch(implementation, dims):
+    rng = np.random.default_rng(0)
+    arrays = random_arrays(rng, {str(at): (3 + at, dim) for at, dim in enumerate(dims)})
+    features = [je.FeatureSpec(name, name) for name in reversed(arrays)]
+    bags = random_bags(rng, arrays, features, 2)
+    check_against_oracle(implementation, rng, arrays, features, bags, True)
+    tables, ids = je.Tables.from_arrays(arrays, features), pack(bags, 1)
+    expected = np.zeros((56, max(dims)))
+    for at, (name, row) in enumerate((name, row) for name in bags for bag in bags[name] for row in bag):
+        expected[at, : arrays[name].shape[1]] = arrays[name][row] * (row >= 0)
+    assert_close(je.lookup_sequence(tables, ids, implementation=implementation).values, expected, 0)
+
+
 @pytest.mark.parametrize(("batch", "longest"), [(70, 1), (2, 90), (1100, 1)])
 def test_short_and_long_bags(implementation, batch, longest):
     rng = np.random.default_rng(0)

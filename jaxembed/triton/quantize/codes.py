@@ -1,12 +1,16 @@
 """Packing codes into bytes inside a kernel, and reading the rows of a stack in any format."""
 
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
 
 from jaxembed.backends.arithmetic.limits import NAN_WORD, ROUNDED_UP
+from jaxembed.backends.descriptors import LookupPlan
 from jaxembed.backends.formats import CODE_BITS, PackedRows, Stack
+from jaxembed.triton.widths import launches
 
 _INTEGRAL = tl.constexpr(2.0**23)  # adding this to a small float leaves it, rounded, in the lowest bits
 _NAN_WORD = tl.constexpr(NAN_WORD - 2**32)  # as an int32
@@ -130,8 +134,32 @@ def decode_packed(loaded: tl.tuple, id_weight: tl.tensor, BITS: tl.constexpr) ->
     return values
 
 
-def stack_operands(stack: Stack) -> tuple[dict[str, Any], int]:
-    """Returns the kernel arguments `stack` and `scales`, and `BITS`, which is 0 for a float array."""
-    if isinstance(stack, PackedRows):
-        return {"stack": stack.codes, "scales": stack.scales}, CODE_BITS[stack.format]
-    return {"stack": stack, "scales": None}, 0
+@triton.jit
+def dim_at(fact: tl.tensor, DIM: tl.constexpr, DIMS_DIFFER: tl.constexpr) -> tl.tensor:
+    """Returns the dim that `fact` points to, in a form that tells the compiler how rows are aligned."""
+    return tl.load(fact) // DIM * DIM if DIMS_DIFFER else DIM
+
+
+def stack_launches(
+    stacks: Sequence[Stack], plan: LookupPlan, kind: Callable[[int], Hashable]
+) -> Iterator[tuple[list[int], dict[str, Any], dict[str, Any]]]:
+    """Yields, for each launch that `plan` needs, the numbers of its stacks, their operands and constants.
+
+    Float stacks share a launch if they have one dtype, and dims of one `kind`. `DIM` divides all of these
+    dims, and `BITS` is 0. A quantized stack has a launch of its own.
+    """
+
+    def sharers(at: int) -> Hashable:
+        stack = stacks[at]
+        return at if isinstance(stack, PackedRows) else (stack.dtype, kind(stack.shape[1]))
+
+    for chosen in launches(plan.stacks_read, sharers):
+        first, dims = stacks[chosen[0]], {stacks[at].shape[1] for at in chosen}
+        constants = {"DIM": math.gcd(*dims), "DIMS_DIFFER": len(dims) > 1, "BITS": 0}
+        operands: dict[str, Any] = {"stacks": tuple(stacks[at] for at in chosen), "scales": None}
+        if isinstance(first, PackedRows):
+            operands, constants["BITS"] = (
+                {"stacks": (first.codes,), "scales": first.scales},
+                CODE_BITS[first.format],
+            )
+        yield chosen, operands, constants
