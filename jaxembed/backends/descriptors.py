@@ -97,6 +97,14 @@ class LookupPlan:
         return np.array(rows, np.int32)
 
 
+def stored_list(values: Sequence[int]) -> np.ndarray:
+    """Returns `values` as an int32 operand for a kernel, with two more numbers at its end.
+
+    Without them, XLA would spend a launch on computing a list whose numbers are equal or evenly spaced.
+    """
+    return np.array([*values, -1, -1], np.int32)
+
+
 class VariableBatch(NamedTuple):
     """Describes the bags of a lookup in which each feature has its own batch size."""
 
@@ -113,9 +121,20 @@ class Screening(NamedTuple):
     is_disordered: jax.Array  # whether the offsets are negative or decrease
 
 
+class FaultBits(NamedTuple):
+    """The bits of a batch's faults that `mark_ids` sets and reads."""
+
+    bad_id: int  # 0 if bad ids are no fault
+    spoils_all: int  # makes every position faulty
+
+
+def out_of_order(offsets: jax.Array) -> jax.Array:
+    """Marks the bags whose offsets are negative or decrease."""
+    return (offsets[:-1] < 0) | (offsets[1:] < offsets[:-1])
+
+
 def is_disordered(offsets: jax.Array) -> jax.Array:
-    """Returns whether the offsets are negative or decrease."""
-    return ((offsets[:-1] < 0) | (offsets[1:] < offsets[:-1])).any()
+    return out_of_order(offsets).any()
 
 
 class Entries(NamedTuple):

@@ -1,4 +1,7 @@
-"""The pooled lookup. A program takes some bags of one feature, and keeps several rows of each in flight."""
+"""The pooled lookup. A program takes some bags of one feature, and keeps several rows of each in flight.
+
+The last programs of a launch take the pieces of long bags instead. See `backends/pieces.py`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +13,12 @@ from jax.experimental import pallas as pl
 
 from jaxembed.backends.descriptors import LookupPlan, VariableBatch
 from jaxembed.backends.formats import Stack
+from jaxembed.backends.pieces import Slots, places
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
+from jaxembed.pallas.pieces import extent, join
 from jaxembed.pallas.rows import float_stack
+from jaxembed.pallas.search import last_where
 
 
 def pool_bags(
@@ -24,26 +30,25 @@ def pool_bags(
     weights: Any,
     divisors: Any,
     features: Any,
+    feature_places: Any,
     variable_batch: Any,
     output: Any,
+    sums: Any,
+    owners: Any,
     batch: int,
     row_units: int,
     divides: bool,
+    slots: Slots,
     walk: tuning.Walk,
 ) -> None:
-    (tile, unroll), capacity, dim = walk, ids.shape[0], stack.shape[1]
-    # Programs go feature by feature, so that a table's hot rows stay in the cache while it is read.
-    blocks, across = pl.cdiv(batch, tile.num_rows), pl.cdiv(dim, tile.width)
-    entry, block = lax.div(program, blocks * across), lax.rem(lax.div(program, across), blocks)
-    first_column = lax.rem(program, across) * tile.width
-    feature, first_row, num_rows, column = (features[entry, i] for i in range(4))
+    capacity, dim = ids.shape[0], stack.shape[1]
+    blocks, across = pl.cdiv(batch, walk.tile.num_rows), pl.cdiv(dim, walk.tile.width)
+    task, first_column = lax.div(program, across), lax.rem(program, across) * walk.tile.width
+    tasks_with_bags = features.shape[0] * blocks
 
-    def pool_block(first_bag: jax.Array, size: Any, block: jax.Array) -> None:
-        sample = block * tile.num_rows + tile.rows()
-        bag, exists = first_bag + sample, sample < size
-        start = jnp.clip(tile.take(offsets, bag, exists), 0, capacity)
-        length = jnp.clip(tile.take(offsets, bag + 1, exists), start, capacity) - start
-        divisor = None if divisors is None else tile.take(divisors, bag, exists, 1)
+    def sum_rows(walk: tuning.Walk, first_row: Any, num_rows: Any, start: Any, length: Any) -> jax.Array:
+        """Returns, for each row of the tile, the sum of the rows of `length` ids from position `start` on."""
+        tile, unroll = walk
 
         def ids_from(done: Any) -> list[jax.Array]:
             return [tile.take(ids, start + (done + u), done + u < length, -1) for u in range(unroll)]
@@ -64,23 +69,66 @@ def pool_bags(
             return total, upcoming
 
         turns = pl.cdiv(tile.warp_max(length), unroll)
-        total, _ = lax.fori_loop(0, turns, add_rows, (tile.zeros(), ids_from(0)))
-        if divisor is not None:  # without `divides` it is 1 or NaN, so the faster multiply will do
-            total = total / tile.broadcast(divisor) if divides else total * tile.broadcast(divisor)
-        output_offset = (
-            sample * row_units + column
-            if variable_batch is None
-            else tile.take(variable_batch.output_offsets, bag, exists)
-        )
-        tile.store(output, output_offset, exists & (output_offset >= 0), total, dim, first_column)
+        return lax.fori_loop(0, turns, add_rows, (tile.zeros(), ids_from(0)))[0]
 
-    if variable_batch is None:
-        pool_block(feature * batch, batch, block)
-    else:  # `batch` is only the average, so the programs of a larger feature take several blocks each
-        first_bag = variable_batch.edges[feature]
-        size = variable_batch.edges[feature + 1] - first_bag
-        each = pl.cdiv(size, blocks * tile.num_rows)
-        pl.loop(0, each)(lambda i: pool_block(first_bag, size, block * each + i))
+    def take_bags() -> None:
+        # Programs go feature by feature, so that a table's hot rows stay in the cache while it is read.
+        tile, entry, block = walk.tile, lax.div(task, blocks), lax.rem(task, blocks)
+        feature, first_row, num_rows, column = (features[entry, i] for i in range(4))
+
+        def pool_block(first_bag: jax.Array, size: Any, block: jax.Array) -> None:
+            sample = block * tile.num_rows + tile.rows()
+            bag, exists = first_bag + sample, sample < size
+            start, length = extent(tile, offsets, bag, exists, capacity)
+            length = jnp.where(length < 2 * slots.length, length, 0)
+            divisor = None if divisors is None else tile.take(divisors, bag, exists, 1)
+            total = sum_rows(walk, first_row, num_rows, start, length)
+            if divisor is not None:  # without `divides` it is 1 or NaN, so the faster multiply will do
+                total = total / tile.broadcast(divisor) if divides else total * tile.broadcast(divisor)
+            output_offset = (
+                sample * row_units + column
+                if variable_batch is None
+                else tile.take(variable_batch.output_offsets, bag, exists)
+            )
+            tile.store(output, output_offset, exists & (output_offset >= 0), total, dim, first_column)
+
+        if variable_batch is None:
+            pool_block(feature * batch, batch, block)
+        else:  # `batch` is only the average, so the programs of a larger feature take several blocks each
+            first_bag = variable_batch.edges[feature]
+            size = variable_batch.edges[feature + 1] - first_bag
+            each = pl.cdiv(size, blocks * tile.num_rows)
+            pl.loop(0, each)(lambda i: pool_block(first_bag, size, block * each + i))
+
+    def take_pieces() -> None:
+        tile = tuning.for_pieces(walk).tile
+        slot = (task - tasks_with_bags) * tile.num_rows + tile.rows()
+        position, exists = slot * slots.length, slot < slots.number
+        bags = offsets.shape[0] - 1
+        bag = last_where(lambda probe: tile.take(offsets, probe, exists) <= position, bags, tile.per_row(0))
+        start, length = extent(tile, offsets, bag, exists, capacity)
+        piece, pieces = lax.div(position - start, slots.length), lax.div(length, slots.length)
+        has_piece = (pieces >= 2) & (position >= start) & (piece < pieces)
+        tile.put(owners, slot, exists & (first_column == 0), jnp.where(has_piece, bag, -1))
+
+        @pl.when(tile.warp_any(has_piece))
+        def _() -> None:
+            feature = (
+                lax.div(bag, batch)
+                if variable_batch is None
+                else tile.take(variable_batch.features, bag, has_piece)
+            )
+            place = tile.take(feature_places, feature, has_piece, -1)
+            first_row, num_rows = (tile.take(features, place, place >= 0, column=i) for i in (1, 2))
+            share = lax.div(length - 1, jnp.maximum(pieces, 1)) + 1
+            count = jnp.where(place >= 0, jnp.minimum(length - piece * share, share), 0)
+            total = sum_rows(tuning.for_pieces(walk), first_row, num_rows, start + piece * share, count)
+            tile.store(sums, slot, place >= 0, total, dim, first_column)
+
+    if slots.number:
+        lax.cond(task < tasks_with_bags, take_bags, take_pieces)
+    else:
+        take_bags()
 
 
 def pool(
@@ -99,12 +147,16 @@ def pool(
     output: Any = jax.ShapeDtypeStruct((batch * plan.width // plan.unit, plan.unit), dtype)
     if variable_batch is not None:
         output = jnp.zeros((plan.flat_rows, plan.unit), dtype)
+    slots = Slots.of(len(ids), plan)
+    writes = {"output": output, **slots.scratch()}
     for index in plan.stacks_read:  # each launch fills its own columns
         stack, features = float_stack(stacks[index]), plan.feature_table([index])
         walk = tuning.for_pooling(stack.shape[1], len(ids) / bags)
-        (output,) = launch(
+        tasks = len(features) * pl.cdiv(batch, walk.tile.num_rows)
+        tasks += pl.cdiv(slots.number, tuning.for_pieces(walk).tile.num_rows)
+        results = launch(
             pool_bags,
-            len(features) * pl.cdiv(batch, walk.tile.num_rows) * pl.cdiv(stack.shape[1], walk.tile.width),
+            tasks * pl.cdiv(stack.shape[1], walk.tile.width),
             reads={
                 "stack": stack,
                 "ids": ids,
@@ -112,12 +164,18 @@ def pool(
                 "weights": weights,
                 "divisors": divisors,
                 "features": jnp.asarray(features),
+                "feature_places": jnp.asarray(places(features, plan)),
                 "variable_batch": variable_batch,
             },
-            writes={"output": output},
+            writes=writes,
             batch=batch,
             row_units=plan.width // plan.unit,
             divides=plan.divides,
+            slots=slots,
             walk=walk,
         )
+        writes = dict(zip(writes, results, strict=True))
+    output = writes.pop("output")
+    if slots.number:
+        output = join(output, writes, offsets, divisors, variable_batch, len(ids), plan)
     return output.reshape(-1, plan.width)

@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxembed.backends.descriptors import PADDING_ID, LookupPlan, Screening, VariableBatch, is_disordered
+from jaxembed.backends.descriptors import (
+    PADDING_ID,
+    FaultBits,
+    LookupPlan,
+    Screening,
+    VariableBatch,
+    is_disordered,
+    stored_list,
+)
 from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.search import last_where
@@ -47,7 +55,7 @@ def screen(
             "starts": offsets[:: bags // len(plan.features)]
             if variable_batch is None
             else offsets[variable_batch.edges],
-            "row_counts": jnp.array([feature.rows for feature in plan.features], jnp.int32),
+            "row_counts": jnp.asarray(stored_list([feature.rows for feature in plan.features])),
         },
         writes={"has_bad_id": jnp.zeros(bags, jnp.int32)},
         tile=tile,
@@ -57,3 +65,66 @@ def screen(
         before = jnp.cumulative_sum((ids == PADDING_ID).astype(jnp.int32), include_initial=True)
         padding = jnp.diff(before[jnp.clip(offsets, 0, len(ids))])
     return Screening(has_bad_id != 0, padding, is_disordered(offsets))
+
+
+def mark_positions(
+    program: jax.Array,
+    *,
+    ids: Any,
+    edges: Any,
+    row_counts: Any,
+    of_inputs: Any,
+    faults: Any,
+    marks: Any,
+    found: Any,
+    bits: FaultBits,
+    tile: Tile,
+) -> None:
+    (capacity,), features = ids.shape, edges.shape[0] - 1
+    position = program * tile.num_rows + tile.rows()
+    exists = position < capacity
+    row = tile.take(ids, position, exists, PADDING_ID)
+    feature = last_where(lambda probe: tile.take(edges, probe, exists) <= position, features, tile.per_row(0))
+    num_rows = tile.take(row_counts, feature, exists)
+    is_read = (position >= edges[0]) & (position < edges[features]) & (num_rows > 0)
+    bad = jnp.where(is_read & ((row < PADDING_ID) | (row >= num_rows)), bits.bad_id, 0)
+    flags = (
+        bad | jnp.where(tile.take(edges, feature + 1, is_read) > capacity, 1, 0) | faults[0] & bits.spoils_all
+    )
+    if of_inputs is not None:
+        flags |= tile.take(of_inputs, feature, is_read)
+    tile.put(marks, position, exists, jnp.where(flags != 0, jnp.nan, 1.0))
+    tile.put(found, position, exists, bad)
+
+
+def mark_ids(
+    ids: jax.Array,
+    edges: jax.Array,
+    of_inputs: jax.Array | None,
+    faults: jax.Array,
+    *,
+    plan: LookupPlan,
+    bits: FaultBits,
+) -> tuple[jax.Array, jax.Array]:
+    tile, row_counts = (
+        tuning.FOR_LOCATING,
+        jnp.asarray(stored_list([feature.rows for feature in plan.features])),
+    )
+    marks, found = launch(
+        mark_positions,
+        pl.cdiv(len(ids), tile.num_rows),
+        reads={
+            "ids": ids,
+            "edges": edges,
+            "row_counts": row_counts,
+            "of_inputs": of_inputs,
+            "faults": faults,
+        },
+        writes={
+            "marks": jax.ShapeDtypeStruct(ids.shape, jnp.float32),
+            "found": jax.ShapeDtypeStruct(ids.shape, jnp.int32),
+        },
+        bits=bits,
+        tile=tile,
+    )
+    return marks, faults | found.max()

@@ -39,6 +39,18 @@ def for_pooling(dim: int, ids_per_bag: float) -> Walk:
     return Walk(dataclasses.replace(tile, repeats=1), 8 if tile.width <= 128 else 4)
 
 
+def for_pieces(walk: Walk) -> Walk:
+    """Returns the walk over a long bag's piece, which keeps as many loads in flight as `walk` does."""
+    return Walk(dataclasses.replace(walk.tile, repeats=1), walk.tile.repeats * walk.unroll)
+
+
+JOIN = 16
+
+
+def for_joining(width: int) -> Walk:
+    return Walk(Tile.covering(min(width, 128)), JOIN)
+
+
 def for_updating(dim: int) -> Walk:
     return Walk(Tile.covering(dim), 4 if dim <= 32 else 2 if dim <= 256 else 1)
 

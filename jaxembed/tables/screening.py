@@ -15,9 +15,10 @@ import numpy as np
 from jax import lax
 
 from jaxembed.backends import registry
-from jaxembed.backends.descriptors import Divisor, LookupPlan, VariableBatch
+from jaxembed.backends.descriptors import Divisor, FaultBits, LookupPlan, VariableBatch, out_of_order
 from jaxembed.data.validation import one_of
 from jaxembed.ops import lookup as ops
+from jaxembed.ops.sequence_faults import mark_ids
 
 type Policy = Literal["skip", "warn", "error"] | None
 
@@ -82,8 +83,10 @@ def screen(
       capacity: the capacity of the user's batch.
       checks: the user's `bad_ids` and `implementation`.
     """
+    if not plan.pooled:
+        return _screen_sequence(ids, offsets, given, plan, checks)
     found = None
-    if plan.pooled and len(ids) and (plan.divides or not checks.skips):
+    if len(ids) and (plan.divides or not checks.skips):
         found = ops.screen(ids, offsets, variable_batch, plan=plan, implementation=checks.implementation)
     has_own_offsets = len(ids) == capacity  # false if ids were repeated for features that share a key
     faults = _faults_of_bags(given, capacity)
@@ -92,10 +95,8 @@ def screen(
         found.is_disordered if found and has_own_offsets else ops.is_disordered(given.offsets)
     )
     if variable_batch is None:
-        bags_each = (len(offsets) - 1) // len(plan.features) if plan.pooled else len(faults) // len(keys)
-        faults = faults.reshape(-1, bags_each)
-        faults = faults if keys == tuple(range(len(faults))) else faults[np.array(keys)]
-        faults = faults.ravel() if plan.pooled else _union(faults, 1)
+        faults = faults.reshape(-1, (len(offsets) - 1) // len(plan.features))
+        faults = (faults if keys == tuple(range(len(faults))) else faults[np.array(keys)]).ravel()
 
     def of_bags(facts: list[Any]) -> jax.Array:
         """Repeats each input's value for each of its bags."""
@@ -110,9 +111,6 @@ def screen(
     is_read = [feature.rows > 0 for feature in plan.features]
     faults = faults if all(is_read) else jnp.where(of_bags(is_read), faults, 0)
     divisors: Any = jnp.float32(1)
-    if not plan.pooled:
-        of_ids = _faults_of_ids(ids, offsets, faults, plan, checks)
-        return jnp.where(of_ids != 0, jnp.nan, divisors), _union(faults)[None] | _union(of_ids)
     if found and found.padding is not None:
         count = jnp.maximum(jnp.diff(offsets) - found.padding, 1).astype(jnp.float32)
         kind = of_bags([int(feature.divisor) for feature in plan.features])
@@ -129,20 +127,22 @@ def _faults_of_bags(given: Given, capacity: int) -> jax.Array:
     return faults if given.faults is None else faults | given.faults
 
 
-def _faults_of_ids(
-    ids: jax.Array, edges: jax.Array, of_features: jax.Array, plan: LookupPlan, checks: Checks
-) -> jax.Array:
-    """Returns the faults of each position of a sequence lookup. Input `i` spans `edges[i]:edges[i + 1]`."""
-    position = lax.iota(jnp.int32, len(ids))
-    feature = (
-        jnp.searchsorted(edges[1:-1], position, side="right", method="scan_unrolled") if len(edges) > 2 else 0
-    )
-    rows = jnp.array([each.rows for each in plan.features], jnp.int32)[feature]
-    faults = of_features[feature] | (
-        0 if checks.skips else Fault.BAD_ID.where((rows > 0) & ops.is_outside(ids, rows))
-    )
-    inside = (position >= edges[0]) & (position < edges[-1])
-    return jnp.where(inside, faults, _union(of_features) & Fault.DISORDER.value)
+def _screen_sequence(
+    ids: jax.Array, edges: jax.Array, given: Given, plan: LookupPlan, checks: Checks
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the divisor of each position of a sequence lookup, and its faults.
+
+    Input `i` spans `edges[i]:edges[i + 1]`. A fault in any of its bags is a fault of all its ids.
+    """
+    is_read = np.array([[feature.rows > 0] for feature in plan.features])
+    of_bags = jnp.where(is_read, _faults_of_bags(given, len(ids)).reshape(len(is_read), -1), 0)
+    faults = _union(of_bags.ravel() | Fault.DISORDER.where(out_of_order(given.offsets)))[None]
+    if not len(ids):
+        return jnp.ones(0, jnp.float32), faults
+    # Each reduction costs a launch, and `mark_ids` sees an overflow by itself.
+    of_inputs = None if given.weight_offsets is None and given.faults is None else _union(of_bags, 1)
+    bits = FaultBits(0 if checks.skips else Fault.BAD_ID.value, Fault.DISORDER.value)
+    return mark_ids(ids, edges, of_inputs, faults, plan=plan, bits=bits, implementation=checks.implementation)
 
 
 def _union(faults: jax.Array, axis: int = 0) -> jax.Array:

@@ -1,4 +1,7 @@
-"""The pooled lookup. A program takes a few bags of one feature, and keeps several rows of each in flight."""
+"""The pooled lookup. A program takes a few bags of one feature, and keeps several rows of each in flight.
+
+The last programs of a launch take the pieces of long bags instead. See `backends/pieces.py`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +13,17 @@ import triton.language as tl
 
 from jaxembed.backends.descriptors import LookupPlan, VariableBatch
 from jaxembed.backends.formats import Stack
+from jaxembed.backends.pieces import Slots, places
 from jaxembed.triton import tuning
 from jaxembed.triton.lanes import exists, lanes_from, within
 from jaxembed.triton.launch import launch
+from jaxembed.triton.pieces import extent, join
 from jaxembed.triton.quantize.codes import decode_packed, dim_at, load_packed, stack_launches
 from jaxembed.triton.quantize.tuning import for_pooling
+from jaxembed.triton.search import PROBES, bracket, top_stride
 from jaxembed.triton.widths import pick, width_class
+
+FIRST = False
 
 
 @triton.jit
@@ -27,6 +35,70 @@ def _load_ids(ids: tl.tensor, left: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
+def _table_of(
+    stacks: tl.tuple,
+    about: tl.tensor,
+    column: tl.tensor,
+    DIM: tl.constexpr,
+    DIMS_DIFFER: tl.constexpr,
+    BITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    """Returns what `_sum_rows` needs to know of a feature's table. The last item masks `column`."""
+    stack, dim = pick(stacks, tl.load(about + 4)), dim_at(about + 5, DIM, DIMS_DIFFER)
+    first_row = tl.load(about + 1)
+    if not BITS:
+        stack = stack + first_row.to(tl.int64) * dim + column
+    in_row = (column < dim) | (DIM % COLUMNS == 0 and not DIMS_DIFFER)
+    return stack, first_row, tl.load(about + 2), dim, in_row
+
+
+@triton.jit
+def _sum_rows(
+    table: tl.tuple,
+    scales: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    DIM: tl.constexpr,
+    BITS: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    """Returns, for each lane, the sum of the rows of `length` ids from position `start` on."""
+    stack, first_row, num_rows, dim, in_row = table
+    longest = length
+    if LANES > 1:
+        longest = tl.max(length)
+    total = tl.zeros((LANES, COLUMNS), tl.float32)
+    upcoming = _load_ids(ids + start, length, UNROLL)
+    for done in range(0, longest, UNROLL):
+        # All loads are issued before any is used, the next round's ids among them.
+        rows = ()
+        id_weights = ()
+        for u in tl.static_range(UNROLL):
+            valid = within(upcoming[u], num_rows)
+            if BITS:
+                row = first_row + upcoming[u]
+                rows = rows + (load_packed(stack, scales, row, valid, tl.program_id(1), DIM, BITS, COLUMNS),)
+            else:
+                rows = rows + (tl.load(stack + upcoming[u].to(tl.int64) * dim, valid & in_row, 0.0),)
+            if weights is not None:
+                id_weights = id_weights + (tl.load(weights + start + done + u, valid, 0.0),)
+        upcoming = _load_ids(ids + start + done + UNROLL, length - done - UNROLL, UNROLL)
+        for u in tl.static_range(UNROLL):
+            if BITS:
+                total += decode_packed(rows[u], None if weights is None else id_weights[u], BITS)
+            elif weights is not None:
+                total += rows[u].to(tl.float32) * id_weights[u]
+            else:
+                total += rows[u].to(tl.float32)
+    return total
+
+
+@triton.jit
 def pool_bags(
     stacks: tl.tuple,
     scales: tl.tensor,
@@ -35,14 +107,23 @@ def pool_bags(
     weights: tl.tensor,
     divisors: tl.tensor,
     features: tl.tensor,
+    feature_places: tl.tensor,
     edges: tl.tensor,
+    bag_features: tl.tensor,
     output_offsets: tl.tensor,
     capacity: int,
+    bags: int,
     batch: int,
+    programs: int,
+    slot_length: int,
+    first_stride: int,
     output: tl.tensor,
+    sums: tl.tensor,
+    owners: tl.tensor,
     DIM: tl.constexpr,
     DIMS_DIFFER: tl.constexpr,
     BITS: tl.constexpr,
+    SUMS_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
     UNIT: tl.constexpr,
     DIVIDES: tl.constexpr,
@@ -50,76 +131,78 @@ def pool_bags(
     TURNS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
+    PROBES: tl.constexpr,
+    FIRST: tl.constexpr,
 ) -> None:
-    # Programs go feature by feature, so that a table's hot rows stay in the cache while it is read.
-    blocks = (batch + LANES * TURNS - 1) // (LANES * TURNS)
-    about = features + tl.program_id(0) // blocks * 6
-    stack = pick(stacks, tl.load(about + 4))
-    dim = dim_at(about + 5, DIM, DIMS_DIFFER)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    in_row = (column < dim) | (DIM % COLUMNS == 0 and not DIMS_DIFFER)
-    if edges is None:
-        first = tl.load(about) * batch
-        size = batch
-        turns = TURNS
-    else:  # `batch` is only the average, so a feature with more bags takes more turns
-        first = tl.load(edges + tl.load(about))
-        size = tl.load(edges + tl.load(about) + 1) - first
-        turns = tl.cdiv(size, blocks * LANES)
-    bags = offsets + first
-    if BITS:
-        first_row = tl.load(about + 1)
-    else:
-        table = stack + tl.load(about + 1).to(tl.int64) * dim + column
-    num_rows = tl.load(about + 2)
-    target = output + tl.load(about + 3).to(tl.int64) * UNIT + column
-
-    for turn in range(turns):
-        sample = lanes_from((tl.program_id(0) % blocks * turns + turn) * LANES, LANES)
-        start = tl.minimum(tl.maximum(tl.load(bags + sample, sample < size, 0), 0), capacity)
-        length = tl.minimum(tl.maximum(tl.load(bags + sample + 1, sample < size, 0), start), capacity) - start
-        if divisors is not None:
-            divisor = tl.load(divisors + first + sample, sample < size, 1.0)
-        longest = length
-        if LANES > 1:
-            longest = tl.max(length)
-
-        total = tl.zeros((LANES, COLUMNS), tl.float32)
-        upcoming = _load_ids(ids + start, length, UNROLL)
-        for done in range(0, longest, UNROLL):
-            # All loads are issued before any is used, the next round's ids among them.
-            rows = ()
-            id_weights = ()
-            for u in tl.static_range(UNROLL):
-                valid = within(upcoming[u], num_rows)
-                if BITS:
-                    row = first_row + upcoming[u]
-                    rows = rows + (
-                        load_packed(stack, scales, row, valid, tl.program_id(1), DIM, BITS, COLUMNS),
-                    )
-                else:
-                    rows = rows + (tl.load(table + upcoming[u].to(tl.int64) * dim, valid & in_row, 0.0),)
-                if weights is not None:
-                    id_weights = id_weights + (tl.load(weights + start + done + u, valid, 0.0),)
-            upcoming = _load_ids(ids + start + done + UNROLL, length - done - UNROLL, UNROLL)
-            for u in tl.static_range(UNROLL):
-                if BITS:
-                    total += decode_packed(rows[u], None if weights is None else id_weights[u], BITS)
-                elif weights is not None:
-                    total += rows[u].to(tl.float32) * id_weights[u]
-                else:
-                    total += rows[u].to(tl.float32)
-
-        if DIVIDES:
-            total /= divisor
-        elif divisors is not None:  # each divisor is 1 or NaN, so multiplying is the same, and faster
-            total *= divisor
-        result = total.to(output.dtype.element_ty)
+    program = tl.program_id(0)
+    if FIRST:
+        program = tl.where(
+            program < tl.num_programs(0) - programs,
+            program + programs,
+            program - (tl.num_programs(0) - programs),
+        )
+    if sums is None or program < programs:
+        # Programs go feature by feature, so that a table's hot rows stay in the cache while it is read.
+        blocks = (batch + LANES * TURNS - 1) // (LANES * TURNS)
+        about = features + program // blocks * 6
         if edges is None:
-            tl.store(target + sample.to(tl.int64) * WIDTH, result, within(sample, size) & in_row)
-        else:
-            output_offset = tl.load(output_offsets + first + sample, sample < size, -1)
-            tl.store(target + output_offset.to(tl.int64) * UNIT, result, exists(output_offset) & in_row)
+            first = tl.load(about) * batch
+            size = batch
+            turns = TURNS
+        else:  # `batch` is only the average, so a feature with more bags takes more turns
+            first = tl.load(edges + tl.load(about))
+            size = tl.load(edges + tl.load(about) + 1) - first
+            turns = tl.cdiv(size, blocks * LANES)
+        table = _table_of(stacks, about, column, DIM, DIMS_DIFFER, BITS, COLUMNS)
+        target = output + tl.load(about + 3).to(tl.int64) * UNIT + column
+        for turn in range(turns):
+            sample = lanes_from((program % blocks * turns + turn) * LANES, LANES)
+            start, length = extent(offsets + first + sample, sample < size, capacity)
+            if sums is not None:
+                length = tl.where(length < 2 * slot_length, length, 0)
+            if divisors is not None:
+                divisor = tl.load(divisors + first + sample, sample < size, 1.0)
+            total = _sum_rows(table, scales, ids, weights, start, length, DIM, BITS, LANES, COLUMNS, UNROLL)
+            if DIVIDES:
+                total /= divisor
+            elif divisors is not None:  # each divisor is 1 or NaN, so multiplying is the same, and faster
+                total *= divisor
+            result = total.to(output.dtype.element_ty)
+            if edges is None:
+                tl.store(target + sample.to(tl.int64) * WIDTH, result, within(sample, size) & table[4])
+            else:
+                output_offset = tl.load(output_offsets + first + sample, sample < size, -1)
+                tl.store(target + output_offset.to(tl.int64) * UNIT, result, exists(output_offset) & table[4])
+    else:
+        slot = program - programs
+        position = slot * slot_length
+        bag = bracket(offsets, position, position, bags, first_stride, PROBES)[0]
+        bag_start, bag_length = extent(offsets + bag, bag >= 0, capacity)
+        piece, pieces = (position - bag_start) // slot_length, bag_length // slot_length
+        has_piece = (pieces >= 2) & (position >= bag_start) & (piece < pieces)
+        tl.store(owners + slot, tl.where(has_piece, bag, -1))
+        if has_piece:
+            place = tl.load(feature_places + (bag // batch if edges is None else tl.load(bag_features + bag)))
+            if place >= 0:
+                source = _table_of(stacks, features + place * 6, column, DIM, DIMS_DIFFER, BITS, COLUMNS)
+                share = tl.cdiv(bag_length, pieces * LANES)  # the ids of each lane
+                skipped = lanes_from(piece * LANES, LANES) * share
+                count = tl.minimum(bag_length - skipped, share)
+                parts = _sum_rows(
+                    source,
+                    scales,
+                    ids,
+                    weights,
+                    bag_start + skipped,
+                    count,
+                    DIM,
+                    BITS,
+                    LANES,
+                    COLUMNS,
+                    UNROLL,
+                )
+                tl.store(sums + slot * SUMS_WIDTH + column, tl.sum(parts, 0, keep_dims=True), source[4])
 
 
 def pool(
@@ -138,21 +221,18 @@ def pool(
     output: Any = jax.ShapeDtypeStruct((batch, plan.width), dtype)
     if variable_batch is not None:
         output = jnp.zeros((plan.flat_rows, plan.width), dtype)
-    for chosen, operands, constants in stack_launches(
-        stacks, plan, width_class
-    ):  # each fills its own columns
-        dim, bits = max(plan.shapes[at][1] for at in chosen), constants["BITS"]
-        features = plan.feature_table(chosen)
-        if bits:
-            config = for_pooling(dim, bits, len(ids) / bags)
+    slots = Slots.of(len(ids), plan)
+    writes = {"output": output, **slots.scratch()}
+    for chosen, operands, formats in stack_launches(stacks, plan, width_class):  # each fills its own columns
+        dim, features = max(plan.shapes[at][1] for at in chosen), plan.feature_table(chosen)
+        if formats["BITS"]:
+            config = for_pooling(dim, formats["BITS"], len(ids) / bags)
         else:
             config = tuning.pool_config(dim, len(features) * batch, len(ids) / bags)
-        (output,) = launch(
+        programs = len(features) * triton.cdiv(batch, config.lanes * config.turns)
+        results = launch(
             pool_bags,
-            (
-                len(features) * triton.cdiv(batch, config.lanes * config.turns),
-                triton.cdiv(dim, config.columns),
-            ),
+            (programs + slots.number, triton.cdiv(dim, config.columns)),
             reads={
                 **operands,
                 "ids": ids,
@@ -160,14 +240,21 @@ def pool(
                 "weights": weights,
                 "divisors": divisors,
                 "features": jnp.asarray(features),
+                "feature_places": jnp.asarray(places(features, plan)),
                 "edges": variable_batch and variable_batch.edges,
+                "bag_features": variable_batch and variable_batch.features,
                 "output_offsets": variable_batch and variable_batch.output_offsets,
                 "capacity": len(ids),
+                "bags": bags,
                 "batch": batch,
+                "programs": programs,
+                "slot_length": slots.length,
+                "first_stride": top_stride(bags),
             },
-            writes={"output": output},
+            writes=writes,
             warps=1,
-            **constants,
+            **formats,
+            SUMS_WIDTH=slots.width,
             WIDTH=plan.width,
             UNIT=plan.unit,
             DIVIDES=plan.divides,
@@ -175,5 +262,9 @@ def pool(
             TURNS=config.turns,
             COLUMNS=config.columns,
             UNROLL=config.unroll,
+            PROBES=PROBES,
+            FIRST=FIRST,
         )
-    return output
+        writes = dict(zip(writes, results, strict=True))
+    output = writes.pop("output")
+    return join(output, writes, offsets, divisors, variable_batch, len(ids), plan) if slots.number else output

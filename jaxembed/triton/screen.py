@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.backends.descriptors import LookupPlan, Screening, VariableBatch
+from jaxembed.backends.descriptors import FaultBits, LookupPlan, Screening, VariableBatch, stored_list
 from jaxembed.triton.launch import launch
-from jaxembed.triton.search import PROBES, bracket, rows_between, top_stride
+from jaxembed.triton.search import PROBES, bracket, rows_between, rows_of_block, top_stride
 
 _BLOCK = 1024
 _CHUNK = 256  # a block that has such ids is read again in chunks of this size
@@ -59,7 +59,11 @@ def screen_ids(
             inside = (tl.load(offsets + bag) <= position) & (position < tl.load(offsets + bag + 1))
             tl.store(marks + bag, 1, inside & ((row < -1) | (row >= num_rows)))
             if padding is not None:
-                tl.atomic_add(padding + bag, 1, inside & (row == -1), sem="relaxed")
+                is_padding = inside & (row == -1)
+                if low == high:  # additions to one long bag would wait for each other
+                    tl.atomic_add(padding + low, tl.sum(is_padding.to(tl.int32)), sem="relaxed")
+                else:
+                    tl.atomic_add(padding + bag, 1, is_padding, sem="relaxed")
     if first < bags:
         start = tl.load(offsets + each, each < bags, 0)
         end = tl.load(offsets + each + 1, each < bags, 0)
@@ -80,7 +84,7 @@ def screen(
             "ids": ids,
             "offsets": offsets,
             "starts": offsets if variable_batch is None else offsets[variable_batch.edges],
-            "row_counts": jnp.array(row_counts, jnp.int32),
+            "row_counts": jnp.asarray(stored_list(row_counts)),
             "bag_features": variable_batch and variable_batch.features,
             "capacity": len(ids),
             "bags": bags,
@@ -99,3 +103,69 @@ def screen(
         PROBES=PROBES,
     )
     return Screening(marks[:bags] != 0, padding, marks[bags] != 0)
+
+
+@triton.jit
+def mark_positions(
+    ids: tl.tensor,
+    edges: tl.tensor,
+    row_counts: tl.tensor,
+    of_inputs: tl.tensor,
+    capacity: int,
+    features: int,
+    first_stride: int,
+    faults: tl.tensor,
+    marks: tl.tensor,
+    BAD_ID: tl.constexpr,
+    SPOILS_ALL: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PROBES: tl.constexpr,
+) -> None:
+    """Programs that find a bad id all store the same `faults`, and none depends on the bit that they set."""
+    first = tl.program_id(0) * BLOCK
+    position = first + tl.arange(0, BLOCK)
+    row, known = tl.load(ids + position, position < capacity, -1), tl.load(faults)
+    start, end = tl.load(edges), tl.load(edges + features)
+    feature = rows_of_block(edges, first, position, features, first_stride, BLOCK, PROBES)[0]
+    num_rows = tl.load(row_counts + feature)
+    is_read = (position >= start) & (position < end) & (num_rows > 0)
+    is_faulty = tl.load(edges + feature + 1) > capacity
+    if of_inputs is not None:
+        is_faulty |= tl.load(of_inputs + feature) != 0
+    if BAD_ID:
+        is_bad = is_read & ((row < -1) | (row >= num_rows))
+        tl.store(faults, known | BAD_ID, tl.max(is_bad.to(tl.int32)) > 0)
+        is_faulty |= is_bad
+    mark = tl.where(known & SPOILS_ALL != 0, float("nan"), 1.0)
+    tl.store(marks + position, tl.where(is_read & is_faulty, float("nan"), mark), position < capacity)
+
+
+def mark_ids(
+    ids: jax.Array,
+    edges: jax.Array,
+    of_inputs: jax.Array | None,
+    faults: jax.Array,
+    *,
+    plan: LookupPlan,
+    bits: FaultBits,
+) -> tuple[jax.Array, jax.Array]:
+    faults, marks = launch(
+        mark_positions,
+        triton.cdiv(len(ids), _CHUNK),
+        reads={
+            "ids": ids,
+            "edges": edges,
+            "row_counts": jnp.asarray(stored_list([feature.rows for feature in plan.features])),
+            "of_inputs": of_inputs,
+            "capacity": len(ids),
+            "features": len(plan.features),
+            "first_stride": top_stride(len(plan.features)),
+        },
+        writes={"faults": faults, "marks": jax.ShapeDtypeStruct(ids.shape, jnp.float32)},
+        warps=1,
+        BAD_ID=bits.bad_id,
+        SPOILS_ALL=bits.spoils_all,
+        BLOCK=_CHUNK,
+        PROBES=PROBES,
+    )
+    return marks, faults

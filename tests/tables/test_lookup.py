@@ -74,7 +74,7 @@ def test_every_column_of_any_dim(implementation, dim):
     )
 
 
-@pytest.mark.parametrize("dims", [(8, 40, 12, 128, 6, 32), (160, 256, 3, 5)], ids=str)
+@pytest.mark.parametrize("dims", [(8, 40, 12, 128, 6, 32), (768, 1024, 3, 5)], ids=str)
 def test_stacks_that_share_a_launch(implementation, dims):
     rng = np.random.default_rng(0)
     arrays = random_arrays(rng, {str(at): (3 + at, dim) for at, dim in enumerate(dims)})
@@ -83,7 +83,7 @@ def test_stacks_that_share_a_launch(implementation, dims):
     check_against_oracle(implementation, rng, arrays, features, bags, True)
     tables, ids = je.Tables.from_arrays(arrays, features), pack(bags, 1)
     expected = np.zeros((56, max(dims)))
-    for at, (name, row) in enumerate((name, row) for name in bags for bag in bags[name] for row in bag):
+    for at, (name, row) in enumerate((key, x) for key in bags for bag in bags[key] for x in bag):
         expected[at, : arrays[name].shape[1]] = arrays[name][row] * (row >= 0)
     assert_close(je.lookup_sequence(tables, ids, implementation=implementation).values, expected, 0)
 

@@ -1,0 +1,91 @@
+"""Bags that the kernels cut into pieces."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from helpers import assert_close, assert_same_bits, pack, random_arrays, random_weights
+
+import jaxembed as je
+from jaxembed.backends import pieces
+from jaxembed.backends.descriptors import Divisor, FeatureLayout, LookupPlan
+from jaxembed.ops import lookup as ops
+
+FEATURES = [je.FeatureSpec("a", "a", "mean"), je.FeatureSpec("b", "b")]
+
+
+@pytest.fixture
+def short_slots(monkeypatch):
+    """Makes a bag of 10 ids long, so that an interpreter can run the cases."""
+    monkeypatch.setattr(pieces, "SHORTEST_SLOT", 5)
+
+
+def draw(rng, lengths, rows=20):
+    return {key: [rng.integers(-1, rows, n).tolist() for n in each] for key, each in lengths.items()}
+
+
+@pytest.mark.parametrize(("dims", "weighted"), [((8, 12), True), ((3, 130), False), ((300, 64), False)])
+def test_long_bags_among_short_ones(implementation, short_slots, dims, weighted):
+    rng = np.random.default_rng(0)
+    arrays = random_arrays(rng, {"a": (20, dims[0]), "b": (20, dims[1])})
+    bags = draw(rng, {"b": [10, 9, 14], "unread": [0, 11, 0], "a": [23, 0, 16]})
+    weights = random_weights(rng, bags) if weighted else None
+    output = je.lookup(
+        je.Tables.from_arrays(arrays, FEATURES),
+        pack(bags, 1, 89),
+        pack(weights, np.nan, 89).values if weighted else None,
+        implementation=implementation,
+    )
+    assert_close(output, oracle.pooled(arrays, FEATURES, bags, weights))
+
+
+def test_long_bags_in_a_variable_batch(implementation, short_slots):
+    rng = np.random.default_rng(1)
+    arrays, bags = random_arrays(rng, {"a": (20, 4), "b": (20, 6)}), draw(rng, {"a": [17], "b": [2, 21, 12]})
+    ids = je.Jagged.from_lists(bags["a"] + bags["b"])
+    output = je.lookup_variable_batch(
+        je.Tables.from_arrays(arrays, FEATURES), ids, [1, 3], implementation=implementation
+    )
+    expected = np.concatenate([oracle.pooled(arrays, [feature], bags).ravel() for feature in FEATURES])
+    assert_close(output.values[: len(expected)], expected)
+
+
+@pytest.mark.parametrize("row_format", ["int4", "fp8"])
+def test_long_bags_of_quantized_rows(implementation, short_slots, row_format):
+    rng = np.random.default_rng(2)
+    tables = je.Tables.from_arrays(random_arrays(rng, {"a": (20, 24)}), FEATURES[:1]).quantize(row_format)
+    bags = draw(rng, {"a": [3, 27]})
+    expected = oracle.pooled(jax.device_get(tables.to_arrays()), FEATURES[:1], bags)
+    assert_close(je.lookup(tables, pack(bags, 1, 33), implementation=implementation), expected)
+
+
+@pytest.mark.parametrize("offsets", [[0, 30, 2, 25, 40], [-(2**31), 22, 11, 2**31 - 1, 0]], ids=str)
+def test_long_bags_with_offsets_out_of_order_read_no_stale_scratch(implementation, short_slots, offsets):
+    """A table's owner pools without divisors, so no NaN hides what it read."""
+    plan = LookupPlan((FeatureLayout(0, 0, 1, 0, Divisor.ONE),), ((1, 4),), 4, True)
+    operands = [jnp.ones((1, 4))], jnp.zeros(40, jnp.int32), jnp.array(offsets, jnp.int32), None, None, None
+    output = ops.pool(*operands, plan=plan, dtype=jnp.float32, implementation=implementation)
+    assert ((output >= 0) & (output <= 40)).all()
+
+
+def test_a_long_bag_past_the_capacity_is_nan(implementation, short_slots):
+    ids = jax.jit(je.Jagged)(jnp.zeros(40, int), jnp.array([0, 17, 50]))
+    look_up = jax.jit(lambda tables, ids: je.lookup(tables, ids, implementation=implementation))
+    np.testing.assert_array_equal(
+        look_up(je.Tables.from_arrays({"t": np.ones((1, 1))}), ids), [[17], [np.nan]]
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [16, 128, 600])
+@pytest.mark.parametrize("lengths", [[20_000] * 8, [1] * 3000 + [50_000] + [0] * 30_000], ids=["all", "one"])
+def test_very_long_bags(implementation, dim, lengths):
+    rng = np.random.default_rng(3)
+    array, values = rng.standard_normal((1000, dim)).astype("f"), rng.integers(0, 1000, sum(lengths))
+    tables, ids = je.Tables.from_arrays({"t": array}), je.Jagged.from_lengths(values, lengths)
+    output = je.lookup(tables, ids, implementation=implementation)
+    counts = np.zeros((len(lengths), 1000))
+    np.add.at(counts, (np.repeat(np.arange(len(lengths)), lengths), values), 1)
+    assert_close(output, counts @ array, 2e-3)
+    assert_same_bits(je.lookup(tables, ids, implementation=implementation), output)
