@@ -77,6 +77,13 @@ def test_a_long_bag_past_the_capacity_is_nan(implementation, short_slots):
     )
 
 
+def test_padding_is_counted_in_a_bag_that_fills_whole_blocks(implementation):
+    plan = LookupPlan((FeatureLayout(0, 0, 2, 0, Divisor.LENGTH),), ((2, 4),), 4, True)
+    ids, offsets = np.random.default_rng(4).integers(-1, 2, 2200, np.int32), np.array([3, 9, 2100], np.int32)
+    found = ops.screen(ids, offsets, None, plan=plan, implementation=implementation)
+    assert found.padding.tolist() == [(ids[3:9] == -1).sum(), (ids[9:2100] == -1).sum()]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [16, 128, 600])
 @pytest.mark.parametrize("lengths", [[20_000] * 8, [1] * 3000 + [50_000] + [0] * 30_000], ids=["all", "one"])

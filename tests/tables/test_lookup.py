@@ -271,6 +271,17 @@ def test_sequence_of_wide_rows(implementation):
     assert_close(rows.values, array[[3, 0, 3]], 0)
 
 
+@pytest.mark.parametrize(("bad_ids", "spoilt"), [(None, [290]), ("skip", [])])
+def test_a_sequence_is_nan_only_at_the_bad_ids_that_it_reads(implementation, bad_ids, spoilt):
+    values = np.zeros(300, np.int32)
+    values[[0, 5, 290, 299]] = 7  # before the first bag, in "other", in "t", and in the padding
+    ids = jax.jit(lambda *x: je.KeyedJagged(["other", "t"], *x))(values, jnp.array([1, 270, 295]))
+    look_up = functools.partial(
+        je.lookup_sequence, features=["t"], bad_ids=bad_ids, implementation=implementation
+    )
+    assert np.flatnonzero(np.isnan(jax.jit(look_up)(column(1, 2), ids).values)).tolist() == spoilt
+
+
 @pytest.mark.parametrize("function", [je.lookup, je.lookup_sequence])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_bad_id_policies(implementation, function, wrap):
