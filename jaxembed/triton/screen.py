@@ -8,9 +8,16 @@ import triton.language as tl
 from jaxembed.backends.descriptors import FaultBits, LookupPlan, Screening, VariableBatch, stored_list
 from jaxembed.triton.launch import launch
 from jaxembed.triton.search import PROBES, bracket, rows_between, rows_of_block, top_stride
+from jaxembed.triton.tuning import power_of_two
 
 _BLOCK = 1024
+_BAGS = 512  # the most whose offsets one program checks
 _CHUNK = 256  # a block that has such ids is read again in chunks of this size
+
+
+@triton.jit
+def _any_outside(ids: tl.tensor, least: int, is_in_last: tl.tensor, limits: tl.tuple) -> tl.tensor:
+    return tl.max(((ids < least) | (ids >= tl.where(is_in_last, limits[1], limits[0]))).to(tl.int32)) > 0
 
 
 @triton.jit
@@ -29,6 +36,7 @@ def screen_ids(
     marks: tl.tensor,
     padding: tl.tensor,
     BLOCK: tl.constexpr,
+    BAGS: tl.constexpr,
     CHUNK: tl.constexpr,
     PROBES: tl.constexpr,
 ) -> None:
@@ -39,14 +47,23 @@ def screen_ids(
     """
     first = tl.program_id(0) * BLOCK
     each = first + tl.arange(0, BLOCK)
-    block = tl.load(ids + each, each < capacity, 0)
+    whole = capacity // 4 * 4  # so that a thread loads four ids at once, and the last few apart
+    block = tl.load(ids + each, each < whole, 0)
+    rest = whole + tl.arange(0, 4)
+    tail = tl.load(ids + rest, (rest < capacity) & (rest - first < BLOCK), 0)
+    own = tl.program_id(0) * BAGS + tl.arange(0, BAGS)
+    start, end = tl.load(offsets + own, own < bags, 0), tl.load(offsets + own + 1, own < bags, 0)
     feature, last_feature = bracket(
         starts, first, first + BLOCK - 1, features, feature_stride, PROBES, spacing
     )
     least = -1 if padding is None else 0
-    is_in_last = each >= tl.load(starts + last_feature * spacing)
-    limit = tl.where(is_in_last, tl.load(row_counts + last_feature), tl.load(row_counts + feature))
-    if (tl.max(((block < least) | (block >= limit)).to(tl.int32)) > 0) | (last_feature > feature + 1):
+    edge = tl.load(starts + last_feature * spacing)
+    limits = tl.load(row_counts + feature), tl.load(row_counts + last_feature)
+    is_suspect = _any_outside(block, least, each >= edge, limits)
+    is_suspect |= _any_outside(tail, least, rest >= edge, limits)
+    if tl.max(((start < 0) | (end < start)).to(tl.int32)) > 0:
+        tl.store(marks + bags, 1)
+    if is_suspect | (last_feature > feature + 1):
         low, high = bracket(offsets, first, first + BLOCK - 1, bags, bag_stride, PROBES)
         for chunk in range(0, BLOCK, CHUNK):
             position = first + chunk + tl.arange(0, CHUNK)
@@ -64,11 +81,6 @@ def screen_ids(
                     tl.atomic_add(padding + low, tl.sum(is_padding.to(tl.int32)), sem="relaxed")
                 else:
                     tl.atomic_add(padding + bag, 1, is_padding, sem="relaxed")
-    if first < bags:
-        start = tl.load(offsets + each, each < bags, 0)
-        end = tl.load(offsets + each + 1, each < bags, 0)
-        if tl.max(((start < 0) | (end < start)).to(tl.int32)) > 0:
-            tl.store(marks + bags, 1)
 
 
 def screen(
@@ -77,9 +89,10 @@ def screen(
     bags, features = len(offsets) - 1, len(plan.features)
     # No id is too large for a feature that is not read, which keeps its blocks on the fast path.
     row_counts = [feature.rows or 2**31 - 1 for feature in plan.features]
+    programs = max(triton.cdiv(len(ids), _BLOCK), triton.cdiv(bags, _BAGS))
     marks, padding = launch(
         screen_ids,
-        triton.cdiv(max(len(ids), bags), _BLOCK),
+        programs,
         reads={
             "ids": ids,
             "offsets": offsets,
@@ -99,6 +112,7 @@ def screen(
         },
         warps=1,
         BLOCK=_BLOCK,
+        BAGS=max(power_of_two(bags / programs), 32),
         CHUNK=_CHUNK,
         PROBES=PROBES,
     )

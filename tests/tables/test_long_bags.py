@@ -84,6 +84,14 @@ def test_padding_is_counted_in_a_bag_that_fills_whole_blocks(implementation):
     assert found.padding.tolist() == [(ids[3:9] == -1).sum(), (ids[9:2100] == -1).sum()]
 
 
+@pytest.mark.parametrize("capacity", [3, 1025, 1030])
+def test_a_bad_id_is_found_at_the_end_of_the_buffer(implementation, capacity):
+    plan = LookupPlan((FeatureLayout(0, 0, 2, 0, Divisor.ONE),), ((2, 4),), 4, True)
+    ids, offsets = np.int32([1] * (capacity - 1) + [2]), np.int32([0, 1, capacity])
+    found = ops.screen(ids, offsets, None, plan=plan, implementation=implementation)
+    assert found.has_bad_id.tolist() == [False, True]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [16, 128, 600])
 @pytest.mark.parametrize("lengths", [[20_000] * 8, [1] * 3000 + [50_000] + [0] * 30_000], ids=["all", "one"])
