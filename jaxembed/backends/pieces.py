@@ -2,8 +2,10 @@
 
 The id buffer is divided into *slots* of equal length. A bag as long as `n >= 2` slots is cut into `n` equal
 *pieces*, which belong to the first `n` slots that start inside it. The bag's own program takes it as empty.
-Each slot has a program that looks for its piece, and writes the piece's sum and bag to scratch. A second
-kernel adds up each bag's sums in a fixed order.
+Each slot has a program that searches the offsets for its piece, and writes the piece's sum to scratch. A
+second kernel adds up each bag's sums in a fixed order.
+
+If the offsets are out of order, a search may fail and leave a sum unwritten. Every bag is then NaN anyway.
 """
 
 from typing import NamedTuple, Self
@@ -31,12 +33,12 @@ class Slots(NamedTuple):
         return cls(length, -(-capacity // length) if capacity >= 2 * length else 0, width + -width % 4)
 
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct | None]:
-        """Returns the types of each slot's sum, and of its bag, which is -1 if the slot has no piece."""
+        """Returns the types of each slot's sum and *head*: the bag whose first piece it has, or -1."""
         if not self.number:
-            return {"sums": None, "owners": None}
+            return {"sums": None, "heads": None}
         return {
             "sums": jax.ShapeDtypeStruct((self.number, self.width), np.float32),
-            "owners": jax.ShapeDtypeStruct((self.number,), np.int32),
+            "heads": jax.ShapeDtypeStruct((self.number,), np.int32),
         }
 
 

@@ -24,7 +24,7 @@ def join_pieces(
     program: jax.Array,
     *,
     sums: Any,
-    owners: Any,
+    heads: Any,
     offsets: Any,
     divisors: Any,
     features: Any,
@@ -38,21 +38,18 @@ def join_pieces(
     (tile, unroll), across = walk, pl.cdiv(slots.width, walk.tile.width)
     slot = lax.div(program, across) * tile.num_rows + tile.rows()
     first_column = lax.rem(program, across) * tile.width
-    bag = tile.take(owners, slot, slot < slots.number, -1)
+    bag = tile.take(heads, slot, slot < slots.number, -1)
 
     @pl.when(tile.warp_any(bag >= 0))
     def _() -> None:
-        start, length = extent(tile, offsets, bag, bag >= 0, capacity)
-        is_first = (bag >= 0) & (slot * slots.length - start < slots.length)
-        pieces = jnp.where(is_first, lax.div(length, slots.length), 0)
+        is_first = bag >= 0
+        pieces = lax.div(extent(tile, offsets, bag, is_first, capacity)[1], slots.length)
 
         def add_sums(turn: jax.Array, total: jax.Array) -> jax.Array:
-            wanted = [(slot + (turn * unroll + u), turn * unroll + u < pieces) for u in range(unroll)]
-            loaded = [tile.load(sums, *x, slots.width, first_column) for x in wanted]
-            # If the offsets are out of order, a slot may have found another bag, or none.
-            for part, owner in zip(loaded, [tile.take(owners, *x, -1) for x in wanted], strict=True):
-                total += jnp.where(tile.broadcast(owner == bag), part, 0)
-            return total
+            wanted = [turn * unroll + u for u in range(unroll)]
+            return sum(
+                [tile.load(sums, slot + x, x < pieces, slots.width, first_column) for x in wanted], total
+            )
 
         total = lax.fori_loop(0, pl.cdiv(tile.warp_max(pieces), unroll), add_sums, tile.zeros())
         if divisors is not None:

@@ -3,6 +3,7 @@
 The last programs of a launch take the pieces of long bags instead. See `backends/pieces.py`.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,26 @@ from jaxembed.pallas import tuning
 from jaxembed.pallas.launch import launch
 from jaxembed.pallas.pieces import extent, join
 from jaxembed.pallas.rows import float_stack
-from jaxembed.pallas.search import last_where
+from jaxembed.pallas.tile import Tile
+
+_WAYS = 8  # of each round of a search
+FIRST = False
+
+
+def _bag_at(tile: Tile, offsets: Any, position: jax.Array) -> jax.Array:
+    """Finds the bag that holds each position. A round's probes do not wait for each other."""
+    bags = offsets.shape[0] - 1
+    rounds = next(n for n in itertools.count(1) if _WAYS**n >= bags)
+
+    def narrow(_: jax.Array, state: Any) -> Any:
+        low, stride = state
+        probes = [low + stride * way for way in range(1, _WAYS)]
+        starts = [tile.take(offsets, probe, (probe > 0) & (probe < bags), 2**31 - 1) for probe in probes]
+        for probe, start in zip(probes, starts, strict=True):
+            low = jnp.where(start <= position, probe, low)
+        return low, lax.div(stride, _WAYS)
+
+    return lax.fori_loop(0, rounds, narrow, (tile.per_row(0), jnp.int32(_WAYS ** (rounds - 1))))[0]
 
 
 def pool_bags(
@@ -34,7 +54,7 @@ def pool_bags(
     variable_batch: Any,
     output: Any,
     sums: Any,
-    owners: Any,
+    heads: Any,
     batch: int,
     row_units: int,
     divides: bool,
@@ -45,6 +65,11 @@ def pool_bags(
     blocks, across = pl.cdiv(batch, walk.tile.num_rows), pl.cdiv(dim, walk.tile.width)
     task, first_column = lax.div(program, across), lax.rem(program, across) * walk.tile.width
     tasks_with_bags = features.shape[0] * blocks
+    if FIRST:
+        task = lax.rem(
+            task + tasks_with_bags,
+            tasks_with_bags + pl.cdiv(slots.number, tuning.for_pieces(walk).tile.num_rows),
+        )
 
     def sum_rows(walk: tuning.Walk, first_row: Any, num_rows: Any, start: Any, length: Any) -> jax.Array:
         """Returns, for each row of the tile, the sum of the rows of `length` ids from position `start` on."""
@@ -104,12 +129,11 @@ def pool_bags(
         tile = tuning.for_pieces(walk).tile
         slot = (task - tasks_with_bags) * tile.num_rows + tile.rows()
         position, exists = slot * slots.length, slot < slots.number
-        bags = offsets.shape[0] - 1
-        bag = last_where(lambda probe: tile.take(offsets, probe, exists) <= position, bags, tile.per_row(0))
+        bag = _bag_at(tile, offsets, position)
         start, length = extent(tile, offsets, bag, exists, capacity)
         piece, pieces = lax.div(position - start, slots.length), lax.div(length, slots.length)
         has_piece = (pieces >= 2) & (position >= start) & (piece < pieces)
-        tile.put(owners, slot, exists & (first_column == 0), jnp.where(has_piece, bag, -1))
+        tile.put(heads, slot, exists & (first_column == 0), jnp.where(has_piece & (piece == 0), bag, -1))
 
         @pl.when(tile.warp_any(has_piece))
         def _() -> None:

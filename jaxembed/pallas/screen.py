@@ -12,7 +12,6 @@ from jaxembed.backends.descriptors import (
     LookupPlan,
     Screening,
     VariableBatch,
-    is_disordered,
     stored_list,
 )
 from jaxembed.pallas import tuning
@@ -22,49 +21,64 @@ from jaxembed.pallas.tile import Tile
 
 
 def screen_ids(
-    program: jax.Array, *, ids: Any, offsets: Any, starts: Any, row_counts: Any, has_bad_id: Any, tile: Tile
+    program: jax.Array,
+    *,
+    ids: Any,
+    offsets: Any,
+    starts: Any,
+    row_counts: Any,
+    marks: Any,
+    features: int,
+    tile: Tile,
 ) -> None:
-    position = program * tile.num_rows + tile.rows()
+    """Sets `marks[bag]` for each bag with a bad id, and `marks[bags]` if the offsets are out of order.
+
+    The features start at evenly spaced entries of `starts`.
+    """
+    position, bags = program * tile.num_rows + tile.rows(), offsets.shape[0] - 1
     exists = position < ids.shape[0]
     row = tile.take(ids, position, exists, PADDING_ID)
+    low, high = (tile.take(offsets, position + i, position < bags) for i in range(2))
 
-    def owner(edges: Any) -> jax.Array:
-        count = edges.shape[0] - 1
-        return last_where(lambda probe: tile.take(edges, probe, exists) <= position, count, tile.per_row(0))
+    def owner(edges: Any, count: int) -> jax.Array:
+        spacing = (edges.shape[0] - 1) // count
+        return last_where(
+            lambda probe: tile.take(edges, probe * spacing, exists) <= position, count, tile.per_row(0)
+        )
 
-    num_rows = tile.take(row_counts, owner(starts), exists)
+    num_rows = tile.take(row_counts, owner(starts, features), exists)
     is_bad = (num_rows > 0) & ((row < PADDING_ID) | (row >= num_rows))
+    tile.put(marks, tile.per_row(bags), (low < 0) | (high < low), tile.per_row(1))
 
     @pl.when(tile.warp_any(is_bad))
     def _() -> None:
-        bag = owner(offsets)
+        bag = owner(offsets, bags)
         start, end = tile.take(offsets, bag, exists), tile.take(offsets, bag + 1, exists)
-        tile.put(has_bad_id, bag, is_bad & (start <= position) & (position < end), tile.per_row(1))
+        tile.put(marks, bag, is_bad & (start <= position) & (position < end), tile.per_row(1))
 
 
 def screen(
     ids: jax.Array, offsets: jax.Array, variable_batch: VariableBatch | None, *, plan: LookupPlan
 ) -> Screening:
     bags, tile = len(offsets) - 1, tuning.FOR_LOCATING
-    (has_bad_id,) = launch(
+    (marks,) = launch(
         screen_ids,
-        pl.cdiv(len(ids), tile.num_rows),
+        pl.cdiv(max(len(ids), bags), tile.num_rows),
         reads={
             "ids": ids,
             "offsets": offsets,
-            "starts": offsets[:: bags // len(plan.features)]
-            if variable_batch is None
-            else offsets[variable_batch.edges],
+            "starts": offsets if variable_batch is None else offsets[variable_batch.edges],
             "row_counts": jnp.asarray(stored_list([feature.rows for feature in plan.features])),
         },
-        writes={"has_bad_id": jnp.zeros(bags, jnp.int32)},
+        writes={"marks": jnp.zeros(bags // 4 * 4 + 4, jnp.int32)},
+        features=len(plan.features),
         tile=tile,
     )
     padding = None
     if plan.divides:
         before = jnp.cumulative_sum((ids == PADDING_ID).astype(jnp.int32), include_initial=True)
         padding = jnp.diff(before[jnp.clip(offsets, 0, len(ids))])
-    return Screening(has_bad_id != 0, padding, is_disordered(offsets))
+    return Screening(marks[:bags] != 0, padding, marks[bags] != 0)
 
 
 def mark_positions(

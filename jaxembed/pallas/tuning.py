@@ -44,11 +44,12 @@ def for_pieces(walk: Walk) -> Walk:
     return Walk(dataclasses.replace(walk.tile, repeats=1), walk.tile.repeats * walk.unroll)
 
 
-JOIN = 16
+JOIN = 32
 
 
 def for_joining(width: int) -> Walk:
-    return Walk(Tile.covering(min(width, 128)), JOIN)
+    tile = Tile.covering(min(width, 128), vector=1 if width <= 32 else 4)
+    return Walk(tile, JOIN if width <= 32 else JOIN // 2)
 
 
 def for_updating(dim: int) -> Walk:

@@ -8,12 +8,11 @@ import triton.language as tl
 from jaxembed.backends.descriptors import LookupPlan, VariableBatch
 from jaxembed.backends.pieces import Slots, output_table
 from jaxembed.triton.launch import launch
-from jaxembed.triton.quantize.codes import dim_at
 from jaxembed.triton.tuning import power_of_two
 
-_SLOTS = 8  # for each program
-_COLUMNS = 128
-_NUMBERS = 4096
+_SLOTS = 16  # for each program
+_COLUMNS = 32
+_UNROLL = 8
 _WARPS = 4
 
 
@@ -27,7 +26,7 @@ def extent(offsets: tl.tensor, exists: tl.tensor, capacity: int) -> tl.tuple:
 @triton.jit
 def join_pieces(
     sums: tl.tensor,
-    owners: tl.tensor,
+    heads: tl.tensor,
     offsets: tl.tensor,
     divisors: tl.tensor,
     features: tl.tensor,
@@ -44,30 +43,39 @@ def join_pieces(
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    for slot in range(tl.program_id(0) * SLOTS, tl.minimum((tl.program_id(0) + 1) * SLOTS, slots)):
-        bag = tl.load(owners + slot)
-        if bag >= 0:
-            start, length = extent(offsets + bag, bag >= 0, capacity)
-            if slot * slot_length - start < slot_length:  # the bag's first piece
+    first = tl.program_id(0) * SLOTS
+    each = first + tl.arange(0, SLOTS)
+    if tl.max(tl.load(heads + each, each < slots, -1)) >= 0:
+        for slot in range(first, tl.minimum(first + SLOTS, slots)):
+            bag = tl.load(heads + slot)
+            if bag >= 0:
                 if bag_features is None:
                     about = features + bag // batch * 2
                     output_offset = bag % batch * (WIDTH // UNIT) + tl.load(about)
                 else:
                     about = features + tl.load(bag_features + bag) * 2
                     output_offset = tl.load(output_offsets + bag)
-                in_row = column < dim_at(about + 1, UNIT, True)
-                end = slot + length // slot_length
+                in_row = column < tl.load(about + 1)
+                if divisors is not None:
+                    divisor = tl.load(divisors + bag)
+                end = slot + extent(offsets + bag, bag >= 0, capacity)[1] // slot_length
                 totals = tl.zeros((ROWS, COLUMNS), tl.float32)
-                for first in range(slot, end, ROWS):
-                    piece = first + tl.arange(0, ROWS)[:, None]
-                    loaded = tl.load(sums + piece * SUMS_WIDTH + column, (piece < end) & in_row, 0.0)
-                    # If the offsets are out of order, a slot may have found another bag, or none.
-                    totals += tl.where(tl.load(owners + piece, piece < end, -1) == bag, loaded, 0.0)
+                for done in range(slot, end, ROWS * UNROLL):
+                    loaded = ()
+                    for u in tl.static_range(UNROLL):
+                        piece = done + u * ROWS + tl.arange(0, ROWS)[:, None]
+                        wanted = (piece < end) & (column < SUMS_WIDTH)
+                        loaded = loaded + (tl.load(sums + piece * SUMS_WIDTH + column, wanted, 0.0),)
+                    for u in tl.static_range(
+                        UNROLL
+                    ):  # the last load first, so that all are issued before a wait
+                        totals += loaded[UNROLL - 1 - u]
                 total = tl.sum(totals, 0, keep_dims=True)
                 if divisors is not None:
-                    total /= tl.load(divisors + bag)
+                    total /= divisor
                 if output_offset >= 0:
                     target = output + output_offset.to(tl.int64) * UNIT + column
                     tl.store(target, total.to(output.dtype.element_ty), in_row)
@@ -106,6 +114,7 @@ def join(
         WIDTH=plan.width,
         UNIT=plan.unit,
         SLOTS=_SLOTS,
-        ROWS=_NUMBERS // columns,
+        ROWS=_WARPS * 128 // columns,
         COLUMNS=columns,
+        UNROLL=_UNROLL,
     )[0]

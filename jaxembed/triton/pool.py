@@ -119,7 +119,7 @@ def pool_bags(
     first_stride: int,
     output: tl.tensor,
     sums: tl.tensor,
-    owners: tl.tensor,
+    heads: tl.tensor,
     DIM: tl.constexpr,
     DIMS_DIFFER: tl.constexpr,
     BITS: tl.constexpr,
@@ -181,7 +181,7 @@ def pool_bags(
         bag_start, bag_length = extent(offsets + bag, bag >= 0, capacity)
         piece, pieces = (position - bag_start) // slot_length, bag_length // slot_length
         has_piece = (pieces >= 2) & (position >= bag_start) & (piece < pieces)
-        tl.store(owners + slot, tl.where(has_piece, bag, -1))
+        tl.store(heads + slot, tl.where(has_piece & (piece == 0), bag, -1))
         if has_piece:
             place = tl.load(feature_places + (bag // batch if edges is None else tl.load(bag_features + bag)))
             if place >= 0:

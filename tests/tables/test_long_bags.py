@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from helpers import assert_close, assert_same_bits, pack, random_arrays, random_weights
+from helpers import assert_close, assert_same_bits, column, pack, random_arrays, random_weights
 
 import jaxembed as je
 from jaxembed.backends import pieces
@@ -60,21 +60,15 @@ def test_long_bags_of_quantized_rows(implementation, short_slots, row_format):
     assert_close(je.lookup(tables, pack(bags, 1, 33), implementation=implementation), expected)
 
 
-@pytest.mark.parametrize("offsets", [[0, 30, 2, 25, 40], [-(2**31), 22, 11, 2**31 - 1, 0]], ids=str)
-def test_long_bags_with_offsets_out_of_order_read_no_stale_scratch(implementation, short_slots, offsets):
-    """A table's owner pools without divisors, so no NaN hides what it read."""
-    plan = LookupPlan((FeatureLayout(0, 0, 1, 0, Divisor.ONE),), ((1, 4),), 4, True)
-    operands = [jnp.ones((1, 4))], jnp.zeros(40, jnp.int32), jnp.array(offsets, jnp.int32), None, None, None
-    output = ops.pool(*operands, plan=plan, dtype=jnp.float32, implementation=implementation)
-    assert ((output >= 0) & (output <= 40)).all()
-
-
-def test_a_long_bag_past_the_capacity_is_nan(implementation, short_slots):
-    ids = jax.jit(je.Jagged)(jnp.zeros(40, int), jnp.array([0, 17, 50]))
-    look_up = jax.jit(lambda tables, ids: je.lookup(tables, ids, implementation=implementation))
-    np.testing.assert_array_equal(
-        look_up(je.Tables.from_arrays({"t": np.ones((1, 1))}), ids), [[17], [np.nan]]
-    )
+def test_long_bags_with_faulty_offsets_are_nan(implementation, short_slots):
+    look_up = jax.jit(lambda tables, *x: je.lookup(tables, je.Jagged(*x), implementation=implementation))
+    for offsets, expected in (
+        ([0, 17, 17, 50], [17, 0, np.nan]),
+        ([0, 30, 2, 25], [np.nan] * 3),
+        ([-(2**31), 22, 2**31 - 1, 0], [np.nan] * 3),
+    ):
+        output = look_up(column(1), jnp.zeros(40, int), jnp.array(offsets))
+        np.testing.assert_array_equal(output.ravel(), expected)
 
 
 def test_padding_is_counted_in_a_bag_that_fills_whole_blocks(implementation):
