@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -82,17 +83,26 @@ class LookupPlan:
         ]
         return np.array(rows, np.int32)
 
-    def feature_table(self, stack: int) -> np.ndarray:
-        """Returns `[n, 4]` int32, with a row for each feature that reads `stack`.
+    def feature_table(self, stacks: Sequence[int]) -> np.ndarray:
+        """Returns `[n, 6]` int32, with a row for each feature that reads one of `stacks`.
 
-        The row holds the feature's index, its table's first row and number of rows, and its column in units.
+        The row holds the feature's index, its table's first row and number of rows, its column in units, the
+        place of its stack in `stacks`, and its dim.
         """
         rows = [
-            (at, s.first_row, s.rows, s.column // self.unit)
+            (at, s.first_row, s.rows, s.column // self.unit, stacks.index(s.stack), self.shapes[s.stack][1])
             for at, s in enumerate(self.features)
-            if s.stack == stack
+            if s.stack in stacks
         ]
         return np.array(rows, np.int32)
+
+
+def stored_list(values: Sequence[int]) -> np.ndarray:
+    """Returns `values` as an int32 operand for a kernel, with two more numbers at its end.
+
+    Without them, XLA would spend a launch on computing a list whose numbers are equal or evenly spaced.
+    """
+    return np.array([*values, -1, -1], np.int32)
 
 
 class VariableBatch(NamedTuple):
@@ -111,9 +121,20 @@ class Screening(NamedTuple):
     is_disordered: jax.Array  # whether the offsets are negative or decrease
 
 
+class FaultBits(NamedTuple):
+    """The bits of a batch's faults that `mark_ids` sets and reads."""
+
+    bad_id: int  # 0 if bad ids are no fault
+    spoils_all: int  # makes every position faulty
+
+
+def out_of_order(offsets: jax.Array) -> jax.Array:
+    """Marks the bags whose offsets are negative or decrease."""
+    return (offsets[:-1] < 0) | (offsets[1:] < offsets[:-1])
+
+
 def is_disordered(offsets: jax.Array) -> jax.Array:
-    """Returns whether the offsets are negative or decrease."""
-    return ((offsets[:-1] < 0) | (offsets[1:] < offsets[:-1])).any()
+    return out_of_order(offsets).any()
 
 
 class Entries(NamedTuple):

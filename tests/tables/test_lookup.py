@@ -74,6 +74,20 @@ def test_every_column_of_any_dim(implementation, dim):
     )
 
 
+@pytest.mark.parametrize("dims", [(8, 40, 12, 128, 6, 32), (768, 1024, 3, 5)], ids=str)
+def test_stacks_that_share_a_launch(implementation, dims):
+    rng = np.random.default_rng(0)
+    arrays = random_arrays(rng, {str(at): (3 + at, dim) for at, dim in enumerate(dims)})
+    features = [je.FeatureSpec(name, name) for name in reversed(arrays)]
+    bags = random_bags(rng, arrays, features, 2)
+    check_against_oracle(implementation, rng, arrays, features, bags, True)
+    tables, ids = je.Tables.from_arrays(arrays, features), pack(bags, 1)
+    expected = np.zeros((56, max(dims)))
+    for at, (name, row) in enumerate((key, x) for key in bags for bag in bags[key] for x in bag):
+        expected[at, : arrays[name].shape[1]] = arrays[name][row] * (row >= 0)
+    assert_close(je.lookup_sequence(tables, ids, implementation=implementation).values, expected, 0)
+
+
 @pytest.mark.parametrize(("batch", "longest"), [(70, 1), (2, 90), (1100, 1)])
 def test_short_and_long_bags(implementation, batch, longest):
     rng = np.random.default_rng(0)
@@ -255,6 +269,17 @@ def test_sequence_of_wide_rows(implementation):
         je.Tables.from_arrays({"t": array}), je.Jagged([3, 0, 3], [0, 3]), implementation=implementation
     )
     assert_close(rows.values, array[[3, 0, 3]], 0)
+
+
+@pytest.mark.parametrize(("bad_ids", "spoilt"), [(None, [290]), ("skip", [])])
+def test_a_sequence_is_nan_only_at_the_bad_ids_that_it_reads(implementation, bad_ids, spoilt):
+    values = np.zeros(300, np.int32)
+    values[[0, 5, 290, 299]] = 7  # before the first bag, in "other", in "t", and in the padding
+    ids = jax.jit(lambda *x: je.KeyedJagged(["other", "t"], *x))(values, jnp.array([1, 270, 295]))
+    look_up = functools.partial(
+        je.lookup_sequence, features=["t"], bad_ids=bad_ids, implementation=implementation
+    )
+    assert np.flatnonzero(np.isnan(jax.jit(look_up)(column(1, 2), ids).values)).tolist() == spoilt
 
 
 @pytest.mark.parametrize("function", [je.lookup, je.lookup_sequence])
