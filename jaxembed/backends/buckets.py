@@ -39,7 +39,7 @@ class Facts(NamedTuple):
     start: jax.Array
     reach: jax.Array  # how many buckets after its home a key may lie; only the host puts a key there
     oldest: jax.Array  # a key that was last trained before this step has expired
-    step: jax.Array  # the step that an update stamps on its keys
+    step: jax.Array  # the step that an update stamps on its keys, or 0 if it does not train the table
     eviction: jax.Array
 
 

@@ -21,6 +21,8 @@ from jaxembed.backends.buckets import (
     key_hash,
 )
 from jaxembed.backends.dispatch import op
+from jaxembed.ops.bitmaps import bitmap_of
+from jaxembed.ops.segments import run_starts
 
 _BLOCK = 1024  # keys whose buckets are in memory at a time
 _NEVER = 2**31 - 1  # the score of a row that may not be handed out
@@ -55,26 +57,47 @@ def find_keys(entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, 
 
 @op("keys")
 def touch_keys(
-    entries: jax.Array, facts: Facts, keys: Keys, rows: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Marks the keys as used in this step, if they still have the `rows` in which a lookup found them.
+    entries: jax.Array, facts: Facts, keys: Keys, rows: jax.Array, *, has_lfu: bool
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Marks the keys of trained tables as used in this step, if they still have the `rows` of their lookup.
 
-    Returns the new entries; `rows`, with -1 for every other key; and the number of hits in each table.
+    Returns the new entries, the number of hits in each table, and two bitmaps: of the positions whose table
+    is trained, and of the hits among them.
     """
     own, words = facts_of(facts, keys.tables), keys.words.reshape(-1, 2)
-    is_held, at = position_of(own, rows)
+    is_trained, (is_held, at) = (keys.tables > 0) & (own.step > 0), position_of(own, rows)
     found = entries.at[at].get(mode="clip")
-    is_hit = (keys.tables > 0) & is_held & (found[:, :SEEN] == words).all(1) & (found[:, SEEN] >= own.oldest)
-    stamped, counted = (
-        jnp.where(x, at, len(entries)) for x in (is_hit, is_hit & (own.eviction == Eviction.LFU))
-    )
-    entries = entries.at[stamped, SEEN].set(own.step, mode="drop")
-    entries = entries.at[counted, USES].add(1, mode="drop").at[counted, USES].min(MOST_USES, mode="drop")
+    is_hit = is_trained & is_held & (found[:, :SEEN] == words).all(1) & (found[:, SEEN] >= own.oldest)
+    entries = entries.at[jnp.where(is_hit, at, len(entries)), SEEN].set(own.step, mode="drop")
+    if has_lfu:
+        counted = jnp.where(is_hit & (own.eviction == Eviction.LFU), at, len(entries))
+        entries = entries.at[counted, USES].add(1, mode="drop").at[counted, USES].min(MOST_USES, mode="drop")
     hits = jnp.zeros(len(facts.rows) + 1, jnp.int32).at[keys.tables].add(is_hit.astype(jnp.int32))
-    return entries, jnp.where(is_hit | (keys.tables == 0), rows, -1), hits[1:]
+    return entries, hits[1:], bitmap_of(is_trained), bitmap_of(is_hit)
 
 
-@op("keys")
+@op("new_keys")
+def first_positions(keys: Keys) -> jax.Array:
+    """Returns the first position that has each position's table and key. One with no table gets its own."""
+    index = lax.iota(jnp.int32, len(keys.tables))
+    *columns, order = lax.sort((keys.tables, *keys.words.reshape(-1, 2).T, index), num_keys=3)
+    is_first = jnp.stack([columns[0] == 0, *map(run_starts, columns)]).any(0)
+    return index.at[order].set(order[lax.cummax(jnp.where(is_first, index, 0))], unique_indices=True)
+
+
+@op("new_keys")
+def rank_keys(words: jax.Array, buckets: jax.Array) -> jax.Array:
+    """Returns how many keys of the same bucket are lower than each key, by low word and then high word.
+
+    A bucket's keys must be distinct. A key gets -1 if its bucket is -1, or if its rank is `BUCKET` or more.
+    """
+    index = lax.iota(jnp.int32, len(buckets))
+    buckets, _, _, order = lax.sort((buckets, *words.reshape(-1, 2).T, index), num_keys=3)
+    ranks = index - lax.cummax(jnp.where(run_starts(buckets), index, 0))
+    return index.at[order].set(jnp.where((buckets >= 0) & (ranks < BUCKET), ranks, -1), unique_indices=True)
+
+
+@op("new_keys")
 def choose_rows(
     entries: jax.Array, facts: Facts, tables: jax.Array, homes: jax.Array, ranks: jax.Array
 ) -> jax.Array:
@@ -107,7 +130,7 @@ def choose_rows(
         rounds = jnp.where(is_wanted, ranks + 1, 0).max()
         return lax.fori_loop(0, rounds, take_lowest, (scores, jnp.full_like(homes, -1)))[1]
 
-    return in_blocks(choose, (ranks >= 0) & (ranks < BUCKET), tables, homes, ranks)
+    return in_blocks(choose, ranks >= 0, tables, homes, ranks)
 
 
 def facts_of(facts: Facts, tables: jax.Array) -> Facts:

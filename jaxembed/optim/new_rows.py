@@ -10,10 +10,11 @@ import optax
 from jax import lax
 
 from jaxembed.autodiff import gradient
+from jaxembed.ops.bitmaps import marked_positions
 from jaxembed.optim.state import FusedState, Group
 from jaxembed.tables.initializers import rows_for_keys
 from jaxembed.tables.layout import Layout, Span
-from jaxembed.tables.managed.admitting import Admitted, admit
+from jaxembed.tables.managed.admitting import Admitted, admit, keys_at
 from jaxembed.tables.managed.finding import ManagedIds
 from jaxembed.tables.managed.key_map import Header, KeyMap
 
@@ -58,7 +59,9 @@ def admit_keys(
     changed = dict(enumerate(new_map, end))
     if admitted is not None:
         stacks = {x.group.span.stack: leaves[x.group.leaf] for x in groups.values()}
-        stacks, states = _initialize(layout, new_map.header, admitted, stacks, list(groups.values()))
+        stacks, states = _initialize(
+            layout, new_map.header, admitted, stacks, list(groups.values()), implementation
+        )
         changed |= {first + at: x for at, x in stacks.items()}
         for at, new in zip(groups, states, strict=True):
             inner[at] = jax.tree.unflatten(jax.tree.structure(inner[at]), new)
@@ -76,6 +79,7 @@ def _initialize(
     admitted: Admitted,
     stacks: dict[int, jax.Array],
     groups: Sequence[_Trained],
+    implementation: str | None,
 ) -> tuple[dict[int, jax.Array], list[list[jax.Array]]]:
     """Returns `stacks`, which are by index in `layout`, and each group's state, with the new rows written.
 
@@ -85,10 +89,9 @@ def _initialize(
 
     def write_chunk(chunk: jax.Array, carry: Any) -> Any:
         stacks, states = dict(carry[0]), [dict(x) for x in carry[1]]
-        numbers = chunk * size + lax.iota(jnp.int32, size)
-        positions = admitted.positions.at[numbers].get(mode="clip")
-        tables = jnp.where(numbers < admitted.total, admitted.keys.tables[positions], 0)
-        words, rows = admitted.keys.words.reshape(-1, 2)[positions], admitted.rows[positions]
+        positions = marked_positions(admitted.marks, chunk * size, size=size, implementation=implementation)
+        words, tables = keys_at(admitted.keys, positions)
+        words, rows = words.reshape(-1, 2), admitted.rows.at[positions].get(mode="clip")
         for at, stack in stacks.items():
             span = layout.span(at)
             values = _fresh_rows(span, header, tables, words).astype(stack.dtype)
@@ -103,7 +106,7 @@ def _initialize(
         return stacks, states
 
     by_row = [{leaf: x.state[leaf] for leaf in x.group.by_row} for x in groups]
-    stacks, by_row = lax.fori_loop(0, -(-admitted.total // size), write_chunk, (stacks, by_row))
+    stacks, by_row = lax.fori_loop(0, -(-admitted.marks.total // size), write_chunk, (stacks, by_row))
     return stacks, [
         [new.get(at, y) for at, y in enumerate(x.state)] for x, new in zip(groups, by_row, strict=True)
     ]

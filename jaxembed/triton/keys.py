@@ -1,4 +1,4 @@
-"""Finds keys in the key map of managed tables, marks them as used, and chooses rows for new ones."""
+"""Finds keys in the key map of managed tables, and marks them as used."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,7 @@ import triton.language as tl
 
 from jaxembed.backends import buckets
 from jaxembed.backends.buckets import Eviction, Facts, Keys
+from jaxembed.triton.bitmaps import lowest_bit
 from jaxembed.triton.launch import launch
 from jaxembed.triton.rounding import scramble
 
@@ -18,17 +19,16 @@ SEEN, USES = map(tl.constexpr, (buckets.SEEN, buckets.USES))
 NO_EVICTION, LFU = map(tl.constexpr, (Eviction.NONE.value, Eviction.LFU.value))
 # The columns of the matrix of facts, in the order of the fields of `Facts`.
 ROWS, FIRST, HELD, START, REACH, OLDEST, STEP, EVICTION, FACTS = map(tl.constexpr, range(9))
-NEVER = tl.constexpr(2**63 - 1)
 
 
 @triton.jit
-def _as_keys(words: tl.tensor) -> tl.tensor:
+def as_keys(words: tl.tensor) -> tl.tensor:
     """Turns pointers to the low words of keys into pointers to the whole keys."""
     return words.to(tl.pointer_type(tl.int64), bitcast=True)
 
 
 @triton.jit
-def _position(about: tl.tensor, row: tl.tensor) -> tl.tuple:
+def position_of(about: tl.tensor, row: tl.tensor) -> tl.tuple:
     """Returns whether this device holds the entry of `row`, and where."""
     along = row - tl.load(about + FIRST)
     return (along >= 0) & (along < tl.load(about + HELD)), (tl.load(about + START) + along).to(tl.int64)
@@ -41,9 +41,16 @@ def _zero_bytes(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _lowest_bit(x: tl.tensor) -> tl.tensor:
-    """Returns the index of the lowest set bit of a uint32, from the exponent of that bit as a float."""
-    return ((x ^ (x & (x - 1))).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+def hash_of(key: tl.tensor) -> tl.tensor:
+    return scramble(key.to(tl.uint32) ^ scramble((key >> 32).to(tl.uint32) + SALT))
+
+
+@triton.jit
+def read_entries(entries: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """Returns the key, the last step and the uses of each entry, from one load of 16 bytes."""
+    halves = as_keys(entries) + at[:, None] * 2 + tl.arange(0, 2)[None, :]
+    key, scores = tl.split(tl.load(halves, mask[:, None], 0))
+    return key, scores.to(tl.int32), (scores >> 32).to(tl.int32)
 
 
 @triton.jit
@@ -65,16 +72,16 @@ def search_buckets(
     table = tl.load(tables + position, exists, 0).to(tl.int32)
     wanted = table > 0
     row = tl.load(rows + position, exists & ~wanted, -1)
-    key = tl.load(_as_keys(words) + position, exists, 0)
+    key = tl.load(as_keys(words) + position, exists, 0)
     about = facts + tl.maximum(table - 1, 0) * FACTS
     num_rows = tl.load(about + ROWS)
-    hashed = scramble(key.to(tl.uint32) ^ scramble((key >> 32).to(tl.uint32) + SALT))
+    hashed = hash_of(key)
     pattern = tl.maximum(hashed & 255, 1) * 0x01010101
     first = (hashed.to(tl.int64) * num_rows >> 32).to(tl.int32) // BUCKET * BUCKET
     buckets_left = tl.where(wanted, tl.load(about + REACH) + 1, 0)
     quads, lanes = digests.to(tl.pointer_type(tl.uint32), bitcast=True), tl.arange(0, BUCKET // 4)
     while tl.max(buckets_left) > 0:
-        is_held, at = _position(about, first)
+        is_held, at = position_of(about, first)
         is_held &= buckets_left > 0
         first_quad = (at >> 7) * (BUCKET // 4)
         bucket = tl.load(quads + first_quad[:, None] + lanes[None, :], is_held[:, None], 0)
@@ -84,13 +91,13 @@ def search_buckets(
         quad = tl.zeros((BLOCK,), tl.int32)
         while tl.max(quads_left | bytes_left) != 0:
             moves_on = (bytes_left == 0) & (quads_left != 0)
-            quad = tl.where(moves_on, _lowest_bit(quads_left), quad)
+            quad = tl.where(moves_on, lowest_bit(quads_left), quad)
             quads_left = tl.where(moves_on, quads_left & (quads_left - 1), quads_left)
             four = tl.load(quads + first_quad + quad, moves_on, 0)
             bytes_left = tl.where(moves_on, _zero_bytes(four ^ pattern), bytes_left)
-            lane = quad * 4 + (_lowest_bit(bytes_left) >> 3)
+            lane = quad * 4 + (lowest_bit(bytes_left) >> 3)
             entry = entries + (at + lane) * WIDTH
-            is_match = tl.load(_as_keys(entry), bytes_left != 0, 0) == key
+            is_match = tl.load(as_keys(entry), bytes_left != 0, 0) == key
             is_match &= bytes_left != 0
             if WIDTH > SEEN:
                 oldest = tl.load(about + OLDEST)
@@ -104,6 +111,15 @@ def search_buckets(
 
 
 @triton.jit
+def _store_bits(
+    bitmap: tl.tensor, first: tl.tensor, mask: tl.tensor, capacity: int, BLOCK: tl.constexpr
+) -> None:
+    bits = tl.reshape(mask.to(tl.uint32), (BLOCK // 32, 32)) << tl.arange(0, 32)[None, :].to(tl.uint32)
+    word = first // 32 + tl.arange(0, BLOCK // 32)
+    tl.store(bitmap + word, tl.sum(bits, 1), word * 32 < capacity)
+
+
+@triton.jit
 def stamp_entries(
     facts: tl.tensor,
     words: tl.tensor,
@@ -112,66 +128,37 @@ def stamp_entries(
     capacity: int,
     entries: tl.tensor,
     hits: tl.tensor,
-    kept: tl.tensor,
+    trained_bits: tl.tensor,
+    hit_bits: tl.tensor,
+    HAS_LFU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Threads that write to one entry store the same step or add integers, so their order does not matter."""
-    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    first = tl.program_id(0) * BLOCK
+    position = first + tl.arange(0, BLOCK)
     exists = position < capacity
     table = tl.load(tables + position, exists, 0).to(tl.int32)
-    row = tl.load(rows + position, exists, 0)
+    row, key = tl.load(rows + position, exists, 0), tl.load(as_keys(words) + position, exists, 0)
     about = facts + tl.maximum(table - 1, 0) * FACTS
-    is_hit, at = _position(about, row)
-    is_hit &= table > 0
-    entry = entries + at * 4
-    seen = tl.load(entry + SEEN, is_hit, 0)
-    is_hit &= tl.load(_as_keys(entry), is_hit, 0) == tl.load(_as_keys(words) + position, exists, 0)
-    is_hit &= seen >= tl.load(about + OLDEST)
     step = tl.load(about + STEP)
-    tl.store(entry + SEEN, step, is_hit & (seen != step))
-    is_counted = is_hit & (tl.load(about + EVICTION) == LFU)
-    before = tl.atomic_add(entry + USES, 1, is_counted, sem="relaxed")
-    tl.atomic_min(entry + USES, MOST_USES, is_counted & (before >= MOST_USES), sem="relaxed")
-    tl.store(kept + position, tl.where(is_hit | (table == 0), row, -1), exists)
+    is_trained = (table > 0) & (step > 0)
+    is_hit, at = position_of(about, row)
+    is_hit &= is_trained
+    held, seen, _ = read_entries(entries, at, is_hit)
+    is_hit &= (held == key) & (seen >= tl.load(about + OLDEST))
+    tl.store(entries + at * 4 + SEEN, step, is_hit & (seen != step))
+    if HAS_LFU:
+        uses, is_counted = entries + at * 4 + USES, is_hit & (tl.load(about + EVICTION) == LFU)
+        before = tl.atomic_add(uses, 1, is_counted, sem="relaxed")
+        tl.atomic_min(uses, MOST_USES, is_counted & (before >= MOST_USES), sem="relaxed")
+    _store_bits(trained_bits, first, is_trained, capacity, BLOCK)
+    _store_bits(hit_bits, first, is_hit, capacity, BLOCK)
     left = tl.where(is_hit, table, 0)
     last = tl.max(left)
     while last > 0:  # nearly always, a block has one table
         tl.atomic_add(hits + last - 1, tl.sum((left == last).to(tl.int32)), sem="relaxed")
         left = tl.where(left == last, 0, left)
         last = tl.max(left)
-
-
-@triton.jit
-def rank_rows(
-    entries: tl.tensor,
-    facts: tl.tensor,
-    tables: tl.tensor,
-    homes: tl.tensor,
-    ranks: tl.tensor,
-    chosen: tl.tensor,
-) -> None:
-    """One warp serves one new key. It removes the bucket's lowest score as many times as the key's rank."""
-    index = tl.program_id(0)
-    rank, home = tl.load(ranks + index), tl.load(homes + index)
-    about = facts + tl.maximum(tl.load(tables + index).to(tl.int32) - 1, 0) * FACTS
-    is_held, at = _position(about, home)
-    row = rank * 0 - 1
-    if is_held & (rank >= 0) & (rank < BUCKET):
-        lanes = tl.arange(0, BUCKET)
-        entry = entries + (at + lanes) * 4
-        seen, eviction = tl.load(entry + SEEN), tl.load(about + EVICTION)
-        is_free = (tl.load(_as_keys(entry)) == -1) | (seen < tl.load(about + OLDEST))
-        may_go = is_free | ((eviction != NO_EVICTION) & (seen != tl.load(about + STEP)))
-        uses = tl.where(is_free, 0, tl.where(eviction == LFU, tl.load(entry + USES), 0) + 1)
-        scores = (uses.to(tl.int64) << 32) + seen
-        scores = tl.where(may_go & (lanes < tl.load(about + ROWS) - home), scores, NEVER)
-        while rank >= 0:
-            lowest = tl.min(scores)
-            lane = tl.min(tl.where(scores == lowest, lanes, BUCKET))
-            scores = tl.where(lanes == lane, NEVER, scores)
-            row = tl.where(lowest == NEVER, -1, home + lane)
-            rank = tl.where(lowest == NEVER, -1, rank - 1)
-    tl.store(chosen + index, row)
 
 
 def find_keys(entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, rows: jax.Array) -> jax.Array:
@@ -188,29 +175,16 @@ def find_keys(entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, 
 
 
 def touch_keys(
-    entries: jax.Array, facts: Facts, keys: Keys, rows: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    hits, kept = jnp.zeros(len(facts.rows), jnp.int32), jax.ShapeDtypeStruct(rows.shape, jnp.int32)
-    entries, hits, kept = launch(
+    entries: jax.Array, facts: Facts, keys: Keys, rows: jax.Array, *, has_lfu: bool
+) -> list[jax.Array]:
+    hits = jnp.zeros(len(facts.rows), jnp.int32)
+    bitmap = jax.ShapeDtypeStruct((triton.cdiv(len(rows), 32),), jnp.uint32)
+    return launch(
         stamp_entries,
         triton.cdiv(len(rows), _TOUCH_BLOCK),
         reads={"facts": jnp.stack(facts, 1), **keys._asdict(), "rows": rows, "capacity": len(rows)},
-        writes={"entries": entries, "hits": hits, "kept": kept},
+        writes={"entries": entries, "hits": hits, "trained_bits": bitmap, "hit_bits": bitmap},
         warps=_TOUCH_WARPS,
+        HAS_LFU=has_lfu,
         BLOCK=_TOUCH_BLOCK,
     )
-    return entries, kept, hits
-
-
-def choose_rows(
-    entries: jax.Array, facts: Facts, tables: jax.Array, homes: jax.Array, ranks: jax.Array
-) -> jax.Array:
-    reads = {
-        "entries": entries,
-        "facts": jnp.stack(facts, 1),
-        "tables": tables,
-        "homes": homes,
-        "ranks": ranks,
-    }
-    writes = {"chosen": jax.ShapeDtypeStruct(ranks.shape, jnp.int32)}
-    return launch(rank_rows, len(ranks), reads=reads, writes=writes, warps=1)[0]

@@ -1,7 +1,7 @@
 """A step's update of the key map: it marks the batch's keys as used, and gives rows to the new ones.
 
-The positions whose key has no row are taken a chunk at a time, so that the cost follows their number. Each
-chunk is sorted by bucket, and a bucket's new keys take its free or lowest-scored rows by rank. No result
+The positions whose key has no row are taken a chunk at a time, so that the cost follows their number. A
+bucket's distinct new keys are ranked, and take its free or lowest-scored rows in that order. No result
 depends on the order of threads. On a mesh, every device sees every key, and changes only its own buckets.
 """
 
@@ -14,20 +14,31 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxembed.backends.buckets import HIGH, LOW, SEEN, Eviction, Facts, Keys, digest_of, home_of, key_hash
-from jaxembed.ops.keys import choose_rows, facts_of, find_keys, position_of, touch_keys
-from jaxembed.ops.segments import lexical_order, rank_in_run, run_starts
+from jaxembed.ops.bitmaps import Marks, marked_positions, with_marks
+from jaxembed.ops.keys import (
+    choose_rows,
+    facts_of,
+    find_keys,
+    first_positions,
+    position_of,
+    rank_keys,
+    touch_keys,
+)
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.managed.candidates import count_candidates
 from jaxembed.tables.managed.key_map import Header, KeyMap, add_counts, local_facts, map_span, policies
 
 CHUNK = 2**16  # which keys get the last rows of a bucket depends on it, so it is the same on every platform
+_COPIES = 32  # of each count, so that few threads add to the same one
+
+# What becomes of an id that missed. Of a key's ids in one chunk, all but the first are `_MISSED`.
+_MISSED, _REFUSED, _ADMITTED, _EVICTED_ANOTHER, _OUTCOMES = range(5)
 
 
 class Admitted(NamedTuple):
     """The keys that a step admitted, whose rows and optimizer state must be initialized."""
 
-    total: jax.Array
-    positions: jax.Array  # the first `total` are positions in `keys` and `rows`
+    marks: Marks  # one position in `keys` and `rows` for each
     keys: Keys
     rows: jax.Array
 
@@ -76,116 +87,81 @@ def _admit(
     keys, rows = jax.tree.map(
         lambda *x: jnp.concatenate([y.ravel() for y in x]), *zip(each_keys, each_rows, strict=True)
     )
-    keys = keys._replace(tables=jnp.where(jnp.pad(is_trained, (1, 0))[keys.tables], keys.tables, 0))
-    entries, rows, hits = touch_keys(stored[0], facts, keys, rows, implementation=implementation)
-    rows, size = placement.largest(rows), min(CHUNK, len(rows))
-    misses = _Marked.of((keys.tables > 0) & (rows < 0))
+    facts, size = facts._replace(step=jnp.where(is_trained, facts.step, 0)), min(CHUNK, len(rows))
+    has_lfu = any(x.evict == "lfu" for x in policies(layout))
+    touch = functools.partial(touch_keys, has_lfu=has_lfu, implementation=implementation)
+    entries, hits, trained_bits, hit_bits = touch(stored[0], facts, keys, rows)
+    misses = Marks.of(trained_bits - placement.total(hit_bits))  # at most one device has each hit
 
-    def keys_of(chunk: jax.Array) -> tuple[jax.Array, Keys]:
-        positions = misses.positions(chunk * size + lax.iota(jnp.int32, size))
-        words = keys.words.reshape(-1, 2).at[positions].get(mode="clip")
-        return positions, Keys(words.ravel(), keys.tables.at[positions].get(mode="fill", fill_value=0))
-
-    def with_found(
-        stored: Sequence[jax.Array], rows: jax.Array, positions: jax.Array, own: Keys
-    ) -> jax.Array:
-        found = find_keys(
-            *stored[:2], facts, own, jnp.full(size, -1, jnp.int32), implementation=implementation
-        )
-        return rows.at[positions].set(placement.largest(found), mode="drop")
+    def find_chunk(chunk: jax.Array, stored: Sequence[jax.Array]) -> tuple[jax.Array, Keys, jax.Array]:
+        """Returns the positions of a chunk of the misses, their keys, and the rows that these have now."""
+        positions = marked_positions(misses, chunk * size, size=size, implementation=implementation)
+        own, none = keys_at(keys, positions), jnp.full(size, -1, jnp.int32)
+        found = find_keys(*stored[:2], facts, own, none, implementation=implementation)
+        return positions, own, placement.largest(found)
 
     def admit_chunk(chunk: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        (*stored, rows, counts, total, admitted), (positions, own) = carry, keys_of(chunk)
-        stored, order, is_admitted, more = _admit_chunk(stored, facts, own, layout, implementation)
-        ends = total + jnp.cumsum(is_admitted, dtype=jnp.int32)
-        admitted = admitted.at[jnp.where(is_admitted, ends - 1, len(rows))].set(positions[order], mode="drop")
-        return *stored, with_found(stored, rows, positions, own), counts + more, ends[-1], admitted
+        *stored, rows, counts, admitted = carry
+        # An earlier chunk may have admitted some of these keys, or a step since their lookup.
+        positions, own, found = find_chunk(chunk, stored)
+        stored[0] = touch(stored[0], facts, own, found)[0]
+        new = own._replace(tables=jnp.where(found < 0, own.tables, 0))
+        stored, given, outcomes = _admit_chunk(stored, facts, new, layout, implementation)
+        rows = rows.at[positions].set(jnp.maximum(found, given), mode="drop")
+        counted = own.tables - 1, outcomes, lax.iota(jnp.int32, size) % _COPIES
+        counts = counts.at[counted].add(1, mode="drop", wrap_negative_indices=False)
+        return *stored, rows, counts, with_marks(admitted, positions, outcomes >= _ADMITTED)
 
-    chunks, counts = -(-misses.total // size), jnp.zeros((len(header), 4), jnp.int32)
-    start = entries, *stored[1:], rows, counts, jnp.int32(0), jnp.zeros_like(rows)
-    *stored, rows, counts, total, admitted = lax.fori_loop(0, chunks, admit_chunk, start)
+    def find_again(chunk: jax.Array, rows: jax.Array) -> jax.Array:
+        positions, _, found = find_chunk(chunk, stored)
+        return rows.at[positions].set(found, mode="drop")
+
+    chunks, counts = -(-misses.total // size), jnp.zeros((len(header), _OUTCOMES, _COPIES), jnp.int32)
+    start = entries, *stored[1:], rows, counts, jnp.zeros(len(hit_bits), jnp.uint32)
+    *stored, rows, counts, admitted = lax.fori_loop(0, chunks, admit_chunk, start)
     if size < len(rows) and any(x.admit_after > 1 for x in policies(layout)):
         # A key may have become ready only in a later chunk than its first.
-        rows = lax.fori_loop(0, chunks - 1, lambda at, rows: with_found(stored, rows, *keys_of(at)), rows)
-    header = add_counts(header, jnp.column_stack([placement.total(hits), counts]))
+        rows = lax.fori_loop(0, chunks - 1, find_again, rows)
+    counts = counts.sum(2, jnp.int32)
+    totals = counts.sum(1), counts[:, _ADMITTED:].sum(1), counts[:, _EVICTED_ANOTHER], counts[:, _REFUSED]
+    header = add_counts(header, jnp.column_stack([placement.total(hits), *totals]))
     parts = lax.split(rows, [x.size for x in each_rows])
     found = [part.reshape(x.shape) for part, x in zip(parts, each_rows, strict=True)]
-    return tuple(stored), (header, found, Admitted(total, admitted, keys, rows))
+    return tuple(stored), (header, found, Admitted(Marks.of(admitted), keys, rows))
+
+
+def keys_at(keys: Keys, positions: jax.Array) -> Keys:
+    """Returns the keys at `positions`. One past the end has no table."""
+    words = keys.words.reshape(-1, 2).at[positions].get(mode="clip")
+    return Keys(words.ravel(), keys.tables.at[positions].get(mode="fill", fill_value=0))
 
 
 def _admit_chunk(
     stored: Sequence[jax.Array], facts: Facts, keys: Keys, layout: Layout, implementation: str | None
-) -> tuple[list[jax.Array], jax.Array, jax.Array, jax.Array]:
-    """Admits a chunk of keys.
-
-    Returns the new arrays; the order into which it sorted the keys; which of the sorted keys were admitted;
-    and each table's misses, admissions, evictions and refusals.
-    """
-    (entries, digests, candidates), placement = stored, map_span(layout).placement
-    # An earlier chunk may have admitted some of these keys.
-    rows = jnp.full(len(keys.tables), -1, jnp.int32)
-    rows = find_keys(entries, digests, facts, keys, rows, implementation=implementation)
-    entries, rows, _ = touch_keys(entries, facts, keys, rows, implementation=implementation)
-    is_missing, words = (keys.tables > 0) & (placement.largest(rows) < 0), keys.words.reshape(-1, 2)
-
-    sizes = jnp.array([x.rows for x in map_span(layout).tables], jnp.uint32)
-    homes = home_of(key_hash(*words.T), facts_of(facts, keys.tables).rows)
-    buckets = (jnp.cumsum(sizes) - sizes)[keys.tables - 1] + homes.astype(jnp.uint32)
-    buckets = jnp.where(is_missing, buckets, jnp.uint32(2**32 - 1))
-    order = lexical_order(buckets, *words.T)
-    is_missing, words, tables, homes, buckets = (
-        x[order] for x in (is_missing, words, keys.tables, homes, buckets)
-    )
-    is_first = run_starts(buckets) | run_starts(words[:, LOW]) | run_starts(words[:, HIGH])
-    runs = jnp.cumsum(is_first, dtype=jnp.int32) - 1
-    occurrences = jnp.zeros_like(runs).at[runs].add(1, indices_are_sorted=True)[runs]
-
-    own, is_ready = facts_of(facts, tables), is_first & is_missing
+) -> tuple[list[jax.Array], jax.Array, jax.Array]:
+    """Admits keys that have no row. Returns the new arrays, and each position's row and outcome."""
+    (entries, digests, candidates), words = stored, keys.words.reshape(-1, 2)
+    own, hashes = facts_of(facts, keys.tables), key_hash(*words.T)
+    homes, firsts = home_of(hashes, own.rows), first_positions(keys, implementation=implementation)
+    is_held, buckets = position_of(own, homes)
+    is_ready = is_held & (keys.tables > 0) & (firsts == lax.iota(jnp.int32, len(firsts)))
+    occurrences = uses = jnp.zeros_like(firsts)
+    occurrences = occurrences.at[firsts].add(1)
+    if any(x.evict == "lfu" for x in policies(layout)):
+        uses = jnp.where(own.eviction == Eviction.LFU, occurrences, 0)
     if max(needed := [x.admit_after for x in policies(layout)]) > 1:
-        is_held, at = position_of(own, homes)
-        operands = words, jnp.where(is_held, at, -1), occurrences, jnp.array(needed, jnp.int32)[tables - 1]
-        candidates, is_ready = count_candidates(candidates, is_ready & is_held, *operands, own.step)
-    ranks = jnp.where(is_ready, rank_in_run(buckets, is_ready), -1)
-    rows = choose_rows(entries, facts, tables, homes, ranks, implementation=implementation)
+        operands = words, buckets, occurrences, jnp.array(needed, jnp.int32)[keys.tables - 1], own.step
+        candidates, is_ready = count_candidates(candidates, is_ready, *operands, implementation)
+    ranks = rank_keys(keys.words, jnp.where(is_ready, buckets, -1), implementation=implementation)
+    rows = choose_rows(entries, facts, keys.tables, homes, ranks, implementation=implementation)
 
     at = jnp.where(rows >= 0, position_of(own, rows)[1], len(entries))
     old = entries.at[at].get(mode="clip")
-    evicts = (rows >= 0) & ((old[:, LOW] & old[:, HIGH]) != -1) & (old[:, SEEN] >= own.oldest)
-    new = jnp.column_stack([words, own.step, jnp.where(own.eviction == Eviction.LFU, occurrences, 0)])
+    evicts = ((old[:, LOW] & old[:, HIGH]) != -1) & (old[:, SEEN] >= own.oldest)
+    outcomes = jnp.select([~is_ready, rows < 0, ~evicts], [_MISSED, _REFUSED, _ADMITTED], _EVICTED_ANOTHER)
     # The barrier puts the read of the old entries before the write, or XLA would copy them all.
-    evicts, at = lax.optimization_barrier((evicts, at))
-    entries = entries.at[at].set(new, mode="drop")
-    digests = digests.at[at].set(digest_of(key_hash(*words.T)), mode="drop")
-    is_admitted, evicts, is_ready = placement.largest(
-        jnp.stack([rows >= 0, evicts, is_ready]).astype(jnp.int32)
-    )
-    flags = jnp.column_stack([tables > 0, is_admitted, evicts, is_ready - is_admitted])
-    counts = jnp.zeros((len(sizes) + 1, 4), jnp.int32).at[tables].add(flags)[1:]
-    return [entries, digests, candidates], order, is_admitted > 0, counts
-
-
-class _Marked(NamedTuple):
-    """A mask as a bitmap, in which the position of the nth marked entry is quick to find."""
-
-    bits: jax.Array
-    ends: jax.Array  # the number of marks up to the end of each word
-
-    @classmethod
-    def of(cls, mask: jax.Array) -> "_Marked":
-        lanes = jnp.pad(mask, (0, -len(mask) % 32)).reshape(-1, 32).astype(jnp.uint32)
-        bits = (lanes << lax.iota(jnp.uint32, 32)).sum(1, jnp.uint32)
-        return cls(bits, jnp.cumsum(lax.population_count(bits), dtype=jnp.int32))
-
-    @property
-    def total(self) -> jax.Array:
-        return self.ends[-1]
-
-    def positions(self, numbers: jax.Array) -> jax.Array:
-        """Returns the position of each numbered mark. A number past the last gets a position past the end."""
-        word = jnp.searchsorted(self.ends, numbers, side="right", method="scan_unrolled")
-        bits, from_end = self.bits.at[word].get(mode="clip"), self.ends.at[word].get(mode="clip") - numbers
-        lane = jnp.zeros_like(bits)
-        for width in (16, 8, 4, 2, 1):
-            has_enough = lax.population_count(bits >> (lane + width)).astype(jnp.int32) >= from_end
-            lane += jnp.where(has_enough, jnp.uint32(width), 0)
-        return word * 32 + lane.astype(jnp.int32)
+    outcomes, at = lax.optimization_barrier((outcomes.astype(jnp.int32), at))
+    entries = entries.at[at].set(jnp.column_stack([words, own.step, uses]), mode="drop")
+    digests = digests.at[at].set(digest_of(hashes), mode="drop")
+    rows, outcomes = map_span(layout).placement.largest(jnp.stack([rows, outcomes]))
+    return [entries, digests, candidates], rows[firsts], outcomes

@@ -10,8 +10,7 @@ from jax import lax
 
 from jaxembed.backends.arithmetic.rounding import scramble
 from jaxembed.backends.buckets import BUCKET, key_hash
-from jaxembed.ops.keys import in_blocks, read_buckets
-from jaxembed.ops.segments import rank_in_run
+from jaxembed.ops.keys import in_blocks, rank_keys, read_buckets
 
 _COUNT_BITS = 8
 
@@ -24,17 +23,19 @@ def count_candidates(
     occurrences: jax.Array,
     needed: jax.Array,
     steps: jax.Array,
+    implementation: str | None,
 ) -> tuple[jax.Array, jax.Array]:
     """Adds a batch's occurrences of distinct new keys. Returns the candidates, and which keys are ready.
 
     Args:
       candidates: this device's.
-      is_new: marks the positions that hold a key. The keys of one bucket are adjacent.
+      is_new: marks the positions that hold a key.
       words: each key.
       buckets: the position of each key's home bucket.
       occurrences: how often each key came in this batch.
       needed: each key's `admit_after`.
       steps: a number for each key that is the same within a bucket, and changes with every step.
+      implementation: as in `fused`.
     """
     lanes, tags = lax.iota(jnp.int32, BUCKET), key_hash(words[:, 1], words[:, 0]) >> _COUNT_BITS
 
@@ -65,6 +66,7 @@ def count_candidates(
 
     joins = waits & ~is_known & ~is_ready
     turns = (scramble(steps.astype(jnp.uint32)) % BUCKET).astype(jnp.int32)
-    lane = in_blocks(choose, joins, buckets, rank_in_run(buckets, joins), turns)
+    ranks = rank_keys(words.ravel(), jnp.where(joins, buckets, -1), implementation=implementation)
+    lane = in_blocks(choose, joins, buckets, ranks, turns)
     position = jnp.where(joins & (lane >= 0), buckets + lane, len(candidates))
     return candidates.at[position].set(values, mode="drop"), is_ready
