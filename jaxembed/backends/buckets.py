@@ -30,7 +30,10 @@ class Eviction(enum.IntEnum):
 
 
 class Facts(NamedTuple):
-    """What the ops need to know of each managed table on one device. Each field is int32 `[tables]`."""
+    """What the ops need to know of a managed table on one device.
+
+    They take it as an int32 matrix, `facts`, with a row for each table and a column for each field.
+    """
 
     rows: jax.Array
     # The device has the entries of `held` rows from row `first` on, at position `start` of its arrays.

@@ -1,5 +1,6 @@
 """Masks with one bit for each position, whose marked positions can be listed a chunk at a time."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ from jax import lax
 
 from jaxembed.backends.dispatch import op
 
+PEEL = False
 _GROUP = 512  # the words that share a count
 
 
@@ -27,21 +29,41 @@ class Marks(NamedTuple):
     """A bitmap whose marks have been counted."""
 
     words: jax.Array  # `[groups, words]`
-    ends: jax.Array  # the number of marks up to the end of each group
+    counts: jax.Array  # of each group
 
     @classmethod
     def of(cls, bitmap: jax.Array) -> "Marks":
         words = jnp.pad(bitmap, (0, -len(bitmap) % _GROUP)).reshape(-1, _GROUP)
-        return cls(words, jnp.cumsum(lax.population_count(words).sum(1, jnp.int32)))
+        # Without the barrier, XLA would count all the words again for `total`.
+        return cls(words, lax.optimization_barrier(lax.population_count(words).sum(1, jnp.int32)))
 
     @property
     def total(self) -> jax.Array:
-        return self.ends[-1]
+        return self.counts.sum(dtype=jnp.int32)
+
+    def for_chunks[T](
+        self,
+        size: int,
+        function: Callable[[jax.Array, T], T],
+        carry: T,
+        implementation: str | None,
+        but_last: bool = False,
+    ) -> T:
+        """Runs `carry = function(positions, carry)` on the marks, `size` at a time and in order."""
+
+        def step(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+            positions = marked_positions(self, state[0], size=size, implementation=implementation)
+            return state[0] + size, function(positions, state[1])
+
+        total, state = self.total - size * but_last, (jnp.int32(0), carry)
+        if PEEL and not but_last:
+            state = step(state)
+        return lax.while_loop(lambda state: state[0] < total, step, state)[1]
 
 
 @op("bitmaps")
 def marked_positions(marks: Marks, first: jax.Array, *, size: int) -> jax.Array:
-    """Returns the positions of `size` marks, from mark number `first` on. Past the last, it gives 2**31 - 1."""
+    """Returns the positions of `size` marks, from number `first` on. Any past the last is 2**31 - 1."""
     words, numbers = marks.words.ravel(), first + lax.iota(jnp.int32, size)
     ends = jnp.cumsum(lax.population_count(words), dtype=jnp.int32)
     word = jnp.searchsorted(ends, numbers, side="right", method="scan_unrolled")

@@ -22,14 +22,14 @@ from jaxembed.backends.buckets import (
 )
 from jaxembed.backends.dispatch import op
 from jaxembed.ops.bitmaps import bitmap_of
-from jaxembed.ops.segments import run_starts
 
 _BLOCK = 1024  # keys whose buckets are in memory at a time
-_NEVER = 2**31 - 1  # the score of a row that may not be handed out
 
 
 @op("keys")
-def find_keys(entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, rows: jax.Array) -> jax.Array:
+def find_keys(
+    entries: jax.Array, digests: jax.Array, facts: jax.Array, keys: Keys, rows: jax.Array
+) -> jax.Array:
     """Returns the row of each key, or -1 if this device has no entry for it, or the key has expired.
 
     A position with no table keeps its value in `rows`.
@@ -49,7 +49,7 @@ def find_keys(entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, 
             row = jnp.where(matches, first[:, None] + lax.iota(jnp.int32, BUCKET), -1).max(1)
             return jnp.maximum(found, jnp.where(is_wanted & is_held & (distance <= own.reach), row, -1))
 
-        return lax.fori_loop(0, facts.reach.max() + 1, probe, jnp.full(len(tables), -1, jnp.int32))
+        return lax.fori_loop(0, Facts(*facts.T).reach.max() + 1, probe, jnp.full(len(tables), -1, jnp.int32))
 
     is_wanted = keys.tables > 0
     return jnp.where(is_wanted, in_blocks(search, is_wanted, keys.words.reshape(-1, 2), keys.tables), rows)
@@ -57,12 +57,12 @@ def find_keys(entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, 
 
 @op("keys")
 def touch_keys(
-    entries: jax.Array, facts: Facts, keys: Keys, rows: jax.Array, *, has_lfu: bool
+    entries: jax.Array, facts: jax.Array, keys: Keys, rows: jax.Array, *, has_lfu: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """Marks the keys of trained tables as used in this step, if they still have the `rows` of their lookup.
 
-    Returns the new entries, the number of hits in each table, and two bitmaps: of the positions whose table
-    is trained, and of the hits among them.
+    Returns the new entries; two bitmaps, of the positions whose table is trained and of the hits among them;
+    and the number of each in each table, as `[tables, 2]`.
     """
     own, words = facts_of(facts, keys.tables), keys.words.reshape(-1, 2)
     is_trained, (is_held, at) = (keys.tables > 0) & (own.step > 0), position_of(own, rows)
@@ -72,70 +72,28 @@ def touch_keys(
     if has_lfu:
         counted = jnp.where(is_hit & (own.eviction == Eviction.LFU), at, len(entries))
         entries = entries.at[counted, USES].add(1, mode="drop").at[counted, USES].min(MOST_USES, mode="drop")
-    hits = jnp.zeros(len(facts.rows) + 1, jnp.int32).at[keys.tables].add(is_hit.astype(jnp.int32))
-    return entries, hits[1:], bitmap_of(is_trained), bitmap_of(is_hit)
+    counts = count_by_table(facts, keys.tables, is_trained, is_hit)
+    return entries, bitmap_of(is_trained), bitmap_of(is_hit), counts
 
 
-@op("new_keys")
-def first_positions(keys: Keys) -> jax.Array:
-    """Returns the first position that has each position's table and key. One with no table gets its own."""
-    index = lax.iota(jnp.int32, len(keys.tables))
-    *columns, order = lax.sort((keys.tables, *keys.words.reshape(-1, 2).T, index), num_keys=3)
-    is_first = jnp.stack([columns[0] == 0, *map(run_starts, columns)]).any(0)
-    return index.at[order].set(order[lax.cummax(jnp.where(is_first, index, 0))], unique_indices=True)
+@op("keys")
+def find_and_touch_keys(
+    entries: jax.Array, digests: jax.Array, facts: jax.Array, keys: Keys, *, has_lfu: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Finds keys of trained tables, and marks them as used. Returns the new entries, and each row or -1."""
+    rows = find_keys.xla(entries, digests, facts, keys, jnp.full(len(keys.tables), -1, jnp.int32))
+    return touch_keys.xla(entries, facts, keys, rows, has_lfu=has_lfu)[0], rows
 
 
-@op("new_keys")
-def rank_keys(words: jax.Array, buckets: jax.Array) -> jax.Array:
-    """Returns how many keys of the same bucket are lower than each key, by low word and then high word.
-
-    A bucket's keys must be distinct. A key gets -1 if its bucket is -1, or if its rank is `BUCKET` or more.
-    """
-    index = lax.iota(jnp.int32, len(buckets))
-    buckets, _, _, order = lax.sort((buckets, *words.reshape(-1, 2).T, index), num_keys=3)
-    ranks = index - lax.cummax(jnp.where(run_starts(buckets), index, 0))
-    return index.at[order].set(jnp.where((buckets >= 0) & (ranks < BUCKET), ranks, -1), unique_indices=True)
-
-
-@op("new_keys")
-def choose_rows(
-    entries: jax.Array, facts: Facts, tables: jax.Array, homes: jax.Array, ranks: jax.Array
-) -> jax.Array:
-    """Returns a row for each new key, or -1 if its home bucket has no room or is on another device.
-
-    The key of rank `r` among a bucket's new keys gets the row with the `r`th lowest score; a rank of -1 gets
-    none. Empty and expired rows come first, then the least used, then the least recently used. A row that
-    was used in this step is never chosen.
-    """
-
-    def choose(is_wanted: jax.Array, tables: jax.Array, homes: jax.Array, ranks: jax.Array) -> jax.Array:
-        own = facts_of(facts, tables)
-        is_held, at = position_of(own, homes)
-        bucket, lanes = read_buckets(entries, at), lax.iota(jnp.int32, BUCKET)
-        seen, own = bucket[..., SEEN], jax.tree.map(lambda x: x[:, None], own)
-        is_free = ((bucket[..., LOW] & bucket[..., HIGH]) == -1) | (seen < own.oldest)
-        may_go = (own.eviction != Eviction.NONE) & (seen != own.step)
-        uses = jnp.where(own.eviction == Eviction.LFU, bucket[..., USES], 0)
-        scores = jnp.where(is_free, 0, jnp.where(may_go, uses + 1, _NEVER))
-        scores = jnp.where(lanes < own.rows - homes[:, None], scores, _NEVER)
-
-        def take_lowest(rank: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            scores, chosen = carry
-            lowest = scores.min(1, keepdims=True)
-            ages = jnp.where(scores == lowest, seen, _NEVER)
-            lane = jnp.where(ages == ages.min(1, keepdims=True), lanes, BUCKET).min(1)
-            chosen = jnp.where((ranks == rank) & is_held & (lowest[:, 0] != _NEVER), homes + lane, chosen)
-            return jnp.where(lanes == lane[:, None], _NEVER, scores), chosen
-
-        rounds = jnp.where(is_wanted, ranks + 1, 0).max()
-        return lax.fori_loop(0, rounds, take_lowest, (scores, jnp.full_like(homes, -1)))[1]
-
-    return in_blocks(choose, ranks >= 0, tables, homes, ranks)
-
-
-def facts_of(facts: Facts, tables: jax.Array) -> Facts:
+def facts_of(facts: jax.Array, tables: jax.Array) -> Facts:
     """Returns the facts of each key's table. A position with no table gets those of the first."""
-    return Facts(*(x.at[jnp.maximum(tables - 1, 0)].get(mode="clip") for x in facts))
+    return Facts(*(x.at[jnp.maximum(tables - 1, 0)].get(mode="clip") for x in facts.T))
+
+
+def count_by_table(facts: jax.Array, tables: jax.Array, *masks: jax.Array) -> jax.Array:
+    """Returns `[tables, masks]`: how many of each table's positions each mask marks."""
+    counts = jnp.zeros((len(facts) + 1, len(masks)), jnp.int32)
+    return counts.at[tables].add(jnp.stack(masks, 1).astype(jnp.int32))[1:]
 
 
 def position_of(facts: Facts, rows: jax.Array) -> tuple[jax.Array, jax.Array]:

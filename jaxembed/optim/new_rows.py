@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from jaxembed.autodiff import gradient
-from jaxembed.ops.bitmaps import marked_positions
 from jaxembed.optim.state import FusedState, Group
 from jaxembed.tables.initializers import rows_for_keys
 from jaxembed.tables.layout import Layout, Span
@@ -87,9 +85,8 @@ def _initialize(
     """
     size = min(max(_CHUNK // max(x.group.span.dim for x in groups), 1), _MOST_ROWS, len(admitted.rows))
 
-    def write_chunk(chunk: jax.Array, carry: Any) -> Any:
+    def write_chunk(positions: jax.Array, carry: Any) -> Any:
         stacks, states = dict(carry[0]), [dict(x) for x in carry[1]]
-        positions = marked_positions(admitted.marks, chunk * size, size=size, implementation=implementation)
         words, tables = keys_at(admitted.keys, positions)
         words, rows = words.reshape(-1, 2), admitted.rows.at[positions].get(mode="clip")
         for at, stack in stacks.items():
@@ -106,7 +103,7 @@ def _initialize(
         return stacks, states
 
     by_row = [{leaf: x.state[leaf] for leaf in x.group.by_row} for x in groups]
-    stacks, by_row = lax.fori_loop(0, -(-admitted.marks.total // size), write_chunk, (stacks, by_row))
+    stacks, by_row = admitted.marks.for_chunks(size, write_chunk, (stacks, by_row), implementation)
     return stacks, [
         [new.get(at, y) for at, y in enumerate(x.state)] for x, new in zip(groups, by_row, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Makes bitmaps, and lists their marked positions."""
+"""Lists the marked positions of a bitmap."""
 
 import jax
 import jax.numpy as jnp
@@ -23,18 +23,30 @@ def _count_bits(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def list_marks(
-    words: tl.tensor, ends: tl.tensor, first: tl.tensor, size: int, positions: tl.tensor, GROUP: tl.constexpr
+    words: tl.tensor,
+    counts: tl.tensor,
+    first: tl.tensor,
+    groups: int,
+    size: int,
+    positions: tl.tensor,
+    GROUP: tl.constexpr,
 ) -> None:
     """One program serves a group of words. Each round removes every word's lowest mark."""
-    group = tl.program_id(0)
-    skipped = tl.load(first)
-    start = tl.load(ends + group - 1, group > 0, 0) - skipped
-    word = group * GROUP + tl.arange(0, GROUP)
+    group, lanes = tl.program_id(0), tl.arange(0, GROUP)
+    word = group * GROUP + lanes
     bits = tl.load(words + word)
-    if (start < size) & (tl.load(ends + group) > skipped):
-        counts = _count_bits(bits)
-        number = start + tl.cumsum(counts) - counts
-        left = tl.max(counts)
+    start = -tl.load(first)
+    listed = start
+    for other in range(0, groups, GROUP):
+        each = tl.load(counts + other + lanes, other + lanes < groups, 0)
+        start += tl.sum(tl.where(other + lanes < group, each, 0))
+        listed += tl.sum(each)
+    for unused in range(tl.maximum(listed, 0) + group * GROUP, size, groups * GROUP):
+        tl.store(positions + unused + lanes, 2**31 - 1, unused + lanes < size)
+    if (start < size) & (start + tl.load(counts + group) > 0):
+        marks = _count_bits(bits)
+        number = start + tl.cumsum(marks) - marks
+        left = tl.max(marks)
         while left > 0:
             is_listed = (bits != 0) & (number >= 0) & (number < size)
             tl.store(positions + number, word * 32 + lowest_bit(bits), is_listed)
@@ -44,12 +56,18 @@ def list_marks(
 
 
 def marked_positions(marks: tuple[jax.Array, jax.Array], first: jax.Array, *, size: int) -> jax.Array:
-    words, ends = marks
+    words, counts = marks
     return launch(
         list_marks,
         len(words),
-        reads={"words": words, "ends": ends, "first": first.reshape(1), "size": size},
-        writes={"positions": jnp.full(size, 2**31 - 1, jnp.int32)},
+        reads={
+            "words": words,
+            "counts": counts,
+            "first": first.reshape(1),
+            "groups": len(words),
+            "size": size,
+        },
+        writes={"positions": jax.ShapeDtypeStruct((size,), jnp.int32)},
         warps=8,
         GROUP=words.shape[1],
     )[0]

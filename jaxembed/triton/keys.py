@@ -1,18 +1,20 @@
 """Finds keys in the key map of managed tables, and marks them as used."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
 
 from jaxembed.backends import buckets
-from jaxembed.backends.buckets import Eviction, Facts, Keys
+from jaxembed.backends.buckets import Eviction, Keys
 from jaxembed.triton.bitmaps import lowest_bit
 from jaxembed.triton.launch import launch
 from jaxembed.triton.rounding import scramble
 
 _FIND_BLOCK, _FIND_WARPS = 32, 1
-_TOUCH_BLOCK, _TOUCH_WARPS = 512, 4
+_TOUCH_BLOCK, _TOUCH_WARPS = 128, 4
 
 BUCKET, SALT, MOST_USES = map(tl.constexpr, (buckets.BUCKET, buckets.SALT, buckets.MOST_USES))
 SEEN, USES = map(tl.constexpr, (buckets.SEEN, buckets.USES))
@@ -46,11 +48,43 @@ def hash_of(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def home_of(hashed: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return tl.umulhi(hashed, rows.to(tl.uint32)).to(tl.int32) & -BUCKET
+
+
+@triton.jit
 def read_entries(entries: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """Returns the key, the last step and the uses of each entry, from one load of 16 bytes."""
     halves = as_keys(entries) + at[:, None] * 2 + tl.arange(0, 2)[None, :]
     key, scores = tl.split(tl.load(halves, mask[:, None], 0))
     return key, scores.to(tl.int32), (scores >> 32).to(tl.int32)
+
+
+@triton.jit
+def _stamp(
+    entry: tl.tensor, about: tl.tensor, seen: tl.tensor, is_hit: tl.tensor, HAS_LFU: tl.constexpr
+) -> None:
+    """Threads that write to one entry store the same step or add integers, so their order does not matter."""
+    step = tl.load(about + STEP)
+    tl.store(entry + SEEN, step, is_hit & (seen != step))
+    if HAS_LFU:
+        is_counted = is_hit & (tl.load(about + EVICTION) == LFU)
+        before = tl.atomic_add(entry + USES, 1, is_counted, sem="relaxed")
+        tl.atomic_min(entry + USES, MOST_USES, is_counted & (before >= MOST_USES), sem="relaxed")
+
+
+@triton.jit
+def count_by_table(counts: tl.tensor, table: tl.tensor, flags: tl.tensor, COLUMNS: tl.constexpr) -> None:
+    """Adds up to 1,023 lanes' flags to their tables' counts. The flag of column `c` is bit `10 * c`."""
+    table = tl.where(flags != 0, table, 0)
+    last = tl.max(table)
+    while last > 0:  # nearly always, a block has one table
+        totals = tl.sum(tl.where(table == last, flags, 0))
+        for column in tl.static_range(COLUMNS):
+            total = (totals >> 10 * column) & 1023
+            tl.atomic_add(counts + (last - 1) * COLUMNS + column, total, total > 0, sem="relaxed")
+        table = tl.where(table == last, 0, table)
+        last = tl.max(table)
 
 
 @triton.jit
@@ -64,20 +98,24 @@ def search_buckets(
     capacity: int,
     found: tl.tensor,
     WIDTH: tl.constexpr,
+    HAS_LFU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Compares a bucket's digests four at a time, and then visits the matching rows in turn."""
+    """Compares a bucket's digests four at a time, and then visits the matching rows in turn.
+
+    Without `rows`, it also marks the keys as used.
+    """
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     exists = position < capacity
     table = tl.load(tables + position, exists, 0).to(tl.int32)
     wanted = table > 0
-    row = tl.load(rows + position, exists & ~wanted, -1)
+    row = tl.full((BLOCK,), -1, tl.int32) if rows is None else tl.load(rows + position, exists & ~wanted, -1)
     key = tl.load(as_keys(words) + position, exists, 0)
     about = facts + tl.maximum(table - 1, 0) * FACTS
     num_rows = tl.load(about + ROWS)
     hashed = hash_of(key)
     pattern = tl.maximum(hashed & 255, 1) * 0x01010101
-    first = (hashed.to(tl.int64) * num_rows >> 32).to(tl.int32) // BUCKET * BUCKET
+    first = home_of(hashed, num_rows)
     buckets_left = tl.where(wanted, tl.load(about + REACH) + 1, 0)
     quads, lanes = digests.to(tl.pointer_type(tl.uint32), bitcast=True), tl.arange(0, BUCKET // 4)
     while tl.max(buckets_left) > 0:
@@ -108,6 +146,9 @@ def search_buckets(
         buckets_left = tl.where(row < 0, buckets_left - 1, 0)
         first = tl.where(first < num_rows - BUCKET, first + BUCKET, 0)
     tl.store(found + position, row, exists)
+    if rows is None:
+        entry = entries + position_of(about, row)[1] * WIDTH
+        _stamp(entry, about, tl.load(entry + SEEN, row >= 0, 0), row >= 0, HAS_LFU)
 
 
 @triton.jit
@@ -127,63 +168,64 @@ def stamp_entries(
     rows: tl.tensor,
     capacity: int,
     entries: tl.tensor,
-    hits: tl.tensor,
+    counts: tl.tensor,
     trained_bits: tl.tensor,
     hit_bits: tl.tensor,
     HAS_LFU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Threads that write to one entry store the same step or add integers, so their order does not matter."""
     first = tl.program_id(0) * BLOCK
     position = first + tl.arange(0, BLOCK)
     exists = position < capacity
     table = tl.load(tables + position, exists, 0).to(tl.int32)
     row, key = tl.load(rows + position, exists, 0), tl.load(as_keys(words) + position, exists, 0)
     about = facts + tl.maximum(table - 1, 0) * FACTS
-    step = tl.load(about + STEP)
-    is_trained = (table > 0) & (step > 0)
+    is_trained = (table > 0) & (tl.load(about + STEP) > 0)
     is_hit, at = position_of(about, row)
     is_hit &= is_trained
     held, seen, _ = read_entries(entries, at, is_hit)
     is_hit &= (held == key) & (seen >= tl.load(about + OLDEST))
-    tl.store(entries + at * 4 + SEEN, step, is_hit & (seen != step))
-    if HAS_LFU:
-        uses, is_counted = entries + at * 4 + USES, is_hit & (tl.load(about + EVICTION) == LFU)
-        before = tl.atomic_add(uses, 1, is_counted, sem="relaxed")
-        tl.atomic_min(uses, MOST_USES, is_counted & (before >= MOST_USES), sem="relaxed")
+    _stamp(entries + at * 4, about, seen, is_hit, HAS_LFU)
     _store_bits(trained_bits, first, is_trained, capacity, BLOCK)
     _store_bits(hit_bits, first, is_hit, capacity, BLOCK)
-    left = tl.where(is_hit, table, 0)
-    last = tl.max(left)
-    while last > 0:  # nearly always, a block has one table
-        tl.atomic_add(hits + last - 1, tl.sum((left == last).to(tl.int32)), sem="relaxed")
-        left = tl.where(left == last, 0, left)
-        last = tl.max(left)
+    count_by_table(counts, table, is_trained.to(tl.int32) + (is_hit.to(tl.int32) << 10), 2)
 
 
-def find_keys(entries: jax.Array, digests: jax.Array, facts: Facts, keys: Keys, rows: jax.Array) -> jax.Array:
-    reads = {"entries": entries, "digests": digests, "facts": jnp.stack(facts, 1), **keys._asdict()}
+def _search(reads: dict[str, Any], writes: dict[str, Any], keys: Keys, has_lfu: bool) -> list[jax.Array]:
     return launch(
         search_buckets,
-        triton.cdiv(len(rows), _FIND_BLOCK),
-        reads=reads | {"rows": rows, "capacity": len(rows)},
-        writes={"found": jax.ShapeDtypeStruct(rows.shape, jnp.int32)},
+        triton.cdiv(len(keys.tables), _FIND_BLOCK),
+        reads=reads | keys._asdict() | {"capacity": len(keys.tables)},
+        writes=writes | {"found": jax.ShapeDtypeStruct(keys.tables.shape, jnp.int32)},
         warps=_FIND_WARPS,
-        WIDTH=entries.shape[1],
+        WIDTH=(reads | writes)["entries"].shape[1],
+        HAS_LFU=has_lfu,
         BLOCK=_FIND_BLOCK,
-    )[0]
+    )
+
+
+def find_keys(
+    entries: jax.Array, digests: jax.Array, facts: jax.Array, keys: Keys, rows: jax.Array
+) -> jax.Array:
+    return _search({"entries": entries, "digests": digests, "facts": facts, "rows": rows}, {}, keys, False)[0]
+
+
+def find_and_touch_keys(
+    entries: jax.Array, digests: jax.Array, facts: jax.Array, keys: Keys, *, has_lfu: bool
+) -> list[jax.Array]:
+    return _search({"digests": digests, "facts": facts, "rows": None}, {"entries": entries}, keys, has_lfu)
 
 
 def touch_keys(
-    entries: jax.Array, facts: Facts, keys: Keys, rows: jax.Array, *, has_lfu: bool
+    entries: jax.Array, facts: jax.Array, keys: Keys, rows: jax.Array, *, has_lfu: bool
 ) -> list[jax.Array]:
-    hits = jnp.zeros(len(facts.rows), jnp.int32)
+    counts = jnp.zeros((len(facts), 2), jnp.int32)
     bitmap = jax.ShapeDtypeStruct((triton.cdiv(len(rows), 32),), jnp.uint32)
     return launch(
         stamp_entries,
         triton.cdiv(len(rows), _TOUCH_BLOCK),
-        reads={"facts": jnp.stack(facts, 1), **keys._asdict(), "rows": rows, "capacity": len(rows)},
-        writes={"entries": entries, "hits": hits, "trained_bits": bitmap, "hit_bits": bitmap},
+        reads={"facts": facts, **keys._asdict(), "rows": rows, "capacity": len(rows)},
+        writes={"entries": entries, "trained_bits": bitmap, "hit_bits": bitmap, "counts": counts},
         warps=_TOUCH_WARPS,
         HAS_LFU=has_lfu,
         BLOCK=_TOUCH_BLOCK,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxembed.backends.buckets import Facts, Keys
+from jaxembed.backends.buckets import Keys
 from jaxembed.triton.keys import (
     BUCKET,
     EVICTION,
@@ -20,7 +20,9 @@ from jaxembed.triton.keys import (
     ROWS,
     STEP,
     as_keys,
+    count_by_table,
     hash_of,
+    home_of,
     position_of,
     read_entries,
 )
@@ -113,30 +115,31 @@ def count_lower_keys(
         other = tl.load(links + other, is_key, -1)
         rank += tl.sum(is_lower.to(tl.int32), 1, keep_dims=True)
         other = tl.where(rank < BUCKET, other, -1)
-    tl.store(ranks + index, tl.where((bucket >= 0) & (rank < BUCKET), rank, -1), exists)
+    tl.store(ranks + index, tl.where(bucket >= 0, tl.minimum(rank, BUCKET), -1), exists)
 
 
 @triton.jit
 def rank_rows(
     entries: tl.tensor,
     facts: tl.tensor,
+    words: tl.tensor,
     tables: tl.tensor,
-    homes: tl.tensor,
     ranks: tl.tensor,
     count: int,
     chosen: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A warp serves a few keys in turn. It removes a bucket's lowest score as many times as the key's rank."""
+    """A warp serves a few keys in turn. For each, it passes over as many lowest scores as the key's rank."""
     block = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     waiting = tl.where(tl.load(ranks + block, block < count, -1) >= 0, block, -1)
     rows, lanes = tl.full((BLOCK,), -1, tl.int32), tl.arange(0, BUCKET)
     index = tl.max(waiting)
     while index >= 0:
-        rank, home = tl.load(ranks + index), tl.load(homes + index)
+        rank, hashed = tl.load(ranks + index), hash_of(tl.load(as_keys(words) + index))
         about = facts + tl.maximum(tl.load(tables + index).to(tl.int32) - 1, 0) * FACTS
+        home = home_of(hashed, tl.load(about + ROWS))
         is_held, at = position_of(about, home)
-        is_row = lanes < tl.where(is_held, tl.load(about + ROWS) - home, 0)
+        is_row = lanes < tl.where(is_held & (rank < BUCKET), tl.load(about + ROWS) - home, 0)
         key, seen, uses = read_entries(entries, at + lanes, is_row)
         eviction = tl.load(about + EVICTION)
         is_free = (key == -1) | (seen < tl.load(about + OLDEST))
@@ -154,6 +157,39 @@ def rank_rows(
         waiting = tl.where(block == index, -1, waiting)
         index = tl.max(waiting)
     tl.store(chosen + block, rows, block < count)
+
+
+@triton.jit
+def write_entries(
+    facts: tl.tensor,
+    words: tl.tensor,
+    tables: tl.tensor,
+    ranks: tl.tensor,
+    rows: tl.tensor,
+    uses: tl.tensor,
+    count: int,
+    entries: tl.tensor,
+    digests: tl.tensor,
+    counts: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    exists = index < count
+    table, key = tl.load(tables + index, exists, 0).to(tl.int32), tl.load(as_keys(words) + index, exists, 0)
+    row, rank = tl.load(rows + index, exists, -1), tl.load(ranks + index, exists, -1)
+    about = facts + tl.maximum(table - 1, 0) * FACTS
+    is_placed, at = row >= 0, position_of(about, row)[1]
+    old, seen, _ = read_entries(entries, at, is_placed)
+    evicts = is_placed & (old != -1) & (seen >= tl.load(about + OLDEST))
+    scores = tl.load(about + STEP).to(tl.int64)
+    if uses is not None:
+        scores += tl.load(uses + index, is_placed & (tl.load(about + EVICTION) == LFU), 0).to(tl.int64) << 32
+    tl.debug_barrier()  # the thread that writes an entry may not be the one that read it
+    tl.store(as_keys(entries) + at * 2, key, is_placed)
+    tl.store(as_keys(entries) + at * 2 + 1, scores, is_placed)
+    tl.store(digests + at, tl.maximum(hash_of(key) & 255, 1).to(tl.uint8), is_placed)
+    flags = tl.where(is_placed, 1 + (evicts.to(tl.int32) << 10), (rank >= 0).to(tl.int32) << 20)
+    count_by_table(counts, table, flags, 3)
 
 
 def first_positions(keys: Keys) -> jax.Array:
@@ -194,15 +230,30 @@ def rank_keys(words: jax.Array, buckets: jax.Array) -> jax.Array:
     )[0]
 
 
-def choose_rows(
-    entries: jax.Array, facts: Facts, tables: jax.Array, homes: jax.Array, ranks: jax.Array
-) -> jax.Array:
-    reads = {"entries": entries, "facts": jnp.stack(facts, 1), "tables": tables, "homes": homes}
-    return launch(
+def place_keys(
+    entries: jax.Array,
+    digests: jax.Array,
+    counts: jax.Array,
+    facts: jax.Array,
+    keys: Keys,
+    ranks: jax.Array,
+    uses: jax.Array | None,
+) -> list[jax.Array]:
+    reads = {"facts": facts, **keys._asdict(), "ranks": ranks, "count": len(ranks)}
+    (rows,) = launch(
         rank_rows,
         triton.cdiv(len(ranks), _CHOOSE_BLOCK),
-        reads=reads | {"ranks": ranks, "count": len(ranks)},
+        reads=reads | {"entries": entries},
         writes={"chosen": jax.ShapeDtypeStruct(ranks.shape, jnp.int32)},
         warps=1,
         BLOCK=_CHOOSE_BLOCK,
-    )[0]
+    )
+    written = launch(
+        write_entries,
+        triton.cdiv(len(ranks), _BLOCK),
+        reads=reads | {"rows": rows, "uses": uses},
+        writes={"entries": entries, "digests": digests, "counts": counts},
+        warps=_WARPS,
+        BLOCK=_BLOCK,
+    )
+    return [*written, rows]

@@ -10,7 +10,8 @@ from jax import lax
 
 from jaxembed.backends.arithmetic.rounding import scramble
 from jaxembed.backends.buckets import BUCKET, key_hash
-from jaxembed.ops.keys import in_blocks, rank_keys, read_buckets
+from jaxembed.ops.keys import in_blocks, read_buckets
+from jaxembed.ops.new_keys import rank_keys
 
 _COUNT_BITS = 8
 

@@ -118,20 +118,21 @@ def oldest_steps(layout: Layout, steps: Any) -> Any:
     return steps - lives + 1
 
 
-def local_facts(layout: Layout, header: jax.Array) -> Facts:
-    """Returns this device's `Facts`, inside `Placement.map_together`."""
+def local_facts(layout: Layout, header: jax.Array, is_trained: Any = False) -> jax.Array:
+    """Returns this device's matrix of `Facts`, inside `Placement.map_together`."""
     span, steps = map_span(layout), header[:, Header.STEP]
     held = jnp.array([span.layout.router.shards(x).rows_each for x in span.tables], jnp.int32)
-    return Facts(
+    facts = Facts(
         rows=jnp.array([x.rows for x in layout.managed], jnp.int32),
         first=held * span.placement.device_index(),
         held=held,
         start=jnp.array([span.layout.positions[x.name][2] for x in span.tables], jnp.int32),
         reach=header[:, Header.REACH],
         oldest=oldest_steps(layout, steps),
-        step=steps + 1,
+        step=jnp.where(is_trained, steps + 1, 0),
         eviction=jnp.array([_EVICTIONS[x.evict].value for x in policies(layout)], jnp.int32),
     )
+    return jnp.stack(facts, 1)
 
 
 def add_counts(header: jax.Array, counts: jax.Array) -> jax.Array:
