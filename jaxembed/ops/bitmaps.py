@@ -9,8 +9,8 @@ from jax import lax
 
 from jaxembed.backends.dispatch import op
 
-PEEL = False
-_GROUP = 512  # the words that share a count
+PEEL = True
+_GROUP = 256  # the words that share a count
 
 
 def bitmap_of(mask: jax.Array) -> jax.Array:
@@ -44,21 +44,23 @@ class Marks(NamedTuple):
     def for_chunks[T](
         self,
         size: int,
+        most: int,
         function: Callable[[jax.Array, T], T],
         carry: T,
         implementation: str | None,
-        but_last: bool = False,
     ) -> T:
-        """Runs `carry = function(positions, carry)` on the marks, `size` at a time and in order."""
+        """Runs `carry = function(positions, carry)` on the marks, of which there are up to `most`, in order.
+
+        It runs at least once, since on a GPU the host waits for the device at every test of the loop.
+        """
+        size, total = min(size, most), self.total
 
         def step(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
             positions = marked_positions(self, state[0], size=size, implementation=implementation)
             return state[0] + size, function(positions, state[1])
 
-        total, state = self.total - size * but_last, (jnp.int32(0), carry)
-        if PEEL and not but_last:
-            state = step(state)
-        return lax.while_loop(lambda state: state[0] < total, step, state)[1]
+        state = step((jnp.int32(0), carry)) if PEEL else (jnp.int32(0), carry)
+        return state[1] if size == most else lax.while_loop(lambda state: state[0] < total, step, state)[1]
 
 
 @op("bitmaps")

@@ -68,7 +68,7 @@ def touch_keys(
     is_trained, (is_held, at) = (keys.tables > 0) & (own.step > 0), position_of(own, rows)
     found = entries.at[at].get(mode="clip")
     is_hit = is_trained & is_held & (found[:, :SEEN] == words).all(1) & (found[:, SEEN] >= own.oldest)
-    entries = entries.at[jnp.where(is_hit, at, len(entries)), SEEN].set(own.step, mode="drop")
+    entries = entries.at[jnp.where(is_hit, at, len(entries)), SEEN].max(own.step, mode="drop")
     if has_lfu:
         counted = jnp.where(is_hit & (own.eviction == Eviction.LFU), at, len(entries))
         entries = entries.at[counted, USES].add(1, mode="drop").at[counted, USES].min(MOST_USES, mode="drop")

@@ -83,7 +83,7 @@ def _initialize(
 
     A new row depends only on its key, and on its table's name, `init` and seed.
     """
-    size = min(max(_CHUNK // max(x.group.span.dim for x in groups), 1), _MOST_ROWS, len(admitted.rows))
+    size = min(max(_CHUNK // max(x.group.span.dim for x in groups), 1), _MOST_ROWS)
 
     def write_chunk(positions: jax.Array, carry: Any) -> Any:
         stacks, states = dict(carry[0]), [dict(x) for x in carry[1]]
@@ -103,7 +103,9 @@ def _initialize(
         return stacks, states
 
     by_row = [{leaf: x.state[leaf] for leaf in x.group.by_row} for x in groups]
-    stacks, by_row = admitted.marks.for_chunks(size, write_chunk, (stacks, by_row), implementation)
+    stacks, by_row = admitted.marks.for_chunks(
+        size, len(admitted.rows), write_chunk, (stacks, by_row), implementation
+    )
     return stacks, [
         [new.get(at, y) for at, y in enumerate(x.state)] for x, new in zip(groups, by_row, strict=True)
     ]

@@ -10,7 +10,7 @@ from jaxembed.triton.launch import launch
 
 @triton.jit
 def lowest_bit(x: tl.tensor) -> tl.tensor:
-    """Returns the index of the lowest set bit of a uint32, from the exponent of that bit as a float."""
+    """Returns the index of the lowest set bit of an unsigned integer, from its exponent as a float."""
     return ((x ^ (x & (x - 1))).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
 
 
@@ -68,6 +68,6 @@ def marked_positions(marks: tuple[jax.Array, jax.Array], first: jax.Array, *, si
             "size": size,
         },
         writes={"positions": jax.ShapeDtypeStruct((size,), jnp.int32)},
-        warps=8,
+        warps=words.shape[1] // 32,
         GROUP=words.shape[1],
     )[0]

@@ -50,7 +50,10 @@ def claim_slots(
     exists = index < count
     table, key = tl.load(tables + index, exists, 0), tl.load(as_keys(words) + index, exists, 0)
     slot = (scramble(hash_of(key) + table.to(tl.uint32)) % SLOTS).to(tl.int32)
-    is_searching = table > 0
+    # A popular key fills whole blocks. Their first threads claim its slot for them.
+    first = tl.program_id(0) * BLOCK
+    follows = (index > first) & (key == tl.load(as_keys(words) + first)) & (table == tl.load(tables + first))
+    is_searching = (table > 0) & ~follows
     while tl.max(is_searching.to(tl.int32)) > 0:
         # A swap takes no mask, so the other lanes expect a value that no slot has.
         holder = tl.atomic_cas(
@@ -65,7 +68,7 @@ def claim_slots(
         tl.atomic_min(slots + slot, index, is_taken & is_same & (index < holder), sem="relaxed")
         is_searching = is_taken & ~is_same
         slot = tl.where(is_searching, (slot + 1) % SLOTS, slot)
-    tl.store(claimed + index, slot, exists)
+    tl.store(claimed + index, tl.where(follows, tl.sum(tl.where(index == first, slot, 0)), slot), exists)
 
 
 @triton.jit

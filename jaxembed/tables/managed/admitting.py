@@ -76,7 +76,7 @@ def _admit(
     keys, rows = jax.tree.map(
         lambda *x: jnp.concatenate([y.ravel() for y in x]), *zip(each_keys, each_rows, strict=True)
     )
-    size, has_lfu = min(CHUNK, len(rows)), any(x.evict == "lfu" for x in policies(layout))
+    has_lfu = any(x.evict == "lfu" for x in policies(layout))
     options = {"has_lfu": has_lfu, "implementation": implementation}
     entries, trained_bits, hit_bits, touched = touch_keys(stored[0], facts, keys, rows, **options)
     misses = Marks.of(trained_bits - placement.total(hit_bits))  # at most one device has each hit
@@ -104,10 +104,10 @@ def _admit(
         return rows.at[positions].set(found, mode="drop")
 
     start = entries, *stored[1:], jnp.zeros((len(header), 3), jnp.int32), rows, jnp.zeros_like(hit_bits)
-    *stored, counts, rows, admitted = misses.for_chunks(size, admit_chunk, start, implementation)
-    if size < len(rows) and any(x.admit_after > 1 for x in policies(layout)):
+    *stored, counts, rows, admitted = misses.for_chunks(CHUNK, len(rows), admit_chunk, start, implementation)
+    if len(rows) > CHUNK and any(x.admit_after > 1 for x in policies(layout)):
         # A key may have become ready only in a later chunk than its first.
-        rows = misses.for_chunks(size, find_again, rows, implementation, but_last=True)
+        rows = misses.for_chunks(CHUNK, len(rows), find_again, rows, implementation)
     hits, counts = placement.total(touched[:, 1]), placement.total(counts)
     header = add_counts(header, jnp.column_stack([hits, touched[:, 0] - hits, counts]))
     parts = lax.split(rows, [x.size for x in each_rows])
