@@ -13,6 +13,7 @@ from managed_cases import START, bag_of, contents, one_table, random_keys, sgd, 
 
 import jaxembed as je
 from jaxembed.backends import buckets
+from jaxembed.ops.keys import find_keys, touch_keys
 from jaxembed.tables.managed import admitting, key_map
 
 _WIDE = [2**32, 2**33, 0, 2**62, -(2**63), -(2**62), 2**32 - 1, -(2**32), -2]
@@ -118,6 +119,23 @@ def test_the_kernels_give_the_rows_that_xla_gives(implementation, evict):
     assert start.key_map.header[0, key_map.Header.REACH] > 0
     batches = [rng.choice(keys, 96) for _ in range(4)]
     assert_same_bits(*(train_on(start, *batches, implementation=x)[0] for x in (implementation, "xla")))
+
+
+@pytest.mark.parametrize("implementation", ["triton"], indirect=True)
+def test_programs_that_serve_several_blocks_find_and_stamp_as_xla_does(implementation, monkeypatch):
+    monkeypatch.setattr("jaxembed.triton.keys._BUSY", 100)
+    monkeypatch.setattr("jaxembed.triton.keys._STRETCHES", 2)
+    known, rng = random_keys(0, 300), np.random.default_rng(0)
+    tables = one_table(250, evict="lfu").assign("t", known[:200], np.zeros((200, 1)))
+    (entries, digests, _, header), words = tables.key_map, je.split_keys(rng.choice(known, 1100))
+    keys = buckets.Keys(jnp.asarray(words.view(np.int32).ravel()), jnp.int16(rng.random(1100) < 0.9))
+    facts = key_map.local_facts(tables.layout, header, True)
+
+    def run(name):
+        rows = find_keys(entries, digests, facts, keys, jnp.arange(1100), implementation=name)
+        return rows, touch_keys(entries, facts, keys, rows, has_lfu=True, implementation=name)
+
+    assert_same_bits(run(implementation), run("xla"))
 
 
 def test_counts_do_not_overflow(implementation):
