@@ -30,7 +30,10 @@ class Eviction(enum.IntEnum):
 
 
 class Facts(NamedTuple):
-    """What the ops need to know of each managed table on one device. Each field is int32 `[tables]`."""
+    """What the ops need to know of a managed table on one device.
+
+    They take it as an int32 matrix, `facts`, with a row for each table and a column for each field.
+    """
 
     rows: jax.Array
     # The device has the entries of `held` rows from row `first` on, at position `start` of its arrays.
@@ -39,7 +42,7 @@ class Facts(NamedTuple):
     start: jax.Array
     reach: jax.Array  # how many buckets after its home a key may lie; only the host puts a key there
     oldest: jax.Array  # a key that was last trained before this step has expired
-    step: jax.Array  # the step that an update stamps on its keys
+    step: jax.Array  # the step that an update stamps on its keys, or 0 if it does not train the table
     eviction: jax.Array
 
 

@@ -1,7 +1,7 @@
 """A step's update of the key map: it marks the batch's keys as used, and gives rows to the new ones.
 
-The positions whose key has no row are taken a chunk at a time, so that the cost follows their number. Each
-chunk is sorted by bucket, and a bucket's new keys take its free or lowest-scored rows by rank. No result
+The positions whose key has no row are taken a chunk at a time, so that the cost follows their number. A
+bucket's distinct new keys are ranked, and take its free or lowest-scored rows in that order. No result
 depends on the order of threads. On a mesh, every device sees every key, and changes only its own buckets.
 """
 
@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxembed.backends.buckets import HIGH, LOW, SEEN, Eviction, Facts, Keys, digest_of, home_of, key_hash
-from jaxembed.ops.keys import choose_rows, facts_of, find_keys, position_of, touch_keys
-from jaxembed.ops.segments import lexical_order, rank_in_run, run_starts
+from jaxembed.backends.buckets import Keys, home_of, key_hash
+from jaxembed.ops.bitmaps import Marks, with_marks
+from jaxembed.ops.keys import facts_of, find_and_touch_keys, find_keys, position_of, touch_keys
+from jaxembed.ops.new_keys import first_positions, place_keys, rank_keys
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.managed.candidates import count_candidates
 from jaxembed.tables.managed.key_map import Header, KeyMap, add_counts, local_facts, map_span, policies
@@ -26,8 +27,7 @@ CHUNK = 2**16  # which keys get the last rows of a bucket depends on it, so it i
 class Admitted(NamedTuple):
     """The keys that a step admitted, whose rows and optimizer state must be initialized."""
 
-    total: jax.Array
-    positions: jax.Array  # the first `total` are positions in `keys` and `rows`
+    marks: Marks  # one position in `keys` and `rows` for each
     keys: Keys
     rows: jax.Array
 
@@ -72,120 +72,69 @@ def _admit(
     layout: Layout,
     implementation: str | None,
 ) -> tuple[Sequence[jax.Array], tuple[jax.Array, list[jax.Array], Admitted]]:
-    placement, facts = map_span(layout).placement, local_facts(layout, header)
+    placement, facts = map_span(layout).placement, local_facts(layout, header, is_trained)
     keys, rows = jax.tree.map(
         lambda *x: jnp.concatenate([y.ravel() for y in x]), *zip(each_keys, each_rows, strict=True)
     )
-    keys = keys._replace(tables=jnp.where(jnp.pad(is_trained, (1, 0))[keys.tables], keys.tables, 0))
-    entries, rows, hits = touch_keys(stored[0], facts, keys, rows, implementation=implementation)
-    rows, size = placement.largest(rows), min(CHUNK, len(rows))
-    misses = _Marked.of((keys.tables > 0) & (rows < 0))
+    has_lfu = any(x.evict == "lfu" for x in policies(layout))
+    options = {"has_lfu": has_lfu, "implementation": implementation}
+    entries, trained_bits, hit_bits, touched = touch_keys(stored[0], facts, keys, rows, **options)
+    misses = Marks.of(trained_bits - placement.total(hit_bits))  # at most one device has each hit
 
-    def keys_of(chunk: jax.Array) -> tuple[jax.Array, Keys]:
-        positions = misses.positions(chunk * size + lax.iota(jnp.int32, size))
-        words = keys.words.reshape(-1, 2).at[positions].get(mode="clip")
-        return positions, Keys(words.ravel(), keys.tables.at[positions].get(mode="fill", fill_value=0))
-
-    def with_found(
-        stored: Sequence[jax.Array], rows: jax.Array, positions: jax.Array, own: Keys
-    ) -> jax.Array:
-        found = find_keys(
-            *stored[:2], facts, own, jnp.full(size, -1, jnp.int32), implementation=implementation
+    def admit_chunk(positions: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        (entries, digests, candidates, counts, rows, admitted), own = carry, keys_at(keys, positions)
+        # An earlier chunk may have admitted some of these keys, or a step since their lookup.
+        entries, found = find_and_touch_keys(entries, digests, facts, own, **options)
+        found = placement.largest(found)
+        new = own._replace(tables=jnp.where(found < 0, own.tables, 0))
+        firsts = first_positions(new, implementation=implementation)
+        occurrences = jnp.zeros_like(firsts).at[firsts].add(1)
+        candidates, ranks = _rank_ready_keys(
+            candidates, facts, new, firsts, occurrences, layout, implementation
         )
-        return rows.at[positions].set(placement.largest(found), mode="drop")
+        operands = entries, digests, counts, facts, new, ranks, occurrences if has_lfu else None
+        entries, digests, counts, given = place_keys(*operands, implementation=implementation)
+        given = placement.largest(given)
+        rows = rows.at[positions].set(jnp.maximum(found, given[firsts]), mode="drop")
+        return entries, digests, candidates, counts, rows, with_marks(admitted, positions, given >= 0)
 
-    def admit_chunk(chunk: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        (*stored, rows, counts, total, admitted), (positions, own) = carry, keys_of(chunk)
-        stored, order, is_admitted, more = _admit_chunk(stored, facts, own, layout, implementation)
-        ends = total + jnp.cumsum(is_admitted, dtype=jnp.int32)
-        admitted = admitted.at[jnp.where(is_admitted, ends - 1, len(rows))].set(positions[order], mode="drop")
-        return *stored, with_found(stored, rows, positions, own), counts + more, ends[-1], admitted
+    def find_again(positions: jax.Array, rows: jax.Array) -> jax.Array:
+        operands = *stored[:2], facts, keys_at(keys, positions), jnp.full_like(positions, -1)
+        found = placement.largest(find_keys(*operands, implementation=implementation))
+        return rows.at[positions].set(found, mode="drop")
 
-    chunks, counts = -(-misses.total // size), jnp.zeros((len(header), 4), jnp.int32)
-    start = entries, *stored[1:], rows, counts, jnp.int32(0), jnp.zeros_like(rows)
-    *stored, rows, counts, total, admitted = lax.fori_loop(0, chunks, admit_chunk, start)
-    if size < len(rows) and any(x.admit_after > 1 for x in policies(layout)):
+    start = entries, *stored[1:], jnp.zeros((len(header), 3), jnp.int32), rows, jnp.zeros_like(hit_bits)
+    *stored, counts, rows, admitted = misses.for_chunks(CHUNK, len(rows), admit_chunk, start, implementation)
+    if len(rows) > CHUNK and any(x.admit_after > 1 for x in policies(layout)):
         # A key may have become ready only in a later chunk than its first.
-        rows = lax.fori_loop(0, chunks - 1, lambda at, rows: with_found(stored, rows, *keys_of(at)), rows)
-    header = add_counts(header, jnp.column_stack([placement.total(hits), counts]))
+        rows = misses.for_chunks(CHUNK, len(rows), find_again, rows, implementation)
+    hits, counts = placement.total(touched[:, 1]), placement.total(counts)
+    header = add_counts(header, jnp.column_stack([hits, touched[:, 0] - hits, counts]))
     parts = lax.split(rows, [x.size for x in each_rows])
     found = [part.reshape(x.shape) for part, x in zip(parts, each_rows, strict=True)]
-    return tuple(stored), (header, found, Admitted(total, admitted, keys, rows))
+    return tuple(stored), (header, found, Admitted(Marks.of(admitted), keys, rows))
 
 
-def _admit_chunk(
-    stored: Sequence[jax.Array], facts: Facts, keys: Keys, layout: Layout, implementation: str | None
-) -> tuple[list[jax.Array], jax.Array, jax.Array, jax.Array]:
-    """Admits a chunk of keys.
+def keys_at(keys: Keys, positions: jax.Array) -> Keys:
+    """Returns the keys at `positions`. One past the end has no table."""
+    words = keys.words.reshape(-1, 2).at[positions].get(mode="clip")
+    return Keys(words.ravel(), keys.tables.at[positions].get(mode="fill", fill_value=0))
 
-    Returns the new arrays; the order into which it sorted the keys; which of the sorted keys were admitted;
-    and each table's misses, admissions, evictions and refusals.
-    """
-    (entries, digests, candidates), placement = stored, map_span(layout).placement
-    # An earlier chunk may have admitted some of these keys.
-    rows = jnp.full(len(keys.tables), -1, jnp.int32)
-    rows = find_keys(entries, digests, facts, keys, rows, implementation=implementation)
-    entries, rows, _ = touch_keys(entries, facts, keys, rows, implementation=implementation)
-    is_missing, words = (keys.tables > 0) & (placement.largest(rows) < 0), keys.words.reshape(-1, 2)
 
-    sizes = jnp.array([x.rows for x in map_span(layout).tables], jnp.uint32)
-    homes = home_of(key_hash(*words.T), facts_of(facts, keys.tables).rows)
-    buckets = (jnp.cumsum(sizes) - sizes)[keys.tables - 1] + homes.astype(jnp.uint32)
-    buckets = jnp.where(is_missing, buckets, jnp.uint32(2**32 - 1))
-    order = lexical_order(buckets, *words.T)
-    is_missing, words, tables, homes, buckets = (
-        x[order] for x in (is_missing, words, keys.tables, homes, buckets)
-    )
-    is_first = run_starts(buckets) | run_starts(words[:, LOW]) | run_starts(words[:, HIGH])
-    runs = jnp.cumsum(is_first, dtype=jnp.int32) - 1
-    occurrences = jnp.zeros_like(runs).at[runs].add(1, indices_are_sorted=True)[runs]
-
-    own, is_ready = facts_of(facts, tables), is_first & is_missing
+def _rank_ready_keys(
+    candidates: jax.Array,
+    facts: jax.Array,
+    keys: Keys,
+    firsts: jax.Array,
+    occurrences: jax.Array,
+    layout: Layout,
+    implementation: str | None,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the new candidates, and a rank at the first position of each key that is due a row here."""
+    own, words = facts_of(facts, keys.tables), keys.words.reshape(-1, 2)
+    is_held, buckets = position_of(own, home_of(key_hash(*words.T), own.rows))
+    is_ready = is_held & (keys.tables > 0) & (firsts == lax.iota(jnp.int32, len(firsts)))
     if max(needed := [x.admit_after for x in policies(layout)]) > 1:
-        is_held, at = position_of(own, homes)
-        operands = words, jnp.where(is_held, at, -1), occurrences, jnp.array(needed, jnp.int32)[tables - 1]
-        candidates, is_ready = count_candidates(candidates, is_ready & is_held, *operands, own.step)
-    ranks = jnp.where(is_ready, rank_in_run(buckets, is_ready), -1)
-    rows = choose_rows(entries, facts, tables, homes, ranks, implementation=implementation)
-
-    at = jnp.where(rows >= 0, position_of(own, rows)[1], len(entries))
-    old = entries.at[at].get(mode="clip")
-    evicts = (rows >= 0) & ((old[:, LOW] & old[:, HIGH]) != -1) & (old[:, SEEN] >= own.oldest)
-    new = jnp.column_stack([words, own.step, jnp.where(own.eviction == Eviction.LFU, occurrences, 0)])
-    # The barrier puts the read of the old entries before the write, or XLA would copy them all.
-    evicts, at = lax.optimization_barrier((evicts, at))
-    entries = entries.at[at].set(new, mode="drop")
-    digests = digests.at[at].set(digest_of(key_hash(*words.T)), mode="drop")
-    is_admitted, evicts, is_ready = placement.largest(
-        jnp.stack([rows >= 0, evicts, is_ready]).astype(jnp.int32)
-    )
-    flags = jnp.column_stack([tables > 0, is_admitted, evicts, is_ready - is_admitted])
-    counts = jnp.zeros((len(sizes) + 1, 4), jnp.int32).at[tables].add(flags)[1:]
-    return [entries, digests, candidates], order, is_admitted > 0, counts
-
-
-class _Marked(NamedTuple):
-    """A mask as a bitmap, in which the position of the nth marked entry is quick to find."""
-
-    bits: jax.Array
-    ends: jax.Array  # the number of marks up to the end of each word
-
-    @classmethod
-    def of(cls, mask: jax.Array) -> "_Marked":
-        lanes = jnp.pad(mask, (0, -len(mask) % 32)).reshape(-1, 32).astype(jnp.uint32)
-        bits = (lanes << lax.iota(jnp.uint32, 32)).sum(1, jnp.uint32)
-        return cls(bits, jnp.cumsum(lax.population_count(bits), dtype=jnp.int32))
-
-    @property
-    def total(self) -> jax.Array:
-        return self.ends[-1]
-
-    def positions(self, numbers: jax.Array) -> jax.Array:
-        """Returns the position of each numbered mark. A number past the last gets a position past the end."""
-        word = jnp.searchsorted(self.ends, numbers, side="right", method="scan_unrolled")
-        bits, from_end = self.bits.at[word].get(mode="clip"), self.ends.at[word].get(mode="clip") - numbers
-        lane = jnp.zeros_like(bits)
-        for width in (16, 8, 4, 2, 1):
-            has_enough = lax.population_count(bits >> (lane + width)).astype(jnp.int32) >= from_end
-            lane += jnp.where(has_enough, jnp.uint32(width), 0)
-        return word * 32 + lane.astype(jnp.int32)
+        operands = words, buckets, occurrences, jnp.array(needed, jnp.int32)[keys.tables - 1], own.step
+        candidates, is_ready = count_candidates(candidates, is_ready, *operands, implementation)
+    return candidates, rank_keys(keys.words, jnp.where(is_ready, buckets, -1), implementation=implementation)
