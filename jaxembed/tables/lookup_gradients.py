@@ -49,14 +49,25 @@ def _sort(lookups: Sequence[LookupGradient], shapes: Shapes, implementation: str
     if not lookups:
         return gradients
     plan = lookups[0].request.plan
-    entries, cotangent = _merge(lookups, implementation)
-    entries = update.sort_entries(entries)
+    entries, cotangent = _merge_in_order(lookups, implementation)
     read = {stack for lookup in lookups for stack in lookup.request.plan.stacks_read}
     for stack in read:
         gradients[stack] = RowGradient(
             entries, cotangent, plan.unit, plan.first_keys[stack], shapes[stack], len(read)
         )
     return gradients
+
+
+def _merge_in_order(
+    lookups: Sequence[LookupGradient], implementation: str | None
+) -> tuple[Entries, jax.Array]:
+    """Is `_merge` followed by a sort. A single lookup sorts faster, because its ids are grouped by table."""
+    (cotangent, request), *others = lookups
+    if others or math.prod(request.ids.shape[:-1]) != 1:
+        entries, cotangent = _merge(lookups, implementation)
+        return update.sort_entries(entries), cotangent
+    check_addressable(cotangent.size, request.plan.unit)
+    return jax.tree.map(jnp.ravel, request).sorted_entries(implementation), cotangent.ravel()
 
 
 def is_finite(

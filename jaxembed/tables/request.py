@@ -27,6 +27,7 @@ from jaxembed.data.specs import FeatureSpec
 from jaxembed.ops import lookup as ops
 from jaxembed.ops.jagged.layout import packed, without_padding
 from jaxembed.ops.segments import row_of_each, segment_broadcast, segment_sum
+from jaxembed.ops.sort import sorted_entries
 from jaxembed.tables import batch_sizes as sizing
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.matching import Ids, Inputs, match, only_reader, repeat_keys
@@ -143,12 +144,16 @@ class Request:
         return jnp.searchsorted(self.feature_offsets()[1:-1], positions, side="right", method="scan_unrolled")
 
     def entries(self, implementation: str | None, unless_faulty: bool = False) -> Entries:
-        divisors, faults = (
-            self.divisors if self.plan.divides else None,
-            self.faults if unless_faulty else None,
-        )
-        operands = self.ids, self.offsets, self.id_weights, divisors, self.variable_batch, faults
-        return ops.locate(*operands, plan=self.plan, implementation=implementation)
+        faults = self.faults if unless_faulty else None
+        return ops.locate(*self._bags(), faults, plan=self.plan, implementation=implementation)
+
+    def sorted_entries(self, implementation: str | None) -> Entries:
+        """Returns the entries in the order of their keys. If the request is faulty, they read no row."""
+        return sorted_entries(*self._bags(), self.faults, plan=self.plan, implementation=implementation)
+
+    def _bags(self) -> tuple[Any, ...]:
+        divisors = self.divisors if self.plan.divides else None
+        return self.ids, self.offsets, self.id_weights, divisors, self.variable_batch
 
     def run(self, function: Callable[..., Any], stored: Sequence[Any], *own: Any, **static: Any) -> Any:
         """Calls `function(stored, self, *own)` on each device of the request's placement."""
