@@ -40,14 +40,12 @@ class Op:
       xla: defines the op, and runs wherever no kernel does.
       module: where to look within each backend's package. A backend has a kernel for this op if that
         module exists and defines a function with the name and the arguments of `xla`.
-      prefer: given the op's arguments, returns the name of a backend to try before the others, or None.
       types: given the op's arguments, returns results of the right types. It saves tracing `xla` to learn
         them, which is slow for a model with many tables.
     """
 
     xla: Callable[..., Any]
     module: str
-    prefer: Callable[..., str | None] | None = None
     types: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, implementation: str | None, **static: Any) -> Any:
@@ -58,11 +56,9 @@ class Op:
         return out_tree.unflatten(_op_p.bind(*leaves, call=call))
 
 
-def op(
-    module: str, prefer: Callable[..., str | None] | None = None, types: Callable[..., Any] | None = None
-) -> Callable[[Any], Op]:
+def op(module: str, types: Callable[..., Any] | None = None) -> Callable[[Any], Op]:
     """Declares the decorated function to be the XLA version of an op. See `Op` for the arguments."""
-    return lambda xla: Op(xla, module, prefer, types)
+    return lambda xla: Op(xla, module, types)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,12 +72,9 @@ class _Call:
     def __repr__(self) -> str:
         return self.op.xla.__name__
 
-    def candidates(self, platform: str, avals: Sequence[Any]) -> list[str]:
+    def candidates(self, platform: str) -> list[str]:
         """Returns the backends for `platform` that have this op's module, in the order to try them."""
-        prefer = None if self.mapped else self.op.prefer  # `prefer` does not expect batch axes
-        first = prefer(*self.tree.unflatten(avals), **dict(self.static)) if prefer else None
-        names = [name for name in registry.for_platform(platform) if self.has_module(name)]
-        return sorted(names, key=lambda name: name != first)
+        return [name for name in registry.for_platform(platform) if self.has_module(name)]
 
     def has_module(self, backend: str) -> bool:
         """Returns whether `backend` has this op's module, without importing it or its compiler."""
@@ -150,7 +143,7 @@ def _lower(ctx: Any, *operands: Any, call: _Call, platform: str | None) -> Any:
         return mlir.lower_fun(lambda *leaves: jax.tree.leaves(function(*leaves)))(local, *operands)
 
     if (name := call.implementation) is None:
-        return _lower_first_that_works(lower, call, call.candidates(platform, avals), ctx.module_context)
+        return _lower_first_that_works(lower, call, call.candidates(platform), ctx.module_context)
     if name != "xla" and not call.has_module(name):
         raise _NoKernel(name, call)
     if reason := registry.obstacle(name, platform):

@@ -15,11 +15,9 @@ from jaxembed.backends.descriptors import Entries
 from jaxembed.backends.dispatch import op
 from jaxembed.backends.optimizer_ir import RowRange, Rule, RuleInputs
 from jaxembed.ops.lookup import read_outputs
-from jaxembed.ops.segments import run_ends, segment_sum
+from jaxembed.ops.segments import cached_length, chunk_length, for_chunks, run_ends, segment_sum
 
 type Updated = tuple[list[jax.Array], list[list[jax.Array]]]  # the stacks, and the state of each range
-
-_CPU_CHUNK = 2**15  # numbers in the rows of one chunk, so that a few such arrays fit in the cache of a core
 
 
 def _unchanged(stacks: Sequence[jax.Array], inputs: Sequence[RuleInputs], *_: Any, **__: Any) -> Updated:
@@ -44,8 +42,8 @@ def update_rows(
         update = functools.partial(
             _update_range, [stacks[own.stack], *given.state], given, entries, cotangent, bounds, own, unit
         )
-        length = max(len(entries.keys) * 3 // (2 * sharers), 256)
-        on_cpu = min(length, max(_CPU_CHUNK // own.dim, 1))
+        length = chunk_length(len(entries.keys), 1 / sharers)
+        on_cpu = min(length, cached_length(own.dim))
         if on_cpu >= len(entries.keys):
             stacks[own.stack], *state = update(on_cpu, False)
         else:
@@ -84,9 +82,9 @@ def _update_range(
         rule = functools.partial(own.rule.run, given.scalars, sums)
         return rewrite(arrays, rows, own.first_row, own.rows, rule, given.seed)
 
-    def update_chunk(chunk: jax.Array, carry: tuple[list[jax.Array], jax.Array]) -> Any:
+    def update_chunk(positions: jax.Array, carry: tuple[list[jax.Array], jax.Array]) -> Any:
         """Updates the rows of one chunk. A row that continues in the next passes its partial sum on."""
-        (arrays, begun), positions = carry, bounds[0] + chunk * length + lax.iota(jnp.int32, length + 1)
+        (arrays, begun), positions = carry, jnp.append(positions, positions[-1] + 1)
         keys = entries.keys.at[positions].get(mode="fill", fill_value=own.first_key + own.rows)
         rows, runs, gradients = terms(
             jax.tree.map(lambda x: x.at[positions[:-1]].get(mode="clip"), entries)._replace(keys=keys[:-1])
@@ -101,16 +99,9 @@ def _update_range(
     if length >= len(entries.keys):
         rows, runs, gradients = terms(entries)
         return apply(arrays, rows, segment_sum(gradients, runs, len(rows)))
-    chunks = _most_over_vmap(-((bounds[0] - bounds[1]) // length))
-    return lax.fori_loop(0, chunks, update_chunk, (arrays, jnp.zeros(own.dim, jnp.float32)))[0]
-
-
-@jax.custom_batching.custom_vmap
-def _most_over_vmap(count: jax.Array) -> jax.Array:
-    return count
-
-
-_most_over_vmap.def_vmap(lambda _, __, counts: (_most_over_vmap(counts.max()), False))
+    return for_chunks(bounds[0], bounds[1], length, update_chunk, (arrays, jnp.zeros(own.dim, jnp.float32)))[
+        0
+    ]
 
 
 def number_runs(rows: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:

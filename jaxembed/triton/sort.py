@@ -63,10 +63,32 @@ def _mark_bags(marks, offsets, found, first, end_bag, start, size, TILE: tl.cons
 
 @triton.jit(do_not_specialize=["capacity", "batch", "num_parts", "segments", "shift", "row_units"])
 def count_digits(
-    ids, offsets, weights, divisors, edges, bag_output_offsets, faults, parts,
-    capacity, batch, num_parts, segments, shift, row_units,
-    tiles, first_tiles, starts, output_offsets, id_weights, kept_ids, found_bags,
-    POOLED: tl.constexpr, PARTS: tl.constexpr, BITS: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
+    ids,
+    offsets,
+    weights,
+    divisors,
+    edges,
+    bag_output_offsets,
+    faults,
+    parts,
+    capacity,
+    batch,
+    num_parts,
+    segments,
+    shift,
+    row_units,
+    tiles,
+    first_tiles,
+    starts,
+    output_offsets,
+    id_weights,
+    kept_ids,
+    found_bags,
+    POOLED: tl.constexpr,
+    PARTS: tl.constexpr,
+    BITS: tl.constexpr,
+    TILE: tl.constexpr,
+    THREADS: tl.constexpr,
 ):
     BINS: tl.constexpr = 1 << BITS
     counts = shared_memory(4 * (BINS + 4) + (0 if output_offsets is None else 4 * TILE))
@@ -77,7 +99,9 @@ def count_digits(
     is_sound = tl.max(((highs < lows) | (end_bags < first_bags)).to(tl.int32)) == 0
     if faults is not None:
         is_sound &= tl.load(faults) == 0
-    needed = tl.where(is_sound & (each < num_parts) & (tl.load(about + 3) > 0), tl.cdiv(highs - lows, TILE), 0)
+    needed = tl.where(
+        is_sound & (each < num_parts) & (tl.load(about + 3) > 0), tl.cdiv(highs - lows, TILE), 0
+    )
     if tile <= segments:
         tl.store(first_tiles + tile, tl.sum(tl.where(tl.load(about + 1) < tile, needed, 0)))
     ends = tl.cumsum(needed, 0)
@@ -132,8 +156,15 @@ def count_digits(
 
 @triton.jit
 def scan_counts(
-    starts, first_tiles, segment_starts, digit_starts, moves,
-    BITS: tl.constexpr, TILES: tl.constexpr, DIGITS: tl.constexpr, SERIAL: tl.constexpr,
+    starts,
+    first_tiles,
+    segment_starts,
+    digit_starts,
+    moves,
+    BITS: tl.constexpr,
+    TILES: tl.constexpr,
+    DIGITS: tl.constexpr,
+    SERIAL: tl.constexpr,
 ):
     BINS: tl.constexpr = 1 << BITS
     segment = tl.program_id(0)
@@ -154,8 +185,16 @@ def scan_counts(
             source, target = starts + first * (BINS + PAD) + digit, moves + first * BINS + digit
             lows, highs = (), ()
             for i in tl.static_range(TILES):
-                lows += (tl.load(source + i * (BINS + PAD), tl.full((), True, tl.int1) & (i < end - first), 0).to(tl.int32),)
-                highs += (tl.load(source + (i * (BINS + PAD) + 1), tl.full((), True, tl.int1) & (i < end - first), 0).to(tl.int32),)
+                lows += (
+                    tl.load(source + i * (BINS + PAD), tl.full((), True, tl.int1) & (i < end - first), 0).to(
+                        tl.int32
+                    ),
+                )
+                highs += (
+                    tl.load(
+                        source + (i * (BINS + PAD) + 1), tl.full((), True, tl.int1) & (i < end - first), 0
+                    ).to(tl.int32),
+                )
             for i in tl.static_range(TILES):
                 tl.store(target + i * BINS, same - lows[i], tl.full((), True, tl.int1) & (i < end - first))
                 below += lows[i]
@@ -173,12 +212,37 @@ def scan_counts(
     tl.store(digit_starts + segment * BINS + digit, tl.sum(smaller, 0))
 
 
-@triton.jit(do_not_specialize=["capacity", "segments", "shift", "is_last", "no_key", "minus", "batch", "row_units"])
+@triton.jit(
+    do_not_specialize=["capacity", "segments", "shift", "is_last", "no_key", "minus", "batch", "row_units"]
+)
 def scatter_entries(
-    ids, output_offsets, id_weights, parts, tiles, starts, segment_starts, digit_starts, moves, offsets, found_bags,
-    capacity, segments, shift, is_last, no_key, minus, batch, row_units,
-    new_ids, new_output_offsets, new_id_weights,
-    BITS: tl.constexpr, TILE: tl.constexpr, WARPS: tl.constexpr, MATCH: tl.constexpr, ABLATE: tl.constexpr,
+    ids,
+    output_offsets,
+    id_weights,
+    parts,
+    tiles,
+    starts,
+    segment_starts,
+    digit_starts,
+    moves,
+    offsets,
+    found_bags,
+    capacity,
+    segments,
+    shift,
+    is_last,
+    no_key,
+    minus,
+    batch,
+    row_units,
+    new_ids,
+    new_output_offsets,
+    new_id_weights,
+    BITS: tl.constexpr,
+    TILE: tl.constexpr,
+    WARPS: tl.constexpr,
+    MATCH: tl.constexpr,
+    ABLATE: tl.constexpr,
 ):
     BINS: tl.constexpr = 1 << BITS
     THREADS: tl.constexpr = 32 * WARPS
@@ -186,7 +250,7 @@ def scatter_entries(
     digit_moves = shared_memory(4 * BINS + max(WARPS * STRIDE, 4 * TILE))
     exchange = digit_moves + 4 * BINS
     tile = tl.program_id(0)
-    EVICT: tl.constexpr = 'evict_first' if ABLATE == 5 or ABLATE == 6 else ''
+    EVICT: tl.constexpr = "evict_first" if ABLATE == 5 or ABLATE == 6 else ""
     if ABLATE == 4 or ABLATE == 6:
         tile = tl.num_programs(0) - 1 - tile
     start, size = tl.load(tiles + tile * ABOUT), tl.load(tiles + tile * ABOUT + 1)
@@ -237,7 +301,9 @@ def scatter_entries(
         if ABLATE == 7:
             output_offset = row
         elif found_bags is None:
-            output_offset = tl.load(output_offsets + start + source + turn * 32, is_read, eviction_policy=EVICT)
+            output_offset = tl.load(
+                output_offsets + start + source + turn * 32, is_read, eviction_policy=EVICT
+            )
         else:
             first = tl.load(found_bags + tile * (TILE // 32)) + 1
             found = tl.load(found_bags + tile * (TILE // 32) + tl.arange(0, TILE // 32))
@@ -267,7 +333,9 @@ def scatter_entries(
             tl.debug_barrier()
             store_shared(slot, weight.to(tl.int32, bitcast=True))
             tl.debug_barrier()
-            tl.store(new_id_weights + destination, load_shared(own_slot).to(tl.float32, bitcast=True), is_kept)
+            tl.store(
+                new_id_weights + destination, load_shared(own_slot).to(tl.float32, bitcast=True), is_kept
+            )
     if is_last != 0:
         end = tl.minimum(tile.to(tl.int64) * TILE + TILE, capacity).to(tl.int32)
         for first in range(tl.maximum(tile * TILE, total), end, 32 * WARPS):
@@ -324,23 +392,36 @@ def radix_sort(ids, offsets, weights, divisors, variable_batch, faults, *, plan,
             count_digits,
             count,
             reads={
-                "ids": ids, "offsets": offsets, "weights": weights if first else None,
-                "divisors": divisors if first else None, "edges": variable and variable.edges,
-                "bag_output_offsets": variable and variable.output_offsets, "faults": faults if first else None,
-                "parts": jnp.asarray(parts), "capacity": capacity,
-                "batch": bags if variable else (len(offsets) - 1) // len(parts), "num_parts": len(parts),
-                "segments": len(segments), "shift": number * bits, "row_units": plan.width // plan.unit,
+                "ids": ids,
+                "offsets": offsets,
+                "weights": weights if first else None,
+                "divisors": divisors if first else None,
+                "edges": variable and variable.edges,
+                "bag_output_offsets": variable and variable.output_offsets,
+                "faults": faults if first else None,
+                "parts": jnp.asarray(parts),
+                "capacity": capacity,
+                "batch": bags if variable else (len(offsets) - 1) // len(parts),
+                "num_parts": len(parts),
+                "segments": len(segments),
+                "shift": number * bits,
+                "row_units": plan.width // plan.unit,
             },
             writes={
-                "tiles": new(count, ABOUT.value), "first_tiles": new(len(segments) + 1),
+                "tiles": new(count, ABOUT.value),
+                "first_tiles": new(len(segments) + 1),
                 "starts": new(count, bins + PAD.value, dtype=jnp.int16),
                 "output_offsets": new(capacity) if first and not config.fused else None,
                 "id_weights": new(capacity, dtype=jnp.float32) if first and divisors is not None else None,
                 "kept_ids": variable and new(capacity),
                 "found_bags": new(count, config.tile // 32) if first and config.fused else None,
             },
-            warps=config.count_warps, POOLED=plan.pooled, PARTS=max(power_of_two(len(parts)), 32), BITS=bits,
-            TILE=config.tile, THREADS=32 * config.count_warps,
+            warps=config.count_warps,
+            POOLED=plan.pooled,
+            PARTS=max(power_of_two(len(parts)), 32),
+            BITS=bits,
+            TILE=config.tile,
+            THREADS=32 * config.count_warps,
         )
         if first:
             output_offsets = located
@@ -352,23 +433,52 @@ def radix_sort(ids, offsets, weights, divisors, variable_batch, faults, *, plan,
             scan_counts,
             (len(segments), bins // digits + 1),
             reads={"starts": starts, "first_tiles": first_tiles},
-            writes={"segment_starts": new(len(segments) + 1), "digit_starts": new(len(segments), bins), "moves": new(count, bins)},
-            warps=config.scan[2], BITS=bits, TILES=config.scan[0], DIGITS=digits, SERIAL=config.scan[3],
+            writes={
+                "segment_starts": new(len(segments) + 1),
+                "digit_starts": new(len(segments), bins),
+                "moves": new(count, bins),
+            },
+            warps=config.scan[2],
+            BITS=bits,
+            TILES=config.scan[0],
+            DIGITS=digits,
+            SERIAL=config.scan[3],
         )
         ids, output_offsets, weights = launch(
             scatter_entries,
             count,
             reads={
-                "ids": ids, "output_offsets": output_offsets, "id_weights": weights, "parts": jnp.asarray(parts),
-                "tiles": tiles, "starts": starts, "segment_starts": offsets, "digit_starts": digit_starts,
-                "moves": moves, "capacity": capacity, "segments": len(segments), "shift": number * bits,
-                "is_last": int(number == passes - 1), "no_key": plan.no_key, "minus": -1,
-                "offsets": None if found is None else given, "found_bags": found, "batch": bags // len(features),
+                "ids": ids,
+                "output_offsets": output_offsets,
+                "id_weights": weights,
+                "parts": jnp.asarray(parts),
+                "tiles": tiles,
+                "starts": starts,
+                "segment_starts": offsets,
+                "digit_starts": digit_starts,
+                "moves": moves,
+                "capacity": capacity,
+                "segments": len(segments),
+                "shift": number * bits,
+                "is_last": int(number == passes - 1),
+                "no_key": plan.no_key,
+                "minus": -1,
+                "offsets": None if found is None else given,
+                "found_bags": found,
+                "batch": bags // len(features),
                 "row_units": plan.width // plan.unit,
             },
-            writes={"new_ids": new(capacity), "new_output_offsets": new(capacity),
-                    "new_id_weights": None if weights is None else new(capacity, dtype=jnp.float32)},
-            warps=config.warps, BITS=bits, TILE=config.tile, WARPS=config.warps, MATCH=config.match, ABLATE=config.ablate,
+            writes={
+                "new_ids": new(capacity),
+                "new_output_offsets": new(capacity),
+                "new_id_weights": None if weights is None else new(capacity, dtype=jnp.float32),
+            },
+            warps=config.warps,
+            BITS=bits,
+            TILE=config.tile,
+            WARPS=config.warps,
+            MATCH=config.match,
+            ABLATE=config.ablate,
         )
     return Entries(ids, output_offsets, weights)
 
@@ -380,6 +490,7 @@ def _pays(*_):
 def sorted_entries(*operands, plan):
     from jaxembed.ops.update import sort_entries
     from jaxembed.triton.locate import locate
+
     if _pays():
         return radix_sort(*operands, plan=plan)
     return sort_entries(locate(*operands, plan=plan))

@@ -26,7 +26,11 @@ def _primitive(function: Callable[..., Any]) -> Any:
 @_primitive
 def shared_memory(BYTES: tl.constexpr) -> tl.tensor:
     """Returns the address of the program's uninitialised shared memory. Call it once, for under 48 KB."""
-    code: tl.constexpr = f"{{ .shared .align 16 .b8 memory[{BYTES}]; mov.u32 $0, memory; }}" if BYTES < 48000 else "mov.u32 $0, global_smem; add.u32 $0, $0, 1024;"
+    code: tl.constexpr = (
+        f"{{ .shared .align 16 .b8 memory[{BYTES}]; mov.u32 $0, memory; }}"
+        if BYTES < 48000
+        else "mov.u32 $0, global_smem; add.u32 $0, $0, 1024;"
+    )
     return tl.inline_asm_elementwise(code, "=r", [], tl.int32, False, 1)
 
 
@@ -60,16 +64,22 @@ def _ranking_code(bits: int, match: bool) -> str:
     bits = 5 if match == 3 else bits
     flip = "mad.lo.s32 v{0}, v{0}, $3, $3;" if match >= 2 else "not.b32 v{0}, v{0};"
     votes = "".join(
-        f"and.b32 x, {source}, {1 << bit + low}; setp.ne.u32 p, x, 0; vote.sync.ballot.b32 v{bit}, p, -1; @!p " + flip.format(bit)
+        f"and.b32 x, {source}, {1 << bit + low}; setp.ne.u32 p, x, 0; vote.sync.ballot.b32 v{bit}, p, -1; @!p "
+        + flip.format(bit)
         for bit in range(bits)
     )
     votes += "mov.b32 equals, v0;" + "".join(
-        f"lop3.b32 equals, equals, v{bit}, v{min(bit + 1, bits - 1)}, 0x80;" for bit in range(1, bits, 2))
+        f"lop3.b32 equals, equals, v{bit}, v{min(bit + 1, bits - 1)}, 0x80;" for bit in range(1, bits, 2)
+    )
     if match == 1:
         votes = "match.any.sync.b32 equals, $2, -1;"
     read = "ld.shared.u16 count, [$1]; bar.warp.sync -1;"
     if match == 3:
-        votes = read + "mov.u32 w, %laneid; mad.lo.u32 w, w, 2048, count; st.shared.u16 [$1], w; bar.warp.sync -1; ld.volatile.shared.u16 w, [$1];" + votes
+        votes = (
+            read
+            + "mov.u32 w, %laneid; mad.lo.u32 w, w, 2048, count; st.shared.u16 [$1], w; bar.warp.sync -1; ld.volatile.shared.u16 w, [$1];"
+            + votes
+        )
     else:
         votes += read
     return f"""{{
@@ -84,12 +94,16 @@ def _ranking_code(bits: int, match: bool) -> str:
 
 
 @_primitive
-def rank_among_equals(counter: tl.tensor, value: tl.tensor, BITS: tl.constexpr, MATCH: tl.constexpr, minus) -> tl.tensor:
+def rank_among_equals(
+    counter: tl.tensor, value: tl.tensor, BITS: tl.constexpr, MATCH: tl.constexpr, minus
+) -> tl.tensor:
     """Adds one to the 16-bit `counter` of each element in order, and returns what the counter held before.
 
     Each warp has its own counters, one for each `value`, which has `BITS` bits.
     """
-    return tl.inline_asm_elementwise(_ranking_code(BITS, MATCH), "=r,r,r,r", [counter, value, minus], tl.int32, False, 1)
+    return tl.inline_asm_elementwise(
+        _ranking_code(BITS, MATCH), "=r,r,r,r", [counter, value, minus], tl.int32, False, 1
+    )
 
 
 @_primitive

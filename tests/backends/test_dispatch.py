@@ -109,11 +109,10 @@ def test_an_export_for_several_platforms_chooses_for_each(register):
     assert_ran(exported.call(X), 100)
 
 
-def test_backends_are_tried_in_order_unless_the_op_prefers_one(register):
+def test_backends_are_tried_in_order(register):
     register("first", plus(100))
     register("second", plus(200))
     assert_ran(declare()(X), 100)
-    assert_ran(declare(prefer=lambda x: "second")(X), 200)
 
 
 @pytest.mark.parametrize("lack", [{"module": "other"}, {"source": ""}], ids=["module", "function"])
