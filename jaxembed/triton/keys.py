@@ -13,10 +13,11 @@ from jaxembed.triton.bitmaps import lowest_bit
 from jaxembed.triton.launch import launch
 from jaxembed.triton.rounding import scramble
 
-_FIND_BLOCK, _TOUCH_BLOCK = 32, 128  # with a thread for each key
+# A block has a thread for each key. In a large batch, a program serves several blocks in turn.
+_FIND_BLOCK, _FIND_TURNS = 32, 4
+_TOUCH_BLOCK, _TOUCH_TURNS = 512, 2  # smaller blocks wait for each other to add to the counts
 _BUSY = 2**18  # positions that keep the whole device busy
-_MOST_TURNS = 4  # blocks that one program serves
-_STRETCHES = 8
+_STRETCHES = 4
 
 BUCKET, SALT, MOST_USES = map(tl.constexpr, (buckets.BUCKET, buckets.SALT, buckets.MOST_USES))
 SEEN, USES = map(tl.constexpr, (buckets.SEEN, buckets.USES))
@@ -88,13 +89,13 @@ def count_by_table(counts: tl.tensor, table: tl.tensor, flags: tl.tensor, COLUMN
 def _match_digests(quads: tl.tensor, digest: tl.tensor) -> tl.tuple:
     """Marks the rows of each key's bucket that have its digest, and rarely another row, in two uint64.
 
-    Four threads share a bucket, and compare 32 digests each, four at a time. A thread's mask has bit
-    `8 * b + q` for byte `b` of its `q`th four.
+    Four threads share a bucket, and compare its digests in quads of four. Row `64 * h + 16 * t + 4 * q + b`
+    falls to thread `t`, and gets bit `32 * t + 8 * b + 4 * h + q`.
     """
     lanes, masks = tl.arange(0, 16)[None, :], tl.zeros((digest.shape[0], 16), tl.uint32)
     for half in tl.static_range(2):
         quad = half * 4 + lanes % 4
-        x = tl.load(quads[:, None] + (lanes // 4 * 8 + quad)) ^ (digest * 0x01010101)[:, None]
+        x = tl.load(quads[:, None] + (half * 16 + lanes)) ^ (digest * 0x01010101)[:, None]
         zeros = (x - 0x01010101) & (x ^ 0xFFFFFFFF) & 0x80808080
         # This is `zeros >> (7 - quad)`, in a form that takes one instruction together with the sum.
         masks += tl.where(quad == 7, zeros, tl.umulhi(zeros, (x * 0 + 2**25) << quad.to(tl.uint32)))
@@ -115,7 +116,7 @@ def _visit_match(
     """Takes a row from the masks of `_match_digests`, and makes it `found` if it holds the key."""
     mask = tl.where(early != 0, early, late)
     bit, rest = lowest_bit(mask) + tl.where(early != 0, 0, 64), mask & (mask - 1)
-    lane = (bit & 96) | (bit & 7) << 2 | (bit >> 3) & 3
+    lane = (bit & 4) << 4 | (bit & 96) >> 1 | (bit & 3) << 2 | (bit >> 3) & 3
     entry = bucket + lane.to(tl.int64) * WIDTH
     is_match = (mask != 0) & (tl.load(as_keys(entry), mask != 0, 0) == key)
     if WIDTH > SEEN:
@@ -235,12 +236,8 @@ def stamp_entries(
         count_by_table(counts, table, is_trained.to(tl.int32) + (is_hit.to(tl.int32) << 10), 2)
 
 
-def _turns(positions: int) -> int:
-    return min(triton.cdiv(positions, _BUSY), _MOST_TURNS)
-
-
 def _find(reads: dict[str, Any], writes: dict[str, Any], keys: Keys, has_lfu: bool) -> list[jax.Array]:
-    turns = _turns(len(keys.tables))
+    turns = min(triton.cdiv(len(keys.tables), _BUSY), _FIND_TURNS)
     return launch(
         search_buckets,
         triton.cdiv(len(keys.tables), turns * _FIND_BLOCK),
@@ -269,7 +266,8 @@ def find_and_touch_keys(
 def touch_keys(
     entries: jax.Array, facts: jax.Array, keys: Keys, rows: jax.Array, *, has_lfu: bool
 ) -> list[jax.Array]:
-    counts, turns = jnp.zeros((len(facts), 2), jnp.int32), _turns(len(rows))
+    counts = jnp.zeros((len(facts), 2), jnp.int32)
+    turns = min(triton.cdiv(len(rows), _BUSY), _TOUCH_TURNS)
     stretches = min(triton.cdiv(len(rows), _TOUCH_BLOCK), _STRETCHES)
     bitmap = jax.ShapeDtypeStruct((triton.cdiv(len(rows), 32),), jnp.uint32)
     return launch(

@@ -127,12 +127,12 @@ def test_programs_that_serve_several_blocks_find_and_stamp_as_xla_does(implement
     monkeypatch.setattr("jaxembed.triton.keys._STRETCHES", 2)
     known, rng = random_keys(0, 300), np.random.default_rng(0)
     tables = one_table(250, evict="lfu").assign("t", known[:200], np.zeros((200, 1)))
-    (entries, digests, _, header), words = tables.key_map, je.split_keys(rng.choice(known, 1100))
-    keys = buckets.Keys(jnp.asarray(words.view(np.int32).ravel()), jnp.int16(rng.random(1100) < 0.9))
+    (entries, digests, _, header), words = tables.key_map, je.split_keys(rng.choice(known, 2100))
+    keys = buckets.Keys(jnp.asarray(words.view(np.int32).ravel()), jnp.int16(rng.random(2100) < 0.9))
     facts = key_map.local_facts(tables.layout, header, True)
 
     def run(name):
-        rows = find_keys(entries, digests, facts, keys, jnp.arange(1100), implementation=name)
+        rows = find_keys(entries, digests, facts, keys, jnp.arange(2100), implementation=name)
         return rows, touch_keys(entries, facts, keys, rows, has_lfu=True, implementation=name)
 
     assert_same_bits(run(implementation), run("xla"))
