@@ -32,6 +32,11 @@ class Slots(NamedTuple):
         length = max(-(-capacity // most), SHORTEST_SLOT)
         return cls(length, -(-capacity // length) if capacity >= 2 * length else 0, width + -width % 4)
 
+    @property
+    def come_first(self) -> bool:
+        """Whether the slots' programs start before the bags'. Too many of them would hold up every batch."""
+        return self.length == SHORTEST_SLOT
+
     def scratch(self) -> dict[str, jax.ShapeDtypeStruct | None]:
         """Returns the types of each slot's sum and *head*: the bag whose first piece it has, or -1."""
         if not self.number:

@@ -1,6 +1,6 @@
 """The pooled lookup. A program takes some bags of one feature, and keeps several rows of each in flight.
 
-The last programs of a launch take the pieces of long bags instead. See `backends/pieces.py`.
+Further programs take the pieces of long bags instead. See `backends/pieces.py`.
 """
 
 import itertools
@@ -22,7 +22,6 @@ from jaxembed.pallas.rows import float_stack
 from jaxembed.pallas.tile import Tile
 
 _WAYS = 8  # of each round of a search
-FIRST = False
 
 
 def _bag_at(tile: Tile, offsets: Any, position: jax.Array) -> jax.Array:
@@ -55,6 +54,7 @@ def pool_bags(
     output: Any,
     sums: Any,
     heads: Any,
+    tasks: int,
     batch: int,
     row_units: int,
     divides: bool,
@@ -65,11 +65,8 @@ def pool_bags(
     blocks, across = pl.cdiv(batch, walk.tile.num_rows), pl.cdiv(dim, walk.tile.width)
     task, first_column = lax.div(program, across), lax.rem(program, across) * walk.tile.width
     tasks_with_bags = features.shape[0] * blocks
-    if FIRST:
-        task = lax.rem(
-            task + tasks_with_bags,
-            tasks_with_bags + pl.cdiv(slots.number, tuning.for_pieces(walk).tile.num_rows),
-        )
+    if slots.come_first:
+        task = lax.rem(task + tasks_with_bags, tasks)
 
     def sum_rows(walk: tuning.Walk, first_row: Any, num_rows: Any, start: Any, length: Any) -> jax.Array:
         """Returns, for each row of the tile, the sum of the rows of `length` ids from position `start` on."""
@@ -192,6 +189,7 @@ def pool(
                 "variable_batch": variable_batch,
             },
             writes=writes,
+            tasks=tasks,
             batch=batch,
             row_units=plan.width // plan.unit,
             divides=plan.divides,

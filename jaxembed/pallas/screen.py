@@ -38,7 +38,6 @@ def screen_ids(
     position, bags = program * tile.num_rows + tile.rows(), offsets.shape[0] - 1
     exists = position < ids.shape[0]
     row = tile.take(ids, position, exists, PADDING_ID)
-    low, high = (tile.take(offsets, position + i, position < bags) for i in range(2))
 
     def owner(edges: Any, count: int) -> jax.Array:
         spacing = (edges.shape[0] - 1) // count
@@ -48,7 +47,11 @@ def screen_ids(
 
     num_rows = tile.take(row_counts, owner(starts, features), exists)
     is_bad = (num_rows > 0) & ((row < PADDING_ID) | (row >= num_rows))
-    tile.put(marks, tile.per_row(bags), (low < 0) | (high < low), tile.per_row(1))
+
+    @pl.when(program * tile.num_rows < bags)
+    def _() -> None:
+        start, end = (tile.take(offsets, position + i, position < bags) for i in range(2))
+        tile.put(marks, tile.per_row(bags), (start < 0) | (end < start), tile.per_row(1))
 
     @pl.when(tile.warp_any(is_bad))
     def _() -> None:

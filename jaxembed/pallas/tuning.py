@@ -40,16 +40,15 @@ def for_pooling(dim: int, ids_per_bag: float) -> Walk:
 
 
 def for_pieces(walk: Walk) -> Walk:
-    """Returns the walk over a long bag's piece, which keeps as many loads in flight as `walk` does."""
-    return Walk(dataclasses.replace(walk.tile, repeats=1), walk.tile.repeats * walk.unroll)
-
-
-JOIN = 32
+    """Returns the walk over a long bag's piece, in no more registers than the same kernel's `walk` takes."""
+    unroll = min(walk.tile.repeats * walk.unroll, 8 if walk.tile.width <= 32 else 6)
+    return Walk(dataclasses.replace(walk.tile, repeats=1), unroll)
 
 
 def for_joining(width: int) -> Walk:
-    tile = Tile.covering(min(width, 128), vector=1 if width <= 32 else 4)
-    return Walk(tile, JOIN if width <= 32 else JOIN // 2)
+    return (
+        Walk(Tile.covering(width, vector=1), 32) if width <= 32 else Walk(Tile.covering(min(width, 128)), 16)
+    )
 
 
 def for_updating(dim: int) -> Walk:

@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 
 from jaxembed.backends.descriptors import LookupPlan, VariableBatch
+from jaxembed.backends.partitions import WARP
 from jaxembed.backends.pieces import Slots, output_table
 from jaxembed.triton.launch import launch
 from jaxembed.triton.tuning import power_of_two
 
 _SLOTS = 16  # for each program
-_COLUMNS = 32
-_UNROLL = 8
 _WARPS = 4
+_UNROLL = 8
 
 
 @triton.jit
@@ -69,9 +69,8 @@ def join_pieces(
                         piece = done + u * ROWS + tl.arange(0, ROWS)[:, None]
                         wanted = (piece < end) & (column < SUMS_WIDTH)
                         loaded = loaded + (tl.load(sums + piece * SUMS_WIDTH + column, wanted, 0.0),)
-                    for u in tl.static_range(
-                        UNROLL
-                    ):  # the last load first, so that all are issued before a wait
+                    # The last load is added first, or the assembler would make the loads wait for each other.
+                    for u in tl.static_range(UNROLL):
                         totals += loaded[UNROLL - 1 - u]
                 total = tl.sum(totals, 0, keep_dims=True)
                 if divisors is not None:
@@ -92,7 +91,7 @@ def join(
 ) -> jax.Array:
     """Writes the results of the long bags into `output`."""
     slots = Slots.of(capacity, plan)
-    columns = min(power_of_two(slots.width), _COLUMNS)
+    columns = min(power_of_two(slots.width), 128)
     return launch(
         join_pieces,
         (triton.cdiv(slots.number, _SLOTS), triton.cdiv(slots.width, columns)),
@@ -114,7 +113,7 @@ def join(
         WIDTH=plan.width,
         UNIT=plan.unit,
         SLOTS=_SLOTS,
-        ROWS=_WARPS * 128 // columns,
+        ROWS=_WARPS * WARP * 4 // columns,  # each thread takes four numbers
         COLUMNS=columns,
         UNROLL=_UNROLL,
     )[0]

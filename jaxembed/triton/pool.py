@@ -1,6 +1,6 @@
 """The pooled lookup. A program takes a few bags of one feature, and keeps several rows of each in flight.
 
-The last programs of a launch take the pieces of long bags instead. See `backends/pieces.py`.
+Further programs take the pieces of long bags instead. See `backends/pieces.py`.
 """
 
 from collections.abc import Sequence
@@ -22,8 +22,6 @@ from jaxembed.triton.quantize.codes import decode_packed, dim_at, load_packed, s
 from jaxembed.triton.quantize.tuning import for_pooling
 from jaxembed.triton.search import PROBES, bracket, top_stride
 from jaxembed.triton.widths import pick, width_class
-
-FIRST = False
 
 
 @triton.jit
@@ -114,6 +112,7 @@ def pool_bags(
     capacity: int,
     bags: int,
     batch: int,
+    first_program: int,
     programs: int,
     slot_length: int,
     first_stride: int,
@@ -132,17 +131,10 @@ def pool_bags(
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
     PROBES: tl.constexpr,
-    FIRST: tl.constexpr,
 ) -> None:
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    program = tl.program_id(0)
-    if FIRST:
-        program = tl.where(
-            program < tl.num_programs(0) - programs,
-            program + programs,
-            program - (tl.num_programs(0) - programs),
-        )
-    if sums is None or program < programs:
+    program = tl.program_id(0) - first_program
+    if sums is None or within(program, programs):
         # Programs go feature by feature, so that a table's hot rows stay in the cache while it is read.
         blocks = (batch + LANES * TURNS - 1) // (LANES * TURNS)
         about = features + program // blocks * 6
@@ -175,7 +167,7 @@ def pool_bags(
                 output_offset = tl.load(output_offsets + first + sample, sample < size, -1)
                 tl.store(target + output_offset.to(tl.int64) * UNIT, result, exists(output_offset) & table[4])
     else:
-        slot = program - programs
+        slot = tl.where(program < 0, tl.program_id(0), program - programs)
         position = slot * slot_length
         bag = bracket(offsets, position, position, bags, first_stride, PROBES)[0]
         bag_start, bag_length = extent(offsets + bag, bag >= 0, capacity)
@@ -247,6 +239,7 @@ def pool(
                 "capacity": len(ids),
                 "bags": bags,
                 "batch": batch,
+                "first_program": slots.number if slots.come_first else 0,
                 "programs": programs,
                 "slot_length": slots.length,
                 "first_stride": top_stride(bags),
@@ -263,7 +256,6 @@ def pool(
             COLUMNS=config.columns,
             UNROLL=config.unroll,
             PROBES=PROBES,
-            FIRST=FIRST,
         )
         writes = dict(zip(writes, results, strict=True))
     output = writes.pop("output")

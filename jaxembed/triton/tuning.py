@@ -26,11 +26,11 @@ def pool_config(dim: int, bags: int, ids_per_bag: float) -> PoolConfig:
     columns = min(power_of_two(dim), 256)
     lanes = _lanes(columns)
     if ids_per_bag < 2:
-        return PoolConfig(min(max(512 // columns, 1), WARP // 2), 1, columns, 1)
-    if ids_per_bag < 12:
-        # A GPU starts under two programs per nanosecond, which short bags would outrun.
-        return PoolConfig(lanes, 4 if bags // lanes >= 2**17 else 1, columns, 4)
-    return PoolConfig(lanes, 1, columns, 8 if columns <= 128 else 4)
+        lanes, turns, unroll = min(max(512 // columns, 1), WARP // 2), 2, 1
+    else:
+        turns, unroll = 4 if ids_per_bag < 16 else 1, 8 if ids_per_bag >= 12 and columns <= 128 else 4
+    # A GPU starts under two programs per nanosecond, which many short bags would outrun.
+    return PoolConfig(lanes, turns if bags // lanes >= 100_000 else 1, columns, unroll)
 
 
 def rows_per_program(columns: int) -> int:

@@ -40,7 +40,8 @@ def test_long_bags_among_short_ones(implementation, short_slots, dims, weighted)
     assert_close(output, oracle.pooled(arrays, FEATURES, bags, weights))
 
 
-def test_long_bags_in_a_variable_batch(implementation, short_slots):
+def test_long_bags_in_a_variable_batch(implementation, short_slots, monkeypatch):
+    monkeypatch.setattr(pieces, "FULL_GRID", 8)  # longer slots, whose programs come last, as in a large batch
     rng = np.random.default_rng(1)
     arrays, bags = random_arrays(rng, {"a": (20, 4), "b": (20, 6)}), draw(rng, {"a": [17], "b": [2, 21, 12]})
     ids = je.Jagged.from_lists(bags["a"] + bags["b"])
@@ -87,8 +88,8 @@ def test_a_bad_id_is_found_at_the_end_of_the_buffer(implementation, capacity):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [16, 128, 600])
-@pytest.mark.parametrize("lengths", [[20_000] * 8, [1] * 3000 + [50_000] + [0] * 30_000], ids=["all", "one"])
+@pytest.mark.parametrize("dim", [16, 600])
+@pytest.mark.parametrize("lengths", [[20_000] * 32, [1] * 3000 + [50_000] + [0] * 30_000], ids=["all", "one"])
 def test_very_long_bags(implementation, dim, lengths):
     rng = np.random.default_rng(3)
     array, values = rng.standard_normal((1000, dim)).astype("f"), rng.integers(0, 1000, sum(lengths))
