@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
 import jax
@@ -91,8 +92,12 @@ def fused(
     assignment = as_per_table("tx", tx)
     rules = [optax.with_extra_args_support(rule) for rule in assignment.rules]
 
+    @functools.cache  # so that `update` does not repeat the checks that passed in `init`
+    def check(rule: int, dim: int) -> None:
+        admission.check_rule(rules[rule], dim, {})
+
     def init(params: Any) -> FusedState:
-        groups = _make_groups(params, assignment, rules)
+        groups = _make_groups(params, assignment, rules, check)
         with contextlib.suppress(TypeError):
             _check_names(groups, rules, params, {})
 
@@ -109,7 +114,10 @@ def fused(
         sparse, new_stacks, enabled = _sparse_gradients(grads, params)
         _check_state(state, sparse, len(new_stacks), rules)
         for rule, dim in dict.fromkeys((group.rule, group.span.dim) for group in state.groups):
-            admission.check_rule(rules[rule], dim, extra)
+            if extra:
+                admission.check_rule(rules[rule], dim, extra)
+            else:
+                check(rule, dim)
         if extra:
             _check_names(state.groups, rules, params, extra)
         for first in [at for at, x in sparse.items() if gradient.begins_managed_tables(x)]:
@@ -119,9 +127,10 @@ def fused(
         gradients = {leaf: rows for leaf, (_, rows) in zip(leaves, found, strict=True)}
         sharers = collections.Counter(group.span.owner for group in state.groups)
         by_placement, shared = collections.defaultdict[Placement, dict[int, RowUpdate]](dict), []
-        for at, (group, ready) in enumerate(zip(state.groups, _prepare(state), strict=True)):
+        seeds = scramble(scramble(state.rounding_seed) + jnp.arange(len(state.groups), dtype=jnp.uint32))
+        seeds = scramble(seeds + state.step.astype(jnp.uint32))
+        for at, (group, ready, noise) in enumerate(zip(state.groups, _prepare(state), seeds, strict=True)):
             span = group.span
-            noise = scramble(scramble(scramble(state.rounding_seed) + at) + state.step.astype(jnp.uint32))
             by_placement[span.placement][at], advanced = lifting.plan_update(
                 rules[group.rule],
                 group,
@@ -225,7 +234,9 @@ def _nothing_dense(params: Any) -> optax.EmptyState:
     return optax.EmptyState()
 
 
-def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[Group, ...]:
+def _make_groups(
+    params: Any, assignment: PerTable, rules: list[Any], check: Callable[[int, int], None]
+) -> tuple[Group, ...]:
     check_trainable("params", params, _LEAVE_OUT)
     stacks = find_stacks(params)
     known = {x.leaf for x in stacks} | {at for x in find_key_maps(params) for at in x.leaves}
@@ -240,7 +251,7 @@ def _make_groups(params: Any, assignment: PerTable, rules: list[Any]) -> tuple[G
     def describe(rule: int, dim: int) -> tuple[tuple[str, ...], tuple[int, ...]]:
         # A rule that needs extra arguments raises TypeError here, and is checked in `update` instead.
         with contextlib.suppress(TypeError):
-            admission.check_rule(rules[rule], dim, {})
+            check(rule, dim)
         return lifting.describe_state(rules[rule], dim)
 
     return tuple(

@@ -4,6 +4,7 @@
 over a mesh, so the code that calls them is the same for both.
 """
 
+import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.data.validation import is_traced
 from jaxembed.ops import update
 from jaxembed.ops.update import RowGradient, RowUpdate, Stacks
 from jaxembed.tables.initializers import RowInitializer, fill
@@ -99,8 +101,16 @@ class Placement:
     def create(
         self, spans: tuple["Span", ...], fresh: Sequence[RowInitializer], dtypes: tuple[Any, ...]
     ) -> list[jax.Array]:
-        """Returns stacks of newly initialized rows. One program makes all, since that compiles sooner."""
-        return _create_all(fresh, tuple(tuple(table.rows for table in x.tables) for x in spans), dtypes)
+        """Returns stacks of newly initialized rows. Their programs are compiled on threads."""
+        row_counts = [tuple(table.rows for table in x.tables) for x in spans]
+        stacks = list(zip(fresh, row_counts, dtypes, strict=True))
+        # Under a transformation such as `jit`, even the copy of a known array is traced.
+        is_eager = not (jax.config.jax_disable_jit or is_traced(*jax.tree.leaves(jax.device_put(fresh))))
+        if len(stacks) == 1 or not is_eager:
+            return [_create(*x) for x in stacks]
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            programs = [threads.submit(_create.lower(*x).compile) for x in stacks]
+        return [program.result()(x) for program, x in zip(programs, fresh, strict=True)]
 
     def from_arrays(self, span: "Span", arrays: Mapping[str, Any]) -> jax.Array:
         """Returns a stack that holds a copy of each table's array."""
@@ -141,16 +151,10 @@ def take_block(placement: Placement, source: jax.Array, devices: jax.Array, rows
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _create_all(fresh: Sequence[RowInitializer], row_counts: Any, dtypes: Any) -> list[jax.Array]:
-    return list(map(_create, fresh, row_counts, dtypes))
-
-
 def _create(fresh: RowInitializer, row_counts: tuple[int, ...], dtype: Any) -> jax.Array:
     starts = np.cumsum([0, *row_counts], dtype=np.int32)
-    keys, method = (
-        fresh.table_keys(),
-        "compare_all" if len(row_counts) <= 16 else "scan",
-    )  # quicker to compile
+    keys = fresh.table_keys()
+    method = "compare_all" if len(row_counts) <= 16 else "scan"  # the first is quicker to compile
 
     def make(rows: jax.Array) -> jax.Array:
         table = jnp.searchsorted(starts[1:], rows, side="right", method=method)
