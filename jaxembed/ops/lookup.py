@@ -22,7 +22,9 @@ from jaxembed.backends.formats import Stack
 from jaxembed.ops import pooling
 from jaxembed.ops.segments import cached_length, chunk_length, for_chunks, row_of_each, sort_with_order, take
 
-_FEW_STACKS = 1
+type _OfRows = Callable[[jax.Array, jax.Array], jax.Array]
+
+_FEW_STACKS = 4  # on a GPU, so many passes over all entries take about as long as one sort and its chunks
 
 
 @op("screen")
@@ -153,27 +155,31 @@ def read_outputs(output: jax.Array, output_offsets: jax.Array, dim: int, unit: i
 
 
 def _for_each_row(
-    stacks: Sequence[Stack],
-    entries: Entries,
-    plan: LookupPlan,
-    function: Callable[[jax.Array, jax.Array], jax.Array],
-    width: int,
+    stacks: Sequence[Stack], entries: Entries, plan: LookupPlan, function: _OfRows, width: int
 ) -> jax.Array:
-    """Returns `function(rows, output offsets)` for the entries that have a row, in `width` columns of zeros.
+    """Returns `function(rows, output_offsets)` for each entry, padded to `width`, or zeros without a row."""
 
-    With several stacks, the entries are sorted by stack, and each stack takes its own in chunks.
-    """
-    keys, output_offsets, _ = entries
-    count = len(keys)
-    if len(plan.stacks_read) <= _FEW_STACKS:
-        output = jnp.zeros((count, width), jnp.float32)
+    def in_passes() -> jax.Array:
+        output = jnp.zeros((len(entries.keys), width), jnp.float32)
         for stack in plan.stacks_read:
-            rows, mine = pooling.read_rows(stacks, stack, keys, plan)
-            results = function(rows, output_offsets)
-            output = jnp.where(
-                mine[:, None], jnp.pad(results, ((0, 0), (0, width - results.shape[1]))), output
-            )
+            rows, mine = pooling.read_rows(stacks, stack, entries.keys, plan)
+            results = function(rows, entries.output_offsets)
+            results = jnp.pad(results, ((0, 0), (0, width - results.shape[1])))
+            output = jnp.where(mine[:, None], results, output)
         return output
+
+    if len(plan.stacks_read) == 1:
+        return in_passes()
+    by_stack = functools.partial(_by_stack, stacks, entries, plan, function, width)
+    default = in_passes if len(plan.stacks_read) <= _FEW_STACKS else lambda: by_stack(on_cpu=False)
+    return lax.platform_dependent(cpu=lambda: by_stack(on_cpu=True), default=default)
+
+
+def _by_stack(
+    stacks: Sequence[Stack], entries: Entries, plan: LookupPlan, function: _OfRows, width: int, on_cpu: bool
+) -> jax.Array:
+    """Implements `_for_each_row` by sorting the entries by stack, so that each stack takes only its own."""
+    (keys, output_offsets, _), count = entries, len(entries.keys)
     ends = np.array(plan.first_keys[1:], np.int32)
     owners, order = sort_with_order(jnp.searchsorted(ends, keys, side="right", method="scan_unrolled"))
     edges = jnp.searchsorted(owners, np.arange(len(ends) + 1, dtype=np.int32))
@@ -184,13 +190,9 @@ def _for_each_row(
         results = function(rows, take(output_offsets, places, 0))
         return pooling.write_outputs(output, jnp.where(mine, places, -1), results[:, None])
 
-    def all_stacks(on_cpu: bool) -> jax.Array:
-        output = jnp.zeros((count, width), jnp.float32)
-        for stack, features in pooling.features_by_stack(plan).items():
-            length = chunk_length(count, len(features) / len(plan.features))
-            length = min(length, cached_length(plan.shapes[stack][1])) if on_cpu else length
-            step = functools.partial(write, stack)
-            output = for_chunks(edges[stack], edges[stack + 1], length, step, output)
-        return output
-
-    return lax.platform_dependent(cpu=lambda: all_stacks(True), default=lambda: all_stacks(False))
+    output = jnp.zeros((count, width), jnp.float32)
+    for stack, features in pooling.features_by_stack(plan).items():
+        length = chunk_length(count, len(features) / len(plan.features))
+        length = min(length, cached_length(plan.shapes[stack][1])) if on_cpu else length
+        output = for_chunks(edges[stack], edges[stack + 1], length, functools.partial(write, stack), output)
+    return output
