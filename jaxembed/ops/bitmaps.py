@@ -9,7 +9,6 @@ from jax import lax
 
 from jaxembed.backends.dispatch import op
 
-PEEL = True
 _GROUP = 256  # the words that share a count
 
 
@@ -59,7 +58,7 @@ class Marks(NamedTuple):
             positions = marked_positions(self, state[0], size=size, implementation=implementation)
             return state[0] + size, function(positions, state[1])
 
-        state = step((jnp.int32(0), carry)) if PEEL else (jnp.int32(0), carry)
+        state = step((jnp.int32(0), carry))
         return state[1] if size == most else lax.while_loop(lambda state: state[0] < total, step, state)[1]
 
 

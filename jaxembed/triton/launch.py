@@ -25,6 +25,7 @@ def launch(
     writes: Mapping[str, Any],
     warps: int,
     stages: int = 1,
+    registers: int | None = None,
     **constants: Any,
 ) -> list[Any]:
     """Calls `kernel` with arguments by name, and returns the final values of `writes` in order.
@@ -37,6 +38,7 @@ def launch(
         to update in place; or None.
       warps: the number of warps in each program.
       stages: the depth of software pipelining, or how many iterations of a loop's loads are in flight.
+      registers: the most that a thread may use, or None to let the assembler choose.
       constants: the `tl.constexpr` arguments.
     """
     grid = (grid,) if isinstance(grid, int) else grid
@@ -49,7 +51,8 @@ def launch(
     if triton_is_interpreted():
         return _interpret(kernel, grid, reads, writes, constants)
     operands = {name: (reads | dict(writes))[name] for name in given if name not in new}
-    options = {"num_warps": warps, "num_stages": stages, "backend_options": BACKEND_OPTIONS, **constants}
+    backend_options = BACKEND_OPTIONS | {"maxnreg": registers}
+    options = {"num_warps": warps, "num_stages": stages, "backend_options": backend_options, **constants}
     results = _compile(kernel, grid, operands, {name: writes[name] for name in new}, [*writes], options)
     return [results.get(name) for name in writes]
 

@@ -6,6 +6,7 @@ the writes and reads of different warps with `tl.debug_barrier`.
 `rank_among_equals` and `fill_forward` depend on which thread holds which element. Their arguments are vectors
 in which thread `t` of `T` holds the elements `t, t + T, ...`, so that a warp takes 32 neighbours at a time.
 Triton lays a vector out like that, unless it can prove that one of its loads or stores is aligned.
+`check_layout` turns any other layout into an error.
 """
 
 from collections.abc import Callable
@@ -26,11 +27,7 @@ def _primitive(function: Callable[..., Any]) -> Any:
 @_primitive
 def shared_memory(BYTES: tl.constexpr) -> tl.tensor:
     """Returns the address of the program's uninitialised shared memory. Call it once, for under 48 KB."""
-    code: tl.constexpr = (
-        f"{{ .shared .align 16 .b8 memory[{BYTES}]; mov.u32 $0, memory; }}"
-        if BYTES < 48000
-        else "mov.u32 $0, global_smem; add.u32 $0, $0, 1024;"
-    )
+    code: tl.constexpr = f"{{ .shared .align 16 .b8 memory[{BYTES}]; mov.u32 $0, memory; }}"
     return tl.inline_asm_elementwise(code, "=r", [], tl.int32, False, 1)
 
 
@@ -59,51 +56,49 @@ def maximize_shared(address: tl.tensor, value: tl.tensor, mask: tl.tensor) -> No
 
 
 @triton.constexpr_function
-def _ranking_code(bits: int, match: bool) -> str:
-    source, low = ("w", 11) if match == 3 else ("$2", 0)
-    bits = 5 if match == 3 else bits
-    flip = "mad.lo.s32 v{0}, v{0}, $3, $3;" if match >= 2 else "not.b32 v{0}, v{0};"
+def _ranking_code(bits: int) -> str:
+    # A vote on each bit finds the lanes with an equal value. `match.any` is slower unless most are equal.
     votes = "".join(
-        f"and.b32 x, {source}, {1 << bit + low}; setp.ne.u32 p, x, 0; vote.sync.ballot.b32 v{bit}, p, -1; @!p "
-        + flip.format(bit)
+        f"and.b32 x, $2, {1 << bit}; setp.ne.u32 p, x, 0; vote.sync.ballot.b32 agree{bit}, p, -1;"
+        f"@!p not.b32 agree{bit}, agree{bit};"
         for bit in range(bits)
     )
-    votes += "mov.b32 equals, v0;" + "".join(
-        f"lop3.b32 equals, equals, v{bit}, v{min(bit + 1, bits - 1)}, 0x80;" for bit in range(1, bits, 2)
+    and_of_all = "".join(
+        f"lop3.b32 agree0, agree0, agree{bit}, agree{min(bit + 1, bits - 1)}, 0x80;"
+        for bit in range(1, bits, 2)
     )
-    if match == 1:
-        votes = "match.any.sync.b32 equals, $2, -1;"
-    read = "ld.shared.u16 count, [$1]; bar.warp.sync -1;"
-    if match == 3:
-        votes = (
-            read
-            + "mov.u32 w, %laneid; mad.lo.u32 w, w, 2048, count; st.shared.u16 [$1], w; bar.warp.sync -1; ld.volatile.shared.u16 w, [$1];"
-            + votes
-        )
-    else:
-        votes += read
     return f"""{{
-        .reg .pred p; .reg .b32 equals, x, w, count, v<{bits}>;
-        {votes}
-        mov.u32 x, %lanemask_lt; and.b32 x, x, equals; popc.b32 x, x; add.u32 count, count, x;
-        mov.u32 x, %lanemask_gt; and.b32 x, x, equals; setp.eq.u32 p, x, 0;
+        .reg .pred p; .reg .b32 x, count, agree<{bits}>;
+        {votes} {and_of_all}
+        ld.shared.u16 count, [$1];
+        bar.warp.sync -1;
+        mov.u32 x, %lanemask_lt; and.b32 x, x, agree0; popc.b32 x, x; add.u32 count, count, x;
+        mov.u32 x, %lanemask_gt; and.b32 x, x, agree0; setp.eq.u32 p, x, 0;
         add.u32 x, count, 1; @p st.shared.u16 [$1], x;
         bar.warp.sync -1;
-        mov.u32 $0, count;
+        mad.lo.u32 $0, count, 65536, $1;
     }}"""
 
 
 @_primitive
-def rank_among_equals(
-    counter: tl.tensor, value: tl.tensor, BITS: tl.constexpr, MATCH: tl.constexpr, minus
-) -> tl.tensor:
-    """Adds one to the 16-bit `counter` of each element in order, and returns what the counter held before.
+def rank_among_equals(counter: tl.tensor, value: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """Adds one to the 16-bit `counter` of each element in order. Returns what it held before, and `counter`.
 
-    Each warp has its own counters, one for each `value`, which has `BITS` bits.
+    Each warp must have its own counters, one for each `value`, which has `BITS` bits.
     """
-    return tl.inline_asm_elementwise(
-        _ranking_code(BITS, MATCH), "=r,r,r,r", [counter, value, minus], tl.int32, False, 1
-    )
+    code: tl.constexpr = _ranking_code(BITS)
+    both = tl.inline_asm_elementwise(code, "=r,r,r", [counter, value], tl.int32, False, 1)
+    return both >> 16, both & 0xFFFF  # until they are used, they share a register
+
+
+@_primitive
+def check_layout(value: tl.tensor, thread: tl.tensor) -> None:
+    """Aborts the kernel unless each element of `value` is held by its `thread`.
+
+    Call it after the last vote, since the assembler makes votes slow wherever a thread might have left.
+    """
+    code: tl.constexpr = "{ .reg .pred p; .reg .b32 x; mov.u32 x, %tid.x; setp.ne.u32 p, x, $2; @p trap; }"
+    tl.inline_asm_elementwise(code, "=r,r,r", [value, thread], tl.int32, False, 1)
 
 
 @_primitive

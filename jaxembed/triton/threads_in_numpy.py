@@ -21,7 +21,7 @@ def _tensor(array: np.ndarray, like: tl.tensor) -> tl.tensor:
 
 
 def _cells(address: Any, bits: int = 32) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the memory as numbers of `bits` bits, and the index of each address. Stray ones are too large."""
+    """Returns the memory as numbers of `bits` bits, and each address's index, which is never negative."""
     return _memory.view(np.int32 if bits == 32 else np.uint16), _array(address).view(np.uint32) // (bits // 8)
 
 
@@ -50,13 +50,17 @@ def maximize_shared(address: tl.tensor, value: tl.tensor, mask: tl.tensor) -> No
     np.maximum.at(cells, at[chosen], _array(value)[chosen])
 
 
-def rank_among_equals(counter: tl.tensor, value: tl.tensor, bits: Any, match, minus) -> tl.tensor:
+def rank_among_equals(counter: tl.tensor, value: tl.tensor, bits: Any) -> Any:
     cells, at = _cells(counter, 16)
     order = np.argsort(at, kind="stable")
     ranks = cells[at].astype(np.int32)
     ranks[order] += np.arange(len(at)) - np.searchsorted(at[order], at[order])
     np.add.at(cells, at, 1)
-    return _tensor(ranks, counter)
+    return _tensor(ranks, counter), counter
+
+
+def check_layout(value: tl.tensor, thread: tl.tensor) -> None:
+    assert value.shape == thread.shape
 
 
 def fill_forward(value: tl.tensor) -> tl.tensor:

@@ -20,6 +20,7 @@ from jaxembed.backends import dispatch, registry
 IDS = je.Jagged.from_lists([[0, 1]])
 TABLE_KERNELS = {
     "pool_bags",
+    "join_pieces",
     "screen_ids",
     "locate_entries",
     "gather_rows",
@@ -29,6 +30,7 @@ TABLE_KERNELS = {
     "fold_heads",
     "finish_runs",
 }
+TRITON_TABLE_KERNELS = TABLE_KERNELS | {"count_digits", "scan_counts", "scatter_entries"}
 OTHER_KERNELS = {
     "pad_rows",
     "unpad_rows",
@@ -55,8 +57,17 @@ OTHER_KERNELS = {
     "add_up_lengths",
     "search_buckets",
     "stamp_entries",
+    "list_marks",
+    "claim_slots",
+    "link_keys",
+    "count_lower_keys",
     "rank_rows",
+    "write_entries",
     "sum_chunks",
+}
+KERNELS_WITH_ATOMICS = {
+    *("screen_ids", "count_digits", "scatter_entries"),
+    *("search_buckets", "stamp_entries", "claim_slots", "link_keys", "write_entries"),
 }
 PALLAS_KERNELS = TABLE_KERNELS | {
     "multiply_by_dense",
@@ -167,7 +178,7 @@ def test_an_older_gpu_without_triton_warns_once_with_a_hint(monkeypatch, without
         lowered("cuda", implementation="pallas")
 
 
-@pytest.mark.parametrize(("part", "kernels"), [("tables", TABLE_KERNELS), ("others", OTHER_KERNELS)])
+@pytest.mark.parametrize(("part", "kernels"), [("tables", TRITON_TABLE_KERNELS), ("others", OTHER_KERNELS)])
 def test_kernels_compile_for_an_h100(tmp_path, part, kernels):
     pytest.importorskip("jax_triton")
     if not any(importlib.util.find_spec(name) for name in ("jax_cuda13_plugin", "jax_cuda12_plugin")):
@@ -177,16 +188,14 @@ def test_kernels_compile_for_an_h100(tmp_path, part, kernels):
     )
     assert part != "tables" or min(json.loads(result.stdout)) >= 5
     sources = list(tmp_path.rglob("*.ptx"))
-    assert {source.stem for source in sources} - (TABLE_KERNELS - kernels) == kernels
+    assert {source.stem for source in sources} - (TRITON_TABLE_KERNELS - kernels) == kernels
     ptxas = max(
         pathlib.Path(importlib.util.find_spec("triton").origin).parent.glob("backends/nvidia/bin/ptxas*")
     )
     for source in sources:
-        # Counting with integer atomics gives the same result in any order.
-        atomics = set(re.findall(r"\batom\.\S*\.(\w+\.\w+)\s", source.read_text()))
-        assert atomics <= (
-            {"add.u32", "add.s32", "min.s32"} if source.stem in ("screen_ids", "stamp_entries") else set()
-        )
+        # Integer atomics count, or fill a hash table whose order reaches no result. No float sum uses one.
+        atomics = set(re.findall(r"\b(?:atom|red)\.\S*\.([a-z]\w+)\s", source.read_text()))
+        assert atomics <= ({"u32", "s32", "b32"} if source.stem in KERNELS_WITH_ATOMICS else set())
         subprocess.run([ptxas, "-O0", "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"], check=True)
 
 

@@ -17,7 +17,7 @@ TABLES = {
     "one pass": [(0, 0, 3), (0, 3, 1), (1, 0, 700)],
     "two passes": [(1, 0, 2 * MILLION), (0, 0, 5), None, (0, 5, 70_000)],
     "three passes": [(0, 9, 40 * MILLION), (0, 0, 9)],
-    "shared": [None, (0, 0, 5000), (1, 0, 9), (0, 0, 5000), (0, 4000, 3000), (0, 4100, 7), (1, 9, 0)],
+    "shared": [None, (0, 0, 5000), (1, 0, 9), (0, 0, 5000), (0, 4100, 7), (0, 4000, 3000), (1, 9, 0)],
     "nothing read": [None, (0, 0, 0)],
 }
 
@@ -28,7 +28,10 @@ def plan_for(tables, form):
         FeatureLayout(*x, 8 * at * (form == "pooled"), Divisor.ONE) if x else UNREAD
         for at, x in enumerate(tables)
     )
-    return LookupPlan(features, ((rows[0], 4), (rows[1], 8)), 8 * len(tables), form != "sequence")
+    shapes = (rows[0], 4), (rows[1], 8)
+    if form == "variable":
+        return LookupPlan(features, shapes, 4, True, flat_rows=2**18)
+    return LookupPlan(features, shapes, 8 * len(tables), form == "pooled")
 
 
 def draw(rng, plan, form, batch, longest, ids="skewed", scaled=""):

@@ -7,7 +7,7 @@ depends on the order of threads. On a mesh, every device sees every key, and cha
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +77,7 @@ def _admit(
         lambda *x: jnp.concatenate([y.ravel() for y in x]), *zip(each_keys, each_rows, strict=True)
     )
     has_lfu = any(x.evict == "lfu" for x in policies(layout))
-    options = {"has_lfu": has_lfu, "implementation": implementation}
+    options: dict[str, Any] = {"has_lfu": has_lfu, "implementation": implementation}
     entries, trained_bits, hit_bits, touched = touch_keys(stored[0], facts, keys, rows, **options)
     misses = Marks.of(trained_bits - placement.total(hit_bits))  # at most one device has each hit
 
