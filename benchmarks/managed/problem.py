@@ -25,6 +25,7 @@ class ManagedProblem(TbeProblem):
     load: float
     new_share: float  # of a batch's distinct keys
     calls: int  # in each round
+    growth: int = 1  # how many times the workload's rows the tables have
 
     def keys_of(self, table: Any, ids: np.ndarray) -> np.ndarray:
         """Returns a key for each id of a table, by a bijection that scatters them over all 64 bits."""
@@ -46,7 +47,7 @@ class ManagedProblem(TbeProblem):
     def fillers(self) -> Iterator[np.ndarray]:
         """Yields the keys that load the tables, for the offsets of the first batch."""
         rng, count = np.random.default_rng(1), len(self.batches[0].ids)
-        for _ in range(round(self.load * sum(self.workload.rows) / count)):
+        for _ in range(round(self.load * self.growth * sum(self.workload.rows) / count)):
             yield rng.integers(0, 2**63, len(self.key_batches[0].keys))
 
     def salts(self) -> np.ndarray:

@@ -20,7 +20,10 @@ def prepare_plain(problem: ManagedProblem) -> Run:
 
 
 def prepare(problem: ManagedProblem) -> Run:
-    specs = [dataclasses.replace(x, ids=je.Managed()) for x in with_jax.table_specs(problem.workload)]
+    specs = [
+        dataclasses.replace(x, rows=x.rows * problem.growth, ids=je.Managed())
+        for x in with_jax.table_specs(problem.workload)
+    ]
     tx, shape = je.fused(je.optim.rowwise_adagrad(LR, eps=EPS)), (problem.workload.batch_size, -1)
 
     def create() -> tuple[je.Tables, Any]:

@@ -22,6 +22,7 @@ TABLE_KERNELS = {
     "pool_bags",
     "join_pieces",
     "screen_ids",
+    "mark_positions",
     "locate_entries",
     "gather_rows",
     "dot_rows",
