@@ -22,7 +22,7 @@ def _is_headline(name: str, _: TbeProblem) -> bool:
 CONTENDERS = {
     # Plain JAX goes first, because it may hold on to GPU memory from compiling.
     "plain-jax": Contender(with_jax.prepare_plain_jax, accepts=_is_headline),
-    "jaxembed": jaxembed_contender(with_jax.prepare, processes=3),
+    "jaxembed": jaxembed_contender(with_jax.prepare, processes=6),
     "fbgemm": fbgemm_contender("benchmarks.with_fbgemm"),
     "pallas": jaxembed_contender(with_jax.prepare, "pallas", processes=3),
     "sharded": jaxembed_contender(

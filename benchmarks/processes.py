@@ -30,7 +30,7 @@ def in_processes(benchmark: Benchmark, serial: bool) -> Iterator[Outcome]:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share the GPU
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # the older name of the next variable
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # memory that grows on demand is fragmented
-    assignments = _divide(benchmark, 1 if serial else max((os.cpu_count() or 1) // 4, 1))
+    assignments = _divide(benchmark, 1 if serial else max((os.cpu_count() or 1) // 2, 1))
     waves = [[x] for x in assignments] if serial else [assignments]  # a wave's processes are alive together
     described: set[str] = set()
     while waves:

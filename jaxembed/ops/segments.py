@@ -69,9 +69,8 @@ def chunk_length(count: int, share: float) -> int:
 
 def cached_length(dim: int) -> int:
     """Returns how many rows of `dim` numbers a CPU should take at a time."""
-    return max(
-        _CHUNK // dim, 2
-    )  # with one, XLA would fuse a weight's product into the sum, and round otherwise
+    # With only one, XLA would fuse a weight's product into the sum, and round differently.
+    return max(_CHUNK // dim, 2)
 
 
 def for_chunks[T](start: Any, stop: Any, length: int, step: Callable[[jax.Array, T], T], carry: T) -> T:

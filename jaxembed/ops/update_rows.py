@@ -99,9 +99,8 @@ def _update_range(
     if length >= len(entries.keys):
         rows, runs, gradients = terms(entries)
         return apply(arrays, rows, segment_sum(gradients, runs, len(rows)))
-    return for_chunks(bounds[0], bounds[1], length, update_chunk, (arrays, jnp.zeros(own.dim, jnp.float32)))[
-        0
-    ]
+    start = arrays, jnp.zeros(own.dim, jnp.float32)
+    return for_chunks(bounds[0], bounds[1], length, update_chunk, start)[0]
 
 
 def number_runs(rows: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:

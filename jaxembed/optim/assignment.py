@@ -42,8 +42,8 @@ class PerTable:
 def per_table(rules: Mapping[str, Choice], default: Choice | EllipsisType = ...) -> PerTable:
     """Gives tables different rules. Pass the result to `fused`, or as the `sparse` of `optimizer`.
 
-    Each rule keeps state for its own tables only. Tables that share a dim and one rule object are
-    updated in one launch where their specs are adjacent.
+    Each rule keeps state for its own tables only. Rules that differ only in their hyperparameters share
+    Triton's kernels.
 
     Args:
       rules: a dict from table names to rules. None freezes a table.

@@ -13,7 +13,7 @@ from jaxembed.tables.search import TableLeaf, find_stacks, path_name
 
 
 class Group(NamedTuple):
-    """Adjacent tables that share an optimizer and are updated in one launch."""
+    """Adjacent tables that share an optimizer and its state."""
 
     span: Span
     leaf: int  # the index of the tables' stack among the parameter leaves that `fused` is given

@@ -49,6 +49,7 @@ BACKEND_OPTIONS = {
     # Triton labels its output for the assembler that it ships, but JAX uses its own, which may be older.
     "ptx_version": 88,  # CUDA 12.9
     "enable_fp_fusion": True,  # Triton 3.9 warns that this default will change
+    "sanitize_overflow": False,  # these checks run only when debugging, but take time to generate and drop
 }
 
 __all__ = ["BACKEND_OPTIONS", "CALL_TARGET", "VERSIONS", "triton_call"]

@@ -51,6 +51,7 @@ OTHER_KERNELS = {
     "encode_rows",
     "decode_rows",
     "copy_runs",
+    "interleave_firsts",
     "count_buckets",
     "move_to_buckets",
     "measure_bags",

@@ -127,6 +127,7 @@ def lower_others():
     for name in ("pad", "sum", "softmax", "block softmax", "mask blocks", "to blocks", "dense attention"):
         lower_jagged(name, "bfloat16")
     lower_jagged("times dense", "float32")
+    lower_jagged("put in front", "float32")
     lower_quantized()
     lower_sparse()
     lower_managed()

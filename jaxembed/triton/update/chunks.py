@@ -169,7 +169,7 @@ def update_chunks(
                     ROUNDED,
                     WARPS,
                 )
-                is_head = ends & has_head & (rows[u] == inherited)
+                is_head = has_head & ends & (rows[u] == inherited)
                 tl.store(heads + chunk.to(tl.int64) * STRIDE + column, total, is_head & in_row)
                 total = tl.where(ends, 0.0, total)
 

@@ -11,11 +11,6 @@ GROUP = tl.constexpr(CHUNKS_PER_GROUP)
 
 
 @triton.jit
-def _has_bit(bits: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
-    return tl.full((), True, tl.int1) & ((bits >> INDEX) & 1 != 0)
-
-
-@triton.jit
 def fold_heads(
     head_keys: tl.tensor, chunks: int, heads: tl.tensor, STRIDE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
@@ -24,18 +19,19 @@ def fold_heads(
     chunk = tl.program_id(0) * GROUP + lane
     key = tl.load(head_keys + chunk, chunk < chunks, -1)
     following = tl.load(head_keys + chunk + 1, (chunk + 1 < chunks) & (lane < GROUP - 1), -1)
-    goes_on = tl.sum(((key >= 0) & (key == following)).to(tl.uint32) << lane.to(tl.uint32))  # a bit for each
-    if goes_on != 0:
-        is_read, is_first = goes_on | (goes_on << 1), goes_on ^ (goes_on & (goes_on << 1))
+    bits = tl.sum(((key >= 0) & (key == following)).to(tl.uint32) << lane.to(tl.uint32))  # one for each chunk
+    if bits != 0:
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        goes_on = tl.where(column < STRIDE, bits, 0)
+        is_read, is_first = goes_on | (goes_on << 1), goes_on ^ (goes_on & (goes_on << 1))
         first = heads + tl.program_id(0).to(tl.int64) * (GROUP * STRIDE) + column
         loaded = ()
         for i in tl.static_range(GROUP):
-            loaded = loaded + (tl.load(first + i * STRIDE, _has_bit(is_read, i) & (column < STRIDE), 0.0),)
+            loaded = loaded + (tl.load(first + i * STRIDE, (is_read & (1 << i)) != 0, 0.0),)
         total = tl.zeros((COLUMNS,), tl.float32)
         for i in tl.static_range(GROUP - 1, -1, -1):
-            total = loaded[i] + tl.where(_has_bit(goes_on, i), total, 0.0)
-            tl.store(first + i * STRIDE, total, _has_bit(is_first, i) & (column < STRIDE))
+            total = loaded[i] + tl.where((goes_on & (1 << i)) != 0, total, 0.0)
+            tl.store(first + i * STRIDE, total, (is_first & (1 << i)) != 0)
 
 
 @triton.jit

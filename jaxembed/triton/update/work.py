@@ -61,9 +61,8 @@ def partition_work(
         first = _count_below(keys, first_key, first, stride, capacity, PROBES)
         end = _count_below(keys, end_key, end, stride, capacity, PROBES)
         stride = stride // PROBES
-    length = (
-        tl.maximum(tl.cdiv(tl.sum(end - first), most) + 7, shortest) // 8 * 8
-    )  # a multiple of every unroll
+    # The length is a multiple of every unrolling factor.
+    length = tl.maximum(tl.cdiv(tl.sum(end - first), most) + 7, shortest) // 8 * 8
     chunks = tl.cdiv(tl.cdiv(end - first, length), multiple) * multiple
     first_chunk = tl.cumsum(chunks, 0) - chunks
     tl.store(about + FIRST_ENTRY, first)
