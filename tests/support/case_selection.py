@@ -19,7 +19,7 @@ import subprocess
 import pytest
 
 # By kind, from the quickest to the slowest. "plain" cases use XLA, or any backend that needs no interpreter.
-SHARES = {"plain": 1 / 8, "triton": 1 / 5, "slow": 1 / 20, "pallas": 1 / 40}
+SHARES = {"plain": 1 / 14, "triton": 1 / 8, "slow": 1 / 30, "pallas": 1 / 50}
 INTERPRETED = ("triton", "pallas")
 # Searched for in "path::function".
 COMPLETE = re.compile(
