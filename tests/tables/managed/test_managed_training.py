@@ -293,4 +293,4 @@ def test_a_step_holds_nothing_the_size_of_the_table_or_its_map():
         assert report.problems == ()
         return report.scratch
 
-    assert scratch(10**7) <= scratch(10**6) < 10**6
+    assert scratch(10**8) <= scratch(10**7) < 10**6  # in smaller tables, XLA narrows an index to 16 bits
