@@ -143,12 +143,28 @@ def _lower(ctx: Any, *operands: Any, call: _Call, platform: str | None) -> Any:
         return mlir.lower_fun(lambda *leaves: jax.tree.leaves(function(*leaves)))(local, *operands)
 
     if (name := call.implementation) is None:
-        return _lower_first_that_works(lower, call, call.candidates(platform), ctx.module_context)
+        names = [x for x in call.candidates(platform) if _suits(registry.BACKENDS[x], ctx)]
+        return _lower_first_that_works(lower, call, names, ctx.module_context)
     if name != "xla" and not call.has_module(name):
         raise _NoKernel(name, call)
     if reason := registry.obstacle(name, platform):
         raise RuntimeError(f"implementation={name!r} cannot run: {reason}.")
     return lower(name)
+
+
+def _suits(backend: registry.Backend, ctx: Any) -> bool:
+    """Returns whether the automatic choice should try `backend`, if its kernels are Python callbacks.
+
+    A callback cannot be exported, and XLA cannot divide one among devices. Compiling it for a few ids would
+    take longer than it saves. An op's ids are the last axis of its longest integer operand.
+    """
+    if not backend.fewest_ids:
+        return True
+    module = ctx.module_context
+    is_exported = module.lowering_parameters.for_export or len(module.platforms) > 1
+    ids = max((x.shape[-1] for x in ctx.avals_in if x.shape and x.dtype == "int32"), default=0)
+    is_alone = getattr(module.axis_context, "num_devices", 1) == 1  # which includes the body of a `shard_map`
+    return ids >= backend.fewest_ids and is_alone and not is_exported and not backend.obstacle()
 
 
 def _lower_first_that_works(lower: Callable[[str], Any], call: _Call, names: list[str], context: Any) -> Any:
@@ -168,7 +184,7 @@ def _lower_first_that_works(lower: Callable[[str], Any], call: _Call, names: lis
         except _NoKernel:
             continue
         except registry.UnsupportedCase as case:
-            declined.append(f"For {call}, {case}")
+            declined += [] if registry.BACKENDS[name].fewest_ids else [f"For {call}, {case}"]
         except Exception as error:
             failure = f"The {name} kernel for jaxembed's {call} step failed with jax {jax.__version__}"
             cause = f"{type(error).__name__}: {error!s:.1000}"

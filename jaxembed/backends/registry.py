@@ -17,6 +17,7 @@ import jax
 from jaxembed.data.validation import one_of
 
 INSTALL_HINT = 'install the `cuda` extra, as in `pip install ".[cuda]"` in a clone of jaxembed'
+_CPU_HINT = INSTALL_HINT.replace("cuda", "cpu")
 
 
 class UnsupportedCase(NotImplementedError):
@@ -36,6 +37,8 @@ class Backend:
       obstacle: returns what this machine lacks, or None. It must not import the compiler.
       is_interpreted: returns whether the kernels run in an interpreter, which works on any platform.
         That applies only when the caller names the backend.
+      fewest_ids: if not 0, the kernels run through a Python callback, and XLA is a good substitute. The automatic
+        choice then takes them only for this many ids or more, and passes over them without a warning.
     """
 
     package: str
@@ -44,6 +47,7 @@ class Backend:
     hint: str
     obstacle: Callable[[], str | None]
     is_interpreted: Callable[[], bool] = lambda: False
+    fewest_ids: int = 0
 
 
 def triton_is_interpreted() -> bool:
@@ -58,6 +62,10 @@ def _cuda_obstacle(generation: str, oldest: int, *packages: str) -> str | None:
     return f"{missing[0].replace('_', '-')} is not installed; {INSTALL_HINT}" if missing else None
 
 
+def _numba_obstacle() -> str | None:
+    return None if importlib.util.find_spec("numba") else f"numba is not installed; {_CPU_HINT}"
+
+
 _CUDA = ("cuda",), "an NVIDIA GPU", INSTALL_HINT
 
 # The automatic choice tries the backends of a platform in this order.
@@ -69,6 +77,7 @@ BACKENDS = {
         is_interpreted=triton_is_interpreted,
     ),
     "pallas": Backend("jaxembed.pallas", *_CUDA, obstacle=lambda: _cuda_obstacle("Hopper", 9)),
+    "numba": Backend("jaxembed.numba", ("cpu",), "a CPU", _CPU_HINT, _numba_obstacle, fewest_ids=2**14),
 }
 KERNELS = tuple(BACKENDS)
 NAMES = ("xla", *KERNELS)

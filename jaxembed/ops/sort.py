@@ -1,4 +1,4 @@
-"""The op that starts a backward pass: it lists a lookup's entries in the order of their rows."""
+"""The ops that start a backward pass: they list entries in the order of their rows."""
 
 import jax
 
@@ -6,6 +6,12 @@ from jaxembed.backends.descriptors import Entries, LookupPlan, VariableBatch
 from jaxembed.backends.dispatch import op
 from jaxembed.ops.lookup import locate
 from jaxembed.ops.update import sort_entries
+
+
+@op("sort")
+def ordered_entries(entries: Entries, *, no_key: int) -> Entries:
+    """Sorts any entries stably by their keys, which are from 0 to `no_key`."""
+    return sort_entries(entries)
 
 
 @op("sort")

@@ -3,8 +3,11 @@
 from typing import Any
 
 from jaxembed.backends.descriptors import Entries, LookupPlan
+from jaxembed.ops import sort
 from jaxembed.ops.update import sort_entries
 from jaxembed.pallas.locate import locate
+
+ordered_entries = sort.ordered_entries.xla
 
 
 def sorted_entries(*operands: Any, plan: LookupPlan) -> Entries:

@@ -112,7 +112,7 @@ def _train_offloaded(args: argparse.Namespace) -> dict[str, Any]:
 
 def _info(_: argparse.Namespace) -> dict[str, Any]:
     versions = {"jaxembed": jaxembed.__version__, "python": platform.python_version()}
-    for package in ("jax", "flax", "optax", "triton", "jax-triton"):
+    for package in ("jax", "flax", "optax", "numba", "triton", "jax-triton"):
         try:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

@@ -15,6 +15,7 @@ import numpy as np
 import triton
 
 from jaxembed.backends.descriptors import Entries, LookupPlan, VariableBatch
+from jaxembed.ops import sort
 from jaxembed.ops.update import sort_entries
 from jaxembed.triton.launch import launch
 from jaxembed.triton.locate import locate
@@ -24,6 +25,8 @@ from jaxembed.triton.sort.tiles import PAD, ROWS, TILE, TILE_COLUMNS, WARPS, des
 from jaxembed.triton.tuning import power_of_two
 
 _FEWEST_BITS, _MOST_BITS = 6, 11  # of a digit
+
+ordered_entries = sort.ordered_entries.xla  # entries in any order gain nothing from this sort
 
 
 class _Input(NamedTuple):

@@ -1,0 +1,87 @@
+"""Compiles kernels, keeps them on disk, and runs them on XLA's own buffers."""
+
+import contextlib
+import functools
+import hashlib
+import pathlib
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import numba
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from llvmlite import binding
+
+from jaxembed.backends.registry import UnsupportedCase
+from jaxembed.numba import threads
+
+# The types of a kernel's arguments. Rows are passed by address, since Numba has no 16-bit floats.
+INT, INTS, FLOATS, BYTES = numba.int64, numba.int32[::1], numba.float32[::1], numba.uint8[::1]
+LONGS, MATRIX = numba.int64[::1], numba.int32[:, ::1]
+NO_INTS, NO_FLOATS = np.zeros(0, np.int32), np.zeros(0, np.float32)  # stand for operands that are None
+
+
+def compiled(kernel: Any, variant: Hashable, *arguments: Any) -> Callable[..., None]:
+    """Compiles `kernel(counter, *arguments)`, or loads it from disk. See `threads.run` for the counter.
+
+    `variant` must tell apart the closures that one function makes.
+    """
+    if "-f16c" in binding.get_host_cpu_features().flatten():
+        raise UnsupportedCase("the Numba kernels need an x86 CPU with F16C instructions.")
+    # Numba names a cache file after the function. It sees no change to another file, and processes that add
+    # different variants to one file at the same time can mix them up. So each variant gets its own name.
+    kernel.__qualname__ = (
+        f"{kernel.__name__}_{hashlib.sha256(f'{_context()}{variant}'.encode()).hexdigest()[:32]}"
+    )
+    function = numba.njit(kernel, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    with contextlib.suppress(RuntimeError):  # no folder can be written
+        function.enable_caching()
+    # The entry point skips Numba's dispatch, which holds the GIL. It checks only the size of an array's items.
+    return function.compile((LONGS, *arguments))
+
+
+@functools.cache
+def _context() -> str:
+    sources = hashlib.sha256(binding.get_host_cpu_features().flatten().encode())
+    package = pathlib.Path(__file__).parents[1]
+    for path in sorted(x for part in ("numba", "backends") for x in (package / part).rglob("[!.]*.py")):
+        sources.update(path.read_bytes())
+    return numba.__version__ + sources.hexdigest()
+
+
+def launch(function: Callable[..., None], reads: Mapping[str, Any], writes: Mapping[str, Any]) -> list[Any]:
+    """Calls `function` with NumPy views of the buffers, by name, and returns the final `writes` in order.
+
+    Args:
+      function: runs on one of XLA's threads each time the program does.
+      reads: pytrees of arrays.
+      writes: pytrees of `ShapeDtypeStruct`s, for new, uninitialised buffers, or of arrays to update in place.
+    """
+    threads.start()
+    (operands, read_tree), (results, write_tree) = map(jax.tree.flatten, (dict(reads), dict(writes)))
+    updated = [at for at, x in enumerate(results) if not isinstance(x, jax.ShapeDtypeStruct)]
+    count = len(operands)  # `call` outlives the trace, so it must not refer to tracers
+
+    def call(_: Any, outputs: list[Any], *inputs: Any) -> None:
+        given = read_tree.unflatten([np.asarray(x) for x in inputs[:count]])
+        function(**given, **write_tree.unflatten([np.asarray(x) for x in outputs]))
+
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
+    aliases = {count + number: at for number, at in enumerate(updated)}
+    outputs = buffer_callback(call, types, input_output_aliases=aliases)(
+        *operands, *(results[at] for at in updated)
+    )
+    by_name = write_tree.unflatten(outputs)
+    return [by_name[name] for name in writes]
+
+
+def address(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def repaired(offsets: np.ndarray, end: int) -> np.ndarray:
+    """Returns offsets that ascend from 0 to `end`, so that no fault takes a kernel outside or makes it slow."""
+    if offsets[0] >= 0 and offsets[-1] <= end and (offsets[1:] >= offsets[:-1]).all():
+        return offsets
+    return np.maximum.accumulate(offsets.clip(0, end))

@@ -1,0 +1,71 @@
+"""The threads that run the kernels, one for each core that the process may use.
+
+XLA's threads flush subnormal numbers to zero, and a thread inherits that from the one that starts it. So these
+threads are started while JAX lowers, and do all the work. No result then depends on which thread had a job.
+"""
+
+import functools
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+COUNT = numba.config.NUMBA_NUM_THREADS  # follows the process's affinity, and the variable of that name
+
+
+class Launch(NamedTuple):
+    """A call `kernel(counter, *arguments)`, in which a thread takes jobs with `claim` until none is left."""
+
+    kernel: Callable[..., None]
+    jobs: int
+    arguments: tuple[Any, ...]
+
+
+def run(launches: Sequence[Launch]) -> None:
+    """Runs all jobs of all launches, in any order, and waits for them."""
+    counters = np.zeros(
+        (len(launches), 16), np.int64
+    )  # the next job and their number, on their own cache line
+    counters[:, 1] = [x.jobs for x in launches]
+    calls = [
+        (x.kernel, (counter, *x.arguments)) for x, counter in zip(launches, counters, strict=True) if x.jobs
+    ]
+    requests, replies = start(), queue.SimpleQueue[Exception | None]()
+    helpers = min(COUNT, sum(x.jobs for x in launches))
+    for _ in range(helpers):
+        requests.put((calls, replies))
+    for error in [replies.get() for _ in range(helpers)]:  # until all have replied, the buffers are in use
+        if error:
+            raise error
+
+
+@functools.cache
+def start() -> queue.SimpleQueue[Any]:
+    """Starts the threads, and returns their queue."""
+    requests = queue.SimpleQueue[Any]()
+    for _ in range(COUNT):
+        threading.Thread(target=_serve, args=(requests,), name="jaxembed-kernels", daemon=True).start()
+    return requests
+
+
+def _serve(requests: queue.SimpleQueue[Any]) -> None:
+    while True:
+        _call(*requests.get())
+
+
+def _call(calls: Sequence[Any], replies: queue.SimpleQueue[Exception | None]) -> None:
+    try:
+        for kernel, arguments in calls:
+            kernel(*arguments)
+    except Exception as error:
+        replies.put(error)
+    else:
+        replies.put(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=start.cache_clear)  # a forked process has none of the threads
