@@ -1,8 +1,10 @@
 """Compiles kernels, keeps them on disk, and runs them on XLA's own buffers."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
+import mmap
 import pathlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -20,6 +22,7 @@ from jaxembed.numba import threads
 INT, INTS, FLOATS, BYTES = numba.int64, numba.int32[::1], numba.float32[::1], numba.uint8[::1]
 LONGS, MATRIX = numba.int64[::1], numba.int32[:, ::1]
 NO_INTS, NO_FLOATS = np.zeros(0, np.int32), np.zeros(0, np.float32)  # stand for operands that are None
+_LARGE = 2**22  # bytes
 
 
 def compiled(kernel: Any, variant: Hashable, *arguments: Any) -> Callable[..., None]:
@@ -61,11 +64,15 @@ def launch(function: Callable[..., None], reads: Mapping[str, Any], writes: Mapp
     threads.start()
     (operands, read_tree), (results, write_tree) = map(jax.tree.flatten, (dict(reads), dict(writes)))
     updated = [at for at, x in enumerate(results) if not isinstance(x, jax.ShapeDtypeStruct)]
+    large = [at for at, x in enumerate(results) if at not in updated and x.size * x.dtype.itemsize >= _LARGE]
     count = len(operands)  # `call` outlives the trace, so it must not refer to tracers
 
     def call(_: Any, outputs: list[Any], *inputs: Any) -> None:
         given = read_tree.unflatten([np.asarray(x) for x in inputs[:count]])
-        function(**given, **write_tree.unflatten([np.asarray(x) for x in outputs]))
+        outputs = [np.asarray(x) for x in outputs]
+        for at in large:
+            _ask_for_huge_pages(outputs[at])
+        function(**given, **write_tree.unflatten(outputs))
 
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     aliases = {count + number: at for number, at in enumerate(updated)}
@@ -74,6 +81,17 @@ def launch(function: Callable[..., None], reads: Mapping[str, Any], writes: Mapp
     )
     by_name = write_tree.unflatten(outputs)
     return [by_name[name] for name in writes]
+
+
+def _ask_for_huge_pages(array: np.ndarray) -> None:
+    """XLA maps new memory for a large result in each call. Small pages would take longer to map than to fill."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address(array) % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(address(array) + skipped), ctypes.c_size_t(array.nbytes - skipped)
+        _libc().madvise(start, size, mmap.MADV_HUGEPAGE)
+
+
+_libc = functools.cache(lambda: ctypes.CDLL(None))
 
 
 def address(array: np.ndarray) -> int:
