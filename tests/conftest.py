@@ -6,6 +6,7 @@ import gc
 import itertools
 import os
 import re
+import unittest.mock
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start other processes
 
@@ -16,7 +17,7 @@ import pallas_interpreter
 import pytest
 from case_selection import implementation_of
 
-from jaxembed.backends import registry
+from jaxembed.backends import dispatch, registry
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -25,6 +26,10 @@ if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)  # compiling takes far longer than running
 
+NUMBA_KERNELS = {
+    *("screen", "mark_ids", "locate", "pool", "gather", "dots", "find_keys"),
+    *("sorted_entries", "ordered_entries", "update_rows"),
+}
 FINISHED = itertools.count(1)  # the tests of this process
 gc.set_threshold(200_000, 50, 100)  # tracing and interpreting make many small objects, and few cycles
 
@@ -50,15 +55,36 @@ def pytest_runtest_teardown():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    if implementation_of(item) != "pallas":
-        return (yield)
+    name = implementation_of(item)
+    if name == "numba" and not re.match("tests/ops/(?!.*(serving|lookups))", item.nodeid):
+        setting = xla_where_numba_has_no_kernel()
+    else:
+        setting = (
+            pallas_interpreter.installed() if name == "pallas" and not ON_GPU else contextlib.nullcontext()
+        )
     try:
-        with contextlib.nullcontext() if ON_GPU else pallas_interpreter.installed():
+        with setting:
             return (yield)
-    except NotImplementedError as error:  # Pallas covers some ops and dtypes; the marked tests say which
-        if item.get_closest_marker("pallas") or not re.search("has no kernel for|^the Pallas ", str(error)):
+    except (
+        NotImplementedError
+    ) as error:  # these cover some ops and dtypes; for Pallas, marked tests say which
+        is_expected = name in ("pallas", "numba") and re.search("has no kernel for|^the Pallas ", str(error))
+        if item.get_closest_marker("pallas") or not is_expected:
             raise
         pytest.skip(str(error).splitlines()[0])
+
+
+@contextlib.contextmanager
+def xla_where_numba_has_no_kernel():
+    """Lets a test of tables get past such ops as quantizing and admitting keys, as the default does."""
+    call = dispatch.Op.__call__
+
+    def choose(op, *args, implementation, **static):
+        lacks = implementation == "numba" and op.xla.__name__ not in NUMBA_KERNELS
+        return call(op, *args, implementation="xla" if lacks else implementation, **static)
+
+    with unittest.mock.patch.object(dispatch.Op, "__call__", choose):
+        yield
 
 
 @pytest.fixture(scope="session", params=registry.NAMES)

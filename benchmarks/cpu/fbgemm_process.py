@@ -1,4 +1,4 @@
-"""FBGEMM's training module on a CPU, with default settings, for `with_fbgemm.py` to call.
+"""FBGEMM's training and inference modules on a CPU, with default settings, for `with_fbgemm.py` to call.
 
 It runs in FBGEMM's own environment, which may have Python 3.11 and no JAX, so it imports nothing of ours.
 """
@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 import fbgemm_gpu
 import numpy as np
 import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
@@ -43,6 +44,29 @@ class FbgemmTables:
         # The module would otherwise convert ids and offsets to int64 on every call.
         self.batches = [[torch.from_numpy(array).long() for array in batch] for batch in batches]
         self.cotangent = torch.from_numpy(cotangent).clone()
+
+    def create_served(
+        self,
+        table_rows: Sequence[int],
+        periods: Sequence[np.ndarray],
+        format: str,
+        scale_and_bias: tuple[float, float],
+        batches: Sequence[tuple[np.ndarray, np.ndarray]],
+    ) -> np.ndarray:
+        """Creates quantized tables, whose codes repeat `periods`, and returns the first batch's output."""
+        kind = SparseType[format.upper()], inference.EmbeddingLocation.HOST
+        self.module = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+            [("", rows, period.shape[1], *kind) for rows, period in zip(table_rows, periods, strict=True)],
+            output_dtype=SparseType.FP16,
+            device="cpu",
+        )
+        self.module.initialize_weights()
+        for (table, headers), codes in zip(self.module.split_embedding_weights(), periods, strict=True):
+            packed = torch.from_numpy(codes if format == "int8" else codes[:, ::2] | codes[:, 1::2] << 4)
+            table[:, : packed.shape[1]] = packed[torch.arange(len(table)) % len(packed)]
+            headers[:] = torch.tensor(scale_and_bias, dtype=torch.float16).view(torch.uint8)
+        self.batches = [[torch.from_numpy(array).int() for array in batch] for batch in batches]
+        return self.module(*self.batches[0]).numpy()
 
     def first_step(self) -> np.ndarray:
         return self._step(0).detach().numpy()

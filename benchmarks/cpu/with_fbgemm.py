@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxembed.tools.bench.quantize.problem import ServingProblem
 from jaxembed.tools.bench.tbe.problem import EPS, LR, PERIOD, TbeProblem
 from jaxembed.tools.bench.timing import CALLS, Measurement, Run, measure_on_host
 
@@ -44,6 +45,9 @@ def describe(python: str) -> dict[str, Any]:
 
 
 def prepare(python: str, problem: TbeProblem) -> Run:
+    if isinstance(problem, ServingProblem):
+        return functools.partial(_serve, python, problem)
+
     def run() -> list[Measurement]:
         work, call = problem.workload, _connect(python)
         periods = [
@@ -59,3 +63,14 @@ def prepare(python: str, problem: TbeProblem) -> Run:
         ]
 
     return run
+
+
+def _serve(python: str, problem: ServingProblem) -> list[Measurement]:
+    work, call = problem.workload, _connect(python)
+    periods = [
+        problem.codes(np.arange(PERIOD)[:, None] + problem.first_row(at), np.arange(dim)).astype(np.uint8)
+        for at, dim in enumerate(work.dims)
+    ]
+    batches = [(batch.ids, batch.offsets) for batch in problem.batches]
+    problem.check(call("create_served", work.rows, periods, problem.format, problem.scale_and_bias, batches))
+    return [Measurement("lookup", measure_on_host(functools.partial(call, "lookup"), CALLS))]

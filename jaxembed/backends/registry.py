@@ -37,8 +37,8 @@ class Backend:
       obstacle: returns what this machine lacks, or None. It must not import the compiler.
       is_interpreted: returns whether the kernels run in an interpreter, which works on any platform.
         That applies only when the caller names the backend.
-      fewest_ids: if not 0, the kernels run through a Python callback, and XLA is a good substitute. The automatic
-        choice then takes them only for this many ids or more, and passes over them without a warning.
+      fewest_ids: if not 0, the kernels run through a Python callback, and XLA is a good substitute. The
+        automatic choice then takes them only for this many ids or more, and skips them without a warning.
     """
 
     package: str
@@ -77,7 +77,7 @@ BACKENDS = {
         is_interpreted=triton_is_interpreted,
     ),
     "pallas": Backend("jaxembed.pallas", *_CUDA, obstacle=lambda: _cuda_obstacle("Hopper", 9)),
-    "numba": Backend("jaxembed.numba", ("cpu",), "a CPU", _CPU_HINT, _numba_obstacle, fewest_ids=2**14),
+    "numba": Backend("jaxembed.numba", ("cpu",), "a CPU", _CPU_HINT, _numba_obstacle, fewest_ids=2**12),
 }
 KERNELS = tuple(BACKENDS)
 NAMES = ("xla", *KERNELS)

@@ -16,7 +16,7 @@ HALF, FLOAT = ir.HalfType(), ir.FloatType()
 TYPES = {"bool": BOOL, "int32": INT, "float32": FLOAT}
 
 
-def _operator(for_floats: str | None, for_integers: str | None) -> Any:
+def _operator(for_floats: Any, for_integers: Any) -> Any:
     def apply(self: "Value", other: Any) -> "Value":
         a, b = self.beside(other)
         return Value(a.builder, getattr(a.builder, for_floats if a.is_float else for_integers)(a.ir, b.ir))

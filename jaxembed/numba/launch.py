@@ -40,7 +40,7 @@ def compiled(kernel: Any, variant: Hashable, *arguments: Any) -> Callable[..., N
     function = numba.njit(kernel, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     with contextlib.suppress(RuntimeError):  # no folder can be written
         function.enable_caching()
-    # The entry point skips Numba's dispatch, which holds the GIL. It checks only the size of an array's items.
+    # The entry point skips Numba's dispatch, which holds the GIL. Of a dtype, it checks only the size.
     return function.compile((LONGS, *arguments))
 
 
@@ -68,23 +68,23 @@ def launch(function: Callable[..., None], reads: Mapping[str, Any], writes: Mapp
     count = len(operands)  # `call` outlives the trace, so it must not refer to tracers
 
     def call(_: Any, outputs: list[Any], *inputs: Any) -> None:
-        given = read_tree.unflatten([np.asarray(x) for x in inputs[:count]])
+        given = jax.tree.unflatten(read_tree, [np.asarray(x) for x in inputs[:count]])
         outputs = [np.asarray(x) for x in outputs]
         for at in large:
             _ask_for_huge_pages(outputs[at])
-        function(**given, **write_tree.unflatten(outputs))
+        function(**given, **jax.tree.unflatten(write_tree, outputs))
 
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     aliases = {count + number: at for number, at in enumerate(updated)}
     outputs = buffer_callback(call, types, input_output_aliases=aliases)(
         *operands, *(results[at] for at in updated)
     )
-    by_name = write_tree.unflatten(outputs)
+    by_name = jax.tree.unflatten(write_tree, outputs)
     return [by_name[name] for name in writes]
 
 
 def _ask_for_huge_pages(array: np.ndarray) -> None:
-    """XLA maps new memory for a large result in each call. Small pages would take longer to map than to fill."""
+    """XLA maps new memory for each large result. Small pages would take longer to map than to fill."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address(array) % mmap.PAGESIZE
         start, size = ctypes.c_void_p(address(array) + skipped), ctypes.c_size_t(array.nbytes - skipped)
@@ -99,7 +99,7 @@ def address(array: np.ndarray) -> int:
 
 
 def repaired(offsets: np.ndarray, end: int) -> np.ndarray:
-    """Returns offsets that ascend from 0 to `end`, so that no fault takes a kernel outside or makes it slow."""
+    """Returns offsets that ascend within `[0, end]`, so that no fault makes a kernel unsafe or slow."""
     if offsets[0] >= 0 and offsets[-1] <= end and (offsets[1:] >= offsets[:-1]).all():
         return offsets
     return np.maximum.accumulate(offsets.clip(0, end))

@@ -26,8 +26,8 @@ class Column(NamedTuple):
 class Rewriting(NamedTuple):
     """All that the code for one kind of rule depends on.
 
-    That code reads an array of int64 *words*: the dim, the seed, the address of each array's first row, and then
-    the bits of each scalar.
+    That code reads an array of int64 *words*: the dim, the seed, the address of each array's first row,
+    and then the bits of each scalar.
     """
 
     rule: OptimizerIR
@@ -35,7 +35,7 @@ class Rewriting(NamedTuple):
     width: int
 
     def registered(self) -> str:
-        """Returns a name for this, which a kernel passes to the intrinsics, since they take no other objects."""
+        """Returns a name by which the intrinsics find this, since a kernel can pass them no objects."""
         name = hashlib.sha256(repr(self).encode()).hexdigest()[:32]
         _BY_NAME[name] = self
         return name

@@ -1,7 +1,7 @@
 """The threads that run the kernels, one for each core that the process may use.
 
-XLA's threads flush subnormal numbers to zero, and a thread inherits that from the one that starts it. So these
-threads are started while JAX lowers, and do all the work. No result then depends on which thread had a job.
+XLA's threads flush subnormal numbers to zero, and a thread inherits that from the one that starts it. So
+these threads are started while JAX lowers, and do all the work. No result then depends on who had a job.
 """
 
 import functools
@@ -9,6 +9,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numba
@@ -34,13 +35,17 @@ def run(launches: Sequence[Launch]) -> None:
     calls = [
         (x.kernel, (counter, *x.arguments)) for x, counter in zip(launches, counters, strict=True) if x.jobs
     ]
-    requests, replies = start(), queue.SimpleQueue[Exception | None]()
-    helpers = min(COUNT, sum(x.jobs for x in launches))
-    for _ in range(helpers):
-        requests.put((calls, replies))
-    for error in [replies.get() for _ in range(helpers)]:  # until all have replied, the buffers are in use
-        if error:
-            raise error
+    requests = start()
+    futures = [Future[None]() for _ in range(min(COUNT, sum(x.jobs for x in launches)))]
+    try:
+        for future in futures:
+            requests.put((calls, future))
+        for future in futures:
+            future.result()
+    finally:  # even after Ctrl-C, XLA must not get its buffers back while a kernel uses them
+        for future in futures:
+            if not future.cancel():
+                future.exception()
 
 
 @functools.cache
@@ -57,14 +62,15 @@ def _serve(requests: queue.SimpleQueue[Any]) -> None:
         _call(*requests.get())
 
 
-def _call(calls: Sequence[Any], replies: queue.SimpleQueue[Exception | None]) -> None:
-    try:
-        for kernel, arguments in calls:
-            kernel(*arguments)
-    except Exception as error:
-        replies.put(error)
-    else:
-        replies.put(None)
+def _call(calls: Sequence[Any], future: Future[None]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            for kernel, arguments in calls:
+                kernel(*arguments)
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,8 +1,8 @@
 """The fused update. A job updates the rows whose *run* of sorted entries begins within one stretch of them.
 
 A run's gradients are added in order. So that threads can share a hot row, a run of at least two *pieces* is
-summed piece by piece beforehand. Pieces count from the start of their run, so a row's result depends on its own
-entries alone.
+summed piece by piece beforehand. Pieces count from the start of their run, so a row's result depends on its
+own entries alone.
 """
 
 import functools

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxembed.backends.descriptors import Entries
-from jaxembed.ops import update
 from jaxembed.ops.sort import ordered_entries
 from jaxembed.ops.update import RowGradient
 from jaxembed.tables.placement import Placement

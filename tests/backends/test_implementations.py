@@ -100,7 +100,7 @@ def test_other_platforms_get_xla(platform):
     assert "custom_call" not in lowered(platform).as_text()
 
 
-@pytest.mark.parametrize("name", registry.KERNELS)
+@pytest.mark.parametrize("name", registry.for_platform("cuda"))
 def test_a_named_implementation_runs_or_says_why_not(monkeypatch, name):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(RuntimeError, match="need an NVIDIA GPU"):

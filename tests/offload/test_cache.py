@@ -72,7 +72,7 @@ def test_the_state_of_any_rule_moves_with_its_rows(name, tmp_path):
     assert_equal_runs((as_resident(cache, run, tmp_path, rule), losses), resident_run(rule))
 
 
-@pytest.mark.parametrize("implementation", ["triton", "pallas"], indirect=True)
+@pytest.mark.parametrize("implementation", ["triton", "pallas", "numba"], indirect=True)
 @pytest.mark.slow
 def test_the_kernels_train_through_a_cache(implementation):
     cache = make_cache()

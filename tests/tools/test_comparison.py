@@ -104,10 +104,13 @@ def test_the_managed_benchmark_checks_and_times_its_steps(tiny):
 
 @pytest.mark.slow
 def test_the_cpu_benchmark_keeps_its_results_when_fbgemm_cannot_start(tiny):
-    options = ["--workloads", "dlrm", "--threads", 1, "--fbgemm-python", "false"]
-    found, printed = tiny("benchmarks.cpu", *options, returncode=1)
-    assert set(found) == {("dlrm", x, name) for x in ("lookup", "step") for name in ("jaxembed", "nnx")}
-    assert "Over nnx" in printed and "FAILED: dlrm, fbgemm" in printed
+    options = ["--workloads", "uniform", "--threads", 1, "--fbgemm-python", "false"]
+    found, printed = tiny(
+        "benchmarks.cpu", *options, "--contenders", "jaxembed", "fbgemm", "nnx", returncode=1
+    )
+    trained = {("uniform", x, name) for x in ("lookup", "step") for name in ("jaxembed", "nnx")}
+    assert set(found) == trained | {(f"uniform, {x}", "lookup", "jaxembed") for x in ("int8", "int4")}
+    assert "Over nnx" in printed and "FAILED: uniform, fbgemm" in printed
 
 
 def test_the_packing_benchmark_checks_and_times_its_cases():

@@ -147,7 +147,7 @@ def place(keys: np.ndarray, is_free: np.ndarray) -> tuple[np.ndarray, int]:
     order, free, turn = np.argsort(homes, kind="stable"), np.flatnonzero(is_free), np.arange(len(keys))
     # In the order of their homes, each key takes the first free row that is at or after its home.
     taken = turn + np.maximum.accumulate(np.searchsorted(free, homes[order]) - turn)
-    wrapped = max(taken.max(initial=0) + 1 - len(free), 0)  # these keys take the table's first free rows
+    wrapped = max(int(taken.max(initial=0)) + 1 - len(free), 0)  # these keys take the first free rows
     rows = np.empty(len(keys), np.int32)
     rows[order] = free[np.maximum(taken, turn + wrapped) % max(len(free), 1)]
     return rows, int(((rows // BUCKET - homes // BUCKET) % -(-len(is_free) // BUCKET)).max(initial=0))

@@ -12,6 +12,7 @@ from jaxembed.data.display import text
 from jaxembed.host import memory
 from jaxembed.tools.bench.timing import measure_jax, ms
 
+_PACKAGES = ("jax", "numba", "triton")
 _SPARE = 0.1  # the fraction of host memory that is left for Python, the compiler and the system
 
 
@@ -38,7 +39,7 @@ def describe() -> dict[str, Any]:
             return copy(arrays[0])
 
     timing = measure_jax(call, 6)
-    versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in ("jax", "triton")}
+    versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in _PACKAGES}
     return {
         "device": jax.devices()[0].device_kind,
         "versions": {"jaxembed": jaxembed.__version__, **versions},

@@ -180,8 +180,9 @@ def in_this_process(benchmark: Benchmark) -> Iterator[Outcome]:
             gc.collect()  # frees this problem's arrays before the next one's are made
             progress.update()
         progress.set_description_str("timing a copy")
-        name = next(iter(benchmark.contenders))
-        yield name, None, describe(benchmark.contenders[name].describe)
+        running = [x for x in benchmark.contenders if benchmark.problems_of(x)]
+        for own, name in {benchmark.contenders[x].describe: x for x in reversed(running)}.items():
+            yield name, None, describe(own)
         progress.set_description_str("", refresh=False)
         progress.update()
 

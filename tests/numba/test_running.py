@@ -1,0 +1,129 @@
+"""When the automatic choice takes Numba's kernels, and how they live in a process."""
+
+import importlib
+import json
+import os
+import signal
+import threading
+import time
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from helpers import explicit_step, run_python
+from sharding_cases import cpu_mesh
+
+import jaxembed as je
+from jaxembed.backends import registry
+
+pytest.importorskip("numba")
+MANY = registry.BACKENDS["numba"].fewest_ids
+CALLBACK = "xla_buffer_python_cpu_callback"
+
+
+@pytest.fixture(autouse=True)
+def on_a_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def problem(ids, rows=9, dim=16):
+    tables = je.Tables.from_arrays({"t": np.arange(rows * dim, dtype="f").reshape(rows, dim)})
+    return tables, je.Jagged.from_lengths(np.arange(ids) % 9, np.full(8, ids // 8))
+
+
+def lowered_step(ids, rule=je.optim.sgd, **shape):
+    (tables, batch), tx = problem(ids, **shape), je.fused(rule(0.1))
+    return jax.jit(explicit_step(tx), donate_argnums=(0, 1)).lower(
+        tables, tx.init(tables), batch, np.ones((8, tables.stacks[0].shape[1]), "f")
+    )
+
+
+def test_only_many_ids_take_the_kernels():
+    assert CALLBACK in lowered_step(MANY).as_text()
+    counting = lambda rate: je.optim.adam(rate, rowwise_bias_correction=True)  # noqa: E731
+    assert CALLBACK not in lowered_step(MANY - 8, counting, rows=2 * MANY).as_text()
+
+
+def test_xla_takes_over_without_a_warning(monkeypatch):
+    with warnings.catch_warnings(action="error"):
+        assert "scatter" in lowered_step(MANY, dim=2049).as_text()
+        monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "numba" else name)
+        assert CALLBACK not in lowered_step(2 * MANY).as_text()
+
+
+def test_an_export_has_no_callback():
+    arguments, lookup = problem(MANY), jax.jit(je.lookup)
+    assert CALLBACK in lookup.lower(*arguments).as_text()
+    exported = jax.export.export(lookup, platforms=["cpu"])(*arguments)
+    assert "callback" not in exported.mlir_module()
+    np.testing.assert_array_equal(exported.call(*arguments), lookup(*arguments))
+
+
+def test_a_program_that_xla_partitions_has_no_callback_but_a_shard_map_has():
+    (tables, ids), mesh = problem(MANY), cpu_mesh(4)
+    assert (
+        CALLBACK
+        not in jax.jit(je.lookup, in_shardings=jax.NamedSharding(mesh, jax.P())).lower(tables, ids).as_text()
+    )
+    mapped = jax.jit(jax.shard_map(je.lookup, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()))
+    assert CALLBACK in mapped.lower(tables, ids).as_text()
+    np.testing.assert_array_equal(mapped(tables, ids), je.lookup(tables, ids, implementation="xla"))
+
+
+def test_a_step_updates_in_place_with_scratch_that_ignores_the_table():
+    small, large = (lowered_step(MANY, rows=x).compile().memory_analysis() for x in (10**4, 10**6))
+    assert small.temp_size_in_bytes == large.temp_size_in_bytes < 2**18
+    assert large.alias_size_in_bytes >= 10**6 * 16 * 4
+
+
+def test_an_interrupt_waits_for_the_running_kernels():
+    threads, finished = importlib.import_module("jaxembed.numba.threads"), []
+
+    def kernel(_):
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.2)
+        finished.append(True)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threads.run([threads.Launch(kernel, 1, ())])
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert finished
+
+
+PROGRAM = """
+import json, multiprocessing, sys, warnings
+import jax, numpy as np, jaxembed as je
+warnings.filterwarnings("ignore", "os.fork")
+tables, ids = je.Tables.from_arrays({"t": np.ones((2, 16), "f")}), je.Jagged.from_lists([[0, 1]])
+je.lookup(tables, ids)
+assert "numba" not in sys.modules
+from numba.core import event
+with event.install_recorder("numba:compile") as recorder:
+    lookup = jax.jit(lambda: je.lookup(tables, ids, implementation="numba"))
+    total = float(lookup().sum())
+pack = je.Packer([je.TableSpec("t", 2, 1)])
+worker = multiprocessing.get_context("fork").Process(target=pack, args=({"t": [1]},))
+worker.start(), worker.join(30)
+print(json.dumps({"total": total, "compiled": bool(recorder.buffer), "worker": worker.exitcode}))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks a worker")
+def test_a_second_process_finds_the_kernels_and_a_third_needs_no_folder(tmp_path):
+    def run(**variables):
+        return json.loads(run_python("-c", PROGRAM, JAX_PLATFORMS="cpu", **variables).stdout)
+
+    assert run(NUMBA_CACHE_DIR=str(tmp_path)) == {"total": 32, "compiled": True, "worker": 0}
+    assert run(NUMBA_CACHE_DIR=str(tmp_path)) == {"total": 32, "compiled": False, "worker": 0}
+    (tmp_path / "file").touch()
+    nowhere = {
+        "NUMBA_CACHE_DIR": str(tmp_path / "file/x"),
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+    }
+    assert run(**nowhere) == {"total": 32, "compiled": True, "worker": 0}
