@@ -88,7 +88,7 @@ def lowered(platform, **options):
 
 
 def test_importing_loads_no_kernel_compiler_and_touches_no_device():
-    heavy = {"triton", "torch", "flax", "pyarrow", "jax.experimental.pallas"}
+    heavy = {"triton", "numba", "torch", "flax", "pyarrow", "jax.experimental.pallas"}
     check = f"import sys, jaxembed; print({heavy} & set(sys.modules))"
     assert (
         run_python("-c", check + "; jaxembed.nnx, jaxembed.linen", JAX_PLATFORMS="none").stdout == "set()\n"
