@@ -166,7 +166,7 @@ def _suits(backend: registry.Backend, call: _Call, ctx: Any) -> bool:
     is_exported = module.lowering_parameters.for_export or len(module.platforms) > 1
     ids = jax.tree.leaves(call.tree.unflatten(ctx.avals_in)[call.op.ids])[-1].shape[-1]
     is_alone = getattr(module.axis_context, "num_devices", 1) == 1  # which includes the body of a `shard_map`
-    return ids >= backend.fewest_ids and is_alone and not is_exported and not backend.obstacle()
+    return not is_exported and is_alone and ids >= backend.fewest_ids and not backend.obstacle()
 
 
 def _lower_first_that_works(lower: Callable[[str], Any], call: _Call, names: list[str], context: Any) -> Any:

@@ -6,6 +6,7 @@ XLA is not an entry, because every op is defined by its XLA version, which runs 
 import dataclasses
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import math
 import os
@@ -63,7 +64,11 @@ def _cuda_obstacle(generation: str, oldest: int, *packages: str) -> str | None:
 
 
 def _numba_obstacle() -> str | None:
-    return None if importlib.util.find_spec("numba") else f"numba is not installed; {_CPU_HINT}"
+    if importlib.util.find_spec("numba") is None:
+        return f"numba is not installed; {_CPU_HINT}"
+    version = importlib.metadata.version("numba")  # another package may have brought an old one
+    is_old = tuple(map(int, version.split(".")[:2])) < (0, 63)
+    return f"its kernels need numba 0.63 or later, but got {version}; {_CPU_HINT}" if is_old else None
 
 
 _CUDA = ("cuda",), "an NVIDIA GPU", INSTALL_HINT

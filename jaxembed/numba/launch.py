@@ -14,6 +14,7 @@ import numba
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from llvmlite import binding
+from numba.core import codegen
 
 from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.numba import threads
@@ -30,13 +31,13 @@ def compiled(kernel: Any, variant: Hashable, *arguments: Any) -> Callable[..., N
 
     `variant` must tell apart the closures that one function makes.
     """
-    if "-f16c" in binding.get_host_cpu_features().flatten():
-        raise UnsupportedCase("the Numba kernels need an x86 CPU with F16C instructions.")
+    # Without F16C, a conversion from float16 would call a function that is missing, and crash the process.
+    if binding.get_process_triple().startswith("x86") and "+f16c" not in _features():
+        raise UnsupportedCase("on x86, Numba must compile for F16C instructions; check NUMBA_CPU_NAME.")
     # Numba names a cache file after the function. It sees no change to another file, and processes that add
     # different variants to one file at the same time can mix them up. So each variant gets its own name.
-    kernel.__qualname__ = (
-        f"{kernel.__name__}_{hashlib.sha256(f'{_context()}{variant}'.encode()).hexdigest()[:32]}"
-    )
+    digest = hashlib.sha256(f"{_context()}{variant}".encode()).hexdigest()
+    kernel.__qualname__ = f"{kernel.__name__}_{digest[:32]}"
     function = numba.njit(kernel, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     with contextlib.suppress(RuntimeError):  # no folder can be written
         function.enable_caching()
@@ -44,9 +45,15 @@ def compiled(kernel: Any, variant: Hashable, *arguments: Any) -> Callable[..., N
     return function.compile((LONGS, *arguments))
 
 
+def _features() -> str:
+    """Returns the instruction sets that Numba compiles for, which a user can choose."""
+    chosen = numba.config.CPU_FEATURES
+    return codegen.get_host_cpu_features() if chosen is None else chosen
+
+
 @functools.cache
 def _context() -> str:
-    sources = hashlib.sha256(binding.get_host_cpu_features().flatten().encode())
+    sources = hashlib.sha256(_features().encode())
     package = pathlib.Path(__file__).parents[1]
     for path in sorted(x for part in ("numba", "backends") for x in (package / part).rglob("[!.]*.py")):
         sources.update(path.read_bytes())
@@ -57,12 +64,14 @@ def launch(function: Callable[..., None], reads: Mapping[str, Any], writes: Mapp
     """Calls `function` with NumPy views of the buffers, by name, and returns the final `writes` in order.
 
     Args:
-      function: runs on one of XLA's threads each time the program does.
+      function: is called each time the program does.
       reads: pytrees of arrays.
       writes: pytrees of `ShapeDtypeStruct`s, for new, uninitialised buffers, or of arrays to update in place.
     """
     threads.start()
     (operands, read_tree), (results, write_tree) = map(jax.tree.flatten, (dict(reads), dict(writes)))
+    if wide := [x for x in (*operands, *results) if x.dtype.itemsize > 4]:  # now, while XLA can take over
+        raise TypeError(f"The kernels take numbers of up to 32 bits, but got {wide[0].dtype}.")
     updated = [at for at, x in enumerate(results) if not isinstance(x, jax.ShapeDtypeStruct)]
     large = [at for at, x in enumerate(results) if at not in updated and x.size * x.dtype.itemsize >= _LARGE]
     count = len(operands)  # `call` outlives the trace, so it must not refer to tracers

@@ -28,9 +28,8 @@ class Launch(NamedTuple):
 
 def run(launches: Sequence[Launch]) -> None:
     """Runs all jobs of all launches, in any order, and waits for them."""
-    counters = np.zeros(
-        (len(launches), 16), np.int64
-    )  # the next job and their number, on their own cache line
+    # Each row has the next job and the number of jobs, and fills a cache line.
+    counters = np.zeros((len(launches), 16), np.int64)
     counters[:, 1] = [x.jobs for x in launches]
     calls = [
         (x.kernel, (counter, *x.arguments)) for x, counter in zip(launches, counters, strict=True) if x.jobs

@@ -207,7 +207,9 @@ def _row_norms(gradients: Sequence[RowGradient], implementation: str | None) -> 
     runs = jnp.cumsum(run_starts(keys), dtype=jnp.int32) - 1
     entries = gradients[0].entries._replace(keys=(stretch - 1) * len(keys) + runs)
     views = [
-        dataclasses.replace(x, entries=entries, first_key=2 * at * len(keys), shape=(len(keys), x.shape[1]))
+        dataclasses.replace(
+            x, entries=entries, first_key=2 * at * len(keys), first_row=0, shape=(len(keys), x.shape[1])
+        )
         for at, x in enumerate(gradients)
     ]
     zeros, nothing = jnp.zeros(len(keys), jnp.float32), RuleInputs([], [], None)

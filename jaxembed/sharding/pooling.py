@@ -182,7 +182,7 @@ def _exchange_bags(bags: _Bags, axes: tuple[Any, ...], room: int, implementation
 
 def _edges(totals: jax.Array, room: int) -> jax.Array:
     """Returns the offsets of each device's runs, in a buffer that has `room` positions for each device."""
-    within = jnp.minimum(jnp.cumulative_sum(totals, axis=1, include_initial=True), room)
+    within = jnp.minimum(jnp.cumulative_sum(totals, axis=1, dtype=jnp.int32, include_initial=True), room)
     return within + room * jnp.arange(len(totals), dtype=jnp.int32)[:, None]
 
 
@@ -190,7 +190,7 @@ def _as_request(route: Route, bags: _Bags, capacity: int, implementation: str | 
     """Builds the owner's request, with the bags ordered by local feature, then device, then sample."""
     devices, features, samples = bags.lengths.shape
     check_addressable(devices * samples * route.plan.width, route.plan.unit)
-    offsets = jnp.cumulative_sum(bags.lengths.swapaxes(0, 1).ravel(), include_initial=True)
+    offsets = jnp.cumulative_sum(bags.lengths.swapaxes(0, 1).ravel(), dtype=jnp.int32, include_initial=True)
     runs = Selection(bags.starts.T.ravel(), offsets[::samples], capacity)
     ids, weights = jax.tree.map(lambda x: runs.copy(x, implementation), bags.buffers)
     return Request(ids, offsets, weights, route.plan, (None,) * features, placement=route.placement)

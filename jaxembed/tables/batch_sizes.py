@@ -73,5 +73,5 @@ def lay_out(
 
 def _offsets(lengths: jax.Array, most: int) -> jax.Array:
     """Returns running sums that start at 0, and saturate at `most` once they pass it or overflow int32."""
-    sums = jnp.cumulative_sum(lengths, include_initial=True)
+    sums = jnp.cumulative_sum(lengths, dtype=jnp.int32, include_initial=True)
     return lax.cummax(jnp.where(sums < 0, most, jnp.minimum(sums, most)))

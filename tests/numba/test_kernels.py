@@ -117,9 +117,8 @@ def test_several_lookups_share_one_sort():
 def test_keys_are_found_in_a_crowded_table(served):
     rng, spec = np.random.default_rng(5), je.TableSpec("t", 3000, 4, ids=je.Managed())
     keys, values = rng.integers(0, 2**63, 9000), rng.integers(1, 99, (3000, 4)).astype("f")
-    tables = je.Tables.create([spec], jax.random.key(0)).assign(
-        "t", keys[:3000], values
-    )  # some lie far from home
+    # In a full table, some keys lie far from their home bucket.
+    tables = je.Tables.create([spec], jax.random.key(0)).assign("t", keys[:3000], values)
     tables = tables.quantize("float16") if served else tables
     ids = je.Jagged.from_lengths(je.split_keys(keys), np.ones(9000, int))
     np.testing.assert_array_equal(

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import platform
 import signal
 import threading
 import time
@@ -53,6 +54,12 @@ def test_xla_takes_over_without_a_warning(monkeypatch):
         assert CALLBACK not in lowered_step(2 * MANY).as_text()
 
 
+def test_an_old_numba_is_passed_over(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.60.0rc1")
+    assert "0.63 or later, but got 0.60.0rc1" in registry.obstacle("numba", "cpu")
+    assert registry.choose("cpu") == "xla"
+
+
 def test_an_export_has_no_callback():
     arguments, lookup = problem(MANY), jax.jit(je.lookup)
     assert CALLBACK in lookup.lower(*arguments).as_text()
@@ -76,6 +83,24 @@ def test_a_step_updates_in_place_with_scratch_that_ignores_the_table():
     small, large = (lowered_step(MANY, rows=x).compile().memory_analysis() for x in (10**4, 10**6))
     assert small.temp_size_in_bytes == large.temp_size_in_bytes < 2**18
     assert large.alias_size_in_bytes >= 10**6 * 16 * 4
+
+
+def test_64_bit_mode_gives_the_kernels_32_bit_indices():
+    specs, lengths = [je.TableSpec("t", 30_000, 8)], np.full(8, MANY // 4)
+    with jax.enable_x64(True):
+        ids = je.Jagged.from_lengths(np.arange(2 * MANY), lengths)
+        plan = je.plan_sharding(specs, cpu_mesh(2), placement="table")
+        plain, sharded = (je.Tables.create(specs, jax.random.key(0), sharding=x) for x in (None, plan))
+        expected = je.lookup(plain, ids, implementation="xla")
+        np.testing.assert_array_equal(je.lookup_variable_batch(plain, ids, [8]).values, expected.ravel())
+        np.testing.assert_array_equal(je.lookup(sharded, plan.split(ids)), expected)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="F16C is an extension of x86")
+def test_a_target_without_16_bit_floats_is_declined(monkeypatch):
+    monkeypatch.setattr("numba.config.CPU_FEATURES", "")  # as NUMBA_CPU_NAME=generic does
+    with pytest.raises(NotImplementedError, match="F16C"):
+        importlib.import_module("jaxembed.numba.launch").compiled(lambda _: None, ())
 
 
 def test_an_interrupt_waits_for_the_running_kernels():
