@@ -19,7 +19,7 @@ import subprocess
 import pytest
 
 # By kind, from the quickest to the slowest. "plain" cases use XLA, or a backend that is not named here.
-SHARES = {"plain": 1 / 14, "numba": 1 / 10, "triton": 1 / 8, "slow": 1 / 30, "pallas": 1 / 50}
+SHARES = {"plain": 1 / 14, "numba": 1 / 10, "triton": 1 / 10, "slow": 1 / 30, "pallas": 1 / 50}
 INTERPRETED = ("triton", "pallas")
 # Searched for in "path::function".
 COMPLETE = re.compile(

@@ -31,6 +31,5 @@ def test_a_step_reads_each_ids_row_and_gradient_about_once(monkeypatch, kind):
     count(update_rows, "read_outputs", 1)
     monkeypatch.setattr(timing, "measure_jax", lambda *_: {"wall_ms": 0})  # so that only one step runs
     scaling.time_step(kind, scaling.dims_of(kind, TABLES, TABLES), BATCH, "xla")
-    jax.effects_barrier()
     ids = TABLES * BATCH * scaling.BAG_SIZE
     assert len(counts) == 2 and all(ids <= x <= 2 * ids for x in counts.values()), counts
