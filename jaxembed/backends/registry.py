@@ -38,8 +38,7 @@ class Backend:
       obstacle: returns what this machine lacks, or None. It must not import the compiler.
       is_interpreted: returns whether the kernels run in an interpreter, which works on any platform.
         That applies only when the caller names the backend.
-      fewest_ids: if not 0, the kernels run through a Python callback, and XLA is a good substitute. The
-        automatic choice then takes them only for this many ids or more, and skips them without a warning.
+      is_automatic: whether the automatic choice may take the backend. Otherwise the caller must name it.
     """
 
     package: str
@@ -48,7 +47,7 @@ class Backend:
     hint: str
     obstacle: Callable[[], str | None]
     is_interpreted: Callable[[], bool] = lambda: False
-    fewest_ids: int = 0
+    is_automatic: bool = True
 
 
 def triton_is_interpreted() -> bool:
@@ -82,7 +81,8 @@ BACKENDS = {
         is_interpreted=triton_is_interpreted,
     ),
     "pallas": Backend("jaxembed.pallas", *_CUDA, obstacle=lambda: _cuda_obstacle("Hopper", 9)),
-    "numba": Backend("jaxembed.numba", ("cpu",), "a CPU", _CPU_HINT, _numba_obstacle, fewest_ids=2**12),
+    # A step with a Python callback blocks its caller, so Ctrl-C lands inside it and loses the donated tables.
+    "numba": Backend("jaxembed.numba", ("cpu",), "a CPU", _CPU_HINT, _numba_obstacle, is_automatic=False),
 }
 KERNELS = tuple(BACKENDS)
 NAMES = ("xla", *KERNELS)
@@ -95,7 +95,9 @@ def check_name(implementation: str | None) -> None:
 
 def for_platform(platform: str) -> list[str]:
     """Returns the names of the backends for `platform`, in the order that the automatic choice tries them."""
-    return [name for name, backend in BACKENDS.items() if platform in backend.platforms]
+    return [
+        name for name, backend in BACKENDS.items() if backend.is_automatic and platform in backend.platforms
+    ]
 
 
 def obstacle(implementation: str, platform: str) -> str | None:

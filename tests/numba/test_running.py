@@ -1,5 +1,6 @@
-"""When the automatic choice takes Numba's kernels, and how they live in a process."""
+"""Numba's kernels run only when they are named. These tests cover how they live in a process."""
 
+import functools
 import importlib
 import json
 import os
@@ -7,7 +8,6 @@ import platform
 import signal
 import threading
 import time
-import warnings
 
 import jax
 import numpy as np
@@ -19,8 +19,9 @@ import jaxembed as je
 from jaxembed.backends import registry
 
 pytest.importorskip("numba")
-MANY = registry.BACKENDS["numba"].fewest_ids
+MANY = 4096
 CALLBACK = "xla_buffer_python_cpu_callback"
+lookup = functools.partial(je.lookup, implementation="numba")
 
 
 @pytest.fixture(autouse=True)
@@ -34,66 +35,54 @@ def problem(ids, rows=9, dim=16):
     return tables, je.Jagged.from_lengths(np.arange(ids) % 9, np.full(8, ids // 8))
 
 
-def lowered_step(ids, rule=je.optim.sgd, **shape):
-    (tables, batch), tx = problem(ids, **shape), je.fused(rule(0.1))
-    return jax.jit(explicit_step(tx), donate_argnums=(0, 1)).lower(
-        tables, tx.init(tables), batch, np.ones((8, tables.stacks[0].shape[1]), "f")
+def lowered_step(implementation, **shape):
+    (tables, batch), tx = problem(MANY, **shape), je.fused(je.optim.sgd(0.1), implementation=implementation)
+    cotangent = np.ones((8, tables.stacks[0].shape[1]), "f")
+    return jax.jit(explicit_step(tx), donate_argnums=(0, 1)).lower(tables, tx.init(tables), batch, cotangent)
+
+
+def test_the_default_has_no_callback_in_which_an_interrupt_would_lose_the_tables():
+    assert CALLBACK in lowered_step("numba").as_text()
+    assert (
+        "callback" not in lowered_step(None).as_text() + jax.jit(je.lookup).lower(*problem(2**20)).as_text()
     )
 
 
-def test_only_many_ids_take_the_kernels():
-    assert CALLBACK in lowered_step(MANY).as_text()
-    counting = lambda rate: je.optim.adam(rate, rowwise_bias_correction=True)  # noqa: E731
-    assert CALLBACK not in lowered_step(MANY - 8, counting, rows=2 * MANY).as_text()
+def test_a_dim_past_the_limit_is_refused():
+    with pytest.raises(NotImplementedError, match="dims up to 2048, but got 2049"):
+        lowered_step("numba", dim=2049)
 
 
-def test_xla_takes_over_without_a_warning(monkeypatch):
-    with warnings.catch_warnings(action="error"):
-        assert "scatter" in lowered_step(MANY, dim=2049).as_text()
-        monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "numba" else name)
-        assert CALLBACK not in lowered_step(2 * MANY).as_text()
-
-
-def test_an_old_numba_is_passed_over(monkeypatch):
+def test_an_old_numba_is_an_obstacle(monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda _: "0.60.0rc1")
     assert "0.63 or later, but got 0.60.0rc1" in registry.obstacle("numba", "cpu")
     assert registry.choose("cpu") == "xla"
 
 
-def test_an_export_has_no_callback():
-    arguments, lookup = problem(MANY), jax.jit(je.lookup)
-    assert CALLBACK in lookup.lower(*arguments).as_text()
-    exported = jax.export.export(lookup, platforms=["cpu"])(*arguments)
-    assert "callback" not in exported.mlir_module()
-    np.testing.assert_array_equal(exported.call(*arguments), lookup(*arguments))
-
-
-def test_a_program_that_xla_partitions_has_no_callback_but_a_shard_map_has():
+def test_the_kernels_run_under_shard_map():
     (tables, ids), mesh = problem(MANY), cpu_mesh(4)
-    assert (
-        CALLBACK
-        not in jax.jit(je.lookup, in_shardings=jax.NamedSharding(mesh, jax.P())).lower(tables, ids).as_text()
-    )
-    mapped = jax.jit(jax.shard_map(je.lookup, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()))
+    mapped = jax.jit(jax.shard_map(lookup, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()))
     assert CALLBACK in mapped.lower(tables, ids).as_text()
     np.testing.assert_array_equal(mapped(tables, ids), je.lookup(tables, ids, implementation="xla"))
 
 
 def test_a_step_updates_in_place_with_scratch_that_ignores_the_table():
-    small, large = (lowered_step(MANY, rows=x).compile().memory_analysis() for x in (10**4, 10**6))
+    small, large = (lowered_step("numba", rows=x).compile().memory_analysis() for x in (10**4, 10**6))
     assert small.temp_size_in_bytes == large.temp_size_in_bytes < 2**18
     assert large.alias_size_in_bytes >= 10**6 * 16 * 4
 
 
-def test_64_bit_mode_gives_the_kernels_32_bit_indices():
+@pytest.mark.parametrize("implementation", ["numba"], indirect=True)  # so that XLA routes the ids
+def test_64_bit_mode_gives_the_kernels_32_bit_indices(implementation):
     specs, lengths = [je.TableSpec("t", 30_000, 8)], np.full(8, MANY // 4)
     with jax.enable_x64(True):
         ids = je.Jagged.from_lengths(np.arange(2 * MANY), lengths)
         plan = je.plan_sharding(specs, cpu_mesh(2), placement="table")
         plain, sharded = (je.Tables.create(specs, jax.random.key(0), sharding=x) for x in (None, plan))
         expected = je.lookup(plain, ids, implementation="xla")
-        np.testing.assert_array_equal(je.lookup_variable_batch(plain, ids, [8]).values, expected.ravel())
-        np.testing.assert_array_equal(je.lookup(sharded, plan.split(ids)), expected)
+        variable = je.lookup_variable_batch(plain, ids, [8], implementation="numba")
+        np.testing.assert_array_equal(variable.values, expected.ravel())
+        np.testing.assert_array_equal(lookup(sharded, plan.split(ids)), expected)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="F16C is an extension of x86")

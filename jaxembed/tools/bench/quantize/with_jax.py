@@ -56,7 +56,7 @@ def _serve(problem: ServingProblem, implementation: str | None) -> Run:
     fill, lookup = compile_fill(problem, shapes), make_lookup(problem, jnp.float16, implementation)
 
     def quantize(tables: je.Tables) -> je.QuantizedTables:
-        return tables.quantize(problem.format, implementation=implementation)
+        return tables.quantize(problem.format)
 
     compiled = jax.jit(lookup).lower(jax.eval_shape(quantize, shapes), batches[0]).compile()
     device.require_program(compiled, problem.footprint)
