@@ -28,7 +28,7 @@ if not ON_GPU:
 
 NUMBA_KERNELS = {
     *("screen", "mark_ids", "locate", "pool", "gather", "dots", "find_keys"),
-    *("sorted_entries", "ordered_entries", "update_rows"),
+    *("sorted_entries", "sort_entries", "update_rows"),
 }
 FINISHED = itertools.count(1)  # the tests of this process
 gc.set_threshold(200_000, 50, 100)  # tracing and interpreting make many small objects, and few cycles

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import hashlib
 import mmap
-import pathlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -17,12 +16,12 @@ from llvmlite import binding
 from numba.core import codegen
 
 from jaxembed.backends.registry import UnsupportedCase
+from jaxembed.backends.sources import source_hash
 from jaxembed.numba import threads
 
 # The types of a kernel's arguments. Rows are passed by address, since Numba has no 16-bit floats.
 INT, INTS, FLOATS, BYTES = numba.int64, numba.int32[::1], numba.float32[::1], numba.uint8[::1]
 LONGS, MATRIX = numba.int64[::1], numba.int32[:, ::1]
-NO_INTS, NO_FLOATS = np.zeros(0, np.int32), np.zeros(0, np.float32)  # stand for operands that are None
 _LARGE = 2**22  # bytes
 
 
@@ -36,7 +35,8 @@ def compiled(kernel: Any, variant: Hashable, *arguments: Any) -> Callable[..., N
         raise UnsupportedCase("on x86, Numba must compile for F16C instructions; check NUMBA_CPU_NAME.")
     # Numba names a cache file after the function. It sees no change to another file, and processes that add
     # different variants to one file at the same time can mix them up. So each variant gets its own name.
-    digest = hashlib.sha256(f"{_context()}{variant}".encode()).hexdigest()
+    described = numba.__version__, _features(), source_hash("numba"), variant
+    digest = hashlib.sha256(repr(described).encode()).hexdigest()
     kernel.__qualname__ = f"{kernel.__name__}_{digest[:32]}"
     function = numba.njit(kernel, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     with contextlib.suppress(RuntimeError):  # no folder can be written
@@ -49,15 +49,6 @@ def _features() -> str:
     """Returns the instruction sets that Numba compiles for, which a user can choose."""
     chosen = numba.config.CPU_FEATURES
     return codegen.get_host_cpu_features() if chosen is None else chosen
-
-
-@functools.cache
-def _context() -> str:
-    sources = hashlib.sha256(_features().encode())
-    package = pathlib.Path(__file__).parents[1]
-    for path in sorted(x for part in ("numba", "backends") for x in (package / part).rglob("[!.]*.py")):
-        sources.update(path.read_bytes())
-    return numba.__version__ + sources.hexdigest()
 
 
 def launch(function: Callable[..., None], reads: Mapping[str, Any], writes: Mapping[str, Any]) -> list[Any]:

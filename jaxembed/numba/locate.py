@@ -15,8 +15,6 @@ from jaxembed.numba.launch import (
     INTS,
     LONGS,
     MATRIX,
-    NO_FLOATS,
-    NO_INTS,
     compiled,
     launch,
     repaired,
@@ -93,8 +91,7 @@ def locate(
     def run(ids: Any, offsets: Any, scales: Any, variable: Any, faults: Any, entries: Any) -> None:
         offsets = repaired(offsets, 0 if faults is not None and faults[0] else len(ids))
         first_bags = offsets.searchsorted(np.arange(0, len(ids), _JOB, dtype=np.int32), "right") - 1
-        by_bag = (variable.features, variable.output_offsets) if variable else (NO_INTS, NO_INTS)
-        scales, entries = ([NO_FLOATS if x is None else x for x in group] for group in (scales, entries))
+        by_bag = (variable.features, variable.output_offsets) if variable else (None, None)
         arguments = ids, offsets, first_bags, *scales, *by_bag, features, *sizes, *entries
         threads.run([threads.Launch(kernel, len(first_bags), arguments)])
 

@@ -17,8 +17,6 @@ from jaxembed.numba.launch import (
     INT,
     INTS,
     MATRIX,
-    NO_FLOATS,
-    NO_INTS,
     address,
     compiled,
     launch,
@@ -125,13 +123,9 @@ def pool(
             parts,
             ids,
             repaired(offsets, len(ids)),
-            NO_FLOATS if weights is None else weights,
-            NO_FLOATS if divisors is None else divisors,
-            *(
-                (repaired(variable.edges, bags), variable.output_offsets)
-                if variable
-                else (even_edges, NO_INTS)
-            ),
+            weights,
+            divisors,
+            *((repaired(variable.edges, bags), variable.output_offsets) if variable else (even_edges, None)),
             address(output),
             plan.width,
             plan.unit,

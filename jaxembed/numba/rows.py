@@ -12,7 +12,7 @@ from jaxembed.backends.descriptors import Entries, LookupPlan
 from jaxembed.backends.formats import Stack, format_of
 from jaxembed.numba import threads
 from jaxembed.numba.formats import BITS
-from jaxembed.numba.launch import FLOATS, INT, INTS, NO_FLOATS, address, compiled, launch
+from jaxembed.numba.launch import FLOATS, INT, INTS, address, compiled, launch
 from jaxembed.numba.stacks import WIDEST, storage
 from jaxembed.numba.vectors import (
     claim,
@@ -95,9 +95,8 @@ def _read_rows(
         for at in read
     ]
 
-    def run(stacks: Any, entries: Any, matrix: Any, dots: Any = NO_FLOATS) -> None:
-        weights = NO_FLOATS if entries.id_weights is None else entries.id_weights
-        shared = entries.keys, entries.output_offsets, weights, address(matrix), stride, dots
+    def run(stacks: Any, entries: Any, matrix: Any, dots: Any = None) -> None:
+        shared = *entries, address(matrix), stride, dots
         launches = []
         for at, stack, kernel in zip(read, stacks, kernels, strict=True):
             own = plan.first_keys[at], *plan.shapes[at], plan.no_key if at == read[0] else -1

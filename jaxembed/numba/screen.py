@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxembed.backends.descriptors import PADDING_ID, LookupPlan, Screening, VariableBatch, is_disordered
 from jaxembed.numba import threads
-from jaxembed.numba.launch import BYTES, INT, INTS, NO_INTS, compiled, launch, repaired
+from jaxembed.numba.launch import BYTES, INT, INTS, compiled, launch, repaired
 from jaxembed.numba.vectors import claim
 from jaxembed.ops import sequence_faults
 
@@ -53,8 +53,7 @@ def screen(
 
     def run(ids: Any, offsets: Any, edges: Any, is_bad: Any, padding: Any) -> None:
         given = ids, repaired(offsets, len(ids)), even_edges if edges is None else edges, sizes, length
-        results = is_bad, NO_INTS if padding is None else padding
-        threads.run([threads.Launch(kernel, -(-bags // length), (*given, *results))])
+        threads.run([threads.Launch(kernel, -(-bags // length), (*given, is_bad, padding))])
 
     reads = {"ids": ids, "offsets": offsets, "edges": variable_batch and variable_batch.edges}
     padding = jax.ShapeDtypeStruct((bags,), np.int32) if plan.divides else None

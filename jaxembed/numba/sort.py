@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxembed.backends.descriptors import Entries, LookupPlan
 from jaxembed.numba import threads
-from jaxembed.numba.launch import FLOATS, INT, INTS, MATRIX, NO_FLOATS, compiled, launch
+from jaxembed.numba.launch import FLOATS, INT, INTS, MATRIX, compiled, launch
 from jaxembed.numba.locate import locate
 from jaxembed.numba.vectors import claim
 
@@ -51,13 +51,13 @@ def _kernel() -> Callable[..., None]:
     return compiled(sort_pass, (), INT, MATRIX, INT, *(INTS, INTS, FLOATS) * 2)
 
 
-def ordered_entries(entries: Entries, *, no_key: int) -> Entries:
+def sort_entries(entries: Entries, *, no_key: int) -> Entries:
     kernel, blocks = _kernel(), min(len(entries.keys) // _SHORTEST_BLOCK + 1, threads.COUNT)
     passes = -(-max(no_key.bit_length(), 1) // _MOST_BITS)
     bits = -(-no_key.bit_length() // passes)
 
     def run(first: Any, second: Any) -> None:
-        source, target = ([NO_FLOATS if x is None else x for x in group] for group in (first, second))
+        source, target = first, second
         for number in range(passes):
             counts = np.zeros((blocks, 1 << bits), np.int32)
             threads.run([threads.Launch(kernel, blocks, (0, counts, number * bits, *source, *target))])
@@ -70,4 +70,4 @@ def ordered_entries(entries: Entries, *, no_key: int) -> Entries:
 
 
 def sorted_entries(*operands: Any, plan: LookupPlan) -> Entries:
-    return ordered_entries(locate(*operands, plan=plan), no_key=plan.no_key)
+    return sort_entries(locate(*operands, plan=plan), no_key=plan.no_key)

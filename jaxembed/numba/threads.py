@@ -16,6 +16,7 @@ import numba
 import numpy as np
 
 COUNT = numba.config.NUMBA_NUM_THREADS  # follows the process's affinity, and the variable of that name
+_ABSENT = np.zeros(0, np.int32)  # a kernel takes it for floats too, since it checks only an item's size
 
 
 class Launch(NamedTuple):
@@ -23,7 +24,7 @@ class Launch(NamedTuple):
 
     kernel: Callable[..., None]
     jobs: int
-    arguments: tuple[Any, ...]
+    arguments: tuple[Any, ...]  # the kernel gets an empty array in the place of None
 
 
 def run(launches: Sequence[Launch]) -> None:
@@ -32,7 +33,9 @@ def run(launches: Sequence[Launch]) -> None:
     counters = np.zeros((len(launches), 16), np.int64)
     counters[:, 1] = [x.jobs for x in launches]
     calls = [
-        (x.kernel, (counter, *x.arguments)) for x, counter in zip(launches, counters, strict=True) if x.jobs
+        (launch.kernel, (counter, *(_ABSENT if x is None else x for x in launch.arguments)))
+        for launch, counter in zip(launches, counters, strict=True)
+        if launch.jobs
     ]
     requests = start()
     futures = [Future[None]() for _ in range(min(COUNT, sum(x.jobs for x in launches)))]

@@ -6,6 +6,7 @@ own entries alone.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from jaxembed.backends.optimizer_ir import RowRange, RuleInputs, is_narrow
 from jaxembed.backends.registry import UnsupportedCase
 from jaxembed.numba import threads
 from jaxembed.numba.formats import BITS
-from jaxembed.numba.launch import FLOATS, INT, INTS, LONGS, NO_FLOATS, address, compiled, launch
+from jaxembed.numba.launch import FLOATS, INT, INTS, LONGS, address, compiled, launch
 from jaxembed.numba.rules import Column, Rewriting, prefetch_rows, rewrite_rows
 from jaxembed.numba.vectors import add_scaled, claim, load_row, prefetch, store_row, width_for, zeros
 
@@ -135,7 +136,7 @@ def update_rows(
         summing, updating, scratch = [], [], []
         bounds = entries.keys.searchsorted(edges)
         for plan, (start, end), given, state in zip(plans, bounds, inputs, states, strict=True):
-            own, (keys, *others) = plan.range, (NO_FLOATS if x is None else x[start:end] for x in entries)
+            own, (keys, *others) = plan.range, jax.tree.map(operator.itemgetter(slice(start, end)), entries)
             scalars = [int(x.view(np.int32) if x.dtype == np.float32 else x) for x in given.scalars]
             addresses = map(address, (stacks[own.stack][own.first_row :], *state))
             words = np.array([own.dim, int(given.seed or 0), *addresses, *scalars, *plan.literals], np.int64)

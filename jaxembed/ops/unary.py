@@ -12,7 +12,7 @@ from jaxembed.backends.descriptors import Divisor, FeatureLayout, LookupPlan
 from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged, KeyedJagged
-from jaxembed.ops import lookup, update, varying
+from jaxembed.ops import lookup, sort, update, varying
 from jaxembed.ops.jagged import checks
 from jaxembed.ops.segments import row_of_each
 
@@ -128,9 +128,7 @@ def _pool_forward(
 def _pool_backward(
     plan: LookupPlan, implementation: str | None, bags: Any, cotangent: jax.Array
 ) -> tuple[Any, ...]:
-    entries = update.sort_entries(
-        lookup.locate(*bags, None, None, None, None, plan=plan, implementation=implementation)
-    )
+    entries = sort.sorted_entries(*bags, None, None, None, None, plan=plan, implementation=implementation)
     gradient = update.RowGradient(entries, cotangent.ravel(), plan.unit, 0, plan.shapes[0])
     return update.densify(gradient, implementation), None, None
 

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxembed.backends import optimizer_ir
 from jaxembed.backends.descriptors import Entries
 from jaxembed.backends.optimizer_ir import OptimizerIR, RowRange, Rule, RuleInputs
-from jaxembed.ops.segments import run_starts, sort_with_order
+from jaxembed.ops.segments import run_starts
 from jaxembed.ops.update_rows import number_runs, rewrite, update_rows
 
 type Stacks = dict[int, jax.Array]
@@ -50,18 +49,6 @@ class RowGradient:
             sharers=max(sharers, self.sharers),
             first_row=first_row,
         )
-
-
-def sort_entries(entries: Entries) -> Entries:
-    """Brings equal keys together. The sort is stable, which fixes the order of every later sum."""
-    if entries.id_weights is None:
-        return Entries(*lax.sort_key_val(entries.keys, entries.output_offsets), None)
-    # XLA has its fast radix sort for pairs only.
-    keys, order = sort_with_order(entries.keys)
-    output_offsets, id_weights = (
-        x.at[order].get(mode="promise_in_bounds") for x in (entries.output_offsets, entries.id_weights)
-    )
-    return Entries(keys, output_offsets, id_weights)
 
 
 class RowUpdate(NamedTuple):

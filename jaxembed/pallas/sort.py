@@ -4,11 +4,10 @@ from typing import Any
 
 from jaxembed.backends.descriptors import Entries, LookupPlan
 from jaxembed.ops import sort
-from jaxembed.ops.update import sort_entries
 from jaxembed.pallas.locate import locate
 
-ordered_entries = sort.ordered_entries.xla
+sort_entries = sort.sort_entries.xla
 
 
 def sorted_entries(*operands: Any, plan: LookupPlan) -> Entries:
-    return sort_entries(locate(*operands, plan=plan))
+    return sort_entries(locate(*operands, plan=plan), no_key=plan.no_key)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxembed.backends.descriptors import Entries
-from jaxembed.ops.sort import ordered_entries
+from jaxembed.ops.sort import sort_entries
 from jaxembed.ops.update import RowGradient
 from jaxembed.tables.placement import Placement
 from jaxembed.tables.request import Request, check_addressable
@@ -65,7 +65,7 @@ def _merge_in_order(
     (cotangent, request), *others = lookups
     if others or math.prod(request.ids.shape[:-1]) != 1:
         entries, cotangent = _merge(lookups, implementation)
-        return ordered_entries(entries, no_key=request.plan.no_key, implementation=implementation), cotangent
+        return sort_entries(entries, no_key=request.plan.no_key, implementation=implementation), cotangent
     check_addressable(cotangent.size, request.plan.unit)
     return jax.tree.map(jnp.ravel, request).sorted_entries(implementation), cotangent.ravel()
 

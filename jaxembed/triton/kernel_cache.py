@@ -18,6 +18,7 @@ import triton.language as tl
 from jaxlib import gpu_triton
 from triton.compiler.compiler import get_cache_invalidating_env_vars
 
+from jaxembed.backends.sources import source_hash
 from jaxembed.host import drafts
 from jaxembed.triton.compat import VERSIONS
 
@@ -36,7 +37,8 @@ def key_of(device: Any, *parts: Any) -> str:
 
     `device` is the abstract device, or None. jax-triton compiles for it on a machine without a GPU.
     """
-    described = (_tools(), _gpu() or repr(device), sorted(get_cache_invalidating_env_vars().items()), parts)
+    tools = *VERSIONS, source_hash("triton")  # Triton's own hash of a kernel misses some globals
+    described = (tools, _gpu() or repr(device), sorted(get_cache_invalidating_env_vars().items()), parts)
     return hashlib.sha256(_text(described).encode()).hexdigest()
 
 
@@ -77,15 +79,6 @@ def _text(value: Any) -> str:
             {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
         )
     raise TypeError(f"A kernel's constant must be plain data or a Triton function, but got {value!r:.80}.")
-
-
-@functools.cache
-def _tools() -> tuple[str, ...]:
-    """Returns the compilers' versions, and a hash of our source, since Triton's hash misses some globals."""
-    package, sources = pathlib.Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(x for part in ("triton", "backends") for x in (package / part).rglob("[!.]*.py")):
-        sources.update(path.read_bytes())
-    return *VERSIONS, sources.hexdigest()
 
 
 @functools.cache

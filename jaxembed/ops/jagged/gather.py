@@ -14,7 +14,7 @@ from jaxembed.data import faults, validation
 from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged
 from jaxembed.data.packing import Capacity
-from jaxembed.ops import update
+from jaxembed.ops import sort, update
 from jaxembed.ops.jagged import layout
 
 
@@ -179,7 +179,7 @@ def _take(count: int, implementation: str | None, values: jax.Array, keys: jax.A
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _add_up(count: int, implementation: str | None, values: jax.Array, keys: jax.Array) -> jax.Array:
     keys, output_offsets = layout.operands(keys, jnp.arange(len(keys), dtype=jnp.int32))
-    entries = update.sort_entries(Entries(keys, output_offsets, None))
+    entries = sort.sort_entries.xla(Entries(keys, output_offsets, None), no_key=count)
     gradient = update.RowGradient(entries, values.ravel(), values.shape[1], 0, (count, values.shape[1]))
     return layout.operands(update.densify(gradient, implementation).astype(values.dtype), values)[0]
 

@@ -16,7 +16,6 @@ import triton
 
 from jaxembed.backends.descriptors import Entries, LookupPlan, VariableBatch
 from jaxembed.ops import sort
-from jaxembed.ops.update import sort_entries
 from jaxembed.triton.launch import launch
 from jaxembed.triton.locate import locate
 from jaxembed.triton.sort.counting import count_digits, scan_counts
@@ -26,7 +25,7 @@ from jaxembed.triton.tuning import power_of_two
 
 _FEWEST_BITS, _MOST_BITS = 6, 11  # of a digit
 
-ordered_entries = sort.ordered_entries.xla  # entries in any order gain nothing from this sort
+sort_entries = sort.sort_entries.xla  # entries in any order gain nothing from this sort
 
 
 class _Input(NamedTuple):
@@ -53,7 +52,9 @@ def sorted_entries(
     plan: LookupPlan,
 ) -> Entries:
     if not _pays(len(ids), len(plan.features)):
-        return sort_entries(locate(ids, offsets, weights, divisors, variable_batch, faults, plan=plan))
+        return sort_entries(
+            locate(ids, offsets, weights, divisors, variable_batch, faults, plan=plan), no_key=plan.no_key
+        )
     features, segments = describe_parts(plan)
     output_rows = plan.flat_rows or ((len(offsets) - 1) // len(features) if plan.pooled else len(ids))
     widths, pack = _digits(int(segments[:, ROWS.value].max()), output_rows * (plan.width // plan.unit))
