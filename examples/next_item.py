@@ -20,8 +20,16 @@ from tqdm import trange
 
 import jaxembed as je
 
-DIM, HEADS, LAYERS, LONGEST, DROPOUT = 64, 2, 2, 50, 0.2
-BATCH, RATE, NEGATIVES, TEMPERATURE, CHECK_EVERY = 32, 2e-3, 128, 0.05, 100
+LONGEST, DROPOUT = 50, 0.2
+BATCH, RATE, NEGATIVES, TEMPERATURE, CHECK_EVERY = 32, 2e-3, 128, 0.15, 100
+
+
+class Size(NamedTuple):
+    dim: int = 64
+    heads: int = 2
+    layers: int = 2
+    longest: int = LONGEST
+    dtype: str = "float32"  # in which the blocks compute
 
 
 class Events(NamedTuple):
@@ -83,23 +91,26 @@ def batch_before(events: Events, ends: np.ndarray, capacity: Any) -> Batch:
 
 
 class Model(nnx.Module):
-    def __init__(self, items: int, kind: str, rngs: nnx.Rngs) -> None:
-        small = nnx.initializers.truncated_normal(0.02)
-        specs = [je.TableSpec("item", items, DIM, init=small), je.TableSpec("position", LONGEST, DIM)]
+    def __init__(self, items: int, kind: str, rngs: nnx.Rngs, size: Size) -> None:
+        (dim, heads, layers, longest, dtype), small = size, nnx.initializers.truncated_normal(0.02)
+        specs = [je.TableSpec("item", items, dim, init=small), je.TableSpec("position", longest, dim)]
+        options: dict[str, Any] = {"dropout": DROPOUT, "dtype": dtype, "rngs": rngs}
         self.embed, self.dropout = je.nnx.EmbeddingBags(specs, rngs=rngs), nnx.Dropout(DROPOUT, rngs=rngs)
         self.blocks = nnx.List(
-            je.nnx.HstuBlock(DIM, HEADS, LONGEST, time_buckets=129, dropout=DROPOUT, rngs=rngs)
+            je.nnx.HstuBlock(dim, heads, longest, time_buckets=129, **options)
             if kind == "hstu"
-            else je.nnx.SasRecBlock(DIM, HEADS, dropout=DROPOUT, rngs=rngs)
-            for _ in range(LAYERS)
+            else je.nnx.SasRecBlock(dim, heads, **options)
+            for _ in range(layers)
         )
 
     def __call__(self, batch: Batch) -> je.Jagged:
         """A vector for each item of each history, which has seen that item and those before it."""
         positions = je.ops.repeat_arange(batch.items.lengths, batch.items.capacity)
-        values = DIM**0.5 * self.embed.sequence(batch.items, features=["item"]).values
-        values += self.embed.sequence(positions, features=["position"]).values
-        x = je.Jagged(self.dropout(values), batch.items.offsets)
+        items = self.embed.sequence(batch.items, features=["item"]).values
+        values = items.shape[1] ** 0.5 * items + self.embed.sequence(positions, features=["position"]).values
+        return self.encode(je.Jagged(self.dropout(values), batch.items.offsets), batch)
+
+    def encode(self, x: je.Jagged, batch: Batch) -> je.Jagged:
         times = {"timestamps": batch.seconds, "query_timestamps": batch.next_seconds}
         for block in self.blocks:
             x = block(x, **times) if isinstance(block, je.nnx.HstuBlock) else block(x)
@@ -120,6 +131,14 @@ def train(model: Model, optimizer: nnx.Optimizer, batch: Batch, key: jax.Array) 
     )
     optimizer.update(model, grads)
     return loss
+
+
+def training_step(model: Model) -> Any:
+    """Returns a compiled function of a batch and a key, which trains `model` and returns the loss."""
+    tx = je.optimizer(sparse=je.optim.adam(RATE, b2=0.98), dense=optax.adam(RATE, b2=0.98))
+    return nnx.jit_partial(
+        train, model, nnx.Optimizer(model, tx, wrt=nnx.Param), donate_argnums=0, graph=False
+    )
 
 
 @nnx.jit
@@ -145,18 +164,18 @@ def evaluate(model: Model, events: Events, from_end: int, exclude_seen: bool) ->
     return {"hit_rate": float(by_rank.sum()), "ndcg": float(by_rank @ (1 / np.log2(np.arange(2, 12))))}
 
 
-def fit(events: Events, args: argparse.Namespace) -> dict[str, float]:
+def fit(events: Events, args: argparse.Namespace, model_class: type[Model] = Model) -> dict[str, float]:
     items, key = max(int(events.items.max()) + 1, 10), jax.random.key(args.seed)
-    model = Model(items, args.model, nnx.Rngs(args.seed))
-    tx = je.optimizer(sparse=je.optim.adam(RATE, b2=0.98), dense=optax.adam(RATE, b2=0.98))
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    step = nnx.jit_partial(train, model, optimizer, donate_argnums=0, graph=False)
+    model = model_class(items, args.model, nnx.Rngs(args.seed), Size())
+    step = training_step(model)
 
-    # A sample ends at any event but a user's first and their last two. One capacity serves all batches.
+    # A sample ends at any event but a user's first and their last two. The test counts each user once, so the
+    # events of heavy users are drawn less often. One capacity serves all batches.
     trained = np.delete(
         np.arange(len(events.items)), [*events.offsets[:-1], *events.offsets[1:] - 1, *events.offsets[1:] - 2]
     )
-    batches = np.random.default_rng(args.seed).choice(trained, (args.steps, BATCH))
+    odds = np.diff(events.offsets)[events.offsets.searchsorted(trained, "right") - 1] ** -0.5
+    batches = np.random.default_rng(args.seed).choice(trained, (args.steps, BATCH), p=odds / odds.sum())
     capacity, best = int(lengths_before(events, batches).sum(1).max()), {"validation_ndcg": -1.0}
     for done in (progress := trange(1, args.steps + 1)):
         loss = step(batch_before(events, batches[done - 1], capacity), key)

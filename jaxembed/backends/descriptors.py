@@ -148,6 +148,9 @@ class Entries(NamedTuple):
     id_weights: jax.Array | None  # None for all ones
 
 
+TIME_BUCKET_WIDTH = 0.301  # of HSTU's time bias, in the natural logarithm of the time between two events
+
+
 class Attention(NamedTuple):
     """Describes `gain * activation(scale * (q @ k.T + bias)) @ v`, computed for each row and head.
 
@@ -170,7 +173,7 @@ class AttentionInputs(NamedTuple):
     """The arrays that attention takes for a sequence recommender. See `ops/jagged/relations.py`."""
 
     biases: tuple[Any, Any] = (None, None)  # by relative position and by time bucket: `[heads or 1, size]`
-    query_times: Any = None  # [capacity]; if None, a query has the time of the history's next event
+    query_times: Any = None  # [capacity], with a bias by time
     key_times: Any = None
     num_targets: Any = None  # [rows]
     seed: Any = None  # two uint32, for dropout

@@ -12,7 +12,7 @@ from jax import lax
 from jaxembed.data import faults, keys, packing, validation
 from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged
-from jaxembed.ops import varying
+from jaxembed.ops import selection, varying
 from jaxembed.ops.jagged import checks
 from jaxembed.ops.quantize.stacks import decode
 from jaxembed.ops.segments import row_of_each
@@ -26,7 +26,7 @@ from jaxembed.tables.managed.on_host import live_words
 from jaxembed.tables.rows import read_rows
 from jaxembed.tables.support import check_not_offloaded
 
-_BLOCK = 2**23  # the most scores, or decoded numbers, that are held at a time
+_BLOCK = 2**24  # the most scores, or decoded numbers, that are held at a time
 
 
 class _Search(NamedTuple):
@@ -134,7 +134,7 @@ def _search(
     found = placement.map(_search_shard, [stack], *given, search=search)
     scores, ids = (placement.constrain(x, False) for x in found)
     if scores.ndim > 2:  # each device has found its own best
-        scores, ids = _best(jnp.hstack(scores), jnp.hstack(ids), search.k)
+        scores, ids = selection.best_of(jnp.hstack(scores), jnp.hstack(ids), search.k)
     ids = jnp.where((scores == -jnp.inf) | fault, -1, ids)
     if key_map is not None:
         found = read_rows(words, span, table, ids.ravel()).reshape(*ids.shape, 2)
@@ -144,11 +144,6 @@ def _search(
 
 def _has_key(words: jax.Array) -> jax.Array:
     return (words != -1).any(1)
-
-
-def _best(scores: jax.Array, ids: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    scores, places = lax.top_k(scores, k)
-    return scores, jnp.take_along_axis(ids, places, 1)
 
 
 def _search_shard(
@@ -163,6 +158,7 @@ def _search_shard(
     first = 0 if is_by_column else jnp.clip(device - first_device, -1, -(-spec.rows // each)) * each
     start, count = (first, each) if remapped is None else (0, len(remapped))
     length = min(max(_BLOCK // max(len(queries), spec.dim), k), count)
+    length += -length % selection.RUN
     if is_by_column:
         width = spec.dim // placement.column_shards
         queries = lax.dynamic_slice_in_dim(queries, device * width, width, 1)
@@ -180,15 +176,13 @@ def _search_shard(
         scores = summed(jnp.matmul(queries, values.T, precision=search.precision))
         if search.normalize:
             scores *= inverse_length(summed(jnp.square(values).sum(1)))
-        # A NaN with its sign bit set would come last. By column, only the first device reports.
-        is_own &= not is_by_column or device == 0
-        scores = jnp.where(is_own, jnp.where(jnp.isnan(scores), np.float32("nan"), scores), -jnp.inf)
+        is_own &= not is_by_column or device == 0  # by column, only the first device reports
+        scores = jnp.where(is_own, scores, -jnp.inf)
         if excluded is not None:
             scores = scores.at[excluded[0], excluded[1] - lowest].set(
                 -jnp.inf, mode="drop", wrap_negative_indices=False
             )
-        scores, places = lax.top_k(scores, min(k, length))
-        return _best(jnp.hstack([best[0], scores]), jnp.hstack([best[1], lowest + places]), k)
+        return selection.add_scores(best, scores, lowest)
 
     nothing = jnp.full((len(queries), k), -jnp.inf, jnp.float32), jnp.full((len(queries), k), -1, jnp.int32)
     nothing = varying.vary_alike((nothing, stored, queries, excluded))[0]

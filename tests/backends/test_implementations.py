@@ -70,6 +70,7 @@ OTHER_KERNELS = {
 KERNELS_WITH_ATOMICS = {
     *("screen_ids", "count_digits", "scatter_entries"),
     *("search_buckets", "stamp_entries", "claim_slots", "link_keys", "write_entries"),
+    "attend_to_queries",
 }
 PALLAS_KERNELS = TABLE_KERNELS | {
     "multiply_by_dense",
@@ -195,9 +196,9 @@ def test_kernels_compile_for_an_h100(tmp_path, part, kernels):
         pathlib.Path(importlib.util.find_spec("triton").origin).parent.glob("backends/nvidia/bin/ptxas*")
     )
     for source in sources:
-        # Integer atomics count, or fill a hash table whose order reaches no result. No float sum uses one.
+        # Integer atomics add, or fill a hash table whose order reaches no result. None is on floats.
         atomics = set(re.findall(r"\b(?:atom|red)\.\S*\.([a-z]\w+)\s", source.read_text()))
-        assert atomics <= ({"u32", "s32", "b32"} if source.stem in KERNELS_WITH_ATOMICS else set())
+        assert atomics <= ({"u32", "s32", "b32", "u64"} if source.stem in KERNELS_WITH_ATOMICS else set())
         subprocess.run([ptxas, "-O0", "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"], check=True)
 
 

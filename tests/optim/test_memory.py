@@ -10,6 +10,7 @@ from flax.training.train_state import TrainState
 from helpers import apply
 
 import jaxembed as je
+from jaxembed.backends import in_place
 
 KEY, SGD = jax.random.key(0), optax.sgd(0.1)
 IDS = je.KeyedJagged.from_dict({"a": [[1, 2]] * 64, "b": [[3]] * 64, "c": [[]] * 64})
@@ -155,7 +156,8 @@ QUICK = ("pure", "bfloat16", "accumulated", "rules by table", "nnx", "linen")
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in STEPS]
 )
-def test_scratch_does_not_grow_with_height(name):
+def test_scratch_does_not_grow_with_height(monkeypatch, name):
+    monkeypatch.setattr(in_place, "LARGE", 0)  # the loop around a large update has a few buffers of its own
     small, large = (scratch(*STEPS[name], rows) for rows in (100_000, 10_000_000))
     assert large <= small + 4096
     assert large < 2**20

@@ -50,6 +50,21 @@ def lower_jagged(name, dtype):
     )
 
 
+def lower_hstu():
+    def loss(x, biases, offsets, times):
+        options = {"num_targets": 2, "window": 9, "context": 2, "dropout": 0.1, "key": jax.random.key(0)}
+        options |= {
+            "position_bias": biases[0],
+            "time_bias": biases[1],
+            "timestamps": je.Jagged(times, offsets),
+        }
+        x = je.Jagged(x, offsets)
+        return je.ops.jagged_attention(x, x, x, 200, activation="silu", **options).values.sum(dtype="float32")
+
+    given = jnp.ones((400, 2, 16), "bfloat16"), (jnp.ones(399), jnp.ones(129)), jnp.arange(3), jnp.arange(400)
+    jax.jit(jax.grad(loss, (0, 1))).trace(*given).lower(lowering_platforms=("cuda",))
+
+
 def lower_quantized():
     def round_trips(x, key):
         mx4 = je.ops.fake_quantize_mx4(x), je.ops.fake_quantize_mx4(x, 24, "stochastic", key=key)
@@ -128,6 +143,7 @@ def lower_others():
         lower_jagged(name, "bfloat16")
     lower_jagged("times dense", "float32")
     lower_jagged("put in front", "float32")
+    lower_hstu()
     lower_quantized()
     lower_sparse()
     lower_managed()

@@ -114,6 +114,9 @@ def jagged_attention(
     mask: Any = "causal" if causal else "none"
     how = Attention(limit, limit, scale, gain / (1 - rate), mask, silu, precision, window, context, rate)
     inputs = AttentionInputs(biases, *arrays)._replace(seed=seed)
+    if timestamps is not None and query_timestamps is None:
+        times = attention_inputs.next_times(timestamps.values, inputs.num_targets, q, k)
+        inputs = inputs._replace(query_times=times)
     return _run(q, k, v, how, fault, truncate if silu else True, implementation, inputs)
 
 

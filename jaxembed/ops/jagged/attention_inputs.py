@@ -62,6 +62,15 @@ def check_timed(time_bias: Any, key_times: Any, query_times: Any) -> None:
         )
 
 
+def next_times(times: jax.Array, targets: jax.Array | None, q: Jagged, k: Jagged) -> jax.Array:
+    """Returns for each query the time of the history's next event, or its own if there is none."""
+    row = layout.locate(q.offsets, q.capacity).row
+    end = layout.take(k.offsets[1:], row)
+    own = jnp.arange(q.capacity, dtype=jnp.int32) + end - layout.take(q.offsets[1:], row)
+    history_end = end if targets is None else end - layout.take(targets, row)
+    return layout.take(times, own + (own + 1 < history_end))
+
+
 def as_dropout(dropout: Any, key: Any) -> tuple[float, jax.Array | None]:
     """Returns the rate, and two uint32 to draw from if it is not 0."""
     if not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) < 1:

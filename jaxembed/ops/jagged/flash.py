@@ -77,8 +77,8 @@ def attention(
     k_offsets: jax.Array,
     *,
     how: Attention,
-) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """Returns the output, the log-sum-exp of each query's scores, and with a bias, each highest score.
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    """Returns the output, and for softmax each query's log-sum-exp and, with a bias, its highest score.
 
     Each implementation chooses the base of the logarithm. With a bias, the log-sum-exp is relative to the
     highest score, because adding a huge negative masking bias to it would round it away.
@@ -104,10 +104,10 @@ def attention(
         peak, total = jnp.where(total == 0, 0, peak)[..., 0], jnp.where(total == 0, 1, total)
         log_total = jnp.log(total[..., 0])
         logs = (log_total, peak) if is_biased else (log_total + peak, None)
-        parts = (sums * how.gain / total, *logs)
+        parts = (sums * how.gain / total, *((None, None) if how.silu else logs))
         return jax.tree.map(lambda whole, part: query.write(whole, part.swapaxes(1, 2)), results, parts)
 
-    each = jnp.zeros((len(q), heads), wide)
+    each = None if how.silu else jnp.zeros((len(q), heads), wide)
     results = (
         faults.blank((len(q), heads, v.shape[2]), q.dtype, q_offsets),
         each,
@@ -126,7 +126,7 @@ def attention_gradient(
     q_offsets: jax.Array,
     k_offsets: jax.Array,
     output: jax.Array,
-    log_totals: jax.Array,
+    log_totals: Any,
     peaks: jax.Array | None,
     cotangent: jax.Array,
     *,

@@ -13,12 +13,10 @@ import numpy as np
 from jax import lax
 
 from jaxembed.backends.arithmetic.rounding import random_bits
-from jaxembed.backends.descriptors import Attention, AttentionInputs
+from jaxembed.backends.descriptors import TIME_BUCKET_WIDTH, Attention, AttentionInputs
 from jaxembed.ops.jagged.layout import take
 from jaxembed.ops.jagged.tiles import Rows, Tiles
 from jaxembed.ops.segments import sum_by_index
-
-_BUCKET_WIDTH = 0.301  # of HSTU's time buckets, in the natural logarithm of the time between two events
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,14 +86,10 @@ class Relations:
             ahead, size = jnp.minimum(j, history) - jnp.minimum(i, history), by_position.shape[1]
             indices[0] = jnp.clip(size // 2 + ahead, 0, size - 1)[:, 0]
         if by_time is not None:
-            if self.inputs.query_times is None:
-                start = self.keys.bounds(query.row)[0][:, None, None]
-                now = take(self.inputs.key_times, start + (i + (i + 1 < history))[:, 0])
-            else:
-                now = query.read(self.inputs.query_times)[:, :, None]
+            now = query.read(self.inputs.query_times)[:, :, None]
             then = key.read(self.inputs.key_times)[:, None, :]
             elapsed = (jnp.maximum(now, then) - jnp.minimum(now, then)).astype(jnp.uint32)
-            buckets = jnp.log(jnp.maximum(elapsed, 1).astype(jnp.float32)) / _BUCKET_WIDTH
+            buckets = jnp.log(jnp.maximum(elapsed, 1).astype(jnp.float32)) / TIME_BUCKET_WIDTH
             indices[1] = jnp.minimum(buckets.astype(jnp.int32), by_time.shape[1] - 1)
         return indices
 

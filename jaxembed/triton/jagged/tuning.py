@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from jaxembed.triton.tuning import power_of_two
 
-MAX_HEAD_DIM = 256  # a program holds whole heads
-MAX_HEADS = 65535  # the limit of the second axis of a CUDA grid
 SHORT = 32  # the mean length up to which one warp per program is fastest
 
 
@@ -27,7 +25,7 @@ class Tile(NamedTuple):
         return sizes | {"warps": self.warps, "stages": self.stages}
 
 
-def side(size: float, most: int = MAX_HEAD_DIM) -> int:
+def side(size: float, most: int = 256) -> int:
     """Returns the smallest tile side that the tensor cores accept and that covers `size`, up to `most`."""
     return min(max(power_of_two(size), 16), most)
 
@@ -88,19 +86,3 @@ def for_blocks_times(mean: float, m: int, arithmetic: str | None) -> Tile:
     if arithmetic:
         return _for_float32(mean, m, arithmetic)
     return Tile(side(mean, 64), side(m, 128), side(mean, 32), stages=3)
-
-
-def for_attention(mine: float, theirs: float, *, dim: int, arithmetic: str | None, light: bool) -> Tile:
-    """Returns a tile whose rows span the side that a program owns, and whose width spans the other side.
-
-    `mine` and `theirs` are the mean lengths of the two sides. A `light` kernel has room for wider tiles.
-    """
-    if arithmetic == "ieee" or (arithmetic and dim > 128):
-        return Tile(16, 16)
-    if dim > 128:
-        return Tile(side(mine, 32), side(theirs, 32))
-    if arithmetic:
-        return Tile(side(mine, 32), side(theirs, 32), warps=2, stages=2 if light else 1)
-    if max(mine, theirs) <= SHORT:
-        return Tile(16, 16, warps=1)
-    return Tile(side(mine, 64), side(theirs, 64 if light else 32), stages=3)

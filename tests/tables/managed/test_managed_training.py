@@ -27,6 +27,7 @@ from managed_cases import (
 from sharding_cases import cpu_mesh, mesh_for
 
 import jaxembed as je
+from jaxembed.backends import in_place
 
 SPECS = [
     je.TableSpec("user", 300, 4, ids=je.Managed()),
@@ -285,7 +286,9 @@ def test_a_new_row_depends_on_its_key_and_has_the_distribution_of_init():
     assert new_rows(2000, keys, jax.nn.initializers.he_normal()).std() == pytest.approx(1000**-0.5, 0.05)
 
 
-def test_a_step_holds_nothing_the_size_of_the_table_or_its_map():
+def test_a_step_holds_nothing_the_size_of_the_table_or_its_map(monkeypatch):
+    monkeypatch.setattr(in_place, "LARGE", 0)  # the loop around a large update has a few buffers of its own
+
     def scratch(rows):
         tables = jax.eval_shape(lambda: one_table(rows, 8, evict="lfu", admit_after=2, ttl=9))
         tx, ids = je.fused(RULE), bag_of(range(100))
@@ -295,5 +298,4 @@ def test_a_step_holds_nothing_the_size_of_the_table_or_its_map():
         assert report.problems == ()
         return report.scratch
 
-    # In smaller tables, XLA narrows an index to 16 bits. A large one adds a loop's counter.
-    assert scratch(10**8) - 128 <= scratch(10**7) < 10**6
+    assert scratch(10**8) <= scratch(10**7) < 10**6  # in smaller tables, XLA narrows an index to 16 bits
