@@ -41,7 +41,7 @@ def add_scores(best: Best, scores: jax.Array, first_id: jax.Array) -> Best:
         (kept, ids), highest = state
         theirs, lowest = _rank(highest), _rank(kept[:, -1:])
         is_earlier = first_id + RUN * jnp.arange(runs, dtype=jnp.int32) < ids[:, -1:]
-        return ((theirs > lowest) | ((theirs == lowest) & is_earlier)).any()
+        return ((theirs > lowest) | ((theirs == lowest) & is_earlier & (highest != -jnp.inf))).any()
 
     def merge(state: tuple[Best, jax.Array]) -> tuple[Best, jax.Array]:
         (kept, ids), highest = state

@@ -3,6 +3,7 @@
 No other module may import jax-triton, since one workaround must come first.
 """
 
+import functools
 import sys
 import threading
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 import jaxlib
 import triton
+from jaxlib import gpu_triton
 from triton._C import libtriton
 from triton.backends.nvidia import driver
 from triton.compiler import code_generator
@@ -52,4 +54,14 @@ BACKEND_OPTIONS = {
     "sanitize_overflow": False,  # these checks run only when debugging, but take time to generate and drop
 }
 
-__all__ = ["BACKEND_OPTIONS", "CALL_TARGET", "VERSIONS", "triton_call"]
+
+@functools.cache
+def compute_capability() -> int | None:
+    """Returns what jax-triton compiles for, such as 90 for an H100, or None on a machine without a GPU."""
+    try:
+        return gpu_triton.get_compute_capability(0)
+    except (RuntimeError, SystemError):  # which of them depends on the version of jaxlib
+        return None
+
+
+__all__ = ["BACKEND_OPTIONS", "CALL_TARGET", "VERSIONS", "compute_capability", "triton_call"]

@@ -6,7 +6,6 @@ JAX asks its own cache only after it has lowered a program, and lowering needs t
 import contextlib
 import dataclasses
 import enum
-import functools
 import hashlib
 import pathlib
 from typing import Any
@@ -15,12 +14,11 @@ import jax
 import numpy as np
 import triton
 import triton.language as tl
-from jaxlib import gpu_triton
 from triton.compiler.compiler import get_cache_invalidating_env_vars
 
 from jaxembed.backends.sources import source_hash
 from jaxembed.host import drafts
-from jaxembed.triton.compat import VERSIONS
+from jaxembed.triton.compat import VERSIONS, compute_capability
 
 _PLAIN = (type(None), int, float, str, enum.Enum, np.generic, np.dtype, tl.dtype)  # a repr says all of these
 
@@ -38,7 +36,12 @@ def key_of(device: Any, *parts: Any) -> str:
     `device` is the abstract device, or None. jax-triton compiles for it on a machine without a GPU.
     """
     tools = *VERSIONS, source_hash("triton")  # Triton's own hash of a kernel misses some globals
-    described = (tools, _gpu() or repr(device), sorted(get_cache_invalidating_env_vars().items()), parts)
+    described = (
+        tools,
+        compute_capability() or repr(device),
+        sorted(get_cache_invalidating_env_vars().items()),
+        parts,
+    )
     return hashlib.sha256(_text(described).encode()).hexdigest()
 
 
@@ -79,12 +82,3 @@ def _text(value: Any) -> str:
             {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
         )
     raise TypeError(f"A kernel's constant must be plain data or a Triton function, but got {value!r:.80}.")
-
-
-@functools.cache
-def _gpu() -> int | None:
-    """Returns the compute capability that jax-triton compiles for, or None on a machine without a GPU."""
-    try:
-        return gpu_triton.get_compute_capability(0)
-    except (RuntimeError, SystemError):  # which of them depends on the version of jaxlib
-        return None

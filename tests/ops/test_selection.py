@@ -31,3 +31,11 @@ def test_the_best_are_those_of_a_stable_sort(k):
         highest = np.take_along_axis(scores, ids, 1)
         np.testing.assert_array_equal(best[0], highest, name)
         np.testing.assert_array_equal(best[1], np.where(highest == -np.inf, -1, ids), name)
+
+
+def test_scores_that_cannot_be_kept_are_never_sorted(monkeypatch):
+    """A device that holds none of a table's rows has only -inf, for ids below zero."""
+    monkeypatch.setattr(selection, "best_of", lambda *_: pytest.fail("sorted"))
+    nothing = jnp.full((1, 9), -np.inf, "f"), jnp.full((1, 9), -1, "int32")
+    with jax.disable_jit():
+        assert (selection.add_scores(nothing, jnp.full((1, 64), -np.inf, "f"), -64)[1] == -1).all()

@@ -228,6 +228,16 @@ def test_a_huge_bias_leaves_the_gradient_right(attention):
     assert_close(gradient[:, 1, 0], np.cumsum([1 / 4, 1 / 3, 1 / 2, 1])[::-1])
 
 
+@pytest.mark.parametrize("activation", ["softmax", "silu"])
+def test_an_entry_of_a_bias_that_no_pair_uses_reaches_nothing(attention, activation):
+    def loss(x, bias):
+        x = je.Jagged(x, [0, 5])
+        return jnp.sin(attention(x, x, x, 20, activation=activation, position_bias=bias).values).sum()
+
+    run, x = jax.jit(jax.value_and_grad(loss, (0, 1))), jnp.arange(5.0)[:, None]
+    assert_close(run(x, jnp.full(39, np.nan).at[15:24].set(1)), run(x, jnp.ones(39)))
+
+
 def test_queries_take_their_own_timestamps(attention):
     x, v = je.Jagged.from_lists([[[0.0]] * 3]), je.Jagged(jnp.eye(3), [0, 3])
     times, later = (je.Jagged.from_lists([y]) for y in ([0, 10, 100], [1, 11, 1100]))

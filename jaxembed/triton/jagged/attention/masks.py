@@ -121,7 +121,7 @@ def along(first: tl.tensor, OF_KEYS: tl.constexpr, HOW: tl.constexpr) -> tl.tens
 def hide(scores: tl.tensor, row: Row, queries: tl.tensor, keys: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     """Masks the tile of scores that starts at these queries and keys. Most tiles need no mask, and skip it.
 
-    Queries past the row's end are left as they are, since their results and their cotangents are zeros.
+    Queries past the row's end have zeros for values and cotangents, so only a bias could make them matter.
     """
     place, last = queries + row.lead, keys + HOW.tile_keys - 1
     is_whole = last < tl.minimum(row.keys, row.history)
@@ -129,6 +129,8 @@ def hide(scores: tl.tensor, row: Row, queries: tl.tensor, keys: tl.tensor, HOW: 
         is_whole &= last <= place
     if HOW.window:
         is_whole &= tl.maximum(place + HOW.tile_queries - 1 - keys, last - place) <= HOW.window
+    if HOW.is_biased:
+        is_whole &= queries + HOW.tile_queries <= row.queries
     if not is_whole:
         i, j = along(place, False, HOW), along(keys, True, HOW)
         if HOW.is_ranked:
@@ -147,6 +149,8 @@ def hide(scores: tl.tensor, row: Row, queries: tl.tensor, keys: tl.tensor, HOW: 
             seen = j < tl.minimum(i + 1, row.keys)
         else:
             seen = j < row.keys
+        if HOW.is_biased:
+            seen = seen & (i - row.lead < row.queries)
         scores = tl.where(seen, scores, HOW.hidden)
     return scores
 

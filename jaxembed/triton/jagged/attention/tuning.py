@@ -1,7 +1,8 @@
-"""Tile shapes for attention, measured on an H100. Each fits the shared memory of all GPUs from Ampere on."""
+"""Tile shapes for attention, measured on an H100. They fit the shared memory of any GPU from Ampere on."""
 
 from typing import NamedTuple
 
+from jaxembed.triton.compat import compute_capability
 from jaxembed.triton.jagged.attention.settings import Settings
 from jaxembed.triton.jagged.tuning import SHORT, side
 
@@ -19,7 +20,7 @@ class Tile(NamedTuple):
 
 
 # By the largest dim, for the forward kernel, the one that owns queries, and the one that owns keys.
-_LONG_SILU = {
+_LONG_SILU = {  # for Hopper alone, since some need more shared memory than other GPUs have
     64: (Tile(64, 64, 4, 3), Tile(128, 64, 8, 3, registers=128), Tile(64, 64, 4, 3, registers=168)),
     128: (Tile(64, 32, 4, 3), Tile(128, 32, 8, 3, registers=128), Tile(64, 32, 4, 3)),
 }
@@ -43,6 +44,7 @@ def tile_for(kernel: int, mine: float, theirs: float, how: Settings) -> Tile:
         return Tile(16, 16, warps=1)
     if is_relative and mine > SHORT:
         return _RELATIVE[dim][kernel]
-    if how.silu and not (how.is_ranked or how.dropout or is_relative) and min(mine, theirs) >= 512:
+    is_plain_silu = how.silu and not (how.is_ranked or how.dropout or is_relative)
+    if is_plain_silu and min(mine, theirs) >= 512 and compute_capability() == 90:
         return _LONG_SILU[dim][kernel]
     return Tile(side(mine, 64), side(theirs, 64 if is_light else 32), stages=3)
