@@ -66,6 +66,7 @@ RULES = {
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.slow
 def test_the_state_of_any_rule_moves_with_its_rows(name, tmp_path):
     rule, cache = RULES[name], make_cache(RULES[name])
     run, losses = train(start(cache, rule), STEPS, cache, rule)

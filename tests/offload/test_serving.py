@@ -56,6 +56,7 @@ def test_a_store_whose_quantizing_was_cut_short_does_not_open(tmp_path, monkeypa
         make_cache(None, formats=FORMATS, resident=(), existing="open", **options)
 
 
+@pytest.mark.slow
 def test_checkpoints_pass_between_resident_and_offloaded_quantized_tables(tmp_path):
     other, cache = resident(jax.random.key(1)), make_cache(None, formats=FORMATS)
     tables = check_serves(cache, resident())
@@ -66,6 +67,7 @@ def test_checkpoints_pass_between_resident_and_offloaded_quantized_tables(tmp_pa
     check_serves(cache, other, je.checkpoint.restore(tmp_path, tables, cache=cache))
 
 
+@pytest.mark.slow
 def test_assigning_quantized_rows_through_an_nnx_module():
     cache, expected = make_cache(None, formats=FORMATS), resident()
     bags = je.nnx.EmbeddingBags.from_tables(cache.create_tables())

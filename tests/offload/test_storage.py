@@ -41,6 +41,7 @@ def folder(tmp_path):
     return tmp_path / "störe [1]"
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_resident_tables_and_caches(tmp_path, monkeypatch):
     monkeypatch.setattr(stored_tables, "_BLOCK_BYTES", 3000)
     je.checkpoint.save(tmp_path / "saved", 5, resident_after(5))

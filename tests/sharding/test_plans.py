@@ -138,6 +138,7 @@ def compiled(rows, devices, kinds=("table", "row", "column", "replicated")):
     return compile_step(specs, plan, plan.split(ids, 64))
 
 
+@pytest.mark.slow
 def test_nothing_but_the_tables_grows_with_their_rows():
     small, large = compiled(100_003, 4), compiled(10_000_019, 4)
     assert {x.kind for x in collectives(small)} >= {

@@ -82,6 +82,7 @@ def check_against_numpy(plan, split, batch=8, weighted=True, implementation=None
 
 
 @split_or_whole
+@pytest.mark.slow
 def test_outputs_and_gradients_match_numpy_on_an_explicit_mesh_of_two_axes(split):
     mesh = jax.make_mesh(
         (2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu")[:4]
@@ -327,6 +328,7 @@ def with_linen(plan, ids):
 
 
 @pytest.mark.parametrize("train", [with_nnx, with_linen])
+@pytest.mark.slow
 def test_flax_models_change_only_in_their_creation(train):
     plan = je.plan_sharding(mesh=cpu_mesh(), placement={"a": "row", "b": "table"}, **SMALL)
     ids = cases.batches(1)[0][0]

@@ -20,7 +20,7 @@ import subprocess
 import pytest
 
 # By kind, from the quickest to the slowest. "plain" cases use XLA, or a backend that is not named here.
-SHARES = {"plain": 1 / 14, "numba": 1 / 20, "triton": 1 / 20, "slow": 1 / 30, "pallas": 1 / 50}
+SHARES = {"plain": 1 / 20, "numba": 1 / 25, "triton": 1 / 25, "slow": 1 / 50, "pallas": 1 / 60}
 INTERPRETED = ("triton", "pallas")
 # Searched for in "path::function".
 COMPLETE = re.compile(

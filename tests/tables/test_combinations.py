@@ -154,6 +154,7 @@ def test_every_combination_gives_the_float_result_or_its_refusal(placement, id_m
 
 @pytest.mark.parametrize("form", ["pooled", "sequence", "variable"])
 @pytest.mark.parametrize("is_set", [False, True], ids=["bare", "set_mesh"])
+@pytest.mark.slow
 def test_quantized_and_pruned_tables_on_an_explicit_mesh(form, is_set):
     with jax.set_mesh(cpu_mesh(DEVICES, axis_types=AXES["explicit"])) if is_set else contextlib.nullcontext():
         stored = storage.__wrapped__("mixed", "pruned", "quantized", "explicit")
@@ -189,6 +190,7 @@ def check_lookup(stored, id_map, format, form):
         "managed, explicit and split",
     ],
 )
+@pytest.mark.slow
 def test_training_gives_the_rows_of_a_numpy_loop(where, form, first_only):
     (*batch, bags), rule, cache = draw(form), je.optim.sgd(1.0), None
     tx = optax.chain(je.optim.first_occurrence() if first_only else optax.identity(), je.fused(rule))

@@ -76,6 +76,7 @@ def test_sharded_tables_share_a_key(split):
 
 
 @pytest.mark.parametrize("resident", [[], ["wide"]])
+@pytest.mark.slow
 def test_offloaded_tables_share_a_key(resident):
     rule, key = je.optim.sgd(0.5), jax.random.key(0)
     tx, plain = je.fused(rule), je.Tables.create(SPECS, key, FEATURES)

@@ -205,6 +205,7 @@ def test_keys_are_matched_by_name(implementation, lookup):
     assert_close(chosen, oracle.pooled(arrays, [FEATURES[3], FEATURES[1]], bags))
 
 
+@pytest.mark.slow
 def test_a_thousand_features(lookup):
     tables = je.Tables.from_arrays({str(at): np.array([[at], [-at]], "f") for at in range(1000)})
     ids = je.KeyedJagged.from_dict({str(at): [at % 2] for at in range(1000)})

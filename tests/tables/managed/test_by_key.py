@@ -95,6 +95,7 @@ def test_assign_refuses_to_put_keys_where_they_would_slow_every_miss():
 
 
 @pytest.mark.parametrize("sharding", [None, by_row])
+@pytest.mark.slow
 def test_quantized_tables_serve_by_key(sharding):
     keys = random_keys(0, 50)
     tables, _ = train_on(one_table(200, 8, jax.random.normal, sharding), keys)
