@@ -3,8 +3,8 @@
 Without a path it trains on made-up histories, in which 60% of a user's items come from one genre of ten
 items. With one, it trains on MovieLens of any size (GroupLens, https://grouplens.org/datasets/movielens/),
 which needs the `data` extra. The loss is that of the HSTU paper: a softmax over the next item and 128 random
-ones, on cosines. Each user's last item is held out for the test, and the one before it for choosing the best
-step. Both are ranked among all items.
+ones, on cosines, though at a higher temperature. Each user's last item is held out for the test, and the one
+before it for choosing the best step. Both are ranked among all items.
 """
 
 import argparse

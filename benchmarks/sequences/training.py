@@ -40,10 +40,8 @@ def measure(tiny: bool) -> list[dict[str, str]]:
         step: Any = training_step(model)
         timing = measure_jax(lambda at, step=step: step(batches[at % INPUT_SETS], key), CALLS)
         times.append(timing["wall_ms"])
-        slowest = max(timing["kernels"].items(), key=lambda x: x[1], default=None)
         rows.append(
             {"Model": name, "First loss": f"{losses[-1]:.4f}", "Step, ms": f"{times[-1]:.2f}"}
             | {"Times as long": f"{times[-1] / times[0]:.2f}"}
-            | ({"Slowest kernel, ms": f"{slowest[1]:.2f}"} if slowest else {})
         )
     return rows

@@ -10,11 +10,11 @@ from jaxembed.triton.jagged.attention.scores import (
     head_of,
     in_bias,
     of_queries,
-    read_own,
+    read_head,
     read_pair,
     score,
     weights_and_gradient,
-    write_own,
+    write_head,
 )
 from jaxembed.triton.jagged.products import dot
 from jaxembed.triton.jagged.tiles import bounds, clear_padding, clear_tail, find_tile
@@ -58,7 +58,7 @@ def attend_to_queries(
             head, mean = head_of(h, HOW), 0.0
             own += (read_pair(q, cotangent, mine, head, count, HOW.rows, HOW),)
             if not HOW.silu:  # the other kernel needs the means too
-                result = read_own(output, mine, head, count, HOW.v_dim, HOW.v_depth, HOW)
+                result = read_head(output, mine, head, count, HOW.v_dim, HOW.rows, HOW.v_depth, HOW)
                 down = tl.arange(0, HOW.rows)
                 mean = tl.sum(result.to(tl.float32) * own[h][1].to(tl.float32), 1) / HOW.gain
                 tl.store(means + (mine + down) * HOW.heads + head, mean, down < count)
@@ -92,7 +92,7 @@ def attend_to_queries(
                     for_position, total.to(k_tile.dtype), row, first, at, HOW
                 )
         for h in tl.static_range(HOW.together):
-            write_own(
+            write_head(
                 for_q, sums[h] * HOW.to_gradient, mine, head_of(h, HOW), count, length - first, HOW.dim, HOW
             )
         clear_tail(for_q, start, length, HOW.heads * HOW.dim, first, per_row, HOW.rows)
@@ -160,8 +160,8 @@ def attend_to_keys(
             sums = later
         for h in tl.static_range(HOW.together):
             head = head_of(h, HOW)
-            write_own(for_k, sums[h][0] * HOW.to_gradient, mine, head, count, length - first, HOW.dim, HOW)
-            write_own(for_v, sums[h][1] * HOW.gain, mine, head, count, length - first, HOW.v_dim, HOW)
+            write_head(for_k, sums[h][0] * HOW.to_gradient, mine, head, count, length - first, HOW.dim, HOW)
+            write_head(for_v, sums[h][1] * HOW.gain, mine, head, count, length - first, HOW.v_dim, HOW)
         clear_tail(for_k, start, length, HOW.heads * HOW.dim, first, per_row, HOW.rows)
         clear_tail(for_v, start, length, HOW.heads * HOW.v_dim, first, per_row, HOW.rows)
     clear_padding(for_k, offsets, rows, capacity, HOW.heads * HOW.dim)

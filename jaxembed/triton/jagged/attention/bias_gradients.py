@@ -39,6 +39,7 @@ def _diagonal_sums(x: tl.tensor, HOW: tl.constexpr) -> tl.tuple:
 def add_position_gradient(
     total: tl.tensor, x: tl.tensor, row: Row, queries: tl.tensor, keys: tl.tensor, HOW: tl.constexpr
 ) -> None:
+    """Adds each entry of `x` to the exact sum in `total` for its distance."""
     SIZE: tl.constexpr = HOW.position_heads * HOW.position_size
     place = queries + row.lead
     if HOW.has_targets:  # they all have one place, so their terms lie along rows and columns
@@ -70,12 +71,19 @@ def query_span(row: Row, queries: tl.tensor, HOW: tl.constexpr) -> tl.tuple:
 def bucket_range(
     span: tl.tuple, key_spans: tl.tensor, row: Row, keys: tl.tensor, HOW: tl.constexpr
 ) -> tl.tuple:
-    """Returns bounds on the buckets of a tile. `key_spans` has the span of the tile from each key on."""
-    a, b = span
+    """Returns the lowest and the highest time bucket that a tile may have.
+
+    `span` is from `query_span`. `key_spans` has the same for the tile of keys that starts at each position.
+    """
+    first_query, last_query = span
     own = key_spans + 2 * (row.key_start + keys)
-    c, d = tl.load(own), ~tl.load(own + 1)
-    low = tl.where(d < a, time_bucket(a, d), tl.where(b < c, time_bucket(b, c), 0))
-    return low, tl.maximum(time_bucket(a, d), time_bucket(b, c))
+    first_key, last_key = tl.load(own), ~tl.load(own + 1)
+    low = tl.where(
+        last_key < first_query,
+        time_bucket(first_query, last_key),
+        tl.where(last_query < first_key, time_bucket(last_query, first_key), 0),
+    )
+    return low, tl.maximum(time_bucket(first_query, last_key), time_bucket(last_query, first_key))
 
 
 @triton.jit
@@ -93,6 +101,7 @@ def add_by_bucket(
 
 @triton.jit
 def add_time_gradient(total: tl.tensor, sums: tl.tensor, HOW: tl.constexpr) -> None:
+    """Adds what `add_by_bucket` has collected to the exact sums in `total`."""
     bucket = tl.minimum(tl.arange(0, sums.shape[1]), BUCKETS - 1)
     index = tl.program_id(1) % HOW.time_heads * BUCKETS + bucket
     add_exactly(total, index, tl.sum(sums, 0), HOW.time_heads * BUCKETS)

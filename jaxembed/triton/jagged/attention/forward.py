@@ -5,7 +5,7 @@ import triton.language as tl
 
 from jaxembed.triton.jagged.attention.biases import relative_biases
 from jaxembed.triton.jagged.attention.masks import drop, open_row, plan_route, visit
-from jaxembed.triton.jagged.attention.scores import head_of, read_own, read_pair, score, silu, write_own
+from jaxembed.triton.jagged.attention.scores import head_of, read_head, read_pair, score, silu, write_head
 from jaxembed.triton.jagged.products import dot
 from jaxembed.triton.jagged.tiles import bounds, clear_padding, clear_tail, find_tile
 
@@ -52,7 +52,7 @@ def attend_forward(
         route, mine, count = plan_route(row, first, HOW), start + first, row.queries - first
         own, states, zeros = (), (), tl.zeros((HOW.rows,), tl.float32)
         for h in tl.static_range(HOW.together):
-            own += (read_own(q, mine, head_of(h, HOW), count, HOW.dim, HOW.depth, HOW),)
+            own += (read_head(q, mine, head_of(h, HOW), count, HOW.dim, HOW.rows, HOW.depth, HOW),)
             states += ((zeros - float("inf"), zeros, tl.zeros((HOW.rows, HOW.v_depth), tl.float32)),)
         for step in tl.range(route.steps, num_stages=HOW.loop_stages):
             at, later = visit(route, step, HOW), ()
@@ -77,6 +77,6 @@ def attend_forward(
                     peak = zeros
                 tl.store(log_totals + each, tl.where(total == 0, 0.0, peak + tl.log2(total)), down < count)
                 sums *= (HOW.gain / tl.where(total == 0, 1.0, total))[:, None]
-            write_own(output, sums, mine, head_of(h, HOW), count, length - first, HOW.v_dim, HOW)
+            write_head(output, sums, mine, head_of(h, HOW), count, length - first, HOW.v_dim, HOW)
         clear_tail(output, start, length, HOW.heads * HOW.v_dim, first, per_row, HOW.rows)
     clear_padding(output, offsets, rows, capacity, HOW.heads * HOW.v_dim)

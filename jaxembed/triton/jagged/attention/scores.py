@@ -19,6 +19,21 @@ def head_of(NUMBER: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def read_head(
+    x: tl.tensor,
+    at: tl.tensor,
+    head: tl.tensor,
+    count: tl.tensor,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    HOW: tl.constexpr,
+) -> tl.tensor:
+    """Reads one head of `ROWS` values from position `at`, with zeros after the first `count`."""
+    return read(x + (at * HOW.heads + head) * DIM, count, DIM, HOW.heads * DIM, ROWS, DEPTH)
+
+
+@triton.jit
 def read_pair(
     x: tl.tensor,
     y: tl.tensor,
@@ -29,28 +44,14 @@ def read_pair(
     HOW: tl.constexpr,
 ) -> tl.tuple:
     """Reads a tile of `x`, which has the dim of the keys, and of `y`, which has that of the values."""
-    first = at * HOW.heads + head
     return (
-        read(x + first * HOW.dim, count, HOW.dim, HOW.heads * HOW.dim, ROWS, HOW.depth),
-        read(y + first * HOW.v_dim, count, HOW.v_dim, HOW.heads * HOW.v_dim, ROWS, HOW.v_depth),
+        read_head(x, at, head, count, HOW.dim, ROWS, HOW.depth, HOW),
+        read_head(y, at, head, count, HOW.v_dim, ROWS, HOW.v_depth, HOW),
     )
 
 
 @triton.jit
-def read_own(
-    x: tl.tensor,
-    at: tl.tensor,
-    head: tl.tensor,
-    count: tl.tensor,
-    DIM: tl.constexpr,
-    DEPTH: tl.constexpr,
-    HOW: tl.constexpr,
-) -> tl.tensor:
-    return read(x + (at * HOW.heads + head) * DIM, count, DIM, HOW.heads * DIM, HOW.rows, DEPTH)
-
-
-@triton.jit
-def write_own(
+def write_head(
     target: tl.tensor,
     x: tl.tensor,
     at: tl.tensor,
