@@ -1,29 +1,27 @@
 """Tables as safetensors files, with one tensor per table."""
 
-import contextlib
 import dataclasses
 import json
-import os
 import pathlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, BinaryIO
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.checkpoint import managed_tensors, quantized, streaming, tensor_files
+from jaxembed.checkpoint import managed_tensors, quantized, streaming, tensor_files, tensor_index, torchrec
 from jaxembed.checkpoint.tensor_files import Source, Tensor
+from jaxembed.checkpoint.tensor_index import Metadata, Path
 from jaxembed.data.packing import first_lossy_cast
 from jaxembed.data.specs import FeatureSpec, Managed, TableSpec
 from jaxembed.data.validation import abridge, check_not_donated
+from jaxembed.tables.converting import checked_formats
 from jaxembed.tables.layout import Layout
-from jaxembed.tables.quantized import QuantizedTables
+from jaxembed.tables.quantized import QuantizedTables, checked_alignment
 from jaxembed.tables.storage import Tables
 from jaxembed.tables.support import COPY_FROM_CACHE, check_not_offloaded
-
-type Path = str | os.PathLike[str]
 
 _FORMATS = 1, 2, 3, 4, 5  # all can be read; 5 is written if there are managed tables, and otherwise 4
 _TORCHREC = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
@@ -80,11 +78,13 @@ def load_safetensors(
     features: Iterable[FeatureSpec] | None = None,
     *,
     tensor_name: str | None = None,
+    formats: Any = None,
+    row_alignment: int = 16,
 ) -> Any:
     """Reads tables from a file of `save_safetensors`, or from a PyTorch or TorchRec state dict.
 
     Args:
-      path: a file, or a list of the files of one sharded state dict.
+      path: a file; or for a sharded state dict, its `*.safetensors.index.json` or a list of its files.
       specs: the tables to read, in order; a missing one or a wrong shape is an error. By default: what
         `save_safetensors` wrote; else every `embedding_bags.<name>.weight` and `embeddings.<name>.weight`;
         else every tensor. Other programs' files record no order, so for several tables of theirs, pass
@@ -93,20 +93,16 @@ def load_safetensors(
       features: as in `Tables.create`. By default, those that `save_safetensors` stored for these tables.
       tensor_name: the template for a table's tensor name, like "sparse.{name}.weight". By default the tensor
         is named `<name>`, or its name ends in `<name>.weight`.
+      formats: for a quantized TorchRec state dict, the format of its bytes: one for all tables, or a dict by
+        table, as in `Tables.quantize`. Such a file records neither formats nor dims, so it needs `specs` too.
+        Only a table that has a `weight_qscale` may be left out, since its size then gives its format.
+      row_alignment: the multiple of bytes to which that state dict's rows are padded.
 
     Returns:
       `Tables` that keep 16-bit dtypes, and are float32 otherwise; or `QuantizedTables`, if those were saved.
     """
-    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
-    with contextlib.ExitStack() as files:
-        tensors: dict[str, Tensor] = {}
-        texts = []
-        for file in (files.enter_context(_open(pathlib.Path(x).expanduser())) for x in paths):
-            found, text = tensor_files.read(file)
-            if twice := [name for name in found if name in tensors]:
-                raise ValueError(f"Two of the files hold {twice[0]!r}; pass the files of one state dict.")
-            tensors |= found
-            texts += [] if text is None else [(file, text, found)]
+    alignment = checked_alignment(row_alignment)
+    with tensor_index.opened(path) as (tensors, texts):
         stored_keys, stored_features, details, maps = _stored(texts)
         shapes: dict[str, list[int]] = {}
         given: tuple[TableSpec, ...] = ()
@@ -116,8 +112,6 @@ def load_safetensors(
             others = {name: x for name, x in tensors.items() if name not in of_maps}
             keys = stored_keys if stored_keys and tensor_name is None else _discover(others, tensor_name)
             keys = {name: keys[name] for name in stored_keys if name in keys} | keys
-            if features is None and len(keys) > 1 and not keys.keys() <= stored_keys.keys():
-                _refuse_to_guess({name: tensors[tensor] for name, tensor in keys.items()})
         else:
             specs = list(specs) if isinstance(specs, Iterable) else specs
             Layout.build(specs, None)  # checks them
@@ -128,17 +122,28 @@ def load_safetensors(
                 if tensor_name
                 else {x: stored_keys.get(x) or _find(x, tensors) for x in shapes}
             )
+        for name, tensor in keys.items():
+            _check_present(name, tensor, tensors)
+        described, padded = torchrec.interpret(
+            {name: x for name, x in keys.items() if x not in details}, tensors, given, formats, alignment
+        )
+        details, tensors = details | described, tensors | padded
+        chosen = {name: details[tensor] for name, tensor in keys.items() if tensor in details}
+        if formats is not None:
+            _check_formats(formats, keys, chosen)
+        if specs is None and features is None and len(keys) > 1 and not keys.keys() <= stored_keys.keys():
+            _refuse_to_guess({name: tensors[tensor] for name, tensor in keys.items()})
         if features is None:
             kept = [feature for feature in stored_features if feature.table in keys]
             features = kept + [FeatureSpec(name, name) for name in keys if name not in stored_keys] or None
         managed = {name: maps[tensor] for name, tensor in keys.items() if tensor in maps}
-        policies = managed_tensors.policies(managed, [x for x in given if keys[x.name] in tensors])
+        policies = managed_tensors.policies(managed, given)
         tables: Tables | QuantizedTables
-        if chosen := {name: details[tensor] for name, tensor in keys.items() if tensor in details}:
-            tables = quantized.from_tensors(chosen, keys, tensors, shapes, features, policies)
+        if chosen:
+            tables = quantized.from_tensors(chosen, keys, tensors, shapes, features, policies, padded)
         else:
             for name, tensor in keys.items():
-                _check_tensor(name, tensor, tensors, shapes.get(name))
+                _check_floats(name, tensors[tensor], shapes.get(name))
             tables = _read({name: tensors[tensor] for name, tensor in keys.items()}, features, policies)
         if not managed:
             return tables
@@ -147,9 +152,21 @@ def load_safetensors(
         return dataclasses.replace(tables, layout=layout, key_map=key_map)
 
 
+def _check_formats(formats: Any, keys: Mapping[str, str], found: Mapping[str, quantized.Details]) -> None:
+    """Raises if `formats` contradicts the file, as when it is taken for a request to quantize."""
+    layout = Layout.build([TableSpec(name, 1, 1) for name in keys], None)
+    for name, format in checked_formats(layout, formats).items():
+        if not found or (name in found and found[name].format != format):
+            raise ValueError(
+                f"`formats` gives {format} for table {name!r}, which the file holds "
+                f"{f'in {found[name].format}' if name in found else 'unquantized'}. It only describes a "
+                "quantized TorchRec state dict, so leave it out; to convert float tables, call `quantize`."
+            )
+
+
 def _refuse_to_guess(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
-        _check_tensor(name, tensor.name, {tensor.name: tensor}, None)
+        _check_floats(name, tensor, None)
     specs = [f"TableSpec({name!r}, {x.shape[0]}, {x.shape[1]})" for name, x in tensors.items()]
     raise ValueError(
         "The file does not record the order of its tables, which decides the columns of the pooled output. "
@@ -191,16 +208,8 @@ def _keys(tensor_name: str, specs: Iterable[TableSpec]) -> dict[str, str]:
     return {table.name: tensor_name.replace("{name}", table.name) for table in specs}
 
 
-def _open(path: pathlib.Path) -> BinaryIO:
-    if not path.is_file():
-        raise FileNotFoundError(
-            f"`path` is {path}, which is not a file; pass a safetensors file, or a list of them."
-        )
-    return path.open("rb")
-
-
 def _stored(
-    texts: list[tuple[BinaryIO, str, dict[str, Tensor]]],
+    texts: list[Metadata],
 ) -> tuple[
     dict[str, str], list[FeatureSpec], dict[str, quantized.Details], dict[str, managed_tensors.Details]
 ]:
@@ -269,18 +278,20 @@ def _find(name: str, tensors: Mapping[str, Any]) -> str:
     return name if name in tensors or not found else found[0]
 
 
-def _check_tensor(name: str, tensor: str, tensors: Mapping[str, Any], shape: list[int] | None) -> None:
+def _check_present(name: str, tensor: str, tensors: Mapping[str, Tensor]) -> None:
     if tensor not in tensors:
         raise ValueError(
             f"Table {name!r} is not in the file, whose tensors are {abridge(tensors)}. "
             "Leave it out of `specs`, or give the form of the tensors' names in `tensor_name`."
         )
-    header = tensors[tensor]
+
+
+def _check_floats(name: str, header: Tensor, shape: list[int] | None) -> None:
     if header.dtype not in _DTYPES or len(header.shape) != 2:
         raise ValueError(
             f"Table {name!r} is {header.dtype}{header.shape} in the file, but must be "
-            "[rows, dim] floats. Choose the tables with `specs` or `tensor_name`; for FBGEMM's "
-            "quantized rows, use QuantizedTables.from_fbgemm."
+            "[rows, dim] floats, or [rows, bytes] of U8 if it is quantized. Choose the tables with `specs` "
+            "or `tensor_name`."
         )
     if shape is not None and header.shape != shape:
         raise ValueError(f"Table {name!r} has shape {header.shape} in the file, but {shape} in `specs`.")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jaxembed.tables.id_maps import first_rows
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.quantized import QuantizedTables, to_fbgemm_rows
 
-_REMAPPING = ".index_remapping"
+REMAPPING = ".index_remapping"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ def to_tensors(tables: QuantizedTables, keys: Mapping[str, str]) -> tuple[dict[s
             tensors[keys[table.name]] = Source(shape, np.dtype(np.uint8), map(rows, parts))
     starts = first_rows(pruned)
     for table in pruned:
-        if (key := keys[table.name] + _REMAPPING) in tensors:
+        if (key := keys[table.name] + REMAPPING) in tensors:
             raise ValueError(
                 f"The remapping of table {table.name!r} would have the name of another table's tensor; "
                 'pass a `tensor_name` like "{name}.weight".'
@@ -67,8 +67,12 @@ def from_tensors(
     shapes: Mapping[str, list[int]],
     features: Iterable[FeatureSpec] | None,
     policies: Mapping[str, Managed],
+    padded: Container[str],
 ) -> QuantizedTables:
-    """Reads the tables in `keys`, without the key map of those that have `policies`."""
+    """Reads the tables in `keys`, without the key map of those that have `policies`.
+
+    The tensors in `padded` may have rows of any size, which the caller has checked.
+    """
     if others := [name for name in keys if name not in details]:
         raise ValueError(
             f"The tables {abridge(others)} are not among the quantized ones, {abridge(details)}. "
@@ -82,11 +86,10 @@ def from_tensors(
     layout = Layout.build(specs, features)
     rows, row_counts, remappings = {}, {}, []
     for name, x in details.items():
-        rows[name] = _checked(
-            tensors, keys[name], "U8", None if x.pruned else x.rows, stacking.row_bytes(x.format, x.dim)
-        )
+        width = tensors[keys[name]].shape[1] if keys[name] in padded else stacking.row_bytes(x.format, x.dim)
+        rows[name] = _checked(tensors, keys[name], "U8", None if x.pruned else x.rows, width)
         if x.pruned:
-            remappings.append(_checked(tensors, keys[name] + _REMAPPING, "I32", x.rows))
+            remappings.append(_checked(tensors, keys[name] + REMAPPING, "I32", x.rows))
             row_counts[remappings[-1].name] = rows[name].shape[0]
     kept = {name: rows[name].shape[0] for name, x in details.items() if x.pruned}
     stored = stored_layout(layout, {name: x.format for name, x in details.items()}, kept)

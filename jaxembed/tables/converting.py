@@ -133,14 +133,18 @@ def from_fbgemm(layout: Layout, rows: Any, formats: Any, remappings: Any, alignm
     remappings = _by_table("remappings", layout, remappings)
     for table in layout.tables:
         name, format = table.name, formats[table.name]
-        array = rows[name] = packing.as_numbers(f"rows[{name!r}]", rows[name])
-        width = stacking.row_bytes(format, table.dim, alignment)
+        is_split = isinstance(rows[name], tuple) and len(rows[name]) == 3 and np.ndim(rows[name][0]) == 2
+        convert = functools.partial(_joined, format) if is_split else packing.as_numbers
+        array = rows[name] = convert(f"rows[{name!r}]", rows[name])
+        padding = 1 if is_split else alignment
+        width = stacking.row_bytes(format, table.dim, padding)
         num_rows = len(np.atleast_1d(array)) if name in remappings else table.rows
         if (array.dtype, array.shape) != (np.uint8, (num_rows, width)):
             raise ValueError(
                 f"`rows[{name!r}]` is {array.dtype}{list(array.shape)}, but {num_rows} rows of {table.dim} "
-                f"in {format} are uint8{[num_rows, width]} with row_alignment={alignment}. Check the spec, "
-                "the format and the alignment, which is 16 on a GPU, and pass `remappings` if it is pruned."
+                f"in {format} are uint8{[num_rows, width]} with row_alignment={padding}. Check the spec, "
+                "the format and the alignment, which is 16 on a GPU and in TorchRec, and pass `remappings` "
+                "if it is pruned."
             )
         if name in remappings:
             remappings[name] = _remapping(table, remappings[name], num_rows)
@@ -151,6 +155,18 @@ def from_fbgemm(layout: Layout, rows: Any, formats: Any, remappings: Any, alignm
         joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
         stacks.append(jax.device_put(joined, may_alias=False))
     return _fields(stacks, remappings, stored)
+
+
+def _joined(format: str, argument: str, parts: tuple[Any, Any, Any]) -> np.ndarray:
+    """Returns the inference rows of a table that is given as its codes, scales and biases."""
+    codes, *fields = (packing.as_numbers(argument, x) for x in parts if x is not None)
+    wanted = [f"float16{[len(codes), 1]}"] * 2 if format in stacking.SCALED else []
+    if (found := [f"{x.dtype}{list(x.shape)}" for x in fields]) != wanted:
+        raise ValueError(
+            f"`{argument}` has the scales and biases {found or None}, but {format} has {wanted or None}. "
+            "Check the format, and pass (weight, weight_qscale, weight_qbias) with TorchRec's dtypes."
+        )
+    return stacking.join(codes, *fields) if fields else codes
 
 
 def _remapping(table: TableSpec, data: Any, num_rows: int) -> np.ndarray:

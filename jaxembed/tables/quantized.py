@@ -54,21 +54,26 @@ class QuantizedTables(TableSet):
 
         Args:
           specs: the tables, with their numbers of rows before any pruning.
-          rows: for each table, uint8 `[rows, bytes]`, as from `split_embedding_weights(False)`.
+          rows: for each table, uint8 `[rows, bytes]`, as from `split_embedding_weights(False)`, or the
+            `weight` of a quantized TorchRec table. For TorchRec's split layout, the tuple
+            `(weight, weight_qscale, weight_qbias)`, in which a float table has None for the last two.
           formats: one for all tables, or a dict with one for each, as in `Tables.quantize`.
           features: as in `Tables.create`.
           remappings: for each pruned table, the row of each id, or -1.
-          row_alignment: of the module. Its default is 1 on a CPU and 16 on a GPU.
+          row_alignment: of the module. FBGEMM's default is 1 on a CPU and 16 on a GPU, and TorchRec's is 16
+            on both. The split layout has no padding.
         """
         layout = Layout.build(specs, features)
         check_not_managed(layout, "managed rows alone", _NOT_IN_FBGEMM)
-        return cls(*converting.from_fbgemm(layout, rows, formats, remappings, _alignment(row_alignment)))
+        return cls(
+            *converting.from_fbgemm(layout, rows, formats, remappings, checked_alignment(row_alignment))
+        )
 
     def to_fbgemm(self, row_alignment: int = 1) -> dict[str, np.ndarray]:
         """Each table's rows on the host, as `from_fbgemm` takes them. Pruned ones go with `remappings`."""
         validation.check_not_donated("tables", self)
         check_not_managed(self.layout, "managed rows alone", _NOT_IN_FBGEMM)
-        alignment, rows = _alignment(row_alignment), self._by_table(jax.device_get(self.stacks))
+        alignment, rows = checked_alignment(row_alignment), self._by_table(jax.device_get(self.stacks))
         return self.layout.in_order({name: to_fbgemm_rows(name, x, alignment) for name, x in rows.items()})
 
     def to_arrays(self) -> dict[str, Any]:
@@ -125,7 +130,7 @@ def to_fbgemm_rows(name: str, rows: Any, alignment: int = 1) -> np.ndarray:
     return stacking.to_bytes(rows, stacking.row_bytes(format_of(rows), rows.shape[1], alignment))
 
 
-def _alignment(row_alignment: Any) -> int:
+def checked_alignment(row_alignment: Any) -> int:
     if (alignment := validation.whole_number("row_alignment", row_alignment, 1)) > 4096:
         raise ValueError(
             f"`row_alignment` is {alignment}, past the limit of 4096 bytes; pass FBGEMM's, as 16."

@@ -114,7 +114,7 @@ def test_plain_tensors_in_float64(tmp_path):
         (TORCHREC | {"old.embedding_bags.user.weight": ARRAYS["user"]}, {}, "do not name one set of tables"),
         (TORCHREC | {"old.embedding_bags.user.weight": ARRAYS["user"]}, {"specs": [USER]}, "could be any of"),
         ({"bias": np.ones(3, "f")}, {}, r"'bias' is F32\[3\]"),
-        ({"user": np.ones((3, 2), np.uint8)}, {}, "from_fbgemm"),
+        ({"user": np.ones((3, 2), np.uint8)}, {}, "records neither their dims nor their formats"),
     ],
 )
 def test_what_does_not_fit_is_named(tmp_path, tensors, options, message):

@@ -18,7 +18,8 @@ from jaxembed.ops.quantize import bits, rowwise
 from jaxembed.ops.quantize.floats import Hfp8
 
 _FP8 = Hfp8(4, 7, 240.0)
-_HEADER = 4  # bytes
+SCALED = "int8", "int4", "int2"  # the formats whose rows have a scale and a bias
+HEADER = 4  # the bytes of those two
 LARGEST = {
     **dict.fromkeys(("int8", "int4", "int2", "float16"), float(jnp.finfo(jnp.float16).max)),
     "fp8": _FP8.most,
@@ -38,7 +39,7 @@ _FLOAT16_STEP = 2.0**-24  # between the smallest float16 numbers
 def row_bytes(format: str, dim: int, alignment: int = 1) -> int:
     """Returns the size of an inference row in bytes."""
     if format in CODE_BITS:
-        size = -(-dim * CODE_BITS[format] // 8) + _HEADER * (format != "fp8")
+        size = -(-dim * CODE_BITS[format] // 8) + HEADER * (format in SCALED)
     else:
         size = dim * jnp.dtype(format).itemsize
     return size + -size % alignment
@@ -110,7 +111,12 @@ def from_bytes(rows: Any, format: str, dim: int) -> Any:
         return part(0, size, jnp.dtype(format))
     if format == "fp8":
         return PackedRows(part(0, size, np.uint32), None, format, dim)
-    return PackedRows(part(_HEADER, size, np.uint32), part(0, _HEADER, np.uint32)[:, 0], format, dim)
+    return PackedRows(part(HEADER, size, np.uint32), part(0, HEADER, np.uint32)[:, 0], format, dim)
+
+
+def join(codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> np.ndarray:
+    """Returns unpadded inference rows, from uint8 codes and float16 `[rows, 1]` scales and biases."""
+    return np.concatenate([scales.view(np.uint8), biases.view(np.uint8), codes], axis=1)
 
 
 def to_bytes(stack: Any, width: int) -> np.ndarray:
