@@ -112,7 +112,9 @@ class Config:
     def save(self, path: files.Path) -> None:
         """Writes FBGEMM's `TBEDataConfig` JSON, replacing any file there only once the new one is whole.
 
-        What FBGEMM's keys cannot hold, such as names and reuse, goes under "jaxembed", which FBGEMM ignores.
+        What FBGEMM's keys cannot hold, such as names and reuse, is the first of two values of "use_cpu".
+        FBGEMM sees only the second, and so does a program that rewrites the file with `json`. To change a
+        config in a program, use `load`, `dataclasses.replace` and `save`.
 
         >>> import json, pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:

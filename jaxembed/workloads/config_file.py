@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.workloads import checks, estimates, files, sizes
-from jaxembed.workloads.config_schema import CONFIG_FIELDS, EXTRAS, FORMAT, validate
+from jaxembed.workloads.config_schema import CONFIG_FIELDS, EXTRAS, FORMATS, validate
 from jaxembed.workloads.popularity import Zipf
 
 type _Json = dict[str, Any]
@@ -20,6 +20,10 @@ type _Fields = dict[str, Any]  # the keyword arguments of `Config`
 
 _MAX_BYTES = 2**27
 _FLAT = 1e-9  # FBGEMM's exponent must be positive, so this stands for 0
+# FBGEMM's `from_dict` rejects an unknown key at any depth. So format 2 gives this key of FBGEMM's twice, with
+# jaxembed's entries as its first value, and Python's JSON and YAML parsers keep only the last. A second file
+# could not be written atomically with this one, and would be left behind when a config is copied.
+_CARRIER = "use_cpu"
 
 
 def read(path: pathlib.Path) -> _Fields:
@@ -28,7 +32,7 @@ def read(path: pathlib.Path) -> _Fields:
     if len(text) > _MAX_BYTES:
         raise ValueError(f"The file is past the limit of {_MAX_BYTES:,} bytes; pass a config's JSON.")
     try:
-        data = json.loads(text, object_pairs_hook=_without_repeats)
+        data = json.loads(text, object_pairs_hook=_read_object)
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"The file is not JSON ({error}); correct it, or save it as UTF-8.") from None
     return _decode(validate(data))
@@ -36,12 +40,20 @@ def read(path: pathlib.Path) -> _Fields:
 
 def write(fields: _Fields, path: pathlib.Path) -> None:
     data = _encode(fields)
-    data[EXTRAS] = _encode_extras(fields, _decode(validate(data)))
+    ours = {_CARRIER: {EXTRAS: _encode_extras(fields, _decode(validate(data)))}}
+    data[_CARRIER] = data.pop(_CARRIER)
+    *theirs, last, end = json.dumps(data, indent=2).splitlines()
+    extras = json.dumps(ours, indent=2).removeprefix("{\n").removesuffix("\n}")
     with files.writing(path) as file:
-        file.write(json.dumps(data, indent=2).encode() + b"\n")
+        file.write("\n".join([*theirs, f"{extras},", last, end, ""]).encode())
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _read_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Moves jaxembed's entries out of their carrier, to where format 1 has them. No other key may repeat."""
+    pairs = [
+        (EXTRAS, x[EXTRAS]) if key == _CARRIER and isinstance(x, dict) and x.keys() == {EXTRAS} else (key, x)
+        for key, x in pairs
+    ]
     for key, times in collections.Counter(key for key, _ in pairs).most_common(1):
         if times > 1:
             raise ValueError(f"The key {key!r:.80} is given {times} times in one object; keep one.")
@@ -319,6 +331,6 @@ def _encode_extras(fields: _Fields, decoded: _Fields) -> _Json:
     def difference(wanted: _Json, known: _Json) -> _Json:
         return {key: value for key, value in wanted.items() if value != known[key]}
 
-    extras = {"format": FORMAT} | difference(details(fields), details(decoded))
+    extras = {"format": FORMATS[-1]} | difference(details(fields), details(decoded))
     ids = [difference(vars(x), vars(y)) for x, y in zip(fields["ids"], decoded["ids"], strict=True)]
     return extras | ({"ids": ids} if any(ids) else {})

@@ -8,7 +8,7 @@ from jaxembed.data.validation import one_of
 from jaxembed.workloads import checks, popularity
 from jaxembed.workloads.checks import Check, count, flag, list_of, number, record, string
 
-FORMAT = 1
+FORMATS = 1, 2  # all can be read, and the last is written. They differ in where `EXTRAS` stands.
 EXTRAS = "jaxembed"  # the key under which jaxembed stores what FBGEMM's keys cannot express
 # Under that key, these are arguments of `Config`, which checks them.
 CONFIG_FIELDS = (
@@ -38,9 +38,9 @@ def validate(data: Any) -> dict[str, Any]:
     features = None
     if isinstance(data, dict):
         extras = data.get(EXTRAS)
-        if isinstance(extras, dict) and (version := extras.get("format", FORMAT)) != FORMAT:
+        if isinstance(extras, dict) and (version := extras.get("format", 1)) not in FORMATS:
             raise ValueError(
-                f"`{EXTRAS}.format` is {version!r:.80}, but this version reads {FORMAT}; upgrade jaxembed."
+                f"`{EXTRAS}.format` is {version!r:.80}, but this version reads {FORMATS}; upgrade jaxembed."
             )
         features = None if data.get("T") is None else _FEATURES("T", data["T"])
     return _schema(features)("", data)

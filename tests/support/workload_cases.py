@@ -18,7 +18,7 @@ FEATURES = [
 ]
 TWINS = [je.TableSpec("a", 1000, 8), je.TableSpec("b", 1000, 8)]
 
-# Each is stored as "format_1_<name>.json", which FBGEMM has read and run.
+# Each is stored as "format_1_<name>.json" and "format_2_<name>.json", which FBGEMM has read and run.
 STORED = {
     "plain": Config(TWINS, batch_size=64, bag_size=5),
     "ranges": Config(

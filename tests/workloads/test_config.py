@@ -89,14 +89,16 @@ def test_a_config_from_fbgemm_runs(name):
         return je.lookup_variable_batch(*arguments, capacity=room, implementation="xla").values.sum()
 
     # An id outside its table would add nothing.
-    assert total(tables, batch) == np.dot([len(ids) for ids, _ in bags_of(batch, len(dims))], dims)
+    assert float(total(tables, batch)) == np.dot([len(ids) for ids, _ in bags_of(batch, len(dims))], dims)
 
 
 @pytest.mark.parametrize("name", STORED)
 def test_stored_configs_load_and_fbgemm_ran_what_we_write(name, tmp_path):
-    config, theirs = STORED[name], FACTS["ours"][f"format_1_{name}.json"]
-    assert Config.load(FIXTURES / f"format_1_{name}.json") == config
+    config, theirs = STORED[name], FACTS["ours"][f"format_2_{name}.json"]
+    for version in (1, 2):
+        assert Config.load(FIXTURES / f"format_{version}_{name}.json") == config
     config.save(tmp_path / "config.json")
+    assert (tmp_path / "config.json").read_text() == (FIXTURES / f"format_2_{name}.json").read_text()
     assert json.loads((tmp_path / "config.json").read_text()) == theirs["read"]
     tables = [next(spec for spec in config.specs if spec.name == x.table) for x in config.features]
     assert (theirs["rows"], theirs["dims"]) == ([x.rows for x in tables], [x.dim for x in tables])
@@ -111,6 +113,30 @@ def test_stored_configs_load_and_fbgemm_ran_what_we_write(name, tmp_path):
     if name in ("plain", "vocabulary"):
         ids, _ = ids_and_lengths(generate(config, 8), len(tables))[0]
         assert theirs["distinct_in_first"] == pytest.approx(np.mean([len(set(x)) for x in ids]), rel=0.1)
+
+
+def assert_fbgemm_takes(data):
+    """FBGEMM's `from_dict` passes each object to a dataclass as keyword arguments."""
+    objects = [("TBEDataConfig", data), ("BatchParams", data["batch_params"])]
+    objects += [("PoolingParams", data["pooling_params"]), ("IndicesParams", data["indices_params"])]
+    for kind, keys in objects + [("IndicesParams", x) for x in data["indices_params_list"] or []]:
+        assert sorted(keys) == sorted(FACTS["arguments"][kind])
+    assert data["use_cpu"] is False
+
+
+def test_our_entries_and_fbgemms_can_be_edited_side_by_side(load):
+    text = (FIXTURES / "format_2_shared.json").read_text()
+    assert_fbgemm_takes(json.loads(text))
+    changed = text.replace('"B": 32', '"B": 8').replace('"use_cpu": false', '"use_cpu": true')
+    assert load(changed.encode()) == dataclasses.replace(STORED["shared"], batch_size=8)
+    assert load(text.replace('"history"', '"seen"').encode()).features[2].name == "seen"
+    for old, new, message in [
+        ('"format": 2', '"format": 3', "`jaxembed.format` is 3"),
+        ('"T": 4', '"jaxembed": {"format": 1}, "T": 4', "'jaxembed' is given 2 times"),
+        ('"T": 4', '"use_cpu": true, "T": 4', "'use_cpu' is given 2 times"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load(text.replace(old, new).encode())
 
 
 @st.composite
@@ -150,6 +176,7 @@ def test_any_config_survives_its_file_and_gives_valid_batches(config, tmp_path_f
     config.save(path)
     assert Config.load(path) == config == dataclasses.replace(config)
     data = json.loads(path.read_text())
+    assert_fbgemm_takes(data)
     positive = [data["batch_params"]["B"], data["pooling_params"]["L"], data["indices_params"]["zipf_s"]]
     assert min(positive + (data["batch_params"]["Bs"] or [])) > 0  # or FBGEMM would refuse it
     rows = {spec.name: spec.rows for spec in config.specs}
@@ -228,7 +255,7 @@ BAD_FILES = [
     ({"indices_params.heavy_hitters": [0.7, 0.7]}, "`indices_params.heavy_hitters` adds up to 1.4"),
     ({"indices_params.index_dtype": "float"}, "`indices_params.index_dtype` must be one"),
     ({"indices_params_list.2.zipf_q": 0}, "`indices_params_list[2].zipf_q` must lie"),
-    ({"jaxembed": {"format": 2, "new": 1}}, "`jaxembed.format` is 2, but this version reads 1; upgrade"),
+    ({"jaxembed": {"format": 3, "new": 1}}, "`jaxembed.format` is 3, but this version reads (1, 2); upgrade"),
     ({"jaxembed": {"format": 1, "tables": ["a"]}}, "`jaxembed.tables` has 1 names for 2"),
     ({"jaxembed": {"format": 1, "reuse": [0, 2, 0]}}, "reuse[1]` must lie between 0 and 1"),
 ]
