@@ -81,7 +81,7 @@ def _fingerprint(shard: jax.Array, first: Any, size: int, first_column: Any) -> 
     rows = lax.dynamic_slice_in_dim(shard, first, size)
     bits = lax.bitcast_convert_type(rows, jnp.dtype(f"uint{8 * rows.dtype.itemsize}")).astype(jnp.uint32)
     columns = (first_column + lax.iota(jnp.int32, shard.shape[1])).astype(jnp.uint32)
-    salts = scramble(columns + np.uint32(SALT))
+    salts = scramble(columns + np.uint32(SALT))[None]
     low = scramble(bits ^ salts)
     high = scramble(low + scramble(salts))
     return jnp.stack([low.sum(1, jnp.uint32), high.sum(1, jnp.uint32)], 1)

@@ -28,7 +28,7 @@ def batch(step, specs=(A, B, C)):
 
 
 def schedule(count):
-    return 0.1 / (1 + count)
+    return 0.1 / (1 + count).astype(np.float32)
 
 
 class Run:

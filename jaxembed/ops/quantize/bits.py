@@ -15,7 +15,7 @@ def divide(a: Any, b: Any) -> jax.Array:
 
     XLA's own division is not: it multiplies by the inverse of a constant, and is approximate on a GPU.
     """
-    top, bottom = bits_of(a), bits_of(b)
+    top, bottom = (jnp.asarray(bits_of(x), jnp.int32) for x in (a, b))
     numerator, denominator = top % ONE + ONE, bottom % ONE + ONE
     is_less = (numerator < denominator).astype(jnp.int32)
     numerator <<= is_less
@@ -54,13 +54,13 @@ def pack(codes: jax.Array, bits: int) -> jax.Array:
     """Packs the codes along the last axis into bytes, lowest bits first. They must fill whole bytes."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     by_byte = codes.astype(jnp.uint8).reshape(*codes.shape[:-1], -1, len(shifts))
-    return (by_byte << shifts).sum(-1, dtype=jnp.uint8)
+    return (by_byte << np.expand_dims(shifts, tuple(range(codes.ndim)))).sum(-1, dtype=jnp.uint8)
 
 
 def unpack(packed: jax.Array, bits: int) -> jax.Array:
     """The inverse of `pack`, for unsigned integers of any width."""
     shifts = np.arange(0, 8 * packed.dtype.itemsize, bits, dtype=packed.dtype)
-    codes = packed[..., None] >> shifts & (1 << bits) - 1
+    codes = packed[..., None] >> np.expand_dims(shifts, tuple(range(packed.ndim))) & (1 << bits) - 1
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * len(shifts))
 
 

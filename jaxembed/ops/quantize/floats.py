@@ -53,7 +53,7 @@ class Hfp8(NamedTuple):
             factor = 2.0 ** (self.bias + info.minexp - 1)
             if self.most * factor <= float(info.max):
                 magnitude = jnp.fmin(abs(x.astype(jnp.float32)), self.most)
-                return jnp.copysign(magnitude * factor, x).astype(native).view(jnp.uint8)
+                return jnp.copysign(magnitude * factor, x.astype(jnp.float32)).astype(native).view(jnp.uint8)
         codes = bits.encode_float(x, self.exponent_bits, 7 - self.exponent_bits, self.bias, self.most)
         return codes.astype(jnp.uint8)
 

@@ -156,7 +156,7 @@ def encode_mx4(x: jax.Array, seeds: jax.Array | None, *, mx4: Mx4, how: Mx4Round
     def noise(seed: int, columns: int) -> jax.Array:
         assert seeds is not None
         groups, columns_ = lax.iota(jnp.uint32, len(values))[:, None], lax.iota(jnp.uint32, columns)
-        return random_bits(groups, columns_, seeds[seed])
+        return random_bits(groups, columns_[None], seeds[seed])
 
     largest = (values & MAGNITUDE).max(1, keepdims=True)
     scale = scale_of(largest, noise(0, 1) if how.random_scale else None, mx4, how)

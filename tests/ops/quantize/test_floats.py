@@ -147,3 +147,10 @@ BYTES = np.zeros((2, 34), np.uint8)
 def test_errors(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_scaled_fp8_has_the_same_bytes_with_64_bit_types_on():
+    x = np.linspace(-3, 5, 20, dtype="f").reshape(2, 10)
+    expected = np.asarray(jax.jit(ops.quantize_fp8_rowwise)(x))
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(jax.jit(ops.quantize_fp8_rowwise)(x), expected)

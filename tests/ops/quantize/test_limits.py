@@ -73,7 +73,7 @@ def test_what_is_not_refused_is_precise():
 
 def test_small_values_may_keep_their_dtype():
     tables = table((NORMAL * 1e-7).astype("float16"))
-    assert (tables.quantize("float16").to_arrays()["t"] == tables.to_arrays()["t"]).all()
+    assert (tables.quantize("float16").to_arrays()["t"] == tables.to_arrays()["t"].astype("f")).all()
 
 
 def test_small_rows_are_assigned_among_ordinary_ones_but_cannot_make_up_a_table():
