@@ -180,6 +180,13 @@ def test_what_cannot_run_is_refused_before_anything_is_allocated(
     assert not printed.out
 
 
+@pytest.mark.parametrize("command", ["tbe", "quantize"])
+def test_max_pooling_is_refused_by_name(tmp_path, command):
+    Config(SPECS, [je.FeatureSpec("a", "a", "max")], batch_size=8).save(tmp_path / "config.json")
+    with pytest.raises(SystemExit, match='pooling="max"'):
+        cli.main(["bench", command, "--config", str(tmp_path / "config.json")])
+
+
 def test_scratch_counts_towards_what_must_fit(bench, monkeypatch):
     work = catalog.HEADLINE["uniform"].resized(10, 4)
     monkeypatch.setattr(device, "device_bytes", lambda: TbeProblem(work).footprint.device + 1)

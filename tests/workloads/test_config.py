@@ -145,9 +145,8 @@ def configs(draw):
     names = draw(st.lists(st.text(max_size=3), min_size=1, max_size=3, unique=True))
     specs = [je.TableSpec(name, *draw(sizes)) for name in names]
     read = draw(st.lists(st.sampled_from(names), min_size=1, max_size=3))
-    features = [
-        je.FeatureSpec(f"{at}", x, draw(st.sampled_from(["sum", "sqrtn"]))) for at, x in enumerate(read)
-    ]
+    poolings = st.sampled_from(["sum", "sqrtn", "max"])
+    features = [je.FeatureSpec(f"{at}", x, draw(poolings)) for at, x in enumerate(read)]
 
     def each(values):
         return draw(values | st.lists(values, min_size=len(read), max_size=len(read)))

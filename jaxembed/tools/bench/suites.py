@@ -54,8 +54,17 @@ def _tbe(args: argparse.Namespace) -> Setup:
         work, optimizer=args.optimizer or work.optimizer, dtype=args.dtype or work.dtype
     )
     sources.check_rows(work)
+    _check_pooling(work)
     summary = _summary(args, work, dtype=work.dtype, optimizer=work.optimizer)
     return Setup({"tables": tbe.TbeProblem(work, with_loss=True)}, summary)
+
+
+def _check_pooling(work: Workload) -> None:
+    if any(feature.pooling == "max" for feature in work.features):
+        raise ValueError(
+            'The config has a feature with pooling="max", but this benchmark checks and times only the '
+            "poolings that sum rows. Give the feature another pooling, or leave it out."
+        )
 
 
 def _summary(args: argparse.Namespace, work: Workload, **more: Any) -> Callable[[], dict[str, Any]]:
@@ -109,6 +118,7 @@ def _quantize_arguments(parser: argparse.ArgumentParser) -> None:
 def _quantize(args: argparse.Namespace) -> Setup:
     work = sources.workload(args)
     sources.check_rows(work)
+    _check_pooling(work)
     largest = max(zip(work.rows, work.dims, strict=True), key=math.prod)
     problems: dict[str, Any] = {x: quantize.RoundTripProblem(x, *largest) for x in args.formats}
     problems |= {f"{x} tables": quantize.ServingProblem(work, x) for x in args.formats if x in quantize.BITS}
