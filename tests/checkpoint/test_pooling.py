@@ -7,6 +7,7 @@ import pytest
 from checkpoint_cases import two_tables
 
 import jaxembed as je
+import jaxembed.linen  # registers the tables with flax.serialization
 from jaxembed.changes import Changes, Mark, Replica, export
 from jaxembed.checkpoint import load_safetensors, restore, save, save_safetensors
 

@@ -212,8 +212,9 @@ def _without_padding(values: jax.Array, marks: jax.Array, size: int, dim: Any) -
         )
     if dim in (None, count * size):
         return values
-    columns = jnp.arange(dim)
-    skipped = jnp.cumulative_sum(pads, include_initial=True)[jnp.searchsorted(ends, columns, side="right")]
+    columns = jnp.arange(dim, dtype=pads.dtype)
+    before = jnp.cumulative_sum(pads, dtype=pads.dtype, include_initial=True)
+    skipped = before[jnp.searchsorted(ends, columns, side="right")]
     return jnp.take(values, columns + skipped, axis=-1)
 
 
