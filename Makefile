@@ -6,7 +6,9 @@ PINS ?=
 TESTS ?=
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
-CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
+# The extra that suits the NVIDIA driver, or nothing without a GPU. CUDA 13 needs version 580, and CUDA 12 needs 525.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
+	awk -F. 'NR == 1 && /^[0-9]+\./ && $$1 >= 525 { print ($$1 >= 580 ? "cuda" : "cuda12") }')
 
 .PHONY: demo test lint bench api notebooks
 
@@ -38,14 +40,15 @@ $(VENV)/created:
 	touch $@
 
 $(VENV)/installed: pyproject.toml $(VENV)/created
-	@echo "Installing jaxembed into $(VENV); this takes a minute the first time."
+	@echo "Installing jaxembed into $(VENV) with the $(or $(CUDA),cpu) extra; this takes a minute the first time."
 	$(PIP) -e ".[$(or $(CUDA),cpu)]"
 	touch $@
 
 # Parts of jax[cuda13] let the tests compile kernels with no GPU. The compiler lies where JAX does not look.
+# JAX would prefer CUDA 13's plugin to CUDA 12's, so the `cuda12` extra gets neither.
 $(VENV)/installed-dev: pyproject.toml $(VENV)/created
 	$(PIP) -e ".[dev$(CUDA:%=,%)]" $(PINS)
-	if [ "$$(uname)" = Linux ]; then \
+	if [ "$$(uname)" = Linux ] && [ "$(CUDA)" != cuda12 ]; then \
 		version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
 		$(PIP) --no-deps jax-cuda13-plugin==$$version && \
 		$(PIP) --no-deps --upgrade --target $(VENV)/cuda-compiler \
