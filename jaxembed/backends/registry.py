@@ -15,10 +15,12 @@ from typing import Any
 
 import jax
 
+from jaxembed.backends import ptx
 from jaxembed.data.validation import one_of
 
-INSTALL_HINT = 'install the `cuda` extra, as in `pip install ".[cuda]"` in a clone of jaxembed'
-_CPU_HINT = INSTALL_HINT.replace("cuda", "cpu")
+_HINT = 'install the `{0}` extra, as in `pip install ".[{0}]"` in a clone of jaxembed'
+_CUDA_HINT = _HINT.format("cuda") + ", or the `cuda12` extra if the NVIDIA driver is older than 580"
+_CPU_HINT = _HINT.format("cpu")
 
 
 class UnsupportedCase(NotImplementedError):
@@ -60,7 +62,12 @@ def _cuda_obstacle(generation: str, oldest: int, *packages: str) -> str | None:
     if reason := unfit_gpu(f"{generation} or later", oldest):
         return f'its kernels {reason}; name another `implementation`, such as "xla"'
     missing = [name for name in packages if importlib.util.find_spec(name) is None]
-    return f"{missing[0].replace('_', '-')} is not installed; {INSTALL_HINT}" if missing else None
+    return f"{missing[0].replace('_', '-')} is not installed; {_CUDA_HINT}" if missing else None
+
+
+def _triton_obstacle() -> str | None:
+    reason, device = _cuda_obstacle("Ampere", 8, "triton", "jax_triton"), _gpu()
+    return reason or (device and ptx.obstacle(compute_capability_of(device)))
 
 
 def _numba_obstacle() -> str | None:
@@ -73,16 +80,11 @@ def _numba_obstacle() -> str | None:
     return f"its kernels need numba 0.63 or later, but got {version}; {_CPU_HINT}" if is_old else None
 
 
-_CUDA = ("cuda",), "an NVIDIA GPU", INSTALL_HINT
+_CUDA = ("cuda",), "an NVIDIA GPU", _CUDA_HINT
 
 # The automatic choice tries the backends of a platform in this order.
 BACKENDS = {
-    "triton": Backend(
-        "jaxembed.triton",
-        *_CUDA,
-        obstacle=lambda: _cuda_obstacle("Ampere", 8, "triton", "jax_triton"),
-        is_interpreted=triton_is_interpreted,
-    ),
+    "triton": Backend("jaxembed.triton", *_CUDA, _triton_obstacle, is_interpreted=triton_is_interpreted),
     "pallas": Backend("jaxembed.pallas", *_CUDA, obstacle=lambda: _cuda_obstacle("Hopper", 9)),
     "numba": Backend("jaxembed.numba", ("cpu",), "a CPU", _CPU_HINT, _numba_obstacle, fewest_ids=2**12),
 }
@@ -129,15 +131,23 @@ def platform_of(device: Any) -> str:
     return "cuda" if "cuda" in client.platform_version.lower() else client.platform
 
 
+def compute_capability_of(device: Any) -> int:
+    """Returns the compute capability of an NVIDIA GPU as a whole number, such as 90 for an H100."""
+    return int(device.compute_capability.replace(".", ""))
+
+
 def unfit_gpu(needed: str, oldest: float, too_new: float = math.inf) -> str | None:
     """Returns a reason if this machine has a GPU whose compute capability is outside `[oldest, too_new)`."""
-    try:
-        device = jax.local_devices(backend="cuda")[0]  # which need not be the default device
-    except RuntimeError:  # a machine without a GPU can still lower for one
-        return None
-    if oldest <= float(device.compute_capability) < too_new:
+    if (device := _gpu()) is None or oldest <= float(device.compute_capability) < too_new:
         return None
     return f"need a GPU of the generation {needed}, and this one is {device.device_kind}"
+
+
+def _gpu() -> Any:
+    try:
+        return jax.local_devices(backend="cuda")[0]  # which need not be the default device
+    except RuntimeError:  # a machine without a GPU can still lower for one
+        return None
 
 
 @functools.cache

@@ -118,7 +118,7 @@ def commit(
     missing, victims, leaving = jnp.where(
         enabled, moves[:3], jnp.array([[no_row], [no_slot], [ABSENT]], jnp.int32)
     )
-    following = number + enabled
+    following = number + jnp.asarray(enabled, number.dtype)
     stamp = stamp.at[-4:].set(following >> jnp.arange(0, 32, 8, dtype=jnp.int32) & 255)
     slot_of_row = slot_of_row.at[jnp.where(leaving < 0, no_row, leaving)].set(_left_at(number), mode="drop")
     slot_of_row = slot_of_row.at[missing].set(victims, mode="drop")

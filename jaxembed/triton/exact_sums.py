@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 import triton.language as tl
-from jax import lax
 
 _LIMBS = tl.constexpr(32)
 
@@ -35,7 +34,8 @@ def add_exactly(sums: tl.tensor, index: tl.tensor, x: tl.tensor, SIZE: tl.conste
 def rounded(sums: jax.Array) -> jax.Array:
     """Returns the sums as float32, and NaN for any that had a term that was not finite."""
     low, high = sums[..., 0], sums[..., 1]
-    limbs = lax.convert_element_type(high + (low < 0), jnp.float32) * 2.0**32 + low.astype(jnp.float32)
+    carried = high + (low < 0).astype(high.dtype)
+    limbs = carried.astype(jnp.float32) * 2.0**32 + low.astype(jnp.float32)
     limbs, faults = limbs[:-1], limbs[-1]
     units = 8 * np.arange(_LIMBS.value, dtype=np.int32)[:, None] - 150
     return jnp.where(faults == 0, jnp.ldexp(limbs, units).sum(0), jnp.nan)

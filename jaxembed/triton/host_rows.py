@@ -13,11 +13,10 @@ import jax
 import numpy as np
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from jaxembed.backends.registry import triton_is_interpreted
-from jaxembed.triton import launch
+from jaxembed.backends.registry import compute_capability_of, triton_is_interpreted
+from jaxembed.triton import launch, standalone
 from jaxembed.triton.driver import Driver, Handle
 
 # A few programs saturate the link to the host, which leaves the rest of the GPU to the training step.
@@ -110,9 +109,9 @@ class Link:
                 continue
             gpu = _driver(self._device)
             self._streams += [gpu.stream() for _ in range(number + 1 - len(self._streams))]
-            function, shared = _loaded(self._device, row_bytes, self._to_host)
-            arguments = *addresses, host.first_row, rows.length, 0, 0  # Triton adds two, for scratch memory
-            gpu.launch(self._streams[number], function, grid, 32 * _WARPS, shared, arguments)
+            function, binary = _loaded(self._device, row_bytes, self._to_host)
+            arguments = *addresses, host.first_row, rows.length, *[0] * binary.unused
+            gpu.launch(self._streams[number], function, grid, 32 * _WARPS, binary.shared_bytes, arguments)
 
     def wait(self) -> None:
         for stream in self._streams:
@@ -124,13 +123,12 @@ def pin(device: Any, array: np.ndarray) -> int:
     return array.ctypes.data if triton_is_interpreted() else _driver(device).pin(array)
 
 
-def compile_for(compute_capability: int, row_bytes: int, to_host: bool) -> Any:
+def compile_for(compute_capability: int, row_bytes: int, to_host: bool) -> standalone.Binary:
     word, constants = _settings(row_bytes, to_host)
     kinds = [f"*i{8 * word}"] * 2 + ["*i32", "i64", "i64"] + ["constexpr"] * len(constants)
     aligned = {(at,): [["tt.divisibility", 16]] for at in (0, 1)}
     source = ASTSource(copy_rows, dict(zip(copy_rows.arg_names, kinds, strict=True)), constants, aligned)
-    options = {"num_warps": _WARPS, "num_stages": 1, "enable_fp_fusion": True}
-    return triton.compile(source, GPUTarget("cuda", compute_capability, 32), options)
+    return standalone.compile_for(compute_capability, source, _WARPS)
 
 
 def _settings(row_bytes: int, to_host: bool) -> tuple[int, dict[str, Any]]:
@@ -147,9 +145,15 @@ def _driver(device: Any) -> Driver:
 
 
 @functools.cache
-def _loaded(device: Any, row_bytes: int, to_host: bool) -> tuple[Handle, int]:
-    kernel = compile_for(int(device.compute_capability.replace(".", "")), row_bytes, to_host)
-    return _driver(device).load(kernel.asm["cubin"], kernel.metadata.name), kernel.metadata.shared
+def _loaded(device: Any, row_bytes: int, to_host: bool) -> tuple[Handle, standalone.Binary]:
+    try:
+        binary = compile_for(compute_capability_of(device), row_bytes, to_host)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"The kernel that copies pinned rows could not be compiled: {error}. Pass pin_memory=False to "
+            "TableCache, which is slower."
+        ) from error
+    return _driver(device).load(binary.code, binary.name), binary
 
 
 def _view(address: int, size: int, word: int) -> np.ndarray:

@@ -11,7 +11,7 @@ import triton.language as tl
 from jaxembed.backends.in_place import counted_once
 from jaxembed.backends.registry import triton_is_interpreted
 from jaxembed.triton import compiling
-from jaxembed.triton.compat import BACKEND_OPTIONS, triton_call
+from jaxembed.triton.compat import backend_options, compute_capability, triton_call
 
 # The interpreter keeps the current program's index in a global, so it runs on one thread. That thread must
 # not be started from one of XLA's: it would inherit their flushing of subnormals, which a GPU does not do.
@@ -51,8 +51,8 @@ def launch(
         raise TypeError(f"{kernel.__name__} must take its new buffers, {new}, after its other arguments.")
     if triton_is_interpreted():
         return _interpret(kernel, grid, reads, writes, constants)
-    backend_options = BACKEND_OPTIONS | {"maxnreg": registers}
-    options = {"num_warps": warps, "num_stages": stages, "backend_options": backend_options, **constants}
+    for_compiler = backend_options(compute_capability()) | {"maxnreg": registers}
+    options = {"num_warps": warps, "num_stages": stages, "backend_options": for_compiler, **constants}
 
     def run(written: Sequence[Any]) -> list[Any]:
         named = reads | dict(zip(writes, written, strict=True))

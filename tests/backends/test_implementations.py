@@ -1,83 +1,18 @@
-"""Choosing an implementation, and compiling the kernels for an H100 without one."""
+"""Choosing an implementation."""
 
 import importlib.util
-import json
-import pathlib
-import re
-import subprocess
-import sys
 import types
 import warnings
 
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, column, explicit_step, run_python
+from helpers import column, explicit_step, run_python
 
 import jaxembed as je
 from jaxembed.backends import dispatch, registry
 
 IDS = je.Jagged.from_lists([[0, 1]])
-TABLE_KERNELS = {
-    "pool_bags",
-    "join_pieces",
-    "screen_ids",
-    "mark_positions",
-    "locate_entries",
-    "gather_rows",
-    "dot_rows",
-    "partition_work",
-    "update_chunks",
-    "fold_heads",
-    "finish_runs",
-}
-TRITON_TABLE_KERNELS = TABLE_KERNELS | {"count_digits", "scan_counts", "scatter_entries"}
-OTHER_KERNELS = {
-    "pad_rows",
-    "unpad_rows",
-    "reduce_rows",
-    "normalise_rows",
-    "normalise_blocks",
-    "fill_blocks",
-    "multiply_by_dense",
-    "multiply_into_dense",
-    "multiply_by_blocks",
-    "multiply_into_blocks",
-    "attend_forward",
-    "attend_to_queries",
-    "attend_to_keys",
-    "encode_groups",
-    "decode_groups",
-    "encode_rows",
-    "decode_rows",
-    "copy_runs",
-    "interleave_firsts",
-    "count_buckets",
-    "move_to_buckets",
-    "measure_bags",
-    "route_ids",
-    "add_up_lengths",
-    "search_buckets",
-    "stamp_entries",
-    "list_marks",
-    "claim_slots",
-    "link_keys",
-    "count_lower_keys",
-    "rank_rows",
-    "write_entries",
-    "sum_chunks",
-}
-KERNELS_WITH_ATOMICS = {
-    *("screen_ids", "count_digits", "scatter_entries"),
-    *("search_buckets", "stamp_entries", "claim_slots", "link_keys", "write_entries"),
-    "attend_to_queries",
-}
-PALLAS_KERNELS = TABLE_KERNELS | {
-    "multiply_by_dense",
-    "multiply_into_dense",
-    "encode_groups",
-    "decode_groups",
-}
 
 
 def lowered(platform, **options):
@@ -177,60 +112,9 @@ def test_an_older_gpu_without_triton_warns_once_with_a_hint(monkeypatch, without
         assert "custom_call" not in lower_update(32, je.optim.sgd)
     (warning,) = caught
     assert "triton is not installed; install the `cuda` extra" in str(warning.message)
+    assert "the `cuda12` extra" in str(warning.message)
     with pytest.raises(RuntimeError, match="Hopper or later, and this one is A100"):
         lowered("cuda", implementation="pallas")
-
-
-@pytest.mark.parametrize(("part", "kernels"), [("tables", TRITON_TABLE_KERNELS), ("others", OTHER_KERNELS)])
-def test_kernels_compile_for_an_h100(tmp_path, part, kernels):
-    pytest.importorskip("jax_triton")
-    if not any(importlib.util.find_spec(name) for name in ("jax_cuda13_plugin", "jax_cuda12_plugin")):
-        pytest.skip("compiling for a GPU needs jax-cuda13-plugin, which `make test` installs on Linux")
-    result = run_python(
-        ROOT / "tests/support/lower_for_h100.py", part, JAX_TRITON_DUMP_DIR=str(tmp_path), JAX_PLATFORMS="cpu"
-    )
-    assert part != "tables" or min(json.loads(result.stdout)) >= 5
-    sources = list(tmp_path.rglob("*.ptx"))
-    assert {source.stem for source in sources} - (TRITON_TABLE_KERNELS - kernels) == kernels
-    ptxas = max(
-        pathlib.Path(importlib.util.find_spec("triton").origin).parent.glob("backends/nvidia/bin/ptxas*")
-    )
-    for source in sources:
-        # Integer atomics add, or fill a hash table whose order reaches no result. None is on floats.
-        atomics = set(re.findall(r"\b(?:atom|red)\.\S*\.([a-z]\w+)\s", source.read_text()))
-        assert atomics <= ({"u32", "s32", "b32", "u64"} if source.stem in KERNELS_WITH_ATOMICS else set())
-        subprocess.run([ptxas, "-O0", "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"], check=True)
-
-
-def test_pallas_kernels_compile_for_an_h100():
-    if not (compiler := pathlib.Path(sys.prefix, "cuda-compiler")).is_dir():
-        pytest.skip("compiling for a GPU needs XLA's CUDA compiler, which `make test` installs on Linux")
-    result = run_python(ROOT / "tests/support/compile_pallas_for_h100.py", compiler, JAX_PLATFORMS="cpu")
-    report = json.loads(result.stdout)
-    assert set(report["kernels"]) == PALLAS_KERNELS
-    assert max(report["scratch"]) < 2**26  # each table has over 2**29 bytes
-
-
-def test_a_sharded_step_compiles_for_eight_h100s():
-    pytest.importorskip("jax_triton")
-    if not (compiler := pathlib.Path(sys.prefix, "cuda-compiler")).is_dir():
-        pytest.skip("compiling for a GPU needs XLA's CUDA compiler, which `make test` installs on Linux")
-    result = run_python(ROOT / "tests/support/compile_sharded_for_h100.py", compiler, JAX_PLATFORMS="cpu")
-    report = json.loads(result.stdout)
-    assert report["kernels"] >= 20
-    assert report["collectives"].keys() >= {"all-to-all", "all-gather", "all-reduce", "reduce-scatter"}
-    assert report["held"] == pytest.approx((10**8 + 10**7) / 8 * 516 + 10**6 * 516, 0.01)
-    assert report["scratch"] < 2**30
-
-
-def test_xla_counts_large_tables_once():
-    """Otherwise it would recompute Adam's bias correction, from a count that has been overwritten."""
-    pytest.importorskip("jax_triton")
-    if not (compiler := pathlib.Path(sys.prefix, "cuda-compiler")).is_dir():
-        pytest.skip("compiling for a GPU needs XLA's CUDA compiler, which `make test` installs on Linux")
-    result = run_python(ROOT / "tests/support/compile_large_for_h100.py", compiler, JAX_PLATFORMS="cpu")
-    assert "rematerialization" not in result.stderr
-    assert max(json.loads(result.stdout)) < 2**25
 
 
 def test_more_rows_than_a_kernel_can_count_are_declined():

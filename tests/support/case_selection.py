@@ -26,7 +26,8 @@ INTERPRETED = ("triton", "pallas")
 COMPLETE = re.compile(
     r"fbgemm"  # comparisons with FBGEMM's recorded results
     r"|mistakes|_errors?|bad_|explained|refused|^tests/data/"  # these compile little, and take milliseconds
-    r"|^tests/backends/|test_manual|_in_the_docs_"  # these guard every kernel and every page
+    r"|^tests/backends/(?!test_gpus)|kernels_compile_for_an_h100"  # these guard every kernel
+    r"|test_manual|_in_the_docs_"  # and these every page
 )
 
 

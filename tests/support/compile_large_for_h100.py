@@ -1,31 +1,23 @@
 """Compiles training steps whose tables and state fill most of an H100, with no GPU.
 
-`test_implementations.py` runs this with the folder of XLA's CUDA compiler. It prints each step's scratch
+`test_gpus.py` runs this with the folder of XLA's CUDA compiler. It prints each step's scratch
 memory, and XLA logs a warning if it finds memory short.
 """
 
-import functools
 import json
 import re
 import sys
 import warnings
 
-from compile_pallas_for_h100 import H100
+import jax
+import jax.numpy as jnp
+import optax
+from absent_gpus import compiled, tell_triton
+
+import jaxembed as je
 
 
 def main():
-    import jax
-    import jax.numpy as jnp
-    import optax
-    from jax.experimental import topologies
-
-    import jaxembed as je
-    from jaxembed.triton import launch
-
-    launch.triton_call = functools.partial(launch.triton_call, compute_capability=90)
-    (device,) = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
-    there = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
-
     def scratch(tx, ids=None):
         specs = [je.TableSpec(name, 2 * 10**7, 128, ids=ids) for name in "ab"]
 
@@ -36,13 +28,9 @@ def main():
 
         tables = jax.eval_shape(lambda: je.Tables.create(specs, jax.random.key(0)))
         batch = je.Packer(specs)({name: [[1, 2]] * 1024 for name in "ab"})
-        arguments = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there),
-            (tables, jax.eval_shape(tx.init, tables), batch),
-        )
-        compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
-        assert not re.search(r"\.remat\d*\b", compiled.as_text()), "XLA recomputes a value"
-        return compiled.memory_analysis().temp_size_in_bytes
+        program = compiled(step, tables, jax.eval_shape(tx.init, tables), batch, donate_argnums=(0, 1))
+        assert not re.search(r"\.remat\d*\b", program.as_text()), "XLA recomputes a value"
+        return program.memory_analysis().temp_size_in_bytes
 
     def rule(scale, is_fused=True):
         adam = je.optim.adam(optax.linear_schedule(0.1 * scale, 0, 100))
@@ -63,4 +51,5 @@ def main():
 if __name__ == "__main__":
     warnings.filterwarnings("error", module="jaxembed")  # a kernel that fails must not give way to another
     sys.path.insert(0, sys.argv[1])
+    tell_triton(90)
     print(json.dumps(main()))

@@ -41,7 +41,7 @@ def ours(source, totals, shift):
 
 def theirs(source, totals, shift):
     """The same launches, by jax-triton alone."""
-    results, options = [], {"num_warps": 1, "num_stages": 1, "backend_options": compat.BACKEND_OPTIONS}
+    results, options = [], {"num_warps": 1, "num_stages": 1, "backend_options": compat.backend_options(90)}
     for scale, width in ((2, 32), (3, 32), (2, 16)):
         refs = tuple(map(jax.new_ref, totals))
         named = {"source": source, "scale": scale, "absent": None, "totals": refs, "shift": shift}

@@ -1,31 +1,25 @@
 """Compiles a sharded training step to machine code for eight H100s, with no GPU.
 
-`test_implementations.py` runs this with the folder of XLA's CUDA compiler. It prints how many kernels and
+`test_gpus.py` runs this with the folder of XLA's CUDA compiler. It prints how many kernels and
 collectives the step has, and one device's memory.
 """
 
 import collections
-import functools
 import json
 import sys
 import warnings
 
-from compile_pallas_for_h100 import H100
+import jax
+import jax.numpy as jnp
+import optax
+from absent_gpus import mesh_of, tell_triton
+
+import jaxembed as je
+from benchmarks.traffic import collectives
 
 
 def main():
-    import jax
-    import jax.numpy as jnp
-    import optax
-    from jax.experimental import topologies
-
-    import jaxembed as je
-    from benchmarks.traffic import collectives
-    from jaxembed.triton import launch
-
-    launch.triton_call = functools.partial(launch.triton_call, compute_capability=90)
-    devices = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x8").devices
-    mesh, tx = jax.sharding.Mesh(devices, "data"), je.fused(je.optim.rowwise_adagrad(0.1))
+    mesh, tx = mesh_of(8), je.fused(je.optim.rowwise_adagrad(0.1))
     rows = {"row": 10**8, "table": 10**6, "column": 10**7, "replicated": 100}
     specs = [je.TableSpec(kind, count, 128) for kind, count in rows.items()]
     plan = je.plan_sharding(specs, mesh, placement={kind: kind for kind in rows}, bag_size=16, headroom=1.5)
@@ -63,4 +57,5 @@ def main():
 if __name__ == "__main__":
     warnings.filterwarnings("error", module="jaxembed")  # a kernel that fails must not give way to another
     sys.path.insert(0, sys.argv[1])
+    tell_triton(90)
     print(json.dumps(main()))

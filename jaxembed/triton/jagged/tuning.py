@@ -1,11 +1,13 @@
-"""Tile shapes for the jagged kernels, as pure functions of shapes. Measured on an H100.
+"""Tile shapes for the jagged kernels, by shapes and dtypes. Measured on an H100.
 
-`mean` is a buffer's capacity divided by its row count. `arithmetic` is None for 16-bit operands. Every
-choice fits the shared memory of all GPUs from Ampere on.
+`mean` is a buffer's capacity divided by its row count. `arithmetic` is None for 16-bit operands. Many GPUs
+have only 99 KB of shared memory for a program, so add the largest case of a new tile to the tests'
+`kernel_programs.py`.
 """
 
 from typing import NamedTuple
 
+from jaxembed.triton.compat import compute_capability
 from jaxembed.triton.tuning import power_of_two
 
 SHORT = 32  # the mean length up to which one warp per program is fastest
@@ -79,7 +81,8 @@ def for_to_blocks(mean: float, k: int, arithmetic: str | None) -> Tile:
         return _for_float32(mean, 64, arithmetic)
     if mean <= SHORT:
         return Tile(16, 32, side(k, 128), warps=1)
-    return Tile(side(mean, 64), side(mean, 32 if arithmetic else 64), side(k, 128), stages=3)
+    stages = 2 if arithmetic == "tf32x3" and compute_capability() != 90 else 3  # three need 104 KB
+    return Tile(side(mean, 64), side(mean, 32 if arithmetic else 64), side(k, 128), stages=stages)
 
 
 def for_blocks_times(mean: float, m: int, arithmetic: str | None) -> Tile:
