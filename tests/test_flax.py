@@ -9,6 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 from checkpoint_cases import FEATURES, two_tables, with_state
 from flax import nnx, serialization
+from flax.training.dynamic_scale import DynamicScale
 from flax.training.train_state import TrainState
 from helpers import ROOT, assert_close, assert_same_bits, random_arrays
 
@@ -105,8 +106,89 @@ def test_nnx_gradients_accumulate():
     optimizer = nnx.Optimizer(bags, je.optimizer(optax.sgd(1.0)), wrt=nnx.Param)
     optimizer.update(bags, je.optim.mean_gradient(gradient(bags, ids)[1] for ids in batches))
     assert bags.tables.stacks[0].ravel().tolist() == [-0.5, -1.5]
-    with pytest.raises(TypeError, match="mean_gradient"):
+    with pytest.raises(TypeError, match=r"jaxembed\.nnx\.accumulate"):
         je.optim.accumulate(gradient)(bags, jax.tree.map(lambda *x: jnp.stack(x), *batches))
+
+
+def nnx_loss(model, batch, rngs):
+    return model(batch, rngs)
+
+
+def everything(model, rngs):
+    tables = (
+        list(model.bags.tables.to_arrays().values())
+        if model.implementation
+        else [embed.embedding[...] for embed in model.embeds]
+    )
+    return tables, nnx.state(model.norm), nnx.state(model.head), rngs.default.count[...]
+
+
+@pytest.mark.parametrize("how", ["microbatches", "successive steps"])
+def test_nnx_accumulation_matches_its_twin(how):
+    model, twin, tx = NnxModel("xla"), NnxModel(None), sparse_optimizer("xla")
+    *_, count = train_nnx(twin, optax.MultiSteps(DENSE_OPTIMIZER, 3), nnx.value_and_grad)
+    gradient, rngs = je.nnx.value_and_grad(nnx_loss), nnx.Rngs(1)
+    if how == "microbatches":
+        gradient, batches = je.nnx.accumulate(gradient), [jax.tree.map(lambda *x: np.stack(x), *BATCHES)]
+    else:
+        like = nnx.eval_shape(gradient, model, BATCHES[0], rngs)[1]
+        tx, batches = je.optim.MultiSteps(tx, 3, like=like), BATCHES
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, rngs, batch):
+        optimizer.update(model, gradient(model, batch, rngs)[1])
+
+    for batch in batches:
+        step(model, optimizer, rngs, batch)
+    trained = jax.tree.map(np.array, everything(model, rngs)[:3])
+    assert_close(trained, everything(twin, rngs)[:3])
+    assert rngs.default.count[...] == count
+    faulty = jax.tree.map(np.copy, batches[0])
+    faulty["a"][-1] = 100
+    step(model, optimizer, rngs, faulty)
+    assert_same_bits(everything(model, rngs)[:3], trained)
+
+
+def test_an_nnx_step_that_overflows_keeps_the_batch_statistics():
+    model, rngs = NnxModel("xla"), nnx.Rngs(1)
+    optimizer = nnx.Optimizer(model, sparse_optimizer("xla"), wrt=nnx.Param)
+
+    def loss(*args):
+        return nnx_loss(*args).astype(jnp.float16)
+
+    @nnx.jit
+    def step(model, optimizer, rngs, scale):
+        scale, _, _, grads = je.nnx.value_and_grad(loss, dynamic_scale=scale)(model, BATCHES[0], rngs)
+        optimizer.update(model, grads)
+        return scale
+
+    before = jax.tree.map(np.array, everything(model, rngs)[:3])
+    scale = step(model, optimizer, rngs, DynamicScale(fin_steps=jnp.int32(0), scale=jnp.float32(2**16)))
+    assert_same_bits(everything(model, rngs)[:3], before)
+    assert step(model, optimizer, rngs, scale).scale == scale.scale == 2**15
+    twin, twin_rngs = NnxModel(None), nnx.Rngs(1)
+    twin_rngs.dropout()  # the skipped step drew a key
+    _, grads = nnx.jit(nnx.value_and_grad(loss))(twin, BATCHES[0], twin_rngs)
+    nnx.jit(lambda x, y: y.update(x, grads) and None)(
+        twin, nnx.Optimizer(twin, DENSE_OPTIMIZER, wrt=nnx.Param)
+    )
+    assert_close(everything(model, rngs), everything(twin, twin_rngs))
+
+
+@pytest.mark.slow
+def test_a_cast_of_an_nnx_model_spares_its_tables_and_keys():
+    bags = je.nnx.EmbeddingBags([je.TableSpec("t", 128, 1, ids=je.Managed())], rngs=nnx.Rngs(0))
+    bags.assign("t", [123_456_789], [[1.001]])
+
+    def loss(bags):
+        graph, state = nnx.split(bags)
+        cast = nnx.merge(graph, optax.tree.cast(state, jnp.bfloat16))
+        return cast(je.Jagged.from_lists([[123_456_789]]), implementation="xla").sum()
+
+    value, grads = nnx.jit(je.nnx.value_and_grad(loss))(bags)
+    assert value == np.float32(1.001)
+    assert jax.jit(lambda x: je.optim.global_norm(x, implementation="xla"))(grads) == 1
 
 
 def test_nnx_tables_can_be_frozen():

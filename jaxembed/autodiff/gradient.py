@@ -15,7 +15,7 @@ from jaxembed.data.validation import is_traced
 from jaxembed.ops.update import RowGradient
 from jaxembed.tables import cache_slots, pipeline
 from jaxembed.tables import lookup_gradients as merging
-from jaxembed.tables.guards import HintInRepr, Seal
+from jaxembed.tables.guards import HintInRepr, Seal, Tripwire
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.lookup_gradients import LookupGradient
 from jaxembed.tables.managed.key_map import map_types
@@ -29,9 +29,14 @@ from jaxembed.tables.support import check_not_managed
 
 _HINT = (
     "a jaxembed SparseGrad is not a tree of arrays: train with jaxembed.optimizer(sparse=..., dense=...), "
-    "and use clip_by_global_norm, global_norm, apply_if_finite and accumulate from jaxembed.optim"
+    "put elementwise transforms inside it, and use clip_by_global_norm, global_norm, apply_if_finite, "
+    "MultiSteps and accumulate from jaxembed.optim"
 )
 _SEAL = Seal("jaxembed_gradient", _HINT)
+
+
+class _Tripwire(Tripwire):
+    hint = _HINT
 
 
 @jax.tree_util.register_dataclass
@@ -49,14 +54,19 @@ class SparseGrad(metaclass=HintInRepr):
 
     hint: ClassVar[str] = _HINT
 
+    _tripwire: Any  # the first leaf, and a matrix, so that generic code meets it first
     # A sealed array has a dtype without arithmetic (see `Seal`). The lookups' weights and divisors are
     # sealed, so that scaling every float leaf scales the gradient just once.
     _lookups: tuple[LookupGradient, ...]
-    _enabled: jax.Array  # sealed; when 0, no row is touched
+    # Sealed; when 1, the step is skipped. So `zeros_like`, as in `optax.freeze`, gives an empty gradient.
+    _disabled: jax.Array
     _stamp: jax.Array | None  # sealed; for offloaded tables, the stamp of the load that assigned the slots
     _layout: Layout = dataclasses.field(metadata={"static": True})
     # If set, this is the gradient of only the leaf with this index, as NNX needs.
     _only: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_tripwire", _Tripwire.renewed(self._tripwire))
 
     @classmethod
     def from_cotangent(
@@ -140,7 +150,7 @@ class SparseGrad(metaclass=HintInRepr):
         if isinstance(factor, SparseGrad) or jnp.ndim(factor) != 0:
             raise TypeError(f"A SparseGrad can be multiplied by a scalar only: {_HINT}.")
         factor = jnp.asarray(factor, jnp.float32)
-        lookups = tuple(lookup._replace(cotangent=lookup.cotangent * factor) for lookup in self._lookups)
+        lookups = tuple(x._replace(cotangent=x.cotangent.astype(jnp.float32) * factor) for x in self._lookups)
         return dataclasses.replace(self, _lookups=lookups)
 
     __rmul__ = __mul__
@@ -178,22 +188,25 @@ def is_sparse_grad(x: Any) -> bool:
 def from_lookups(lookups: Sequence[LookupGradient], tables: Tables, enabled: jax.Array) -> SparseGrad:
     sealed = tuple(_map_weights(_SEAL.close, lookup) for lookup in lookups if not lookup.request.is_empty)
     stamp = jax.tree.map(_SEAL.close, tables.layout.id_map.stamp(tables.layout, tables.stacks))
-    return SparseGrad(sealed, _SEAL.close(jnp.asarray(enabled, jnp.int32)), stamp, tables.layout)
+    return SparseGrad(_Tripwire.of_shape((1, 1)), sealed, _flag(enabled), stamp, tables.layout)
 
 
-def for_stack(gradient: SparseGrad, stack: int) -> SparseGrad:
+def _flag(enabled: jax.Array) -> jax.Array:
+    return _SEAL.close(jnp.logical_not(enabled).astype(jnp.int32))
+
+
+def for_stack(gradient: SparseGrad, stack: int | None) -> SparseGrad:
     """Returns the gradient of one stack, which holds the same arrays."""
     return dataclasses.replace(gradient, _only=stack)
 
 
 def is_enabled(gradient: SparseGrad) -> jax.Array:
-    return _SEAL.open(gradient._enabled, jnp.int32).all()
+    return ~_SEAL.open(gradient._disabled, jnp.int32).any()
 
 
 def enable_if(gradient: SparseGrad, condition: jax.Array) -> SparseGrad:
     """Disables the gradient unless `condition` holds. It then touches no row and advances no optimizer."""
-    enabled = (is_enabled(gradient) & condition).astype(jnp.int32)
-    return dataclasses.replace(gradient, _enabled=_SEAL.close(enabled))
+    return dataclasses.replace(gradient, _disabled=_flag(is_enabled(gradient) & condition))
 
 
 def all_or_none(gradients: Sequence[SparseGrad]) -> tuple[list[SparseGrad], jax.Array]:
@@ -259,10 +272,40 @@ def row_gradients(
     return results
 
 
-def scaled(gradients: Sequence[SparseGrad], factor: jax.Array) -> list[SparseGrad]:
+def scaled(gradients: Sequence[SparseGrad], factor: Any) -> list[SparseGrad]:
     """Multiplies each gradient by `factor`. Those that share a sort in `row_gradients` go on doing so."""
     lookups = {source: (x * factor)._lookups for source, x in {_source(x): x for x in gradients}.items()}
     return [dataclasses.replace(x, _lookups=lookups[_source(x)]) for x in gradients]
+
+
+def distinct(gradients: Sequence[SparseGrad]) -> tuple[list[SparseGrad], list[tuple[int, int | None]]]:
+    """Undoes `for_stack` on gradients that are enabled alike.
+
+    Returns the whole gradients, and for each given one, the index of its whole and its argument `stack`.
+    """
+    wholes = {_source(x): for_stack(x, None) for x in gradients}
+    return list(wholes.values()), [(list(wholes).index(_source(x)), x._only) for x in gradients]
+
+
+def stack_of(gradient: SparseGrad) -> int | None:
+    return gradient._only
+
+
+def is_for_cache(gradient: SparseGrad) -> bool:
+    return gradient._stamp is not None
+
+
+def sent_lookups(gradient: SparseGrad) -> list[LookupGradient]:
+    """Returns the senders' lookups as plain arrays. They are all that `from_sent` needs."""
+    return [x for x in _opened(gradient) if not x.request.is_routed]
+
+
+def from_sent(lookups: Sequence[LookupGradient], layout: Layout, implementation: str | None) -> SparseGrad:
+    """Returns the gradient that has these `sent_lookups`. For sharded tables, they are routed again."""
+    routed = [y for x in lookups for y in pipeline.gradients(layout, x.request, x.cotangent, implementation)]
+    enabled = ~jnp.array([x.request.is_faulty for x in routed], bool).any()
+    sealed = tuple(_map_weights(_SEAL.close, x) for x in routed)
+    return SparseGrad(_Tripwire.of_shape((1, 1)), sealed, _flag(enabled), None, layout)
 
 
 def _source(gradient: SparseGrad) -> Any:
@@ -280,6 +323,13 @@ def is_finite(gradient: SparseGrad, implementation: str | None) -> jax.Array:
         whole = gradient._layout.placements[0].map_replicated
         groups.append(whole(new_keys.is_finite, senders, implementation=implementation))
     return jnp.array(groups, bool).all() & is_enabled(gradient)
+
+
+def all_finite(grads: Any, implementation: str | None) -> jax.Array:
+    """Returns whether every gradient in a tree is finite, and every sparse one enabled."""
+    leaves = jax.tree.leaves(grads, is_leaf=is_sparse_grad)
+    checks = [is_finite(x, implementation) if is_sparse_grad(x) else jnp.isfinite(x).all() for x in leaves]
+    return jnp.array(checks, bool).all()
 
 
 def squared_norms(gradients: Sequence[SparseGrad], implementation: str | None) -> list[jax.Array]:

@@ -1,10 +1,8 @@
-"""The NNX module that holds tables, and the functions that train, reset and restore a model with one."""
+"""The NNX module that holds tables, and the functions that reset and restore a model with one."""
 
-import collections
 import contextvars
-import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import jax
@@ -12,13 +10,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxembed import optim
-from jaxembed.autodiff import transform
-from jaxembed.autodiff.gradient import for_stack
 from jaxembed.data.display import arrays, markup
 from jaxembed.data.specs import FeatureSpec, TableSpec
 from jaxembed.data.validation import abridge
 from jaxembed.sharding.plan import ShardingPlan
 from jaxembed.tables.base import check_tables
+from jaxembed.tables.gradient_log import unwrapped
 from jaxembed.tables.initializers import Initializer, scaled_normal
 from jaxembed.tables.lookup import lookup, lookup_sequence
 from jaxembed.tables.managed.key_map import KeyMap
@@ -27,7 +24,7 @@ from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.storage import HoldsStack, Tables
 
 # `value_and_grad` runs the loss on a copy of the model and never copies tables back, so it refuses writes.
-_in_loss = contextvars.ContextVar("in_loss", default=False)
+in_loss = contextvars.ContextVar("in_loss", default=False)
 
 
 class TableParam(nnx.Param, HoldsStack):
@@ -41,7 +38,7 @@ class TableParam(nnx.Param, HoldsStack):
         return markup.tree_node(self, {"value": arrays.type_of(self.get_value()), "tables": names}, path)
 
 
-class _Quantized(nnx.Variable):
+class QuantizedVariable(nnx.Variable):
     """Holds a whole `QuantizedTables`. It is not an `nnx.Param`, so the rest of a model can be trained."""
 
 
@@ -78,7 +75,7 @@ class EmbeddingBags(nnx.Module):
 
     def _hold(self, tables: Tables | QuantizedTables) -> None:
         if isinstance(tables, QuantizedTables):
-            self.stacks: Any = nnx.List([_Quantized(tables)])
+            self.stacks: Any = nnx.List([QuantizedVariable(tables)])
             return
         # `nnx.Optimizer` needs a plain array in each variable.
         self.stacks = nnx.List(
@@ -88,9 +85,9 @@ class EmbeddingBags(nnx.Module):
     @property
     def tables(self) -> Any:
         """The current weights: a `Tables`, unless the module was made from a `QuantizedTables`."""
-        if isinstance(self.stacks[0], _Quantized):
+        if isinstance(self.stacks[0], QuantizedVariable):
             return self.stacks[0].get_value()
-        return _as_tables(list(self.stacks))
+        return as_tables(list(self.stacks))
 
     def __call__(self, ids: Ids, weights: Any = None, **options: Any) -> jax.Array:
         """`jaxembed.lookup` on these tables."""
@@ -102,7 +99,7 @@ class EmbeddingBags(nnx.Module):
 
     def assign(self, table: str, ids: Any, rows: Any) -> None:
         """`Tables.assign`, which changes this module."""
-        if _in_loss.get():
+        if in_loss.get():
             raise TypeError(
                 "EmbeddingBags.assign was called inside a loss; call it before or after the step."
             )
@@ -113,62 +110,6 @@ class EmbeddingBags(nnx.Module):
 
     def _repr_html_(self) -> str:
         return self.tables._repr_html_()
-
-
-@transform.refusing_argnums
-def value_and_grad(
-    fun: Callable[..., Any], *, has_aux: bool = False, wrt: Any = nnx.Param
-) -> Callable[..., Any]:
-    """Like `nnx.value_and_grad`, but tables get sparse gradients.
-
-    Differentiates with respect to the variables of the first argument that match the filter `wrt`.
-    Changes that `fun` makes to other state, such as batch statistics and random streams, are kept. If the
-    loss is NaN, the step is skipped, and batch statistics stay as they were.
-    """
-
-    @functools.wraps(fun)
-    def run(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        _check_model(model)
-        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_has_state)
-        nodes = (model, {at: x for at, x in enumerate(leaves) if _has_state(x)})
-        graph, *states = nnx.split(nodes, nnx.All(lambda path, _: path[0] == 0, wrt), ...)
-        dense, stacks = {}, collections.defaultdict(list)
-        for path, variable in nnx.to_flat_state(states[0]):
-            if isinstance(variable, TableParam):
-                stacks[path[:-1]].append(variable)
-            else:
-                dense[path] = variable
-
-        def as_state(dense: list[Any], by_stack: Iterable[Iterable[Any]]) -> nnx.State:
-            flat = dict(zip(dense_paths, dense, strict=True))
-            for (parent, held), values in zip(stacks.items(), by_stack, strict=True):
-                flat |= {(*parent, at): held[at].replace(value) for at, value in enumerate(values)}
-            return nnx.from_flat_state(flat)
-
-        def loss_of(params: tuple[list[Any], list[Tables]]) -> tuple[Any, Any]:
-            state = as_state(params[0], ((*tables.stacks, *(tables.key_map or ())) for tables in params[1]))
-            copies = nnx.merge(graph, state, states[1], copy=True)
-            args, kwargs = jax.tree.unflatten(tree, [copies[1].get(at, x) for at, x in enumerate(leaves)])
-            token = _in_loss.set(True)
-            try:
-                loss, aux = transform.split_result(fun(copies[0], *args, **kwargs), has_aux)
-            finally:
-                _in_loss.reset(token)
-            return loss, (aux, nnx.state(copies, nnx.Not(nnx.Any(wrt, TableParam, _Quantized))))
-
-        dense_paths = list(dense)
-        params = (list(dense.values()), [_as_tables(held) for held in stacks.values()])
-        (loss, (aux, changed)), (dense_grads, sparse_grads) = transform.value_and_grad(loss_of, has_aux=True)(
-            params
-        )
-        nnx.update(nodes, _with_old_statistics(jnp.isnan(loss), changed, states[1]))
-        by_stack = (
-            [for_stack(grad, at) for at in range(len(held))]
-            for grad, held in zip(sparse_grads, stacks.values(), strict=True)
-        )
-        return ((loss, aux) if has_aux else loss), as_state(dense_grads, by_stack).get(0, nnx.State({}))
-
-    return run
 
 
 def reset_rows(
@@ -205,34 +146,7 @@ def restore(directory: str | os.PathLike[str], target: Any, **options: Any) -> N
         variable.set_value(restored.get_value())
 
 
-def _with_old_statistics(is_skipped: jax.Array, new: nnx.State, old: nnx.State) -> nnx.State:
-    """Restores the old batch statistics if the step is skipped: a NaN running average never recovers."""
-    before, flat = dict(nnx.to_flat_state(old)), dict(nnx.to_flat_state(new))
-    for path, variable in flat.items():
-        if isinstance(variable, nnx.BatchStat) and path in before:
-            flat[path] = jax.tree.map(functools.partial(jnp.where, is_skipped), before[path], variable)
-    return nnx.from_flat_state(flat)
-
-
-def _has_state(x: Any) -> bool:
-    return isinstance(x, nnx.Pytree | nnx.Variable)
-
-
-def _check_model(model: Any) -> None:
-    if not any(map(_has_state, jax.tree.leaves(model, is_leaf=_has_state))):
-        raise TypeError(
-            f"The first argument must be an NNX model, but got {type(model).__name__}. For plain parameters "
-            "and for Linen, use jaxembed.value_and_grad."
-        )
-    for path, node in nnx.iter_graph(model):
-        if isinstance(node.get_raw_value() if isinstance(node, nnx.Param) else node, Tables):
-            raise TypeError(
-                f"The model holds a Tables at {'/'.join(map(str, path))!r}, where NNX cannot train it; "
-                "put jaxembed.nnx.EmbeddingBags.from_tables(tables) there."
-            )
-
-
-def _as_tables(variables: list[TableParam]) -> Tables:
+def as_tables(variables: list[TableParam]) -> Tables:
     layout = variables[0].get_metadata("layout")
     values, stacks = [variable.get_value() for variable in variables], len(layout.shapes)
     if len(values) != (expected := stacks + len(KeyMap._fields) * bool(layout.managed)):
@@ -240,4 +154,6 @@ def _as_tables(variables: list[TableParam]) -> Tables:
             f"`wrt` selects {len(values)} of the {expected} variables of an EmbeddingBags; "
             "select all or none, and put tables to be frozen in a module of their own."
         )
-    return Tables(tuple(values[:stacks]), layout, KeyMap(*values[stacks:]) if layout.managed else None)
+    return Tables(
+        tuple(values[:stacks]), layout, KeyMap(*unwrapped(values[stacks:])) if layout.managed else None
+    )

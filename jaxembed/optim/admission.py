@@ -59,7 +59,7 @@ def check_rule(tx: Rule, dim: int, extra: dict[str, Any]) -> None:
         raise ValueError(
             f"{_CANNOT} it keeps gradients for every nth step, as optax.MultiSteps and optax.apply_every do, "
             "and would lose the rows that the nth batch does not touch. Accumulate before the optimizer, "
-            "with jaxembed.optim.accumulate or jaxembed.optim.mean_gradient."
+            "with jaxembed.optim.MultiSteps or jaxembed.optim.accumulate."
         )
     if narrow := [x for x in step.consts if jnp.ndim(x) == 0 and optimizer_ir.is_narrow(jax.typeof(x).dtype)]:
         raise ValueError(

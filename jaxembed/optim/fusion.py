@@ -49,7 +49,8 @@ class UpdatedTable(metaclass=HintInRepr):
     def __radd__(self, stack: Any) -> jax.Array:
         if stack is not self._old:
             raise ValueError(
-                "optax.apply_updates got other tables than tx.update did; pass both the same `params`."
+                "optax.apply_updates got other tables than tx.update did; pass both the same `params`. If a "
+                f"later transform added to the update: {self.hint}."
             )
         return self._new
 
@@ -57,7 +58,8 @@ class UpdatedTable(metaclass=HintInRepr):
         raise TypeError(f"{self.hint}.")
 
     __add__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __pow__ = __neg__ = _refuse
-    __abs__ = __array__ = astype = _refuse
+    __abs__ = __array__ = __getitem__ = astype = conj = sum = mean = min = max = ravel = _refuse
+    dtype = shape = ndim = size = real = imag = property(_refuse)
     __array_ufunc__ = None
 
     def __repr__(self) -> str:
@@ -153,7 +155,9 @@ def fused(
         ]
         stacks = jax.tree.leaves(params)
         updates = jax.tree.unflatten(jax.tree.structure(params), list(map(UpdatedTable, stacks, new_stacks)))
-        return updates, dataclasses.replace(state, step=state.step + enabled, inner=tuple(states))
+        return updates, dataclasses.replace(
+            state, step=state.step + enabled.astype(jnp.int32), inner=tuple(states)
+        )
 
     return AlreadyFused(init, update)
 
@@ -190,10 +194,8 @@ def optimizer(
     both = optax.partition({"sparse": tables, "dense": dense}, labels)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        # NNX strips the table markers from a dense gradient, so it would go to `dense`, which has no state
-        # for it.
-        if state.inner_states["sparse"].inner_state.stacks and "sparse" not in jax.tree.leaves(labels(grads)):
-            _refuse_dense_gradient()
+        if state.inner_states["sparse"].inner_state.stacks:
+            check_not_dense(grads)
         updates, new = both.update(grads, state, params, **extra)
         # A skipped step's dense gradient is NaN, and would spoil every later step.
         taken = new.inner_states["sparse"].inner_state.step != state.inner_states["sparse"].inner_state.step
@@ -221,10 +223,17 @@ def unless_skipped(taken: jax.Array, updates: Any, new_state: Any, old_state: An
     )
 
 
+def check_not_dense(grads: Any) -> None:
+    """Raises unless `grads` has a `SparseGrad`. NNX strips the table markers from a dense gradient."""
+    if not any(map(gradient.is_sparse_grad, jax.tree.leaves(grads, is_leaf=gradient.is_sparse_grad))):
+        _refuse_dense_gradient()
+
+
 def _refuse_dense_gradient() -> NoReturn:
     raise TypeError(
         "jaxembed.fused got a dense gradient. Differentiate with jaxembed.value_and_grad (for NNX, "
-        f"jaxembed.nnx.value_and_grad), and {_ONLY_TABLES}."
+        "jaxembed.nnx.value_and_grad), in place of jax.grad, equinox.filter_value_and_grad or "
+        f"DynamicScale.value_and_grad, and {_ONLY_TABLES}."
     )
 
 

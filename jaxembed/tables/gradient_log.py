@@ -11,7 +11,7 @@ import contextvars
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,45 +20,90 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxembed.ops.varying import vary_like
-from jaxembed.tables.guards import Seal
+from jaxembed.tables.casts import Origin, uncast, uncast_token
+from jaxembed.tables.guards import Seal, Tripwire
 from jaxembed.tables.lookup_gradients import LookupGradient
 
 DENSE_USE = (
-    "inside jaxembed.value_and_grad, tables can be read by lookup and lookup_sequence only: leave them "
-    "out of penalties and casts (use the optimizer's weight_decay and the lookup's output_dtype), "
-    "or use jax.grad"
+    "inside jaxembed.value_and_grad, tables can be read by lookup and lookup_sequence only: leave them out "
+    "of penalties (use the optimizer's weight_decay), cast parameters with x.astype(dtype), or use jax.grad"
 )
 _SEAL = Seal("jaxembed_table", DENSE_USE)
 _RECEIPT = 2.0**-60  # so small that a gradient from any other use of the token changes the sum
 _counter = itertools.count()
+# The leaves that stand beside a stack are matrices like it, so that a choice by rank includes them.
+_MATRIX = (1, 1)
 
 
-@jax.tree_util.register_dataclass
+class _Tripwire(Tripwire):
+    hint = DENSE_USE
+
+    def astype(self, *_: Any, **__: Any) -> Any:
+        return self
+
+
+def new_token(stacks: Sequence[jax.Array]) -> jax.Array:
+    """Returns a token. Clipping, rounding or scaling changes its value, which lets `casts` notice them."""
+    return vary_like(jnp.full(_MATRIX, -100.37, jnp.float32), *stacks)
+
+
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class LoggedStack:
-    """What the loss function sees in the place of a stack."""
+    """What the loss function sees in the place of a stack.
 
-    guard: jax.Array  # has a dtype without arithmetic (see `Seal`), so that math on all leaves fails
-    array: jax.Array
-    token: jax.Array
-    owner: int = dataclasses.field(metadata={"static": True})  # its Tables' index in the parameters
-    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    dtype: Any = dataclasses.field(metadata={"static": True})
+    It has no static part, so that `Tables` can have the same one inside and outside the loss.
+    """
+
+    tripwire: Any  # this and `seal` make math on all leaves fail; its shape encodes `owner`
+    seal: Any
+    token_matrix: Any
+    array: Any
 
     @classmethod
-    def wrap(cls, array: jax.Array, token: jax.Array, owner: int) -> "LoggedStack":
-        return cls(_SEAL.close(jnp.zeros((), jnp.int32)), array, token, owner, array.shape, array.dtype)
+    def wrap(cls, array: jax.Array, token: jax.Array, owner: int) -> Self:
+        return cls(_Tripwire.of_shape((1, owner + 1)), _SEAL.ignoring_casts(_MATRIX), token, array)
+
+    @property
+    def owner(self) -> int:
+        """The index of its `Tables` in the parameters."""
+        return int(self.tripwire.shape[1]) - 1
+
+    @property
+    def token(self) -> jax.Array:
+        return self.token_matrix.reshape(())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
 
     def unwrap(self) -> jax.Array:
-        if (self.array.shape, self.array.dtype) != (self.shape, self.dtype):
-            raise TypeError(
-                f"A table of type {self.dtype}{list(self.shape)} became {jax.typeof(self.array)}, but "
-                f"{DENSE_USE}. To split tables with shard_map, call value_and_grad inside it."
-            )
+        token = self.token_matrix
+        if self.tripwire is None or token is None or (token.shape, token.dtype) != (_MATRIX, jnp.float32):
+            raise TypeError(f"The loss has replaced some leaves of a Tables, but {DENSE_USE}.")
         return self.array
 
     def __getitem__(self, _: Any) -> NoReturn:
         raise TypeError(f"The loss reads a table directly, but {DENSE_USE}.")
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Origin]:
+        return (self.tripwire, self.seal, self.token_matrix, self.array), Origin.of(self)
+
+    @classmethod
+    def tree_unflatten(cls, origin: Origin, leaves: Sequence[Any]) -> Self:
+        return cls.rebuilt(origin.node(), *leaves)
+
+    @classmethod
+    def rebuilt(cls, old: "LoggedStack | None", tripwire: Any, seal: Any, token: Any, array: Any) -> Self:
+        """Returns a stack with these leaves. Those that are casts of the leaves of `old` are undone."""
+        if old is not None:
+            token, array = uncast_token(token, old.token_matrix), uncast(array, old.array)
+        seal = _SEAL.ignoring_casts(seal.shape) if isinstance(seal, jax.Array) else seal
+        return cls(_Tripwire.renewed(tripwire), seal, token, array)
 
 
 def unwrapped(stacks: Sequence[Any]) -> list[Any]:
@@ -83,7 +128,8 @@ def make_log(key: str, lookup: LookupGradient, counts: bool = True) -> tuple[jax
     if (written := _written.get()) is not None:
         written.add(key)
     # Lanes that a vmapped `cond` masks out have a zero cotangent, and their receipts are dropped.
-    receipt = (counts and jnp.any(lookup.cotangent[..., 0, :] != 0)) * jnp.float32(_RECEIPT)
+    is_live = counts and jnp.any(lookup.cotangent[..., 0, :] != 0)
+    receipt = jnp.where(is_live, jnp.float32(_RECEIPT), 0)
     # `shard_map` concatenates logs along their first axis, each leaf over the mesh axes that it varies on.
     return receipt, {key: jax.tree.map(lambda x: vary_like(x, lookup.cotangent)[None], Log(lookup, receipt))}
 

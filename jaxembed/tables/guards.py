@@ -2,13 +2,15 @@
 
 When Optax or a user maps over the leaves of a gradient, or `jit` rejects a result, JAX raises without calling
 jaxembed. Its message prints the name of a leaf's dtype or of a class, so the hint is put into those names.
+Some of JAX's errors for operators and methods print neither, so a `Tripwire` leaf refuses those first.
 """
 
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import jax.extend.random
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -32,9 +34,47 @@ class Seal:
     def close(self, x: jax.Array) -> jax.Array:
         return jax.random.wrap_key_data(lax.bitcast_convert_type(x, jnp.uint32)[..., None], impl=self._impl)
 
+    def ignoring_casts(self, shape: tuple[int, ...]) -> jax.Array:
+        """Returns a sealed constant whose `astype` does nothing. It is concrete even under `jit`."""
+        with jax.core.eval_context():
+            sealed: Any = jax.random.wrap_key_data(np.zeros((*shape, 1), np.uint32), impl=self._impl)
+        sealed.astype = lambda *_, **__: self.ignoring_casts(shape)
+        return sealed
+
     @staticmethod
     def open(sealed: jax.Array, dtype: Any) -> jax.Array:
         return lax.bitcast_convert_type(jax.random.key_data(sealed)[..., 0], dtype)
+
+
+class Tripwire(np.ndarray):
+    """A leaf that JAX takes for a NumPy array, but whose operators and methods raise a subclass's `hint`."""
+
+    hint: ClassVar[str]
+
+    @classmethod
+    def of_shape(cls, shape: tuple[int, ...]) -> Self:
+        return np.zeros(shape, np.int32).view(cls)
+
+    @classmethod
+    def renewed(cls, leaf: Any) -> Any:
+        """Returns a tripwire for the array that a transformation made of one. A placeholder is kept."""
+        if not isinstance(leaf, jax.Array | np.ndarray):
+            return leaf
+        # The leaves were tested one by one, or were each given a random key.
+        if leaf.dtype == bool or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            raise TypeError(cls.hint)
+        return cls.of_shape(leaf.shape)
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise TypeError(self.hint)
+
+    __array_ufunc__ = astype = conj = ravel = flatten = _refuse
+    real = imag = property(_refuse)
+
+    def __repr__(self) -> str:
+        return f"<{self.hint}>"
+
+    __str__ = __repr__
 
 
 class HintInRepr(type):

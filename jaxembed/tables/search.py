@@ -43,6 +43,23 @@ def check_trainable(argument: str, tree: Any, hint: str) -> None:
     if found := find_quantized(tree):
         where = f" at {owner!r}" if (owner := found[0].span.owner) else ""
         refuse("training quantized", f"`{argument}` has one{where}; {hint}.")
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_tables):
+        if is_tables(node) and jax.tree.leaves(node):
+            _check_whole(f"{argument}{jax.tree_util.keystr(path)}", node)
+
+
+def _check_whole(name: str, tables: Tables) -> None:
+    """Raises if a filter, such as Equinox's, has put None in the place of some of the tables' arrays."""
+    if any(x is None for x in tables.stacks):
+        raise TypeError(
+            f"`{name}` has lost some of its arrays to a filter. Select all of a Tables or none of it, and "
+            "freeze single tables with jaxembed.optim.per_table."
+        )
+    if any(x is None for x in tables.key_map or ()):
+        raise TypeError(
+            f"`{name}` has lost its key map, whose integer arrays training must update. With managed tables, "
+            "filter by equinox.is_array rather than equinox.is_inexact_array."
+        )
 
 
 def path_name(path: Any) -> str:

@@ -11,11 +11,13 @@ from jaxembed.data.specs import FeatureSpec, TableSpec, with_dtypes
 from jaxembed.data.validation import check_key, check_not_donated
 from jaxembed.tables import converting
 from jaxembed.tables.base import TableSet, as_table
+from jaxembed.tables.casts import Origin, uncast
+from jaxembed.tables.gradient_log import LoggedStack
 from jaxembed.tables.initializers import Initializer, RowInitializer, compiling_quickly, scaled_normal
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.managed import on_host
 from jaxembed.tables.managed.finding import ManagedIds
-from jaxembed.tables.managed.key_map import empty_map
+from jaxembed.tables.managed.key_map import KeyMap, empty_map
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.routing import HasRouter
 from jaxembed.tables.rows import write_rows
@@ -26,7 +28,10 @@ class HoldsStack:
     """Marks an NNX variable that holds one stack, so that it can be recognized without importing Flax."""
 
 
-@jax.tree_util.register_dataclass
+_CHILDREN = tuple(map(jax.tree_util.GetAttrKey, ("tripwire", "seal", "token", "stacks", "key_map")))
+
+
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tables(TableSet):
     """Embedding tables and the features that read them. A pytree, to be put anywhere in the parameters.
@@ -44,7 +49,7 @@ class Tables(TableSet):
     """
 
     stacks: tuple[Any, ...]
-    layout: Layout = dataclasses.field(metadata={"static": True})
+    layout: Layout
     key_map: Any = None
 
     def __post_init__(self) -> None:
@@ -53,6 +58,31 @@ class Tables(TableSet):
                 f"Tables(...) got {self.layout!r:.80} as its internal `layout`; call "
                 "Tables.create(specs, key) or Tables.from_arrays(arrays)."
             )
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        # Inside a loss, the leaves that a `LoggedStack` adds take places that are otherwise None. So
+        # `equinox.combine` can still pair these tables with a part that was split off outside the loss.
+        stacks = self.stacks
+        if not (type(stacks) is tuple and stacks and isinstance(first := stacks[0], LoggedStack)):
+            return (None, None, None, stacks, self.key_map), (self.layout,)
+        added, arrays = (first.tripwire, first.seal, first.token_matrix), tuple(x.array for x in stacks)
+        return (*added, arrays, self.key_map), Origin.of(self, [self.layout])
+
+    def tree_flatten_with_keys(self) -> tuple[Any, tuple[Any, ...]]:
+        children, static = self.tree_flatten()
+        return tuple(zip(_CHILDREN, children, strict=True)), static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Iterable[Any]) -> Self:
+        tripwire, seal, token, stacks, key_map = children
+        if tripwire is None and seal is None and token is None:
+            return cls(stacks, static[0], key_map)
+        old = static.node() if isinstance(static, Origin) else None
+        if old is not None and isinstance(key_map, KeyMap):
+            key_map = KeyMap._make(map(uncast, key_map, old.key_map))
+        first = LoggedStack.rebuilt(old and old.stacks[0], tripwire, seal, token, None)
+        arrays = stacks if old is None else map(uncast, stacks, (x.array for x in old.stacks))
+        return cls(tuple(dataclasses.replace(first, array=x) for x in arrays), static[0], key_map)
 
     @classmethod
     def create(

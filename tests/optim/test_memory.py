@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import nnx
+from flax.training.dynamic_scale import DynamicScale
 from flax.training.train_state import TrainState
 from helpers import apply
 
@@ -56,7 +57,27 @@ def accumulated(p, ids):
     return je.optim.accumulate(je.value_and_grad(squares))(p, jax.tree.map(lambda x: jnp.stack([x, x]), ids))
 
 
-def with_nnx():
+def in_mixed_precision(p, ids):
+    def loss(p):
+        return squares(optax.tree.cast(p, jnp.float16), ids)
+
+    return je.value_and_grad(loss, dynamic_scale=DynamicScale())(p)[2:]
+
+
+def in_successive_steps():
+    gradient = je.value_and_grad(squares)
+
+    def tx_for(params):
+        return je.optim.MultiSteps(guarded(), 3, like=jax.eval_shape(gradient, params, IDS)[1])
+
+    def build(rows):
+        params = pure(None)[0](rows)[0]
+        return params, tx_for(params).init(params)
+
+    return build, lambda carry, ids: pure(gradient, tx_for(carry[0]))[1](carry, ids)
+
+
+def with_nnx(accumulates=False):
     tx = guarded()
 
     def build(rows):
@@ -67,7 +88,10 @@ def with_nnx():
 
     def step(carry, ids):
         model, optimizer = nnx.merge(*carry)
-        loss, grads = je.nnx.value_and_grad(lambda model: (model(ids) ** 2).mean())(model)
+        gradient = je.nnx.value_and_grad(lambda model, ids: (model(ids) ** 2).mean())
+        if accumulates:
+            gradient, ids = je.nnx.accumulate(gradient), jax.tree.map(lambda x: jnp.stack([x, x]), ids)
+        loss, grads = gradient(model, ids)
         optimizer.update(model, grads)
         return nnx.split((model, optimizer)), loss
 
@@ -121,6 +145,9 @@ BY_TABLE = je.optim.per_table(
     }
 )
 STEPS = {
+    "mixed precision": pure(in_mixed_precision),
+    "MultiSteps": in_successive_steps(),
+    "nnx.accumulate": with_nnx(accumulates=True),
     "pure": pure(je.value_and_grad(squares)),
     "bfloat16": pure(je.value_and_grad(squares), dtype=jnp.bfloat16),
     "float16": pure(je.value_and_grad(squares), dtype=jnp.float16),
