@@ -79,7 +79,7 @@ def prepare(problem: ManagedProblem) -> Run:
 
 @jax.jit
 def _renewed(ids: je.Jagged, is_new: jax.Array, salt: jax.Array) -> je.Jagged:
-    return je.Jagged(jnp.where(is_new[:, None], ids.values ^ salt, ids.values), ids.offsets)
+    return je.Jagged(jnp.where(is_new[:, None], ids.values ^ salt[None], ids.values), ids.offsets)
 
 
 def _totals(tables: je.Tables) -> np.ndarray:

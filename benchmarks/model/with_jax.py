@@ -32,7 +32,7 @@ class Model(nnx.Module):
             return nnx.Linear(*kernel.shape, kernel_init=lambda *_: jax.device_put(kernel), **options)
 
         def fill(stack: Any) -> jax.Array:
-            return problem.values(jnp.arange(stack.shape[0])[:, None], jnp.arange(stack.shape[1]))
+            return problem.values(jnp.arange(stack.shape[0])[:, None], jnp.arange(stack.shape[1])[None])
 
         shapes = jax.eval_shape(lambda: je.Tables.create(problem.specs, jax.random.key(0)))
         self.bags = je.nnx.EmbeddingBags.from_tables(jax.jit(lambda: jax.tree.map(fill, shapes))())

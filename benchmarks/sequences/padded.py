@@ -20,7 +20,7 @@ def relative_biases(by_position: jax.Array, by_time: jax.Array, now: jax.Array, 
     # With a copy for each key, a GPU's atomics seldom meet in the gradient.
     copies = jnp.broadcast_to(by_time[:, None], (len(now), len(by_time), len(places)))
     by_pair = jnp.take_along_axis(copies, buckets.astype(jnp.int32), 1, mode="clip")
-    return (by_position[len(by_position) // 2 + places - places[:, None]] + by_pair)[:, None]
+    return (by_position[len(by_position) // 2 + places[None] - places[:, None]][None] + by_pair)[:, None]
 
 
 def _heads(x: jax.Array, heads: int) -> jax.Array:
@@ -39,7 +39,7 @@ def _hstu(block: Any, x: jax.Array, now: jax.Array, then: jax.Array) -> jax.Arra
 def _sasrec(block: Any, x: jax.Array) -> jax.Array:
     q, k, v = (_heads(part, block.heads) for part in jnp.split(block.project(block.before(x)), 3, axis=2))
     scores = jnp.einsum("bihd,bjhd->bhij", q, k) / q.shape[3] ** 0.5
-    weights = block.dropout(jax.nn.softmax(scores, where=jnp.tri(x.shape[1], dtype=bool)))
+    weights = block.dropout(jax.nn.softmax(scores, where=jnp.tri(x.shape[1], dtype=bool)[None, None]))
     x += block.dropout(block.output(jnp.einsum("bhij,bjhd->bihd", weights, v).reshape(x.shape)))
     return x + block.dropout(block.narrow(block.dropout(nnx.relu(block.widen(block.between(x))))))
 

@@ -190,7 +190,8 @@ def test_steps_that_tables_would_share_must_agree(tmp_path):
 def test_dense_optimizer_state_follows_its_tables(tmp_path):
     def state(specs):
         tables = je.Tables.create(specs, KEY)
-        return optax.adam(0.1).update(tables, optax.adam(0.1).init(tables))[1]
+        with jax.numpy_dtype_promotion("standard"):  # which Optax's bias correction needs
+            return optax.adam(0.1).update(tables, optax.adam(0.1).init(tables))[1]
 
     save(tmp_path, 0, state([A, B]))
     assert_same_bits(restore(tmp_path, jax.eval_shape(lambda: state([B, A]))), state([B, A]))

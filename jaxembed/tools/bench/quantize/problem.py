@@ -61,13 +61,13 @@ class ServingProblem(TbeProblem):
     def codes(self, rows: Any, columns: Any) -> Any:
         """Returns the integer codes, in any array library. A row starts with the least and the greatest."""
         levels = 2 ** BITS[self.format]
-        return (rows % 1009 * 31 + columns * 17) % 251 % levels * (columns > 1) + (levels - 1) * (
-            columns == 1
-        )
+        past_first, past_second = columns.clip(0, 1), (columns - 1).clip(0, 1)
+        mixed = (rows % 1009 * 31 + columns * 17) % 251 % levels
+        return mixed * past_second + (levels - 1) * (past_first - past_second)
 
     def values(self, rows: Any, columns: Any) -> Any:
         scale, bias = self.scale_and_bias
-        return self.codes(rows, columns) * scale + bias
+        return self.codes(rows, columns) / round(1 / scale) + bias  # strict JAX refuses int * float
 
     @property
     def footprint(self) -> Footprint:

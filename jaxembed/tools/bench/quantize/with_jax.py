@@ -30,7 +30,7 @@ def _round_trip(problem: RoundTripProblem, implementation: str | None) -> Run:
         options["bits"] = BITS[problem.format]
 
     def values(number: int) -> jax.Array:
-        return initial_weights(jnp.arange(problem.rows)[:, None] + number, jnp.arange(problem.dim))
+        return initial_weights(jnp.arange(problem.rows)[:, None] + number, jnp.arange(problem.dim)[None])
 
     draw = jax.jit(values).lower(0).compile()
     encode = jax.jit(functools.partial(quantize, **options)).lower(draw.out_info).compile()

@@ -120,7 +120,7 @@ def compile_fill(problem: TbeProblem, shapes: Any) -> Callable[[], Any]:
 
     def stack(like: jax.ShapeDtypeStruct) -> jax.Array:
         rows, columns = map(jnp.arange, like.shape)
-        return problem.values(rows[:, None], columns).astype(like.dtype)
+        return problem.values(rows[:, None], columns[None]).astype(like.dtype)
 
     leaves, tree = jax.tree.flatten(shapes)
     programs = [jax.jit(functools.partial(stack, like)).lower().compile() for like in leaves]
@@ -145,7 +145,7 @@ def padded_inputs(problem: TbeProblem) -> list[_Inputs]:
 
 
 def _loss(output: jax.Array, target: jax.Array) -> jax.Array:
-    return jnp.square(output - target).mean()
+    return jnp.square(output.astype(target.dtype) - target).mean()
 
 
 def prepare_steps(
