@@ -126,7 +126,8 @@ def everything(model, rngs):
 @pytest.mark.parametrize("how", ["microbatches", "successive steps"])
 def test_nnx_accumulation_matches_its_twin(how):
     model, twin, tx = NnxModel("xla"), NnxModel(None), sparse_optimizer("xla")
-    *_, count = train_nnx(twin, optax.MultiSteps(DENSE_OPTIMIZER, 3), nnx.value_and_grad)
+    with jax.numpy_dtype_promotion("standard"):  # as optax.MultiSteps needs
+        *_, count = train_nnx(twin, optax.MultiSteps(DENSE_OPTIMIZER, 3), nnx.value_and_grad)
     gradient, rngs = je.nnx.value_and_grad(nnx_loss), nnx.Rngs(1)
     if how == "microbatches":
         gradient, batches = je.nnx.accumulate(gradient), [jax.tree.map(lambda *x: np.stack(x), *BATCHES)]

@@ -79,7 +79,7 @@ def _keys(
         (starts[spec.table], x.rows) if spec and (features is None or spec.name in features) else (0, 0)
         for spec, x in zip(request.inputs, request.plan.features, strict=True)
     ]
-    (start, rows), position = jnp.array(facts, jnp.int32)[feature].T, jnp.arange(len(request.ids))
+    (start, rows), position = jnp.array(facts, jnp.int32)[feature].T, lax.iota(jnp.int32, len(request.ids))
     inside = (position >= request.offsets[0]) & (position < request.offsets[-1])
     found = jnp.where(inside & (request.ids >= 0) & (request.ids < rows), start + request.ids, _NO_ROW)
     return jnp.where((new_keys >= 0) & (rows > 0), -1 - new_keys, found), feature

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any
 
+import jax
 import optax
 
 from jaxembed.data.validation import abridge
@@ -65,6 +66,20 @@ def as_per_table(argument: str, tx: Any) -> PerTable:
         return tx
     check_is_rule(argument, tx)
     return PerTable({}, tx)
+
+
+def with_standard_promotion(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Lets `tx` run under strict dtype promotion, which Optax's Adam and schedules break by mixing types."""
+    tx = optax.with_extra_args_support(tx)
+
+    def standard(function: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with jax.numpy_dtype_promotion("standard"):
+                return function(*args, **kwargs)
+
+        return run
+
+    return optax.GradientTransformationExtraArgs(standard(tx.init), standard(tx.update))
 
 
 class AlreadyFused(optax.GradientTransformationExtraArgs):

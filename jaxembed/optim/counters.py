@@ -209,6 +209,7 @@ def _with_counts(
         def advance(
             g: jax.Array, w: jax.Array, v: jax.Array, c: jax.Array, last: jax.Array
         ) -> tuple[Any, ...]:
+            g, w = rowwise.widened(g), rowwise.widened(w)
             gap = jnp.where(last == 0, 1, step - last).astype(jnp.float32)
             c = 1 + c * (jnp.exp(gap * (-math.log(2) / halflife)) if halflife > 0 else float(halflife < 0))
             h = g + weight_decay * w if is_l2 else g

@@ -18,7 +18,7 @@ from jaxembed.backends.arithmetic.rounding import scramble
 from jaxembed.data.validation import whole_number
 from jaxembed.ops.update import RowUpdate
 from jaxembed.optim import admission, lifting
-from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule
+from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule, with_standard_promotion
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.new_rows import admit_keys
 from jaxembed.optim.state import FusedState, Group
@@ -92,7 +92,7 @@ def fused(
     registry.check_name(implementation)
     seed = whole_number("seed", seed, 0) % 2**32
     assignment = as_per_table("tx", tx)
-    rules = [optax.with_extra_args_support(rule) for rule in assignment.rules]
+    rules = [with_standard_promotion(rule) for rule in assignment.rules]
 
     @functools.cache  # so that `update` does not repeat the checks that passed in `init`
     def check(rule: int, dim: int) -> None:
@@ -191,7 +191,7 @@ def optimizer(
     if dense is None:
         dense = optax.GradientTransformation(_nothing_dense, optax.identity().update)
     check_is_rule("dense", dense)
-    both = optax.partition({"sparse": tables, "dense": dense}, labels)
+    both = optax.partition({"sparse": tables, "dense": with_standard_promotion(dense)}, labels)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if state.inner_states["sparse"].inner_state.stacks:
@@ -215,7 +215,8 @@ def unless_skipped(taken: jax.Array, updates: Any, new_state: Any, old_state: An
         return isinstance(x, UpdatedTable | gradient.SparseGrad | FusedState)
 
     def choose(new: Any, old: Any = 0) -> Any:
-        return new if is_sparse(new) else jnp.where(taken, new, old)
+        with jax.numpy_dtype_promotion("standard"):  # a transform's first step may widen its state
+            return new if is_sparse(new) else jnp.where(taken, new, old)
 
     return (
         jax.tree.map(choose, updates, is_leaf=is_sparse),

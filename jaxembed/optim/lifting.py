@@ -8,6 +8,7 @@ import optax
 
 from jaxembed.backends import optimizer_ir
 from jaxembed.ops.update import RowGradient, RowUpdate
+from jaxembed.optim.assignment import with_standard_promotion
 from jaxembed.optim.state import Group, leaf_names
 from jaxembed.tables.support import check_unfused_rule
 
@@ -24,7 +25,7 @@ def is_elementwise(tx: optax.GradientTransformation, dim: int) -> bool:
     rows = optimizer_ir.probe(dim)
     state = jax.eval_shape(tx.init, rows)
     try:
-        jaxpr = jax.make_jaxpr(tx.update)(rows, state, rows)
+        jaxpr = jax.make_jaxpr(with_standard_promotion(tx).update)(rows, state, rows)
     except TypeError:  # the rule needs extra arguments
         return False
     return optimizer_ir.is_elementwise(jaxpr)

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxembed.autodiff import gradient
 from jaxembed.autodiff.gradient import is_sparse_grad
+from jaxembed.optim.rowwise import widened
 from jaxembed.tables.storage import HoldsStack, Tables
 
 
@@ -104,11 +105,6 @@ def scan_microbatches(step: Callable[[Any, Any], Any], carry: Any, params: Any, 
 
 def holds_tables(node: Any) -> bool:
     return isinstance(node, Tables | HoldsStack)
-
-
-def widened(grad: Any) -> Any:
-    """Casts a 16-bit dense gradient to float32, in which a long sum does not stall or overflow."""
-    return grad if jnp.result_type(grad).itemsize >= 4 else grad.astype(jnp.float32)
 
 
 def _name(path: Any) -> str:

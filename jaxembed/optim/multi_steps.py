@@ -13,7 +13,8 @@ from jaxembed.autodiff.buffers import GradientBuffer
 from jaxembed.autodiff.gradient import SparseGrad, is_sparse_grad
 from jaxembed.data.validation import is_traced, whole_number
 from jaxembed.optim.fusion import UpdatedTable, check_not_dense
-from jaxembed.optim.microbatches import holds_tables, widened
+from jaxembed.optim.microbatches import holds_tables
+from jaxembed.optim.rowwise import widened
 from jaxembed.optim.state import fused_states
 from jaxembed.tables.search import path_name
 
@@ -179,15 +180,18 @@ def _update_if(is_due: jax.Array, update: Any, state: Any, params: Any, is_table
     It is a loop that runs at most once, because XLA updates a loop's arrays in place, but copies a `cond`'s.
     """
     old, tree = jax.tree.flatten(params)
+    dtypes = [jnp.result_type(x) for x in old]  # of the updates, which are known once `update` is traced
 
     def run(carry: Any) -> Any:
         # The carry has the tables themselves, and the updates of the other parameters.
         _, values, state = carry
         given = [x if own else y for x, y, own in zip(values, old, is_table, strict=True)]
         updates, new = update(state, jax.tree.unflatten(tree, given))
+        updates = tree.flatten_up_to(updates)
+        dtypes[:] = [x if own else y.dtype for x, y, own in zip(dtypes, updates, is_table, strict=True)]
         values = [
             x + y if own else y.astype(value.dtype)
-            for x, y, value, own in zip(given, tree.flatten_up_to(updates), values, is_table, strict=True)
+            for x, y, value, own in zip(given, updates, values, is_table, strict=True)
         ]
         return False, values, jax.tree.map(lambda x, y: jnp.asarray(x, jax.typeof(y).dtype), new, state)
 
@@ -198,5 +202,5 @@ def _update_if(is_due: jax.Array, update: Any, state: Any, params: Any, is_table
     elif is_due:  # outside `jit`, a loop would be compiled on every call
         carry = run(carry)
     _, values, state = carry
-    updates = [UpdatedTable(x, y) if own else y for x, y, own in zip(old, values, is_table, strict=True)]
+    updates = [UpdatedTable(x, y) if own else y.astype(dtype) for x, y, dtype, own in zip(old, values, dtypes, is_table, strict=True)]
     return jax.tree.unflatten(tree, updates), state

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxembed.optim.assignment import with_standard_promotion
+
 
 def zero_per_row(params: optax.Params, dtype: Any = jnp.float32) -> Any:
     return jax.tree.map(lambda w: jnp.zeros(jnp.shape(w)[:-1], dtype), params)
@@ -15,6 +17,11 @@ def zero_per_row(params: optax.Params, dtype: Any = jnp.float32) -> Any:
 
 def zero_per_element(params: optax.Params) -> Any:
     return jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), params)
+
+
+def widened(x: Any) -> Any:
+    """Casts a 16-bit array to float32, in which a sum does not stall or overflow."""
+    return x if jnp.result_type(x).itemsize >= 4 else x.astype(jnp.float32)
 
 
 def mean_square(x: jax.Array) -> jax.Array:
@@ -27,7 +34,7 @@ def norm(x: jax.Array) -> jax.Array:
 
 def scale(x: jax.Array, factors: jax.Array) -> jax.Array:
     """Multiplies each row of `x` by its own factor."""
-    return (x * jnp.asarray(factors)[..., None]).reshape(jnp.shape(x))
+    return widened(x) * (factors[..., None] if jnp.ndim(factors) else factors)
 
 
 def ratio(above: jax.Array, below: jax.Array) -> jax.Array:
@@ -78,4 +85,4 @@ def is_zero(value: Any) -> bool:
 
 
 def add_decay(rate: Any) -> optax.GradientTransformation:
-    return optax.identity() if is_zero(rate) else optax.add_decayed_weights(rate)
+    return optax.identity() if is_zero(rate) else with_standard_promotion(optax.add_decayed_weights(rate))

@@ -10,7 +10,7 @@ import optax
 
 from jaxembed.backends import optimizer_ir
 from jaxembed.optim import admission, rowwise
-from jaxembed.optim.assignment import check_is_rule
+from jaxembed.optim.assignment import check_is_rule, with_standard_promotion
 from jaxembed.optim.state import leaf_names
 
 
@@ -22,6 +22,7 @@ def with_max_norm(tx: optax.GradientTransformation, max_norm: float) -> optax.Gr
         raise ValueError("`max_norm` must be positive, but got 0; for no limit, use `tx` as it is.")
 
     def limit(change: jax.Array, w: jax.Array) -> jax.Array:
+        change, w = rowwise.widened(change), rowwise.widened(w)
         size = rowwise.norm(w + change)
         limited = rowwise.scale(w + change, max_norm / jnp.maximum(size, max_norm)) - w
         return jnp.where((size > max_norm)[..., None], limited, change).reshape(jnp.shape(w))
@@ -78,5 +79,5 @@ def with_state_dtype(
     rule = optax.GradientTransformationExtraArgs(init, update)
     # A rule that needs extra arguments raises TypeError here, and `fused` checks it later instead.
     with contextlib.suppress(TypeError):
-        admission.check_float16_state(rule, 2, {})
+        admission.check_float16_state(with_standard_promotion(rule), 2, {})
     return rule

@@ -28,9 +28,8 @@ def params():
 
 
 def reference(tables, ids, weights=None):
-    return jnp.sin(
-        (MEMBERSHIP * (1.0 if weights is None else weights)) @ jax.nn.one_hot(ids, 9) @ tables.stacks[0]
-    ).sum()
+    members = jnp.asarray(MEMBERSHIP, jnp.float32) * (1.0 if weights is None else weights[None])
+    return jnp.sin(members @ jax.nn.one_hot(ids, 9) @ tables.stacks[0]).sum()
 
 
 def ours(implementation, tables, ids, weights=None):

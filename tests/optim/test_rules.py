@@ -58,7 +58,7 @@ IDS = [f"{name}{at}" for at, (name, _) in enumerate(RULES)]
 
 
 def schedule(count):
-    return 0.2 / (count + 1)
+    return 0.2 / (count + 1 if isinstance(count, int) else count.astype(jnp.float32) + 1)
 
 
 def build(name, lr, eps=1e-8, **options):

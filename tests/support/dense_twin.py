@@ -87,4 +87,5 @@ def train(tx, value_and_grad, params, batches):
 
 
 def train_twin(tx, batches, loss=dense_loss, factor=1):
-    return train(tx, jax.value_and_grad(loss), dense_params(factor), batches)[0]
+    with jax.numpy_dtype_promotion("standard"):  # as stock Optax needs
+        return train(tx, jax.value_and_grad(loss), dense_params(factor), batches)[0]
