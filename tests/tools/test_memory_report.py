@@ -71,8 +71,9 @@ def test_a_copy_despite_donation_is_found():
 
 
 def test_a_dense_gradient_is_found_and_its_state_counted():
-    tx = optax.adam(0.1)
-    found = report(lambda p, s: apply(tx, p, s, jax.grad(loss)(p)), (0, 1), jax.eval_shape(tx.init, PARAMS))
+    state = jax.eval_shape((tx := optax.adam(0.1)).init, PARAMS)
+    with jax.numpy_dtype_promotion("standard"):  # which Optax's bias correction needs
+        found = report(lambda p, s: apply(tx, p, s, jax.grad(loss)(p)), (0, 1), state)
     assert found.optimizer_state == 2 * found.weights
     assert "dense gradient" in found.problems[0]
 
