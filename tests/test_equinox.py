@@ -47,7 +47,12 @@ def train(model, spec, **options):
 
 
 @pytest.mark.parametrize(
-    ("spec", "is_managed"), [(eqx.is_array, False), (eqx.is_inexact_array, False), (eqx.is_array, True)]
+    ("spec", "is_managed"),
+    [
+        (eqx.is_array, False),
+        (eqx.is_inexact_array, False),
+        pytest.param(eqx.is_array, True, marks=pytest.mark.slow),
+    ],
 )
 def test_training_matches_the_twin(spec, is_managed):
     model = model_of(is_managed)
@@ -56,6 +61,7 @@ def test_training_matches_the_twin(spec, is_managed):
     assert_close(as_dense(vars(trained)), train_twin(RULE, BATCHES, factor=int(not is_managed)))
 
 
+@pytest.mark.slow
 def test_filters_and_casts_inside_the_loss():
     def loss(params, static, ids):
         floats, rest = eqx.partition(eqx.combine(static, params), eqx.is_inexact_array)
@@ -69,6 +75,7 @@ def test_filters_and_casts_inside_the_loss():
     assert_close(as_dense(vars(trained)), train_twin(RULE, BATCHES, dense_loss))
 
 
+@pytest.mark.slow
 def test_tables_that_a_filter_leaves_out_are_frozen():
     trained = train(model_of(), Model(False, True, False))
     assert_same_bits(trained.tables, model_of().tables)
@@ -78,6 +85,7 @@ def test_tables_that_a_filter_leaves_out_are_frozen():
     assert_close(trained.head, expected["head"])
 
 
+@pytest.mark.slow
 def test_the_step_updates_the_tables_in_place():
     specs, tx = [je.TableSpec(x.name, 2**18, x.dim) for x in twin.SPECS], twin.optimizer()
     model = Model(je.Tables.create(specs, jax.random.key(0), twin.FEATURES), jnp.array(twin.HEAD))

@@ -123,6 +123,7 @@ def everything(model, rngs):
     return tables, nnx.state(model.norm), nnx.state(model.head), rngs.default.count[...]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["microbatches", "successive steps"])
 def test_nnx_accumulation_matches_its_twin(how):
     model, twin, tx = NnxModel("xla"), NnxModel(None), sparse_optimizer("xla")
@@ -151,6 +152,7 @@ def test_nnx_accumulation_matches_its_twin(how):
     assert_same_bits(everything(model, rngs)[:3], trained)
 
 
+@pytest.mark.slow
 def test_an_nnx_step_that_overflows_keeps_the_batch_statistics():
     model, rngs = NnxModel("xla"), nnx.Rngs(1)
     optimizer = nnx.Optimizer(model, sparse_optimizer("xla"), wrt=nnx.Param)

@@ -40,12 +40,12 @@ class GradientBuffer:
     def name(self) -> str:
         """A digest of what the arrays mean, so that a checkpoint of them restores only into their like."""
 
+        numbers = {x.name: at for at, x in enumerate(self._layout.managed)}
+
         def describe(request: Request) -> list[Any]:
-            tables = [x and self._layout.whole[x.table] for x in request.inputs]
-            numbers = {x.name: at for at, x in enumerate(self._layout.managed)}
             return [
-                spec and [table.name, table.rows, numbers.get(table.name), spec.pooling, feature.column]
-                for spec, table, feature in zip(request.inputs, tables, request.plan.features, strict=True)
+                x and [x.table, self._layout.whole[x.table].rows, numbers.get(x.table), x.pooling, at.column]
+                for x, at in zip(request.inputs, request.plan.features, strict=True)
             ]
 
         about = [[x.request.plan.pooled, describe(x.request)] for x in self._lookups]
@@ -126,7 +126,7 @@ def _padded(lookup: LookupGradient, like: LookupGradient) -> LookupGradient:
         cotangent, request = _with_samples(cotangent, request, wanted.samples)
     request = dataclasses.replace(request, samples=wanted.samples)
     # Only the last axis of a request's array may be short, and only the rows of a cotangent.
-    if jax.tree.structure(request) != jax.tree.structure(wanted) or any(
+    if len({jax.tree.structure(request), jax.tree.structure(wanted)}) > 1 or any(
         x.shape[:-1] != y.shape[:-1] or x.shape[-1] > y.shape[-1] or x.dtype != y.dtype
         for x, y in zip(jax.tree.leaves(request), jax.tree.leaves(wanted), strict=True)
     ):

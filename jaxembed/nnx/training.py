@@ -90,13 +90,15 @@ def accumulate(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
         _check_model(model)
         leaves, tree = jax.tree.flatten(batches, is_leaf=_has_state)
         nodes = (model, {at: x for at, x in enumerate(leaves) if _has_state(x)})
-        graph, tables, others = nnx.split(nodes, nnx.Any(TableParam, QuantizedVariable), ...)
+        is_table = nnx.Any(TableParam, QuantizedVariable)
+        graph, *states = nnx.split(nodes, is_table, ...)
+        tables, others = states
 
         def step(others: nnx.State, batch: list[Any]) -> tuple[nnx.State, Any]:
             copies = nnx.merge(graph, tables, others, copy=True)
             args = jax.tree.unflatten(tree, [copies[1].get(at, x) for at, x in enumerate(batch)])
             result = value_and_grad(copies[0], *args)
-            return nnx.split(copies, nnx.Any(TableParam, QuantizedVariable), ...)[2], result
+            return nnx.state(copies, nnx.Not(is_table)), result
 
         arrays = [None if _has_state(x) else x for x in leaves]
         changed, result = scan_microbatches(step, others, others.get(0, {}), arrays)

@@ -39,7 +39,9 @@ def adagrad(
 
     def update(grads: optax.Updates, state: AdagradState, params: Any = None) -> tuple[Any, AdagradState]:
         sums = jax.tree.map(lambda v, g: v + jnp.square(g.astype(v.dtype)), state.sum_of_squares, grads)
-        return jax.tree.map(lambda g, v: rowwise.widened(g) / (jnp.sqrt(v) + eps), grads, sums), AdagradState(sums)
+        return jax.tree.map(lambda g, v: rowwise.widened(g) / (jnp.sqrt(v) + eps), grads, sums), AdagradState(
+            sums
+        )
 
     return optax.chain(optax.GradientTransformation(init, update), sgd(lr))
 

@@ -18,7 +18,13 @@ from jaxembed.backends.arithmetic.rounding import scramble
 from jaxembed.data.validation import whole_number
 from jaxembed.ops.update import RowUpdate
 from jaxembed.optim import admission, lifting
-from jaxembed.optim.assignment import AlreadyFused, PerTable, as_per_table, check_is_rule, with_standard_promotion
+from jaxembed.optim.assignment import (
+    AlreadyFused,
+    PerTable,
+    as_per_table,
+    check_is_rule,
+    with_standard_promotion,
+)
 from jaxembed.optim.counters import refresh_largest_count
 from jaxembed.optim.new_rows import admit_keys
 from jaxembed.optim.state import FusedState, Group

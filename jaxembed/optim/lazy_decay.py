@@ -69,7 +69,9 @@ def with_lazy_decay(
             lambda w, last: rowwise.scale(w, backlog.factor(last)), params, state.last_decayed
         )
         changes, inner_state = inner.update(grads, state.inner, decayed, **extra)
-        changes = jax.tree.map(lambda u, now, w: (now - rowwise.widened(w)) - decay * now + u, changes, decayed, params)
+        changes = jax.tree.map(
+            lambda u, now, w: (now - rowwise.widened(w)) - decay * now + u, changes, decayed, params
+        )
         mark = jnp.where(backlog.step >= start_step, backlog.step, 0)
         last_step = jax.tree.map(lambda last: jnp.full_like(last, mark), state.last_decayed)
         return changes, LazyDecayState(inner_state, backlog.step, last_step, *backlog_after(backlog.step)[1:])

@@ -179,6 +179,7 @@ def _update_if(is_due: jax.Array, update: Any, state: Any, params: Any, is_table
 
     It is a loop that runs at most once, because XLA updates a loop's arrays in place, but copies a `cond`'s.
     """
+    tree: Any
     old, tree = jax.tree.flatten(params)
     dtypes = [jnp.result_type(x) for x in old]  # of the updates, which are known once `update` is traced
 
@@ -202,5 +203,8 @@ def _update_if(is_due: jax.Array, update: Any, state: Any, params: Any, is_table
     elif is_due:  # outside `jit`, a loop would be compiled on every call
         carry = run(carry)
     _, values, state = carry
-    updates = [UpdatedTable(x, y) if own else y.astype(dtype) for x, y, dtype, own in zip(old, values, dtypes, is_table, strict=True)]
+    updates = [
+        UpdatedTable(x, y) if own else y.astype(dtype)
+        for x, y, dtype, own in zip(old, values, dtypes, is_table, strict=True)
+    ]
     return jax.tree.unflatten(tree, updates), state

@@ -36,8 +36,9 @@ class Seal:
 
     def ignoring_casts(self, shape: tuple[int, ...]) -> jax.Array:
         """Returns a sealed constant whose `astype` does nothing. It is concrete even under `jit`."""
+        zeros: Any = np.zeros((*shape, 1), np.uint32)
         with jax.core.eval_context():
-            sealed: Any = jax.random.wrap_key_data(np.zeros((*shape, 1), np.uint32), impl=self._impl)
+            sealed: Any = jax.random.wrap_key_data(zeros, impl=self._impl)
         sealed.astype = lambda *_, **__: self.ignoring_casts(shape)
         return sealed
 

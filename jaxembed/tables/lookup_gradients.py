@@ -89,7 +89,7 @@ def _is_finite(_: object, lookups: Sequence[LookupGradient], implementation: str
     bad_before = jnp.cumulative_sum(bad_units.astype(jnp.int32), include_initial=True)
     starts = jnp.array(plan.first_keys[:-1], jnp.int32)  # never empty: that can crash jax 0.11's shard_map
     stack = jnp.searchsorted(starts, keys, side="right", method="compare_all") - 1
-    ends = output_offsets + jnp.array([dim // plan.unit for _, dim in plan.shapes])[stack]
+    ends = output_offsets + jnp.array([dim // plan.unit for _, dim in plan.shapes], jnp.int32)[stack]
     bad = bad_before[ends] > bad_before[output_offsets]
     if id_weights is not None:
         bad |= ~jnp.isfinite(id_weights)

@@ -63,6 +63,7 @@ def test_more_than_a_cast_is_not_dropped_silently(change):
     assert jnp.isnan(gradient(sparse_params(), keyed(BATCHES[0]))[0])
 
 
+@pytest.mark.slow
 def test_a_cast_keeps_a_stopped_gradient_stopped():
     def loss(params, ids):
         frozen = jax.tree.map(lambda x: jax.lax.stop_gradient(x.astype(jnp.float16)), params)
@@ -110,6 +111,7 @@ def test_loss_scaling_follows_flax():
     assert_close(as_dense(ours[0]), theirs[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factors", "scale"), [([1, 1], 2048), ([1, 128], 512), ([jnp.nan, 1], 1024)], ids=str
 )

@@ -88,7 +88,7 @@ def gradient():
 def refused(function):
     """Checks that `function(params, grads)` raises our error, both outside and inside `jit`."""
     for run in (function, functools.partial(jax.eval_shape, function)):
-        with pytest.raises((TypeError, ValueError), match="jaxembed"):
+        with jax.numpy_dtype_promotion("standard"), pytest.raises((TypeError, ValueError), match="jaxembed"):
             run(sparse_params(), gradient())
 
 
@@ -136,6 +136,7 @@ UTILITIES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:size requires ndarray")
 @pytest.mark.parametrize("name", UTILITIES)
 def test_tree_utilities_raise(name):
     tx = twin.optimizer()
