@@ -79,7 +79,7 @@ def screen(
     )
     padding = None
     if plan.divides:
-        before = jnp.cumulative_sum((ids == PADDING_ID).astype(jnp.int32), include_initial=True)
+        before = jnp.cumulative_sum(ids == PADDING_ID, dtype=jnp.int32, include_initial=True)
         padding = jnp.diff(before[jnp.clip(offsets, 0, len(ids))])
     return Screening(marks[:bags] != 0, padding, marks[bags] != 0)
 

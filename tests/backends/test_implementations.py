@@ -15,10 +15,10 @@ from jaxembed.backends import dispatch, registry
 IDS = je.Jagged.from_lists([[0, 1]])
 
 
-def lowered(platform, **options):
+def lowered(platform, tables=None, **options):
     return (
         jax.jit(lambda t: je.lookup(t, IDS, **options))
-        .trace(column(1, 2))
+        .trace(column(1, 2) if tables is None else tables)
         .lower(lowering_platforms=(platform,))
     )
 
@@ -64,8 +64,9 @@ def pretend_gpu(monkeypatch, kind, capability):
 def test_hopper_without_triton_gets_pallas(monkeypatch, without_triton, x64):
     pretend_gpu(monkeypatch, "H100", "9.0")
     assert registry.choose("cuda") == "pallas"
+    means = je.Tables.from_arrays({"t": np.ones((2, 1), "f")}, [je.FeatureSpec("f", "t", "mean")])
     with jax.enable_x64(x64):
-        assert lowered("cuda").as_text().count("@mosaic_gpu") == 2  # one checks the ids, one pools
+        assert lowered("cuda", means).as_text().count("@mosaic_gpu") == 2  # one checks the ids, one pools
 
 
 @pytest.mark.parametrize(
