@@ -94,7 +94,7 @@ class DenseTwin(nnx.Module):
         def mean(embed: nnx.Embed, bags: je.Jagged) -> jax.Array:
             sample = jnp.searchsorted(bags.offsets[1:], jnp.arange(bags.capacity), side="right")
             sums = jax.ops.segment_sum(embed(bags.values), sample, ids.batch_size)
-            return sums / jnp.maximum(bags.lengths, 1)[:, None]
+            return sums / jnp.maximum(bags.lengths, 1)[:, None].astype(sums.dtype)
 
         means = mean(self.users, ids["user"]), mean(self.items, ids["item"]), mean(self.items, ids["history"])
         return jnp.concatenate(means, axis=1)
@@ -122,7 +122,8 @@ def fit(examples: Examples, epochs: int, twin: bool) -> Model:
 
     def train(model: Model, optimizer: nnx.Optimizer, batch: Batch) -> None:
         _, grads = value_and_grad(loss_of)(model, batch)
-        optimizer.update(model, grads)
+        with jax.numpy_dtype_promotion("standard"):  # the twin's plain `optax.adam` fails in strict mode
+            optimizer.update(model, grads)
 
     step = nnx.jit_partial(train, model, optimizer, donate_argnums=0, graph=False)
     rng = np.random.default_rng(0)

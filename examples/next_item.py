@@ -122,7 +122,7 @@ def sampled_loss(model: Model, batch: Batch, key: jax.Array) -> jax.Array:
     losses = je.sampled_softmax(
         model.embed.tables, "item", model(batch), batch.next_items, NEGATIVES, **options
     )
-    return losses.values.sum() / batch.items.lengths.sum()
+    return losses.values.sum() / batch.items.lengths.sum().astype(np.float32)
 
 
 def train(model: Model, optimizer: nnx.Optimizer, batch: Batch, key: jax.Array) -> jax.Array:

@@ -74,7 +74,7 @@ def _regroup(
     makes the gradients of the uses add in float32.
     """
     owner = np.repeat(np.arange(len(arrays)), list(map(len, dims)))
-    dtypes = [jnp.result_type(*(arrays[at] for at in set(owner[group]))) for group in groups]
+    dtypes = [layout.joint_dtype(*(arrays[at] for at in set(owner[group]))) for group in groups]
     uses = np.bincount(np.concatenate(groups))
     if max(sum(map(len, groups)), len(owner)) <= _MOST_BLOCKS:
         blocks = [
@@ -90,7 +90,8 @@ def _regroup(
         read = np.unique(owner[group])
         edges = packing.offsets_of(np.concatenate(dims) * np.isin(owner, read))
         columns = np.concatenate([np.arange(edges[at], edges[at + 1]) for at in group])
-        results.append(_take_columns(jnp.concatenate([wide[at] for at in read], -1), columns).astype(dtype))
+        joined = jnp.concatenate(layout.promoted(*(wide[at] for at in read)), -1)
+        results.append(_take_columns(joined, columns).astype(dtype))
     return results
 
 
@@ -121,7 +122,7 @@ def merge_pooled_embeddings(arrays: Sequence[Any], device: Any, axis: int = 1) -
     >>> merge_pooled_embeddings([[[1, 2]], [[3]]], jax.devices()[0]).tolist()
     [[1, 2, 3]]
     """
-    return jnp.concatenate(_on_one_device(arrays, device), axis)
+    return jnp.concatenate(layout.promoted(*_on_one_device(arrays, device)), axis)
 
 
 def sum_reduce_to_one(arrays: Sequence[Any], device: Any) -> jax.Array:
@@ -130,10 +131,11 @@ def sum_reduce_to_one(arrays: Sequence[Any], device: Any) -> jax.Array:
     >>> sum_reduce_to_one([[1.0, 2.0], [3.0, 4.0]], jax.devices()[0]).tolist()
     [4.0, 6.0]
     """
-    first, *others = moved = _on_one_device(arrays, device)
+    moved = _on_one_device(arrays, device)
     for at, x in enumerate(moved):
-        checks.check_shape(f"arrays[{at}]", x, *first.shape)
-    return sum(map(_widened, others), _widened(first)).astype(jnp.result_type(*moved))
+        checks.check_shape(f"arrays[{at}]", x, *moved[0].shape)
+    first, *others = layout.promoted(*map(_widened, moved))
+    return sum(others, first).astype(layout.joint_dtype(*moved))
 
 
 def _on_one_device(arrays: Sequence[Any], device: Any) -> list[jax.Array]:

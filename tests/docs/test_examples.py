@@ -1,6 +1,7 @@
 """The examples that read data files, on made-up data in the real formats."""
 
 import json
+import runpy
 
 import jax
 import numpy as np
@@ -89,10 +90,24 @@ def test_auc_counts_pairs():
     assert metrics.auc(labels, scores) == pytest.approx(np.mean(pairs))
 
 
-def test_a_missing_file_gets_one_line(tmp_path):
-    result = run_python(ROOT / "examples/movielens.py", tmp_path / "none", returncode=2)
-    assert "Cannot read" in result.stderr
-    assert "Traceback" not in result.stderr
+@pytest.fixture
+def refusal(monkeypatch, capsys):
+    """Runs an example in this process, expects the exit status 2, and returns its message."""
+
+    def run(example, path):
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr("sys.argv", [example, str(path)])
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_path(ROOT / "examples" / example, run_name="__main__")
+        assert stop.value.code == 2
+        return capsys.readouterr().err
+
+    return run
+
+
+def test_a_missing_file_gets_one_line(tmp_path, refusal):
+    (line,) = refusal("movielens.py", tmp_path / "none").splitlines()
+    assert "Cannot read" in line
 
 
 @pytest.mark.slow
@@ -114,10 +129,10 @@ def test_the_example_learns_from_strings_and_nulls_as_its_dense_twin_does(tmp_pa
         }
 
 
-def dlrm(*options, returncode=0):
+def dlrm(*options):
     small = ["--rows", 2000, "--dim", 4, "--json"]
-    result = run_python(ROOT / "examples/dlrm.py", *small, *options, returncode=returncode)
-    return result.stderr if returncode else json.loads(result.stdout.splitlines()[-1])
+    result = run_python(ROOT / "examples/dlrm.py", *small, *options)
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 @pytest.mark.slow
@@ -153,7 +168,7 @@ def test_dlrm_resumes_criteos_tsv_where_it_stopped(tmp_path):
     assert resumed["auc"] > 0.85
 
 
-def test_dlrm_explains_a_file_that_will_not_do(tmp_path):
+def test_dlrm_explains_a_file_that_will_not_do(tmp_path, refusal):
     pq.write_table(pa.table({"clicked": [1], "I1": [2], "user": [None]}), tmp_path / "b.pq")
     pd.DataFrame({"clicked": 1, "I1": 2, "user": 3}, index=[5, 1, 2]).to_parquet(tmp_path / "a.parquet")
-    assert "['clicked', 'I1', 'user'], choose the labels with --label" in dlrm(tmp_path, returncode=2)
+    assert "['clicked', 'I1', 'user'], choose the labels with --label" in refusal("dlrm.py", tmp_path)

@@ -285,7 +285,7 @@ def value_and_gradients(case, sizes, implementation):
             lambda v: call(case, sizes, implementation, v, offsets), values, has_aux=True
         )
         if edges is not None:
-            position = np.arange(len(output)).reshape(-1, *[1] * (output.ndim - 1))
+            position = np.arange(len(output), dtype=np.int32).reshape(-1, *[1] * (output.ndim - 1))
             is_padding = (position < edges[0]) | (position >= edges[-1])
             cotangent = jax.numpy.where(is_padding & nan_padding, np.nan, cotangent)
         return output, edges, pullback(cotangent)[0]

@@ -68,7 +68,7 @@ def next_times(times: jax.Array, targets: jax.Array | None, q: Jagged, k: Jagged
     end = layout.take(k.offsets[1:], row)
     own = jnp.arange(q.capacity, dtype=jnp.int32) + end - layout.take(q.offsets[1:], row)
     history_end = end if targets is None else end - layout.take(targets, row)
-    return layout.take(times, own + (own + 1 < history_end))
+    return layout.take(times, jnp.where(own + 1 < history_end, own + 1, own))
 
 
 def as_dropout(dropout: Any, key: Any) -> tuple[float, jax.Array | None]:

@@ -111,10 +111,9 @@ def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any, fault: Fault) -> tu
         fault |= wrong
         checks.check_row_counts(y=len(widths), offsets=len(offsets) - 1)
         row_counts = offsets[1:] - offsets[:-1]
-    wrong, hint = (
-        layout.areas(row_counts, widths) != sizes,
-        "Give each block one column for each value in its row of `y`.",
-    )
+    areas, expected = layout.as_counts(layout.areas(row_counts, widths), sizes)
+    wrong = areas != expected
+    hint = "Give each block one column for each value in its row of `y`."
     if not validation.is_traced(wrong) and wrong.any():
         at = wrong.argmax()
         raise ValueError(

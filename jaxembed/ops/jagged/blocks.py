@@ -55,8 +55,7 @@ def jagged_dense_elementwise_mul_jagged_out(
     limit, matrix = checks.as_limit(max_length), checks.as_dense("matrix", matrix)
     checks.check_shape("matrix", matrix, "num_rows", "width")
     squares, fault = squares_of(blocks, min(matrix.shape) if min(matrix.shape) < limit else None)
-    dtype = jnp.result_type(blocks.values, matrix)
-    dense, factors = matrix[None, :limit, :limit].astype(dtype), blocks.values.astype(dtype)
+    dense, factors = layout.promoted(matrix[None, :limit, :limit], blocks.values)
     if layout.is_empty(blocks.offsets, factors.size, dense.size):
         return layout.packed(faults.spoil(jnp.zeros_like(factors), fault), blocks.offsets, fault)
     values = _corners(blocks.capacity, implementation, *layout.operands(dense, factors, squares))
@@ -82,7 +81,7 @@ def jagged_self_substraction_jagged_out(
     registry.check_name(implementation)
     fault = checks.check_jagged("x", x, "[capacity]")
     limit, lengths = checks.as_limit(max_length), layout.lengths_of(x)
-    sides = lengths - (lengths > 0)
+    sides = layout.namespace(lengths).maximum(lengths - 1, 0)
     offsets, size = layout.lay_out(layout.areas(sides, sides), capacity, None, implementation)
     # Blocks are filled whole, so after an overflow even integers are lost.
     lost = fault | faults.found(
@@ -124,8 +123,8 @@ def locate_elements(squares: Squares, capacity: int) -> tuple[jax.Array, jax.Arr
 
 def _in_padded(squares: Squares, length: int) -> tuple[jax.Array, jax.Array]:
     """Returns the flat position of each element of the padded blocks, and a mask that excludes padding."""
-    across, side = jnp.arange(length), jnp.diff(squares.lines)[:, None, None]
-    down = across[:, None]
+    across, side = jnp.arange(length, dtype=jnp.int32)[None, None], jnp.diff(squares.lines)[:, None, None]
+    down = across.swapaxes(1, 2)
     return squares.offsets[:-1, None, None] + down * side + across, (down < side) & (across < side)
 
 

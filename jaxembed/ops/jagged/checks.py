@@ -11,6 +11,7 @@ from jax import lax
 from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.ops.jagged import layout
 from jaxembed.ops.varying import check_not_split
 
 
@@ -29,7 +30,7 @@ def check_jagged(name: str, x: Any, *layouts: str) -> Fault:
     check_not_split(f"{name}.values", x.values)
     if not validation.is_traced(x.offsets):
         packing.check_result_offsets(name, np.asarray(x.offsets), x.capacity)
-    if layouts and x.values.ndim not in [layout.count(",") + 1 for layout in layouts]:
+    if layouts and x.values.ndim not in [each.count(",") + 1 for each in layouts]:
         raise ValueError(f"`{name}.values` has shape {x.values.shape}; reshape it to {' or '.join(layouts)}.")
     return faults.in_offsets(name, x.offsets, x.capacity)
 
@@ -141,7 +142,7 @@ def check_joinable(values: Sequence[jax.Array]) -> None:
     for at, part in enumerate(values):
         check_shape(f"parts[{at}].values", part, "capacity", *values[0].shape[1:])
     dtypes = [part.dtype for part in values]
-    joint = jnp.result_type(*dtypes)
+    joint = layout.joint_dtype(*dtypes)
     if joint.kind in "iu" and not all(np.can_cast(dtype, joint) for dtype in dtypes):
         raise TypeError(
             f"Joining {' with '.join(map(str, dtypes))} would wrap some values; cast the parts to one dtype."
@@ -155,8 +156,7 @@ def as_floats(**arrays: Any) -> list[jax.Array]:
             raise TypeError(
                 f"`{name}` must hold floats, but has dtype {array.dtype}; cast it to float32 or bfloat16."
             )
-    dtype = jnp.result_type(*arrays.values())
-    return [lax.convert_element_type(array, dtype) for array in arrays.values()]
+    return layout.promoted(*arrays.values())
 
 
 def as_limit(max_length: int | None, name: str = "max_length") -> int:

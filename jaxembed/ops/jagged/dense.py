@@ -127,7 +127,7 @@ def jagged_dense_elementwise_add(
     def add(values: jax.Array, dense: jax.Array) -> jax.Array:
         for offsets, length in zip(levels[::-1], dense.shape[len(levels) : 0 : -1], strict=True):
             values = pad(values, offsets, length, np.zeros((), values.dtype), implementation or _FUSED)
-        return dense + values
+        return operator.add(*layout.promoted(dense, values))
 
     return faults.through(fault, add, x.values, dense)
 
@@ -182,7 +182,8 @@ def _combine(
 
     def combine(values: jax.Array, *arrays: jax.Array) -> jax.Array:
         terms = (_unpad_levels(array, levels, x.capacity, implementation or _FUSED) for array in arrays)
-        return functools.reduce(operation, terms, layout.without_padding(layout.packed(values, x.offsets)))
+        first = layout.without_padding(layout.packed(values, x.offsets))
+        return functools.reduce(lambda a, b: operation(*layout.promoted(a, b)), terms, first)
 
     return layout.packed(faults.through(fault, combine, x.values, *arrays), x.offsets, fault)
 
@@ -196,7 +197,7 @@ def as_fill(padding_value: Any, dtype: Any) -> Any:
         fill = value.astype(dtype)
         if jnp.issubdtype(dtype, jnp.inexact):
             return fill
-        changed = (fill.astype(value.dtype) != value) | ((fill < 0) != (value < 0))
+        changed = (fill.astype(value.dtype) != value) | (_is_negative(fill) != _is_negative(value))
         return faults.spoil(fill, faults.found(changed, f"`padding_value` does not fit in {dtype}."))
     with np.errstate(all="ignore"):
         fill = np.asarray(value).astype(dtype)
@@ -210,6 +211,10 @@ def as_fill(padding_value: Any, dtype: Any) -> Any:
             "choose another, or cast the values."
         )
     return fill
+
+
+def _is_negative(x: jax.Array) -> jax.Array:
+    return x < np.zeros((), x.dtype)
 
 
 def _levels(outer_offsets: Sequence[Any], offsets: Any, fault: Fault) -> tuple[list[Any], Fault]:
@@ -301,7 +306,7 @@ def unpad(dense: jax.Array, offsets: Any, capacity: int, implementation: str | N
 @op("jagged.dense")
 def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, length: int) -> jax.Array:
     start, count = Rows(offsets, len(values), length).bounds(jnp.arange(len(offsets) - 1))
-    along = jnp.arange(length)
+    along = jnp.arange(length, dtype=jnp.int32)[None]
     live, fill = along < count[:, None], faults.spoil(fill, faults.is_void(offsets))
     return layout.where(live, layout.take(values, start[:, None] + along, live), fill)
 
@@ -330,9 +335,8 @@ def _pad_backward(
     length: int, capacity: int, implementation: str | None, offsets: jax.Array, given: jax.Array
 ) -> Any:
     count = Rows(offsets, capacity, length).bounds(jnp.arange(len(given)))[1]
-    for_fill = faults.spoil(
-        layout.where(jnp.arange(length) >= count[:, None], given).sum(), faults.is_void(offsets)
-    )
+    is_fill = jnp.arange(length, dtype=jnp.int32)[None] >= count[:, None]
+    for_fill = faults.spoil(layout.where(is_fill, given).sum(), faults.is_void(offsets))
     return _unpad(length, capacity, implementation, given, offsets), None, for_fill
 
 

@@ -134,7 +134,7 @@ def attention_gradient(
 ) -> tuple[Any, ...]:
     """Returns the gradients of q, k, v, `bias` and `inputs.biases`."""
     score, wide = _Scores.of(q, k, bias, inputs, q_offsets, k_offsets, how), layout.wide(q.dtype)
-    means = (output.astype(wide) * cotangent).sum(2) / how.gain
+    means = (output.astype(wide) * cotangent.astype(wide)).sum(2) / how.gain
 
     def weights_and_gradient(query: Tiles, key: Tiles) -> tuple[jax.Array, jax.Array]:
         """Returns the attention weights and the gradient of the scores, both without the gain."""

@@ -111,8 +111,7 @@ def with_firsts(
 ) -> jax.Array:
     """Returns the values of the result with these `offsets`, whose row `i` is `firsts[i]` and then `x[i]`."""
     registry.check_name(implementation)
-    dtype = jnp.result_type(firsts, x.values)
-    firsts, values = (faults.guard(each.astype(dtype), fault) for each in (firsts, x.values))
+    firsts, values = (faults.guard(each, fault) for each in layout.promoted(firsts, x.values))
     # The fault is an operand of its own, because `faults.void` would cost a launch.
     firsts, values, *rest = layout.operands(firsts, values, x.offsets, offsets, -jnp.int32(fault)[None])
     if layout.is_empty(offsets, values.size, capacity) or not _suits_kernels(values):

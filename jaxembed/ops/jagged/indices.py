@@ -36,10 +36,12 @@ def get_source_mask(num_sources: Any, num_targets: Any, capacity: Capacity = Non
     sources, fault = checks.as_lengths("num_sources", num_sources)
     targets, other = checks.as_lengths("num_targets", num_targets)
     checks.check_row_counts(num_sources=len(sources), num_targets=len(targets))
+    sources, targets = layout.as_counts(sources, targets)
     lengths = sources + targets  # negative if traced ones wrap
     offsets, size = layout.lay_out(layout.namespace(lengths).where(lengths < 0, 2**31 - 1, lengths), capacity)
     row, along, inside = layout.locate(offsets, size)
-    return layout.packed(inside & (along < layout.take(jnp.asarray(sources), row)), offsets, fault | other)
+    is_source = inside & (along < layout.take(jnp.asarray(sources, jnp.int32), row))
+    return layout.packed(is_source, offsets, fault | other)
 
 
 class UniqueIndices(NamedTuple):
@@ -115,7 +117,8 @@ def _deduplicate(ids: jax.Array, offsets: jax.Array, numbers: jax.Array, count: 
     is_first = (run_starts(ids) | run_starts(group)) & (group < count)
     before = jnp.cumulative_sum(is_first, dtype=jnp.int32, include_initial=True)
     distinct = jnp.zeros_like(ids).at[jnp.where(is_first, before[:-1], len(ids))].set(ids, mode="drop")
-    lengths = jnp.diff(before[jnp.searchsorted(group, jnp.arange(count + 1), method="scan_unrolled")])
+    firsts = jnp.searchsorted(group, jnp.arange(count + 1, dtype=jnp.int32), method="scan_unrolled")
+    lengths = jnp.diff(before[firsts])
     return distinct, lengths, jnp.zeros_like(order).at[order].set(jnp.where(group < count, before[1:] - 1, 0))
 
 

@@ -67,9 +67,31 @@ def wide(dtype: Any) -> Any:
     return jnp.float32 if jnp.dtype(dtype).itemsize < 4 else dtype
 
 
+def joint_dtype(*arrays: Any) -> Any:
+    """Returns the dtype to which the ops promote mixed operands: JAX's usual one, in its strict mode too."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
+
+
+def promoted(*arrays: Any) -> list[jax.Array]:
+    """Casts arrays to their `joint_dtype`."""
+    dtype = joint_dtype(*arrays)
+    return [lax.convert_element_type(array, dtype) for array in arrays]
+
+
 def namespace(*arrays: Any) -> Any:
     """Returns NumPy if the arrays are concrete, which keeps sizes known under `jit`, and else jax.numpy."""
     return jnp if validation.is_traced(*arrays) else np
+
+
+def as_counts(*counts: Any) -> tuple[Any, ...]:
+    """Returns counts in one dtype. Concrete ones are int64 in NumPy, but become int32 beside traced ones."""
+    if not validation.is_traced(*counts):
+        return counts
+    return tuple(
+        x.astype(jnp.int32) if validation.is_traced(x) else np.clip(x, -(2**31), 2**31 - 1).astype(np.int32)
+        for x in counts
+    )
 
 
 def lengths_of(x: Jagged) -> Any:
@@ -81,6 +103,7 @@ def lengths_of(x: Jagged) -> Any:
 
 def areas(row_counts: Any, widths: Any) -> Any:
     """Multiplies lengths. A traced product that would overflow int32 becomes too large for any capacity."""
+    row_counts, widths = as_counts(row_counts, widths)
     if not validation.is_traced(row_counts, widths):
         return row_counts * widths
     return jnp.where(
@@ -174,5 +197,5 @@ def where(mask: jax.Array, values: jax.Array, other: Any = 0) -> jax.Array:
 
 def without_padding(x: Jagged) -> jax.Array:
     """Returns the values of `x`, with its padding set to zero."""
-    position = jnp.arange(x.capacity)
+    position = jnp.arange(x.capacity, dtype=jnp.int32)
     return where((position >= x.offsets[0]) & (position < x.offsets[-1]), x.values)

@@ -85,7 +85,8 @@ def batched_dense_vec_jagged_2d_mul(
     weights = unpad(vectors.reshape(rows, heads, width).swapaxes(1, 2), offsets, x.capacity, implementation)
     _, along, inside = layout.locate(x.offsets, x.capacity)
     kept = layout.where(inside & (along < width), values).reshape(x.capacity, heads, columns // heads)
-    products = kept.astype(layout.wide(kept.dtype)) * weights[..., None]
+    wide = layout.wide(kept.dtype)
+    products = kept.astype(wide) * weights[..., None].astype(wide)
     total = _reduce(products, offsets, False, implementation)
     return total.reshape(count, columns // heads).astype(values.dtype)
 
@@ -139,7 +140,7 @@ def _totals_backward(maximum: bool, implementation: str | None, saved: Any, give
     x, offsets, totals = saved
     if not maximum:
         return broadcast_rows(given, offsets, len(x), implementation).astype(x.dtype), None
-    is_highest = x == broadcast_rows(totals, offsets, len(x), implementation)
+    is_highest = x.astype(totals.dtype) == broadcast_rows(totals, offsets, len(x), implementation)
     ties = _totals(False, implementation, is_highest.astype(x.dtype), offsets)
     per_tie = broadcast_rows(given / jnp.maximum(ties, 1), offsets, len(x), implementation)
     return faults.spoil(layout.where(is_highest, per_tie), faults.is_void(offsets)).astype(x.dtype), None

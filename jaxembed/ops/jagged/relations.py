@@ -73,7 +73,7 @@ class Relations:
 
     def kept(self, query: Tiles, key: Tiles, heads: int) -> jax.Array:
         """Marks the weights that dropout leaves. They depend on the seed, the query, the head and the key."""
-        seeds = random_bits(lax.iota(jnp.uint32, heads), *self.inputs.seed)[:, None, None]
+        seeds = random_bits(lax.iota(jnp.uint32, heads), *self.inputs.seed)[None, :, None, None]
         position, along = query.position[:, None, :, None], key.along[:, None, None, :]
         noise = random_bits(position.astype(jnp.uint32), along.astype(jnp.uint32), seeds)
         return noise >= np.uint32(self.how.dropout * 2**32)

@@ -60,8 +60,8 @@ def keyed_jagged_index_select_dim1(
     ids = layout.packed(x.values, x.offsets)
     samples, fault = checks.as_rows("indices", indices, x.batch_size, "samples")
     fault |= checks.check_jagged("x", ids)
-    rows = np.arange(len(x.keys))[:, None] * x.batch_size + samples
-    rows = layout.namespace(samples).where(samples < 0, -1, rows).ravel()
+    rows = np.arange(len(x.keys), dtype=np.int32)[:, None] * x.batch_size + samples[None]
+    rows = layout.namespace(samples).where(samples[None] < 0, -1, rows).ravel()
     chosen = choose_rows(ids, rows, capacity, implementation)
     if isinstance(weights, KeyedJagged) and weights.keys != x.keys:
         raise ValueError(
@@ -97,9 +97,10 @@ def jagged_slice(x: Jagged, start: Any, slice_length: int | None, capacity: Capa
     packing.check_index_vector("start", start if start.ndim else start[None])
     if start.ndim:
         checks.check_row_counts(x=checks.row_count(x), start=len(start))
-    if not validation.is_traced(start):
-        start = np.asarray(start, np.int64).clip(-packing.MAX_VALUES, packing.MAX_VALUES)
-    lengths = layout.lengths_of(x)
+    # Clipping first keeps a start that int32 cannot hold from wrapping to the other end of its row.
+    start, limits = layout.namespace(start).asarray(start), np.iinfo(start.dtype)
+    start = start.clip(max(limits.min, -packing.MAX_VALUES), min(limits.max, packing.MAX_VALUES))
+    start, lengths = start.astype(np.int32), layout.lengths_of(x).astype(np.int32)
     xp = layout.namespace(start, lengths)
     start = xp.clip(xp.where(start < 0, start + lengths, start), 0, lengths)
     enough = min(x.capacity, limit * len(lengths))
@@ -141,7 +142,7 @@ def masked_select_jagged_1d(x: Jagged, mask: Any, capacity: Capacity = None) -> 
         )
     checks.check_shape("mask", mask, x.capacity)
     xp = layout.namespace(mask, x.offsets)
-    edges, position = xp.clip(xp.asarray(x.offsets), 0, x.capacity), xp.arange(x.capacity)
+    edges, position = xp.clip(xp.asarray(x.offsets), 0, x.capacity), xp.arange(x.capacity, dtype="int32")
     mask = xp.asarray(mask, bool) & (position >= edges[0]) & (position < edges[-1])
     before = xp.concatenate([xp.zeros(1, "int32"), xp.cumsum(mask, dtype="int32")])
     offsets, size = layout.lay_out(xp.diff(before[edges]), capacity, x.capacity)
@@ -179,7 +180,8 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
     )
     size = packing.choose_capacity(enough, capacity, may_overflow=xp is jnp)
     source, inside, offsets = _joined(tuple(part.capacity for part in parts), edges, axis, size)
-    values = layout.gathered(jnp.concatenate([part.values for part in parts]), source, inside, offsets, fault)
+    joined = jnp.concatenate(layout.promoted(*(part.values for part in parts)))
+    values = layout.gathered(joined, source, inside, offsets, fault)
     return layout.selected(values, offsets, fault, *parts, same_rows=axis == 1)
 
 
@@ -234,6 +236,6 @@ def dense_jagged_cat_jagged_out(
     edges = xp.asarray(x.offsets)
     offsets = edges - edges[0] + xp.arange(rows + 1, dtype="int32")
     size = packing.choose_capacity(most if xp is jnp else int(offsets[-1]), capacity, may_overflow=xp is jnp)
-    lost = size < most and faults.in_result(offsets, size, jnp.result_type(dense, x.values))
+    lost = size < most and faults.in_result(offsets, size, layout.joint_dtype(dense, x.values))
     values = with_firsts(dense, x, offsets, size, fault | lost, implementation)
     return layout.selected(values, offsets, fault, x)

@@ -84,6 +84,7 @@ def _normalise(x: jax.Array, cotangent: jax.Array | None, offsets: jax.Array, li
         values = layout.where(live, jnp.exp(values - total(values, maximum=True)))
         values = values / total(values)
     else:
+        cotangent = cotangent.astype(values.dtype)
         values = values * (cotangent - total(layout.where(live, values * cotangent)))
     return layout.where(live, values).astype(x.dtype)
 

@@ -59,13 +59,15 @@ class Rows:
     def tiles(self, row: jax.Array, number: jax.Array) -> Tiles:
         """Returns tile `number` of each of these rows."""
         start, length = self.bounds(row)
-        along = jnp.broadcast_to(number, row.shape)[:, None] * self.tile_size + jnp.arange(self.tile_size)
+        first = jnp.broadcast_to(number, row.shape).astype(jnp.int32) * self.tile_size
+        along = first[:, None] + jnp.arange(self.tile_size, dtype=jnp.int32)[None]
         live = along < jnp.minimum(length, self.limit)[:, None]
         return Tiles(row, along, jnp.where(live, start[:, None] + along, self.capacity), live)
 
     def numbered(self) -> tuple[jax.Array, jax.Array]:
         """Returns the row of every tile and its number in that row. Spare tiles pad the two lists."""
-        edges = jnp.cumulative_sum(self.tile_counts(jnp.arange(self.count)), include_initial=True)
+        counts = self.tile_counts(jnp.arange(self.count))
+        edges = jnp.cumulative_sum(counts, dtype=jnp.int32, include_initial=True)
         most = min(
             self.capacity // self.tile_size + self.count, self.count * -(-self.limit // self.tile_size)
         )

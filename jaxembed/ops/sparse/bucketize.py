@@ -145,7 +145,7 @@ def _bucketize(
     with_positions, with_permute, with_buckets = wanted
     offsets = jnp.minimum(offsets, len(ids))
     buckets, ids = routing.buckets(ids, offsets[edges].at[-1].set(offsets[-1]), count, wrap, implementation)
-    live = jnp.arange(len(ids)) < offsets[-1]
+    live = jnp.arange(len(ids), dtype=jnp.int32) < offsets[-1]
     if layout.is_empty(offsets, len(ids)):
         lengths = jnp.zeros(count * (len(offsets) - 1), jnp.int32)
         order = destinations = jnp.zeros(len(ids), jnp.int32)

@@ -80,11 +80,13 @@ def _join(
         starts.append(xp.asarray(part.offsets)[at * batch] + before)
         row_counts.append(np.full(len(at), batch))
         before = packing.choose_capacity(before + part.capacity, None)
-    offsets, size = layout.lay_out(xp.concatenate(lengths, axis).ravel(), capacity, before, implementation)
+    flat = xp.concatenate(layout.as_counts(*lengths), axis).ravel()
+    offsets, size = layout.lay_out(flat, capacity, before, implementation)
     if axis == 1:
         starts, row_counts = [xp.stack(starts, 1).ravel()], [np.stack(row_counts, 1).ravel()]
     runs = Selection(jnp.concatenate(starts), offsets[packing.offsets_of(np.concatenate(row_counts))], size)
-    values = runs.result(jnp.concatenate([part.values for part in parts]), implementation, fault)
+    joined = jnp.concatenate(layout.promoted(*(part.values for part in parts)))
+    values = runs.result(joined, implementation, fault)
     return layout.keyed(keys, layout.packed(values, offsets, fault))
 
 

@@ -84,7 +84,8 @@ def pack_segments(
     packed = jagged_to_padded_dense(x, max_length, padding_value, implementation=implementation)
     if not validation.as_flag("return_presence_mask", return_presence_mask):
         return packed
-    return packed, faults.spoil(jnp.arange(max_length) < layout.lengths_of(x)[:, None], fault)
+    counts = jnp.asarray(layout.lengths_of(x), jnp.int32)
+    return packed, faults.spoil(jnp.arange(max_length, dtype=jnp.int32)[None] < counts[:, None], fault)
 
 
 def from_lengths(

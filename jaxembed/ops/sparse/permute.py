@@ -195,7 +195,8 @@ def reorder_batched_ad_indices(
         )
     packing.choose_capacity(features * ads, None)
     xp = layout.namespace(offsets)
-    offsets, ad, feature = xp.asarray(offsets), xp.arange(ads), xp.arange(features)[:, None]
+    offsets, ad = xp.asarray(offsets), xp.arange(ads, dtype="int32")[None]
+    feature = xp.arange(features, dtype="int32")[:, None]
     request = xp.searchsorted(offsets[1:-1], ad, side="right")
     if broadcast:
         rows = request * features + feature

@@ -126,7 +126,8 @@ def as_routing(
     keep = packing.as_array("keep_ids", keep_ids)
     if keep.ndim:
         checks.check_shape("keep_ids", keep, len(sizes))
-    return Routing(sizes, total_num_blocks, boundaries, jnp.broadcast_to(keep != 0, sizes.shape)), fault
+    keep = jnp.broadcast_to(keep.astype(bool), sizes.shape)
+    return Routing(sizes, total_num_blocks, boundaries, keep), fault
 
 
 def _as_unsigned(name: str, data: Any, dtype: np.dtype) -> tuple[Any, Fault]:

@@ -279,7 +279,7 @@ def test_a_fault_shows_in_every_row_and_through_later_ops():
 def test_a_fault_stays_in_its_own_part_of_vmap_and_shard_map():
     def gradient(offsets):
         return jax.grad(lambda v: ops.jagged_sum(ops.jagged_slice(rows(v, offsets), 0, 2)).sum())(
-            VALUES + 0 * offsets[0]
+            VALUES + 0 * offsets[0].astype("f")
         )
 
     mesh, offsets = jax.sharding.Mesh(jax.devices("cpu")[:2], ("x",)), np.int32([OFFSETS, [0, 3, 2]])

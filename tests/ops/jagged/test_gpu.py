@@ -94,7 +94,7 @@ def test_values_past_element_two_to_the_31(implementation):
             ops.jagged_jagged_bmm(x, x, implementation=implementation)[0, 1:2].repeat(2, 0) / 2,
         ]
 
-    last = jnp.arange(dim, dtype=jnp.bfloat16)
+    last = jnp.arange(dim, dtype=jnp.bfloat16)[None]
     assert all((x == last).all() for x in far_ends(jnp.array([capacity - 2, capacity]), last))
 
 

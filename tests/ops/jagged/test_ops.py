@@ -41,6 +41,19 @@ def test_sixteen_bits_and_dims_of_several_tiles(implementation, name, dtype):
     check(CASES[name], implementation, dataclasses.replace(SMALL, k=150, m=130), dtype, 3e-2)
 
 
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if " " in case.inputs])
+def test_mixed_operands_are_promoted_in_strict_mode(name, x64):
+    case = CASES[name]
+    (first, *others), offsets = draw(case, SMALL, "float32", np.random.default_rng(0))
+    values = [first.astype(jnp.bfloat16), *others]
+    with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        output = jax.eval_shape(functools.partial(call, case, SMALL, "xla"), values, offsets)[0]
+        gradients = jax.eval_shape(value_and_gradients(case, SMALL, "xla"), values, offsets, output)[2]
+    assert output.dtype == (jnp.bfloat16 if name == "unpad" else jnp.float32)  # it reads only offsets of `x`
+    assert [x.dtype for x in gradients] == [x.dtype for x in values]
+
+
 @pytest.mark.parametrize("name", ["times dense", "to blocks", "attention"])
 def test_long_rows_under_a_small_limit_end_in_zeros(implementation, name):
     check(CASES[name], implementation, Sizes(x=(40, 0, 0, 2), y=(19, 0, 0, 35), n=3, k=3, m=2))

@@ -139,3 +139,9 @@ def test_wide_values_put_in_front_take_the_joint_dtype():
     x = je.Jagged(np.int8([[1, 2], [3, 4]]), [0, 0, 2], key="k")
     result = ops.dense_jagged_cat_jagged_out([[0.5, 0], [1.5, 0]], x)
     assert (result.to_lists(), result.key) == ([[[0.5, 0]], [[1.5, 0], [1, 2], [3, 4]]], "k")
+
+
+def test_a_traced_start_beyond_int32_is_past_the_end():
+    x = je.Jagged.from_lists([[1, 2, 3], [4, 5]])
+    sliced = jax.jit(lambda start: ops.jagged_slice(x, start, None))(np.uint32([2**32 - 1, 1]))
+    assert sliced.to_lists() == [[], [5]]

@@ -102,13 +102,16 @@ def compare(attention, case):
         indices[:, own, own] = bias_indices(times[own], targets, case.longest, case.buckets)
 
     def dense(visible, indices, q, k, v, *biases):
-        scores = jnp.einsum("ihd,jhd->hij", q.astype("f"), k)
+        q, k, v = (x.astype("f") for x in (q, k, v))
+        scores = jnp.einsum("ihd,jhd->hij", q, k)
         for bias, index, heads in zip(biases, indices, case.biases, strict=True):
-            scores += 0 if heads is None else bias[..., index]
+            scores += 0 if heads is None else jnp.atleast_2d(bias)[:, index]
         scores /= case.dim**0.5
         is_silu = case.activation == "silu"
-        weights = jax.nn.silu(scores) / case.longest if is_silu else jax.nn.softmax(scores, where=visible)
-        return jnp.einsum("hij,jhd->ihd", jnp.where(visible, weights, 0), v)[asked].astype(case.dtype)
+        weights = (
+            jax.nn.silu(scores) / case.longest if is_silu else jax.nn.softmax(scores, where=visible[None])
+        )
+        return jnp.einsum("hij,jhd->ihd", jnp.where(visible[None], weights, 0), v)[asked].astype(case.dtype)
 
     def results(function, arrays):
         output, pullback = jax.vjp(function, *arrays)
@@ -270,7 +273,7 @@ def test_dropout_drops_its_share_and_the_gradient_knows_which(attention, activat
     assert_same_bits(run(q, k, v), run(q, k, v))
 
     def dense(q, k, v):
-        weights = (run(q, k, each_key, rate=0) * kept / 0.7).reshape(2, n, HEADS, n)
+        weights = (run(q, k, each_key, rate=0) * kept.astype("f") / 0.7).reshape(2, n, HEADS, n)
         return jnp.einsum("bihj,bjhd->bihd", weights, v.reshape(2, n, HEADS, DIM)).reshape(v.shape)
 
     assert_close(

@@ -121,7 +121,7 @@ def test_an_overflow_under_jit_stays_reported(implementation):
 
 @jax.jit(static_argnums=(0, 1, 2))
 def bucketize(implementation, count, wrap, lengths, ids, sizes, **options):
-    weights = jnp.where(jnp.arange(len(ids)) < lengths.sum(), jnp.arange(len(ids)), np.nan)
+    weights = jnp.where(jnp.arange(len(ids)) < lengths.sum(), jnp.arange(len(ids), dtype="f"), np.nan)
     return ops.block_bucketize_sparse_features(
         lengths,
         ids,
@@ -270,9 +270,9 @@ def test_empty_inputs(batch, capacity):
     def run(lengths, ids):
         x = je.Jagged.from_lengths(ids, lengths.ravel())
         return (
-            ops.permute_2d_sparse_data([1, 0], lengths, ids, ids * 1.0),
+            ops.permute_2d_sparse_data([1, 0], lengths, ids, ids.astype("f")),
             ops.permute_1d_sparse_data([], lengths.ravel(), ids),
-            ops.block_bucketize_sparse_features(lengths, ids, [1, 1], 3, ids * 1.0, **EVERYTHING),
+            ops.block_bucketize_sparse_features(lengths, ids, [1, 1], 3, ids.astype("f"), **EVERYTHING),
             ops.reorder_batched_ad_indices(x, [0, batch], batch),
             ops.pack_segments(ids, lengths.ravel(), 2),
             ops.group_index_select_dim0([ids], [[]]),

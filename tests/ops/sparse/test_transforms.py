@@ -21,7 +21,7 @@ def chain(weights, lengths, ids, implementation):
     how = {"implementation": implementation}
     lengths, ids, weights = ops.permute_2d_sparse_data([1, 1], lengths, ids, weights, 9, **how)
     routed = ops.block_bucketize_sparse_features(lengths, ids, [3, 3], 2, weights, **how)
-    terms = je.Jagged.from_lengths(routed.weights**2 * routed.indices, routed.lengths)
+    terms = je.Jagged.from_lengths(routed.weights**2 * routed.indices.astype("f"), routed.lengths)
     x = je.KeyedJagged(["a", "b"], terms.values, terms.offsets).select(["b", "a"], **how)
     (values,) = ops.group_index_select_dim0([x.values], [np.arange(9)[::-1]], **how)
     return ops.permute_pooled_embs(values, [4, 5], [1, 0]).sum()
