@@ -23,7 +23,8 @@ def as_targets(num_targets: Any, k: Jagged) -> tuple[jax.Array | None, Fault]:
     problem = (
         "`num_targets` exceeds the length of a row of `k`; the targets are the last values of their row."
     )
-    fault |= faults.found(counts > layout.lengths_of(k), problem)
+    counts, lengths = layout.as_counts(counts, layout.lengths_of(k))
+    fault |= faults.found(counts > lengths, problem)
     return jnp.asarray(counts, jnp.int32), fault
 
 
@@ -86,8 +87,9 @@ def check_queries_are_last(q: Jagged, k: Jagged) -> Fault:
     """Masks and biases give each query the place of a key, so a row cannot have more queries."""
     if q.offsets is k.offsets:
         return False
+    queries, keys = layout.as_counts(layout.lengths_of(q), layout.lengths_of(k))
     return faults.found(
-        layout.lengths_of(q) > layout.lengths_of(k),
+        queries > keys,
         "A row of `q` is longer than that of `k`. With targets, a window, a context or a bias, the queries "
         "are those of the last keys, so append their keys and values to `k` and `v`.",
     )

@@ -100,9 +100,8 @@ def array_jagged_bmm_jagged_out(
 
 def _result_offsets(blocks: Jagged, y: Jagged, offsets: Any, fault: Fault) -> tuple[Any, Fault]:
     """Returns the result's offsets, and `fault` extended by whether any block has the wrong size."""
-    widths = layout.lengths_of(y)
-    xp = layout.namespace(blocks.offsets, widths)
-    sizes = xp.diff(xp.asarray(blocks.offsets))
+    xp = layout.namespace(blocks.offsets, y.offsets)
+    widths, sizes = layout.as_counts(layout.lengths_of(y), xp.diff(xp.asarray(blocks.offsets)))
     if offsets is None:
         row_counts = xp.where(widths > 0, sizes // xp.maximum(widths, 1), 0)
         offsets = xp.cumsum(xp.concatenate([xp.asarray(y.offsets)[:1], row_counts]), dtype="int32")

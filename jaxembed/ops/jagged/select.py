@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.data import faults, packing, validation
+from jaxembed.data import faults, packing
 from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.packing import Capacity
