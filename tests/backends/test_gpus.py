@@ -90,14 +90,14 @@ PALLAS_KERNELS = TABLE_KERNELS | {
 }
 
 
-def compile_kernels(programs, gpus, *flags):
+def compile_kernels(programs, gpus, until):
     """Returns the programs' Triton kernels, having checked that each GPU could launch them."""
     script = ROOT / "tests/support/compile_kernels.py"
     with tempfile.TemporaryDirectory() as home:
         result = run_python(
-            script, "--programs", *programs, "--gpus", *gpus, *flags, HOME=home, **ENVIRONMENT
+            script, "--programs", *programs, "--gpus", *gpus, "--until", until, HOME=home, **ENVIRONMENT
         )
-        assert not os.listdir(home)  # which may be read-only
+        assert {*os.listdir(home)} <= {".nv"}  # it may be read-only, which the NVIDIA driver accepts
     kernels = json.loads(result.stdout)
     assert {x["gpu"] for x in kernels} == {*gpus}
     for x in kernels:
@@ -126,13 +126,13 @@ def run_with_xla(script, *arguments):
     ids=["tables", "others"],
 )
 def test_kernels_compile_for_an_h100(programs, expected):
-    kernels = compile_kernels(programs, [90])
+    kernels = compile_kernels(programs, [90], until="ptx")
     assert {x["name"] for x in kernels} - (TRITON_TABLE_KERNELS - expected) == expected
     assert all(x["static"] for x in kernels if x["name"] in ("count_digits", "scatter_entries"))
 
 
 def test_the_largest_launches_fit_the_others():
-    kernels = compile_kernels(["largest"], [80, 89, 100, 120], "--memory-only")
+    kernels = compile_kernels(["largest"], [80, 89, 100, 120], until="memory")
     assert max(x["dynamic"] for x in kernels if x["gpu"] == 89) > 80 * 1024
 
 
@@ -141,7 +141,10 @@ def test_the_largest_launches_fit_the_others():
 @pytest.mark.parametrize("gpu", SHARED_BYTES)
 @pytest.mark.parametrize("program", [x for x in PROGRAMS if x not in ("largest", "pinned")])
 def test_each_program_compiles_for_an_h100_and_the_others(program, gpu):
-    compile_kernels([program, "pinned"], [gpu])
+    if program.startswith("attention_"):  # the kernels of "sequences", with larger tiles
+        compile_kernels([program], [gpu], until="memory")
+    else:
+        compile_kernels([program, "pinned"], [gpu], until="binary")
 
 
 def check_pallas(gpu, expected):
@@ -160,8 +163,7 @@ def test_pallas_kernels_compile_for_the_others(gpu):
     check_pallas(gpu, PALLAS_KERNELS - {"multiply_by_dense", "multiply_into_dense"})
 
 
-@pytest.mark.slow
-def test_a_sharded_step_compiles_for_eight_h100s():
+def a_sharded_step_compiles_for_eight_h100s():
     result = run_with_xla("compile_sharded_for_h100.py")
     report = json.loads(result.stdout)
     assert report["kernels"] >= 20
@@ -170,9 +172,15 @@ def test_a_sharded_step_compiles_for_eight_h100s():
     assert report["scratch"] < 2**30
 
 
-@pytest.mark.slow
-def test_xla_counts_large_tables_once():
+def xla_counts_large_tables_once():
     """Otherwise it would recompute Adam's bias correction, from a count that has been overwritten."""
     result = run_with_xla("compile_large_for_h100.py")
     assert "rematerialization" not in result.stderr
     assert max(json.loads(result.stdout)) < 2**25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [a_sharded_step_compiles_for_eight_h100s, xla_counts_large_tables_once])
+def test_whole_steps(check):
+    """As cases of one function, these two seldom fall on the same commit."""
+    check()

@@ -24,7 +24,7 @@ from jaxembed.offload import disk, disk_table
 from jaxembed.offload.cache_groups import Column
 
 GLOROT = jax.nn.initializers.glorot_uniform()
-SCHEDULED = je.optim.sgd(lambda step: 0.3 / (1 + step))
+SCHEDULED = je.optim.sgd(lambda step: 0.3 / (1 + jnp.float32(step)))
 
 
 def stored(folder, rule=None, **options):

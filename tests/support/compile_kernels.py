@@ -46,13 +46,15 @@ def stop_once_memory_is_allocated():
     nvidia.passes.ttgpuir.add_to_llvmir, triton_lib.compile_ttir_inplace = stop, compile_half
 
 
-def record(kernels):
+def record(kernels, until):
     compile_ttir = triton_lib.compile_ttir_inplace
 
     def recorded(module, backend, options, target):
-        static = sum(map(int, re.findall(r"\.shared [^;]*\[(\d+)\];", str(module))))  # in inline PTX
+        source = str(module)
+        static = sum(map(int, re.findall(r"\.shared [^;]*\[(\d+)\];", source)))  # in inline PTX
         result = compile_ttir(module, backend, options, target)
-        if result.binary:
+        # Nothing but the assembler checks inline PTX.
+        if until == "binary" or (until == "ptx" and "inline_asm" in source):
             standalone.assemble(result.binary, "-O0")
         found = {"static": static, "dynamic": result.shared_mem_bytes}
         found["atomics"] = re.findall(r"\b(?:atom|red)\.\S*\.([a-z]\w+)\s", result.binary)
@@ -66,11 +68,11 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--programs", nargs="+", choices=PROGRAMS)
     parser.add_argument("--gpus", nargs="+", type=int)
-    parser.add_argument("--memory-only", action="store_true")
+    parser.add_argument("--until", choices=["memory", "ptx", "binary"], default="binary")
     args, kernels = parser.parse_args(), []
-    if args.memory_only:
+    if args.until == "memory":
         stop_once_memory_is_allocated()
-    record(kernels)
+    record(kernels, args.until)
     for gpu in args.gpus:
         tell_triton(gpu)
         assert compat.compute_capability() == gpu
