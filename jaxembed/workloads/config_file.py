@@ -23,6 +23,7 @@ _FLAT = 1e-9  # FBGEMM's exponent must be positive, so this stands for 0
 # FBGEMM's `from_dict` rejects an unknown key at any depth. So format 2 gives this key of FBGEMM's twice, with
 # jaxembed's entries as its first value, and Python's JSON and YAML parsers keep only the last. A second file
 # could not be written atomically with this one, and would be left behind when a config is copied.
+# The last value is 0, which FBGEMM takes for false. It shows that a JSON tool has dropped the first.
 _CARRIER = "use_cpu"
 
 
@@ -41,7 +42,7 @@ def read(path: pathlib.Path) -> _Fields:
 def write(fields: _Fields, path: pathlib.Path) -> None:
     data = _encode(fields)
     ours = {_CARRIER: {EXTRAS: _encode_extras(fields, _decode(validate(data)))}}
-    data[_CARRIER] = data.pop(_CARRIER)
+    data[_CARRIER] = int(data.pop(_CARRIER))
     *theirs, last, end = json.dumps(data, indent=2).splitlines()
     extras = json.dumps(ours, indent=2).removeprefix("{\n").removesuffix("\n}")
     with files.writing(path) as file:
@@ -57,6 +58,14 @@ def _read_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, times in collections.Counter(key for key, _ in pairs).most_common(1):
         if times > 1:
             raise ValueError(f"The key {key!r:.80} is given {times} times in one object; keep one.")
+    if type(last := dict(pairs).get(_CARRIER)) is int and last == 0:
+        if EXTRAS not in dict(pairs):
+            raise ValueError(
+                f"The file has lost its `{EXTRAS}` entries, such as names, pooling and reuse, probably to a "
+                "tool that rewrote its JSON. Edit the original in a text editor, or with Config.load and "
+                f"save. To load this one without them, change `{_CARRIER}` to false."
+            )
+        pairs = [(key, False if key == _CARRIER else x) for key, x in pairs]
     return dict(pairs)
 
 

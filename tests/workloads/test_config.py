@@ -121,13 +121,13 @@ def assert_fbgemm_takes(data):
     objects += [("PoolingParams", data["pooling_params"]), ("IndicesParams", data["indices_params"])]
     for kind, keys in objects + [("IndicesParams", x) for x in data["indices_params_list"] or []]:
         assert sorted(keys) == sorted(FACTS["arguments"][kind])
-    assert data["use_cpu"] is False
+    assert not data["use_cpu"]
 
 
 def test_our_entries_and_fbgemms_can_be_edited_side_by_side(load):
     text = (FIXTURES / "format_2_shared.json").read_text()
     assert_fbgemm_takes(json.loads(text))
-    changed = text.replace('"B": 32', '"B": 8').replace('"use_cpu": false', '"use_cpu": true')
+    changed = text.replace('"B": 32', '"B": 8').replace('"use_cpu": 0', '"use_cpu": true')
     assert load(changed.encode()) == dataclasses.replace(STORED["shared"], batch_size=8)
     assert load(text.replace('"history"', '"seen"').encode()).features[2].name == "seen"
     for old, new, message in [
@@ -137,6 +137,8 @@ def test_our_entries_and_fbgemms_can_be_edited_side_by_side(load):
     ]:
         with pytest.raises(ValueError, match=message):
             load(text.replace(old, new).encode())
+    with pytest.raises(ValueError, match="has lost its `jaxembed` entries"):
+        load(json.dumps(json.loads(text)).encode())
 
 
 @st.composite
