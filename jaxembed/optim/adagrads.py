@@ -8,6 +8,7 @@ import optax
 
 from jaxembed.data.validation import one_of
 from jaxembed.optim import rowwise
+from jaxembed.optim.assignment import with_standard_promotion
 
 
 class AdagradState(NamedTuple):
@@ -21,7 +22,7 @@ class RowwiseAdagradState(NamedTuple):
 def sgd(lr: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     """`w -= lr * g`."""
     rowwise.check_rate(lr)
-    return optax.scale_by_learning_rate(lr)
+    return with_standard_promotion(optax.scale_by_learning_rate(lr))
 
 
 def adagrad(

@@ -50,7 +50,8 @@ def map_to_several(function: Callable[..., tuple[Any, ...]], count: int, tree: A
 
 
 def rate_at(lr: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
-    return jnp.asarray(lr(count) if callable(lr) else lr, jnp.float32)
+    with jax.numpy_dtype_promotion("standard"):  # Optax's schedules mix integers and floats
+        return jnp.asarray(lr(count) if callable(lr) else lr, jnp.float32)
 
 
 def log_kept(decay: jax.Array) -> jax.Array:

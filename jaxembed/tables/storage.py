@@ -28,10 +28,6 @@ class HoldsStack:
     """Marks an NNX variable that holds one stack, so that it can be recognized without importing Flax."""
 
 
-_CHILDREN = tuple(map(jax.tree_util.GetAttrKey, ("tripwire", "seal", "token", "stacks", "key_map")))
-
-
-@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tables(TableSet):
     """Embedding tables and the features that read them. A pytree, to be put anywhere in the parameters.
@@ -58,31 +54,6 @@ class Tables(TableSet):
                 f"Tables(...) got {self.layout!r:.80} as its internal `layout`; call "
                 "Tables.create(specs, key) or Tables.from_arrays(arrays)."
             )
-
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        # Inside a loss, the leaves that a `LoggedStack` adds take places that are otherwise None. So
-        # `equinox.combine` can still pair these tables with a part that was split off outside the loss.
-        stacks = self.stacks
-        if not (type(stacks) is tuple and stacks and isinstance(first := stacks[0], LoggedStack)):
-            return (None, None, None, stacks, self.key_map), (self.layout,)
-        added, arrays = (first.tripwire, first.seal, first.token_matrix), tuple(x.array for x in stacks)
-        return (*added, arrays, self.key_map), Origin.of(self, [self.layout])
-
-    def tree_flatten_with_keys(self) -> tuple[Any, tuple[Any, ...]]:
-        children, static = self.tree_flatten()
-        return tuple(zip(_CHILDREN, children, strict=True)), static
-
-    @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], children: Iterable[Any]) -> Self:
-        tripwire, seal, token, stacks, key_map = children
-        if tripwire is None and seal is None and token is None:
-            return cls(stacks, static[0], key_map)
-        old = static.node() if isinstance(static, Origin) else None
-        if old is not None and isinstance(key_map, KeyMap):
-            key_map = KeyMap._make(map(uncast, key_map, old.key_map))
-        first = LoggedStack.rebuilt(old and old.stacks[0], tripwire, seal, token, None)
-        arrays = stacks if old is None else map(uncast, stacks, (x.array for x in old.stacks))
-        return cls(tuple(dataclasses.replace(first, array=x) for x in arrays), static[0], key_map)
 
     @classmethod
     def create(
@@ -196,3 +167,36 @@ class Tables(TableSet):
         key_map = self.key_map and on_host.for_serving(self.layout, self.key_map)
         on_host.warn_of_refusals(self.layout, self.key_map)
         return QuantizedTables(*converting.from_tables(self, formats, keep, implementation), key_map)
+
+
+_CHILDREN = tuple(map(jax.tree_util.GetAttrKey, ("tripwire", "seal", "token", "stacks", "key_map")))
+
+
+def _flatten(tables: Tables) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    # Inside a loss, the leaves that a `LoggedStack` adds take places that are otherwise None. So
+    # `equinox.combine` can still pair these tables with a part that was split off outside the loss.
+    stacks = tables.stacks
+    if not (type(stacks) is tuple and stacks and isinstance(first := stacks[0], LoggedStack)):
+        return (None, None, None, stacks, tables.key_map), (tables.layout,)
+    added, arrays = (first.tripwire, first.seal, first.token_matrix), tuple(x.array for x in stacks)
+    return (*added, arrays, tables.key_map), Origin.of(tables, [tables.layout])
+
+
+def _flatten_with_keys(tables: Tables) -> tuple[Any, tuple[Any, ...]]:
+    children, static = _flatten(tables)
+    return tuple(zip(_CHILDREN, children, strict=True)), static
+
+
+def _unflatten(static: tuple[Any, ...], children: Iterable[Any]) -> Tables:
+    tripwire, seal, token, stacks, key_map = children
+    if tripwire is None and seal is None and token is None:
+        return Tables(stacks, static[0], key_map)
+    old = static.node() if isinstance(static, Origin) else None
+    if old is not None and isinstance(key_map, KeyMap):
+        key_map = KeyMap._make(map(uncast, key_map, old.key_map))
+    first = LoggedStack.rebuilt(old and old.stacks[0], tripwire, seal, token, None)
+    arrays = stacks if old is None else map(uncast, stacks, (x.array for x in old.stacks))
+    return Tables(tuple(dataclasses.replace(first, array=x) for x in arrays), static[0], key_map)
+
+
+jax.tree_util.register_pytree_with_keys(Tables, _flatten_with_keys, _unflatten, _flatten)

@@ -90,7 +90,8 @@ def test_what_keeps_its_meaning_trains_like_optax(name):
     state, dense_state, step = tx.init(tables), rule.init(dense), explicit_step(tx)
     for gradient in rng.standard_normal((3, 2, 3), "f"):
         tables, state = step(tables, state, je.Jagged.from_lists([[0], [1]]), gradient)
-        dense, dense_state = apply(rule, dense, dense_state, jnp.asarray(gradient))
+        with jax.numpy_dtype_promotion("standard"):  # as stock Optax needs
+            dense, dense_state = apply(rule, dense, dense_state, jnp.asarray(gradient))
     assert_close(tables.to_arrays()["t"], dense, 1e-3)
 
 

@@ -191,4 +191,4 @@ def test_scratch_does_not_grow_with_height(monkeypatch, name):
 
 
 def test_the_measure_does_see_a_dense_gradient():
-    assert scratch(*pure(jax.value_and_grad(squares), optax.adam(0.1)), 100_000) > 100_000 * 32 * 4
+    assert scratch(*pure(jax.value_and_grad(squares), optax.adagrad(0.1)), 100_000) > 100_000 * 32 * 4

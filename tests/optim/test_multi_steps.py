@@ -73,9 +73,14 @@ def test_outside_jit():
 
 
 @pytest.mark.slow
-def test_a_key_of_several_batches_is_admitted_once():
-    params = sparse_params() | {"tables": twin.managed_tables()}
-    params, _ = train(multi_steps(params, keyed(BATCHES[0])), GRADIENT, params, map(keyed, BATCHES))
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_key_of_several_batches_is_admitted_once(is_sharded):
+    plan, batches = None, list(map(keyed, BATCHES))
+    if is_sharded:
+        plan = je.plan_sharding(twin.MANAGED_SPECS, cpu_mesh(2), twin.FEATURES, placement="row")
+        batches = [plan.split(x, capacity=16) for x in batches]
+    params = sparse_params() | {"tables": twin.managed_tables(sharding=plan)}
+    params, _ = train(multi_steps(params, batches[0]), GRADIENT, params, batches)
     assert_close(as_dense(params), expected(factor=0))
     for name, counts in params["tables"].key_counts().items():
         assert counts.admissions == len(np.unique([x[name] for x in BATCHES]))
@@ -135,6 +140,17 @@ def test_the_state_follows_the_batch_and_not_the_tables():
         return sum(x.size for x in jax.tree.leaves(state.acc_grads))
 
     assert size(100) == size(10**8) < 200
+
+
+def test_sixteen_bit_gradients_are_summed_in_float32_and_keep_their_updates_dtype():
+    params, ids = sparse_params() | {"head": jnp.ones(6, jnp.bfloat16)}, keyed(BATCHES[0])
+    tx = multi_steps(params, ids)
+
+    def update():
+        updates, state = tx.update(GRADIENT(params, ids)[1], tx.init(params), params)
+        return updates["head"], state.acc_grads["dense"]["head"]
+
+    assert [x.dtype for x in jax.eval_shape(update)] == [jnp.bfloat16, jnp.float32]
 
 
 def test_mistakes():

@@ -177,7 +177,8 @@ def check_against_dense(implementation, rule, tolerance=1e-4):
     dense_step = jax.jit(lambda *args: apply(rule, *args))
     for gradient in rng.standard_normal((3, 3, 5)).astype("f"):
         tables, state = step(tables, state, ids, gradient)
-        array, dense_state = dense_step(array, dense_state, gradient)
+        with jax.numpy_dtype_promotion("standard"):  # as stock Optax needs
+            array, dense_state = dense_step(array, dense_state, gradient)
     assert_close((tables.to_arrays()["t"], state.inner[0]), (array, dense_state), tolerance)
 
 
@@ -206,9 +207,10 @@ def test_every_translated_primitive(implementation):
     def change(g, w):
         size = abs(g) + 1
         smooth = jnp.exp(-size) + jnp.exp2(-size) + jnp.log(size) + jax.lax.rsqrt(size) + w**3 / 99
-        rough = jnp.ceil(g) - jnp.floor(g * 2) + jnp.minimum(g, jnp.inf) + jnp.sign(g).astype(jnp.int32) * 2
+        whole = (jnp.sign(g).astype(jnp.int32) * 2).astype(jnp.float32)
+        rough = jnp.ceil(g) - jnp.floor(g * 2) + jnp.minimum(g, jnp.inf) + whole
         flags = ((g >= 0.1) & (w <= 0.2)) | ~(g != w) | ((g == 7) & jnp.isfinite(w)) | (g.sum(1) < 0)[:, None]
-        return jnp.where(flags, smooth, rough) / 9 + flags
+        return jnp.where(flags, smooth, rough) / 9 + flags.astype(jnp.float32)
 
     rule = optax.stateless(change)
     ir, _ = optimizer_ir.translate(optimizer_ir.trace(lambda g, w: [change(g, w)], 5, [jnp.ones((1, 5))]))

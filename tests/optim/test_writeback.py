@@ -121,7 +121,9 @@ def test_reset_rows_are_as_new_and_the_rest_keep_their_bits(key, wrap):
 
 def test_resetting_under_a_dense_optimizer():
     tx = optax.adam(0.1)
-    _, state = je.optim.reset_rows(tx, *trained(tx, jax.value_and_grad), {"b": [2], "c": []})
+    with jax.numpy_dtype_promotion("standard"):  # as stock Optax needs
+        params, state = trained(tx, jax.value_and_grad)
+    _, state = je.optim.reset_rows(tx, params, state, {"b": [2], "c": []})
     assert (state[0].mu["tables"].to_arrays()["b"] == 0).all(1).tolist() == [False, False, True, False]
 
 

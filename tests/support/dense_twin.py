@@ -11,6 +11,7 @@ _rng = np.random.default_rng(0)
 ARRAYS = {"a": _rng.normal(size=(6, 4)).astype("f"), "b": _rng.normal(size=(9, 2)).astype("f")}
 FEATURES = [je.FeatureSpec("a", "a"), je.FeatureSpec("b", "b", "mean")]
 SPECS = [je.TableSpec(name, *array.shape) for name, array in ARRAYS.items()]
+MANAGED_SPECS = [je.TableSpec(x.name, 256, x.dim, ids=je.Managed()) for x in SPECS]
 HEAD = _rng.normal(size=6).astype("f") / 4
 # Adagrad leaves a row with no gradient alone, so its sparse and dense forms agree.
 RULE = optax.adagrad(0.1)
@@ -36,8 +37,9 @@ def sparse_params(**options):
 
 def managed_tables(**options):
     """Tables without keys, whose new rows are zeros."""
-    specs = [je.TableSpec(x.name, 256, x.dim, ids=je.Managed()) for x in SPECS]
-    return je.Tables.create(specs, jax.random.key(0), FEATURES, init=jax.nn.initializers.zeros, **options)
+    return je.Tables.create(
+        MANAGED_SPECS, jax.random.key(0), FEATURES, init=jax.nn.initializers.zeros, **options
+    )
 
 
 def dense_params(factor=1):
