@@ -25,8 +25,9 @@ def test_it_runs_and_shows_what_is_stored(path):
         pytest.importorskip(package, reason=f'needs {package}: pip install ".[dev]"')
     from scripts import run_notebooks
 
-    on_cpu = jax.default_backend() == "cpu"
-    fresh = run_notebooks.run(path, user_environment() | {"JAX_DISABLE_MOST_OPTIMIZATIONS": str(on_cpu)})
+    # On a CPU, compiling takes longer than running, except for the many steps that admit keys.
+    quickly = jax.default_backend() == "cpu" and path.stem != "managed"
+    fresh = run_notebooks.run(path, user_environment() | {"JAX_DISABLE_MOST_OPTIMIZATIONS": str(quickly)})
     stored = json.loads(path.read_text("utf-8"))
     # What machines log differs: drivers, font caches, busy cores. Python's own warnings name a category.
     for cell in code_cells(fresh):
