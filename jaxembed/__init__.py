@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxembed import ops, optim, workloads
+from jaxembed import ops, optim, serialization, workloads
 from jaxembed.autodiff.gradient import SparseGrad
 from jaxembed.autodiff.transform import value_and_grad
 from jaxembed.data.hashing import hash_ids
@@ -27,7 +27,9 @@ from jaxembed.tools.memory import memory_report
 if TYPE_CHECKING:
     from jaxembed import changes, checkpoint, linen, nnx
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
+serialization.register()
 
 __all__ = [
     "FeatureSpec",

@@ -20,6 +20,8 @@ from case_selection import implementation_of
 from jaxembed.backends import dispatch, registry
 
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 ON_GPU = registry.default_platform() == "cuda"
 if not ON_GPU:

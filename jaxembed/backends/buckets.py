@@ -60,7 +60,7 @@ def key_hash(low: Any, high: Any) -> Any:
 
 def digest_of(hashes: Any) -> Any:
     byte = hashes & 255
-    return (byte + (byte == 0)).astype(np.uint8)
+    return (byte + (byte == 0).astype(byte.dtype)).astype(np.uint8)
 
 
 def home_of(hashes: Any, rows: Any) -> Any:

@@ -20,6 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxembed.backends import registry
+from jaxembed.data.validation import is_symbolic
 
 _warned: set[Hashable] = set()
 
@@ -129,7 +130,8 @@ def _with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
 def _abstract_eval(*avals: Any, call: _Call) -> list[Any]:
     outputs, _ = _output_types(call, tuple((x.shape, x.dtype) for x in avals))
     varying = frozenset().union(*(x.manual_axis_type.varying for x in avals))
-    whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    meshes = [jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in avals)]
+    whole = jax.NamedSharding(next((x for x in meshes if not x.empty), meshes[0]), jax.P())
     return [
         _with_varying_axes(jax.core.ShapedArray(x.shape, x.dtype, sharding=whole), varying) for x in outputs
     ]
@@ -144,9 +146,18 @@ def _lower(ctx: Any, *operands: Any, call: _Call, platform: str | None) -> Any:
         function, local = call.function(implementation), ctx.replace(avals_in=avals)
         return mlir.lower_fun(lambda *leaves: jax.tree.leaves(function(*leaves)))(local, *operands)
 
+    has_symbols = is_symbolic(*(size for x in (*avals, *ctx.avals_out) for size in x.shape))
     if (name := call.implementation) is None:
+        # JAX refuses to export a GPU kernel unless it is told to, and a CPU kernel lives in this process.
+        if has_symbols or ctx.module_context.lowering_parameters.for_export:
+            return lower("xla")
         names = [x for x in call.candidates(platform) if _suits(registry.BACKENDS[x], call, ctx)]
         return _lower_first_that_works(lower, call, names, ctx.module_context)
+    if name != "xla" and has_symbols:
+        raise registry.UnsupportedCase(
+            f"implementation={name!r} needs fixed shapes, but jaxembed's {call} step got symbolic ones. "
+            "Export once for each batch size and capacity, or leave `implementation` as None."
+        )
     if name != "xla" and not call.has_module(name):
         raise _NoKernel(name, call)
     if reason := registry.obstacle(name, platform):
@@ -157,16 +168,15 @@ def _lower(ctx: Any, *operands: Any, call: _Call, platform: str | None) -> Any:
 def _suits(backend: registry.Backend, call: _Call, ctx: Any) -> bool:
     """Returns whether the automatic choice should try `backend` for this call.
 
-    A kernel that lives in this process cannot be exported, and XLA cannot divide it among devices. Compiling
-    it for a few ids would take longer than it saves.
+    XLA cannot divide a kernel that lives in this process among devices or platforms. Compiling it for a few
+    ids would take longer than it saves.
     """
     if not backend.fewest_ids:
         return True
     module = ctx.module_context
-    is_exported = module.lowering_parameters.for_export or len(module.platforms) > 1
     ids = jax.tree.leaves(call.tree.unflatten(ctx.avals_in)[call.op.ids])[-1].shape[-1]
     is_alone = getattr(module.axis_context, "num_devices", 1) == 1  # which includes the body of a `shard_map`
-    return not is_exported and is_alone and ids >= backend.fewest_ids and not backend.obstacle()
+    return len(module.platforms) == 1 and is_alone and ids >= backend.fewest_ids and not backend.obstacle()
 
 
 def _lower_first_that_works(lower: Callable[[str], Any], call: _Call, names: list[str], context: Any) -> Any:
@@ -261,6 +271,6 @@ _op_p.def_impl(_impl)
 _op_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[_op_p] = _batch
 ad.primitive_jvps[_op_p] = _no_derivative
-# With a rule for each platform, an export for several platforms makes a separate choice for each.
+# With a rule for each platform, a program for several platforms makes a separate choice for each.
 for _platform in (None, "cpu", "cuda", "rocm", "tpu"):
     mlir.register_lowering(_op_p, functools.partial(_lower, platform=_platform), platform=_platform)

@@ -204,6 +204,8 @@ def restore(
         names_of("skip_paths", skip_paths),
     )
     resized = names_of("resize_tables", resize_tables)
+    if {type(x) for x in jax.tree.leaves(target)} == {jax.core.ShapedArray}:  # an export's `in_avals`
+        target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), target)
     path, entries = folders.path_of(directory), entries_of("target", target)
     if not entries:
         raise ValueError(

@@ -125,8 +125,8 @@ def spoil_offsets(offsets: Any, capacity: int, fault: Fault) -> jax.Array:
     """On a fault, replaces the offsets with `0, -1, -2, ..., capacity + 1`, so every slice is invalid."""
     if fault is False:
         return offsets
-    at = lax.iota(jnp.int32, len(offsets))
-    return jnp.where(fault, jnp.where(at == len(at) - 1, jnp.int32(capacity + 1), -at), offsets)
+    at = lax.iota(jnp.int32, offsets.shape[0])
+    return jnp.where(fault, jnp.where(at == at.shape[0] - 1, jnp.int32(capacity + 1), -at), offsets)
 
 
 def spoil_lengths(lengths: jax.Array, capacity: int, fault: Fault) -> jax.Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from jaxembed.data import buffers, faults, packing, reading, validation
+from jaxembed.data import buffers, faults, meshes, packing, reading, validation
 from jaxembed.data.column import Column, check_samples, pack
 from jaxembed.data.display import batches, markup
 from jaxembed.data.packing import Capacity
@@ -53,10 +53,10 @@ class Jagged:
         packing.check_index_vector("offsets", offsets)
         if values.ndim == 0:
             raise ValueError("`values` is a scalar; pass the values of all rows, one after another.")
-        if len(offsets) == 0:
+        if offsets.shape[0] == 0:
             raise ValueError("`offsets` is empty, but has one entry more than there are rows; pass [0].")
-        packing.choose_capacity(len(values), None)
-        start, stop = 0, len(values)
+        packing.choose_capacity(values.shape[0], None)
+        start, stop = 0, values.shape[0]
         if validation.is_traced(offsets):
             offsets = packing.narrow_ids(offsets)
         else:
@@ -77,6 +77,7 @@ class Jagged:
         `values` is padded already.
         """
         values, lengths = packing.as_array("values", values), packing.as_array("lengths", lengths)
+        values, lengths = meshes.gathered((values, lengths))
         packing.check_index_vector("lengths", lengths)
         if validation.is_traced(lengths):
             offsets: Any = jnp.cumulative_sum(
@@ -128,13 +129,15 @@ class Jagged:
         >>> Jagged.from_padded([[5, 7, -1], [2, -1, -1]], padding_value=-1).to_lists()
         [[5, 7], [2]]
         """
-        padded, present = reading.read_padded(padded)
+        padded, present = reading.read_padded(
+            meshes.gathered(padded) if isinstance(padded, jax.Array) else padded
+        )
         if padded.ndim < 2:
             raise ValueError(
                 f"`padded` must be [rows, width, ...], but has shape {padded.shape}. "
                 "For one value per row, pass padded[:, None]."
             )
-        lengths = None if lengths is None else packing.as_array("lengths", lengths)
+        lengths = None if lengths is None else meshes.gathered(packing.as_array("lengths", lengths))
         traced = validation.is_traced(padded, lengths, padding_value)
         keep = packing.kept(padded, lengths, padding_value, jnp if traced else np) & present
         if not traced:
@@ -203,7 +206,8 @@ class KeyedJagged:
     as for `Jagged`.
 
     With `batch_sizes`, which is `[len(keys)]` or `[len(keys), ranks]`, each key has its own number of rows
-    from each rank, and any after the last are padding. Such a batch is for `lookup_variable_batch`.
+    from each rank, and any after the last are padding. Such a batch is for `lookup_variable_batch`, or for
+    `lookup` with `inverse_indices`.
 
     >>> x = KeyedJagged.from_dict({"user": [7, 8], "clicks": [[1, 2, 3], []]})
     >>> x.values, x.offsets
@@ -224,7 +228,7 @@ class KeyedJagged:
         if batch_sizes is not None:
             sizes = packing.checked_batch_sizes(batch_sizes, len(names), len(rows.offsets) - 1)
             vars(self).update(batch_sizes=_on_device(sizes.astype(np.int32)))
-        elif (len(rows.offsets) - 1) % len(names):
+        elif (rows.offsets.shape[0] - 1) % len(names):
             raise ValueError(
                 f"`offsets` describes {len(rows.offsets) - 1} rows, which {len(names)} keys cannot share "
                 "equally; it needs len(keys) * batch_size + 1 entries."
@@ -247,7 +251,7 @@ class KeyedJagged:
         entries = {key: features[key] for key in keys}
         parts: dict[str, Any] = {key: _traced_rows(f"features[{key!r}]", x) for key, x in entries.items()}
         columns = {key: read_column(f"features[{key!r}]", entries[key]) for key in keys if not parts[key]}
-        sizes = {key: len(x.offsets) - 1 if x else columns[key].samples for key, x in parts.items()}
+        sizes = {key: x.offsets.shape[0] - 1 if x else columns[key].samples for key, x in parts.items()}
         check_samples("features", sizes)
         if len(columns) == len(keys):
             return cls.tree_unflatten(keys, jax.device_put(pack(list(columns.values()), capacity)))
@@ -263,7 +267,8 @@ class KeyedJagged:
         if self.batch_sizes is not None:
             raise TypeError(
                 "This KeyedJagged has `batch_sizes`, so its keys share no one batch size. Read it with "
-                "lookup_variable_batch, or take its rows as Jagged(x.values, x.offsets)."
+                "lookup_variable_batch or with lookup's `inverse_indices`, or take its rows as "
+                "Jagged(x.values, x.offsets)."
             )
         return (self.offsets.shape[-1] - 1) // len(self.keys)
 
@@ -395,6 +400,15 @@ class KeyedJagged:
         return self
 
 
+def sizes_by_key(x: KeyedJagged) -> Any:
+    """Returns `x.batch_sizes`, or if there are none, the batch size for each key, as `[keys, 1]`."""
+    if x.batch_sizes is not None:
+        return x.batch_sizes
+    return (jnp if validation.is_symbolic(x.batch_size) else np).full(
+        (len(x.keys), 1), x.batch_size, np.int32
+    )
+
+
 def key_edges(x: KeyedJagged) -> jax.Array:
     """Returns where each key's values start, and where the last key's end. `x` may have leading axes."""
     if x.batch_sizes is None:
@@ -437,10 +451,11 @@ def read_column(name: str, data: Any) -> Column:
 def _traced_rows(name: str, entry: Any) -> Jagged | None:
     """Converts a traced entry of `KeyedJagged.from_dict` to a `Jagged`. Returns None for a concrete one."""
     if isinstance(entry, Jagged):
-        return entry if validation.is_traced(entry.values, entry.offsets) else None
+        return meshes.gathered(entry) if validation.is_traced(entry.values, entry.offsets) else None
     if not validation.is_traced(entry):
         return None
     if entry.ndim == 0:
         raise ValueError(f"`{name}` is a scalar; give it one row per sample.")
-    batch, width = len(entry), entry.shape[1] if entry.ndim > 1 else 1
-    return Jagged(entry.reshape(batch * width, *entry.shape[2:]), np.arange(batch + 1) * width)
+    batch, width = entry.shape[0], entry.shape[1] if entry.ndim > 1 else 1
+    offsets = (jnp if validation.is_symbolic(batch, width) else np).arange(batch + 1) * width
+    return Jagged(meshes.gathered(entry).reshape(batch * width, *entry.shape[2:]), offsets)

@@ -99,9 +99,10 @@ def ends_in_words(ids: Any) -> bool:
 def words_of(values: Any, has_words: bool) -> jax.Array:
     """Returns integers, or keys that are already split, as int32 with a last axis of two words."""
     values = jnp.asarray(values)
-    if has_words or values.dtype.itemsize == 8:
+    if has_words:
         return lax.bitcast_convert_type(values, jnp.int32)
-    return jnp.stack([values.astype(jnp.int32), -(values < 0).astype(jnp.int32)], -1)
+    high = (values >> 32).astype(jnp.int32) if values.dtype.itemsize == 8 else -(values < 0).astype(jnp.int32)
+    return jnp.stack([values.astype(jnp.int32), high], -1)
 
 
 def narrowed(ids: Any, as_keys: bool = False) -> Any:

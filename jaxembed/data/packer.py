@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxembed.data import packing, reading
@@ -15,7 +16,7 @@ from jaxembed.data.jagged import KeyedJagged, read_column
 from jaxembed.data.keys import are_split_keys, key_column, to_words
 from jaxembed.data.packing import Capacity
 from jaxembed.data.specs import FeatureSpec, SlotsSpec, TableSpec, checked_specs
-from jaxembed.data.validation import abridge, names_of
+from jaxembed.data.validation import abridge, is_symbolic, names_of, whole_number
 
 # A new capacity leaves room for this many standard deviations of the number of ids in a batch.
 _MARGIN = 5
@@ -123,6 +124,28 @@ class Packer:
             if sum(len(column.values) for column in found.values()) < _SHORT * len(found):
                 return self._pack(found)
         return self._pack(found)
+
+    def abstract(self, batch_size: Any, capacity: Any) -> Any:
+        """Returns a batch with a `jax.ShapeDtypeStruct` for each array, as `jax.export` and `lower` take.
+
+        Args:
+          batch_size: an int, or a size from `jax.export.symbolic_shape`.
+          capacity: the size of the buffer of ids, likewise.
+
+        >>> Packer([TableSpec("user", 1000, 8), TableSpec("items", 50, 8)]).abstract(4, 256).offsets.shape
+        (9,)
+        """
+        samples = batch_size if is_symbolic(batch_size) else whole_number("batch_size", batch_size, 0)
+        size = capacity if is_symbolic(capacity) else whole_number("capacity", capacity, 0)
+        offsets = jax.ShapeDtypeStruct((len(self._tables) * samples + 1,), np.int32)
+
+        def packed(shape: tuple[int, ...], dtype: Any) -> KeyedJagged:
+            return KeyedJagged.tree_unflatten(
+                tuple(self._tables), (jax.ShapeDtypeStruct(shape, dtype), offsets)
+            )
+
+        ids = packed((size, 2), np.uint32) if self._has_keys else packed((size,), np.int32)
+        return ids if self._weights is None else (ids, packed((size,), np.float32))
 
     def __repr__(self) -> str:
         return f"Packer(keys={abridge(self._tables)}, capacity={self._capacity!r})"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.data.validation import is_traced, whole_number
+from jaxembed.data.validation import is_symbolic, is_traced, whole_number
 
 type Capacity = int | Literal["bucket"] | None
 
@@ -34,14 +34,16 @@ def bucket(needed: int) -> int:
 
 def choose_capacity(needed: int, capacity: Capacity, *, may_overflow: bool = False) -> int:
     """Returns the buffer size for `needed` values, given a `capacity` argument."""
-    if capacity is None:
+    if capacity is None or (capacity == "bucket" and is_symbolic(needed)):
         size = needed
     elif isinstance(capacity, str):
         if capacity != "bucket":
             raise ValueError(f'`capacity` must be an int, "bucket" or None, but got {capacity!r}.')
         size = bucket(needed)
     else:
-        size = whole_number("capacity", capacity, 0)
+        size = capacity if is_symbolic(capacity) else whole_number("capacity", capacity, 0)
+    if is_symbolic(size, needed):
+        return size
     if size < needed and not may_overflow:
         raise ValueError(
             f"`capacity` is {size}, but there are {needed} values. "
@@ -243,7 +245,9 @@ def narrow_ids(ids: Any) -> jax.Array:
     narrow = ids.astype(jnp.int32)
     if np.can_cast(ids.dtype, np.int32):
         return narrow
-    return jnp.where(narrow == ids if ids.dtype.kind == "i" else ids < np.uint32(2**31), narrow, -(2**31))
+    return jnp.where(
+        (narrow.astype(ids.dtype) == ids) & ((narrow >= 0) | (ids.dtype.kind == "i")), narrow, -(2**31)
+    )
 
 
 def offsets_of(lengths: Any) -> np.ndarray:
@@ -275,7 +279,10 @@ def kept(padded: Any, lengths: Any, padding_value: Any, xp: Any) -> Any:
             raise ValueError(f"`lengths` has {len(lengths)} entries for {rows} rows; pass one per row.")
         if not is_traced(lengths):
             check_lengths(np.asarray(lengths), width)
-        return xp.arange(width) < xp.asarray(lengths)[:, None]
+        return (
+            xp.arange(width, dtype=np.int32)[None]
+            < (narrow_ids(lengths) if xp is jnp else np.asarray(lengths))[:, None]
+        )
     if padding_value is None:
         return xp.ones((rows, width), bool)
     padded = xp.asarray(padded)

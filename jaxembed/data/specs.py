@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from jaxembed.data.validation import abridge, float_dtype, one_of, whole_number
 
-type Pooling = Literal["sum", "mean", "weighted_mean", "sqrtn"]
+type Pooling = Literal["sum", "mean", "weighted_mean", "sqrtn", "max"]
 type Initializer = Callable[[Any, tuple[int, int], Any], Any]
 
 EXPECTED_INIT = "`init` must be a function of (key, shape, dtype), such as jax.nn.initializers.normal(0.01)"
@@ -89,7 +89,8 @@ class FeatureSpec:
 
     `pooling` says what the sum of a bag's weighted rows is divided by: 1 ("sum"), the number of ids
     ("mean"), the sum of the weights ("weighted_mean"), or the root of the sum of their squares
-    ("sqrtn"). Without weights, each is 1. A divisor of zero gives zeros.
+    ("sqrtn"). Without weights, each is 1. A divisor of zero gives zeros. "max" takes the largest
+    value in each column of the weighted rows instead, and gives zeros for an empty bag.
 
     `key` is the key of a `KeyedJagged`, and so the column, that the feature reads; by default, its name.
     Features with one key share their ids and weights, as a wide and a deep table do.

@@ -22,6 +22,11 @@ def is_traced(*arrays: Any) -> bool:
     )
 
 
+def is_symbolic(*sizes: Any) -> bool:
+    """Returns whether any size is a symbol of `jax.export`, which `len`, `min` and `<` fail on."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
 def whole_number(name: str, value: Any, least: int) -> int:
     """Returns `value` as an int, and raises unless it is a static integer of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):

@@ -15,7 +15,7 @@ _GROUP = 256  # the words that share a count
 def bitmap_of(mask: jax.Array) -> jax.Array:
     """Packs a mask into uint32 words, from the lowest bit up."""
     lanes = jnp.pad(mask, (0, -len(mask) % 32)).reshape(-1, 32).astype(jnp.uint32)
-    return (lanes << lax.iota(jnp.uint32, 32)).sum(1, jnp.uint32)
+    return (lanes << lax.iota(jnp.uint32, 32)[None]).sum(1, jnp.uint32)
 
 
 def with_marks(bitmap: jax.Array, positions: jax.Array, is_marked: jax.Array) -> jax.Array:

@@ -101,6 +101,9 @@ def _bin_of(
     if boundaries is None:
         if not validation.is_traced(lower, upper) and not float(lower) < float(upper):
             raise ValueError(f"`lower_bound` is {lower}, but must be below `upper_bound`, which is {upper}.")
+        lower, upper = (
+            jnp.asarray(x, predicted.dtype) if validation.is_traced(x) else x for x in (lower, upper)
+        )
         bins = jnp.ceil((predicted - lower) * (count / (upper - lower))) - 1
         fault = faults.found(~jnp.less(lower, upper), "`lower_bound` must be below `upper_bound`.")
         return jnp.clip(bins.astype(jnp.int32), 0, count - 1), fault

@@ -68,7 +68,7 @@ def bounds_check_indices(
     closed = offsets if padded else offsets.at[-1].set(count)
     repaired = lax.cummax(jnp.clip(closed, 0, count))
     moved = repaired != closed
-    bad_bags = moved[1:].sum() + (moved[0] & ~moved[1:2].any()) + (closed[-1] != offsets[-1])
+    bad_bags = moved[1:].sum() + jnp.stack([moved[0] & ~moved[1:2].any(), closed[-1] != offsets[-1]]).sum()
     feature = row_of_each(repaired[edges], count)
     bad = (feature < features) & ((indices < -1) | (indices >= row_counts.at[feature].get(mode="clip")))
     indices = faults.spoil(jnp.where(bad, replacement, indices), fault)
@@ -207,7 +207,7 @@ def _saturated(name: str, data: Any) -> jax.Array:
 def feature_edges(features: int, bags: int, batch_sizes: Any) -> tuple[jax.Array, Fault]:
     """The first bag of each feature, and the one after the last's."""
     if batch_sizes is None:
-        return jnp.arange(features + 1) * (bags // features), False
+        return jnp.arange(features + 1, dtype=jnp.int32) * (bags // features), False
     sizes = packing.narrow_ids(packing.checked_batch_sizes(batch_sizes, features, bags))
     edges = jnp.cumulative_sum(sizes.sum(1), include_initial=True)
     fault = faults.found(

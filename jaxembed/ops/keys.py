@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxembed.backends.buckets import (
@@ -21,6 +22,7 @@ from jaxembed.backends.buckets import (
     key_hash,
 )
 from jaxembed.backends.dispatch import op
+from jaxembed.data.validation import is_symbolic
 from jaxembed.ops.bitmaps import bitmap_of
 
 _BLOCK = 1024  # keys whose buckets are in memory at a time
@@ -46,7 +48,7 @@ def find_keys(
             matches = (bucket[..., LOW] == low) & (bucket[..., HIGH] == high)
             if entries.shape[1] > SEEN:
                 matches &= bucket[..., SEEN] >= own.oldest[:, None]
-            row = jnp.where(matches, first[:, None] + lax.iota(jnp.int32, BUCKET), -1).max(1)
+            row = jnp.where(matches, first[:, None] + lax.iota(jnp.int32, BUCKET)[None], -1).max(1)
             return jnp.maximum(found, jnp.where(is_wanted & is_held & (distance <= own.reach), row, -1))
 
         return lax.fori_loop(0, Facts(*facts.T).reach.max() + 1, probe, jnp.full(len(tables), -1, jnp.int32))
@@ -110,15 +112,19 @@ def read_buckets(array: jax.Array, positions: jax.Array) -> jax.Array:
 
 def in_blocks(function: Callable[..., jax.Array], is_wanted: jax.Array, *arrays: jax.Array) -> jax.Array:
     """Returns `function(is_wanted, *arrays)`, which is int32, with -1 for each block that wants nothing."""
-    count = len(is_wanted)
-    if count <= _BLOCK:
+    count = is_wanted.shape[0]
+    if not is_symbolic(count) and count <= _BLOCK:
         return function(is_wanted, *arrays)
+    blocks = (count - 1) // _BLOCK + 1
 
     def split(x: jax.Array) -> jax.Array:
-        padding = [(0, -count % _BLOCK)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding).reshape(-1, _BLOCK, *x.shape[1:])
+        padding = [(0, blocks * _BLOCK - count)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape(blocks, _BLOCK, *x.shape[1:])
 
     def run(block: Any) -> jax.Array:
         return lax.cond(block[0].any(), function, lambda *_: jnp.full(_BLOCK, -1, jnp.int32), *block)
 
-    return lax.map(run, [split(x) for x in (is_wanted, *arrays)]).ravel()[:count]
+    found = lax.map(run, [split(x) for x in (is_wanted, *arrays)]).ravel()
+    return lax.pad(
+        found, np.int32(0), [(0, count - blocks * _BLOCK, 0)]
+    )  # a slice, of a size that may be symbolic

@@ -19,6 +19,7 @@ from jaxembed.backends.descriptors import (
 )
 from jaxembed.backends.dispatch import op
 from jaxembed.backends.formats import Stack
+from jaxembed.data.validation import is_symbolic
 from jaxembed.ops import pooling
 from jaxembed.ops.segments import cached_length, chunk_length, for_chunks, row_of_each, sort_with_order, take
 
@@ -35,8 +36,8 @@ def screen(
 
     The results are undefined for the bags of a feature that is `UNREAD`.
     """
-    bags = len(offsets) - 1
-    bag = row_of_each(offsets, len(ids))
+    bags = offsets.shape[0] - 1
+    bag = row_of_each(offsets, ids.shape[0])
     feature = (
         bag // (bags // len(plan.features))
         if variable_batch is None
@@ -71,14 +72,14 @@ def locate(
 
     `faults` is an int32 of shape `[1]`. If it is not 0, every position gets `plan.no_key`, and reads no row.
     """
-    bags = len(offsets) - 1
+    bags = offsets.shape[0] - 1
     batch = bags // len(plan.features)
-    owner = row_of_each(offsets, len(ids))
+    owner = row_of_each(offsets, ids.shape[0])
     bag = jnp.minimum(owner, bags - 1)
     feature = bag // batch if variable_batch is None else variable_batch.features[bag]
-    first_key, rows, column = jnp.asarray(plan.key_table())[feature].T
+    first_key, rows, column = jnp.asarray(plan.key_table(), jnp.int32)[feature].T
     if variable_batch is None:
-        output_row = bag % batch if plan.pooled else jnp.arange(len(ids), dtype=jnp.int32)
+        output_row = bag % batch if plan.pooled else jnp.arange(ids.shape[0], dtype=jnp.int32)
         output_offsets = output_row * (plan.width // plan.unit) + column
     else:
         output_offsets = variable_batch.output_offsets[bag]
@@ -97,7 +98,7 @@ def locate(
 def _pooled_like(
     stacks: Any, ids: Any, offsets: jax.Array, *_: Any, plan: LookupPlan, dtype: Any
 ) -> jax.Array:
-    rows = (len(offsets) - 1) // len(plan.features) if plan.flat_rows is None else plan.flat_rows
+    rows = (offsets.shape[0] - 1) // len(plan.features) if plan.flat_rows is None else plan.flat_rows
     return jnp.zeros((rows, plan.width), dtype)
 
 
@@ -119,7 +120,7 @@ def pool(
 
 
 def _rows_like(stacks: Any, entries: Entries, *, plan: LookupPlan, dtype: Any) -> jax.Array:
-    return jnp.zeros((len(entries.keys), plan.width), dtype)
+    return jnp.zeros((entries.keys.shape[0], plan.width), dtype)
 
 
 @op("rows", types=_rows_like, ids=1)
@@ -160,7 +161,7 @@ def _for_each_row(
     """Returns `function(rows, output_offsets)` for each entry, padded to `width`, or zeros without a row."""
 
     def in_passes() -> jax.Array:
-        output = jnp.zeros((len(entries.keys), width), jnp.float32)
+        output = jnp.zeros((entries.keys.shape[0], width), jnp.float32)
         for stack in plan.stacks_read:
             rows, mine = pooling.read_rows(stacks, stack, entries.keys, plan)
             results = function(rows, entries.output_offsets)
@@ -168,7 +169,7 @@ def _for_each_row(
             output = jnp.where(mine[:, None], results, output)
         return output
 
-    if len(plan.stacks_read) == 1:
+    if len(plan.stacks_read) == 1 or is_symbolic(entries.keys.shape[0]):
         return in_passes()
     by_stack = functools.partial(_by_stack, stacks, entries, plan, function, width)
     default = in_passes if len(plan.stacks_read) <= _FEW_STACKS else lambda: by_stack(on_cpu=False)
@@ -179,7 +180,7 @@ def _by_stack(
     stacks: Sequence[Stack], entries: Entries, plan: LookupPlan, function: _OfRows, width: int, on_cpu: bool
 ) -> jax.Array:
     """Implements `_for_each_row` by sorting the entries by stack, so that each stack takes only its own."""
-    (keys, output_offsets, _), count = entries, len(entries.keys)
+    (keys, output_offsets, _), count = entries, entries.keys.shape[0]
     ends = np.array(plan.first_keys[1:], np.int32)
     owners, order = sort_with_order(jnp.searchsorted(ends, keys, side="right", method="scan_unrolled"))
     edges = jnp.searchsorted(owners, np.arange(len(ends) + 1, dtype=np.int32))

@@ -89,7 +89,7 @@ def _choose_rows(
         may_go = (own.eviction != Eviction.NONE) & (seen != own.step)
         uses = jnp.where(own.eviction == Eviction.LFU, bucket[..., USES], 0)
         scores = jnp.where(is_free, 0, jnp.where(may_go, uses + 1, _NEVER))
-        scores = jnp.where(lanes < own.rows - homes[:, None], scores, _NEVER)
+        scores = jnp.where(lanes[None] < own.rows - homes[:, None], scores, _NEVER)
 
         def take_lowest(rank: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             scores, chosen = carry
@@ -97,7 +97,7 @@ def _choose_rows(
             ages = jnp.where(scores == lowest, seen, _NEVER)
             lane = jnp.where(ages == ages.min(1, keepdims=True), lanes, BUCKET).min(1)
             chosen = jnp.where((ranks == rank) & is_held & (lowest[:, 0] != _NEVER), homes + lane, chosen)
-            return jnp.where(lanes == lane[:, None], _NEVER, scores), chosen
+            return jnp.where(lanes[None] == lane[:, None], _NEVER, scores), chosen
 
         rounds = jnp.where(is_wanted, ranks + 1, 0).max()
         return lax.fori_loop(0, rounds, take_lowest, (scores, jnp.full_like(homes, -1)))[1]

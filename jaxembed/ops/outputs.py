@@ -92,7 +92,7 @@ def write_blocks(output: jax.Array, blocks: Jagged, starts: Any) -> jax.Array:
         return faults.spoil(output, fault)
 
     starts = jnp.where(lengths > 0, starts, len(output))
-    order, position = jnp.argsort(starts), jnp.arange(len(output))
+    order, position = jnp.argsort(starts), jnp.arange(len(output), dtype=jnp.int32)
     block = order[jnp.searchsorted(starts[order][1:], position, side="right", method="scan_unrolled")]
     along = position - starts[block]
     inside = (along >= 0) & (along < lengths[block])

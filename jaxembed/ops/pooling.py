@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jax import lax
 
 from jaxembed.backends.descriptors import Entries, LookupPlan, VariableBatch
 from jaxembed.backends.formats import Stack
+from jaxembed.data.validation import is_symbolic
 from jaxembed.ops.quantize.stacks import decode
 from jaxembed.ops.segments import (
     cached_length,
@@ -58,7 +60,7 @@ def _pool_one(
     plan: LookupPlan,
 ) -> jax.Array:
     ((stack, features),) = features_by_stack(plan).items()
-    bag, bags, dim = row_of_each(offsets, len(entries.keys)), len(offsets) - 1, plan.shapes[stack][1]
+    bag, bags, dim = row_of_each(offsets, entries.keys.shape[0]), offsets.shape[0] - 1, plan.shapes[stack][1]
     scaled_rows = functools.partial(_scaled_rows, stacks, stack, plan)
 
     def add(sums: jax.Array, chunk: Any) -> tuple[jax.Array, None]:
@@ -91,12 +93,12 @@ def _pool_several(
     plan: LookupPlan,
     on_cpu: bool,
 ) -> jax.Array:
-    by_stack, bags, capacity = features_by_stack(plan), len(offsets) - 1, len(entries.keys)
+    by_stack, bags, capacity = features_by_stack(plan), offsets.shape[0] - 1, entries.keys.shape[0]
     size = bags // len(plan.features)
     order = np.array([at for features in by_stack.values() for at in features], np.int32)
     if variable_batch is None:
-        edges: Any = np.arange(len(order) + 1, dtype=np.int32) * size
-        sources = jnp.ravel(order[:, None] * size + lax.iota(jnp.int32, size))
+        edges: Any = [at * size for at in range(len(order) + 1)]
+        sources = jnp.ravel(jnp.asarray(order)[:, None] * size + lax.iota(jnp.int32, size)[None])
     else:
         edges, _, sources = _choose_rows(variable_batch.edges, order, bags)
     offsets, bag, positions = _choose_rows(offsets, sources, capacity)
@@ -106,19 +108,19 @@ def _pool_several(
     def pooled(stack: int, chosen: jax.Array, end: Any) -> jax.Array:
         """Pools the adjacent bags that are `chosen`. The results from bag `end` on are meaningless."""
         length = chunk_length(capacity, len(by_stack[stack]) / len(order))
-        length = min(length, cached_length(plan.shapes[stack][1])) if on_cpu else length
-        sums = _sum_bags(stacks, stack, plan, batch, chosen[0], len(chosen), end, length, on_cpu)
+        length = jax.core.min_dim(length, cached_length(plan.shapes[stack][1])) if on_cpu else length
+        sums = _sum_bags(stacks, stack, plan, batch, chosen[0], chosen.shape[0], end, length, on_cpu)
         return sums if divisors is None else sums / take(divisors, take(sources, chosen, bags), 1)[:, None]
 
-    firsts = np.cumsum([0, *map(len, by_stack.values())])
-    spans = zip(by_stack, edges[firsts[:-1]], edges[firsts[1:]], strict=True)
+    bounds = itertools.pairwise(itertools.accumulate(map(len, by_stack.values()), initial=0))
+    spans = [(stack, edges[start], edges[end]) for stack, (start, end) in zip(by_stack, bounds, strict=True)]
     if variable_batch is None:
         sums = {x: pooled(x, start + lax.iota(jnp.int32, end - start), end) for x, start, end in spans}
         return _side_by_side({x: sums[x].reshape(len(by_stack[x]), size, -1) for x in sums}, plan)
 
     def write(stack: int, end: jax.Array, chosen: jax.Array, output: jax.Array) -> jax.Array:
         places = take(variable_batch.output_offsets, take(sources, chosen, bags), -1)
-        sums = pooled(stack, chosen, end).reshape(len(chosen), -1, plan.unit)
+        sums = pooled(stack, chosen, end).reshape(chosen.shape[0], -1, plan.unit)
         return write_outputs(output, jnp.where(chosen < end, places, -1), sums)
 
     # Only the device knows how many bags a stack has, so they too are taken in chunks.
@@ -139,7 +141,7 @@ def _choose_rows(offsets: jax.Array, rows: Any, capacity: int) -> tuple[jax.Arra
     packed = jnp.cumulative_sum(jnp.maximum(ends - starts, 0), dtype=jnp.int32, include_initial=True)
     row = row_of_each(packed, capacity)
     positions = lax.iota(jnp.int32, capacity) + take(starts - packed[:-1], row, 0)
-    return packed, row, jnp.where(row < len(rows), positions, capacity)
+    return packed, row, jnp.where(row < rows.shape[0], positions, capacity)
 
 
 def _sum_bags(
@@ -158,7 +160,7 @@ def _sum_bags(
     def add(positions: jax.Array, sums: jax.Array) -> jax.Array:
         weights = None if batch.id_weights is None else take(batch.id_weights, positions, 0)
         rows = _scaled_rows(stacks, stack, plan, take(batch.keys, positions, plan.no_key), weights)
-        bag = take(batch.bag, positions, len(batch.sources)) - first
+        bag = take(batch.bag, positions, batch.sources.shape[0]) - first
         return sums.at[bag].add(rows, mode="drop") if on_cpu else sums + segment_sum(rows, bag, count)
 
     start, stop = batch.offsets[jnp.minimum(first, end)], batch.offsets[jnp.minimum(first + count, end)]
@@ -186,7 +188,11 @@ def features_by_stack(plan: LookupPlan) -> dict[int, list[int]]:
 
 def write_outputs(output: jax.Array, places: jax.Array, blocks: jax.Array) -> jax.Array:
     """Writes each of `blocks` into `output`, from the start of row `places[i]` on, if it lies within."""
-    if blocks.shape[1] > len(output):
+    if is_symbolic(rows := output.shape[0]):  # it may be shorter than a block, which a window must not be
+        along = places[:, None] + lax.broadcasted_iota(jnp.int32, blocks.shape[:2], 1)
+        places = jnp.where((places[:, None] >= 0) & (along[:, -1:] < rows), along, rows)
+        return output.at[places, : blocks.shape[2]].set(blocks, mode="drop")
+    if blocks.shape[1] > rows:
         return output
     window = lax.ScatterDimensionNumbers((1, 2), inserted_window_dims=(), scatter_dims_to_operand_dims=(0,))
     return lax.scatter(output, places[:, None], blocks, window, mode="drop")

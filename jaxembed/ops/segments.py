@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxembed.data.validation import is_symbolic
+
 _BLOCK = 16
 _CHUNK = 2**15  # numbers in the rows of one chunk, so that a few such arrays fit in the cache of a CPU core
 _SHORTEST_CHUNK = 256
@@ -22,7 +24,7 @@ def offsets_passed(offsets: jax.Array, capacity: int) -> jax.Array:
 def row_of_each(offsets: jax.Array, capacity: int) -> jax.Array:
     """Returns the row that each position belongs to. Padding gets the number of rows."""
     passed = offsets_passed(offsets, capacity)
-    return jnp.where(passed == 0, len(offsets) - 1, passed - 1)
+    return jnp.where(passed == 0, offsets.shape[0] - 1, passed - 1)
 
 
 def take(values: jax.Array, positions: jax.Array, fill: int) -> jax.Array:
@@ -32,7 +34,7 @@ def take(values: jax.Array, positions: jax.Array, fill: int) -> jax.Array:
 
 def run_ends(keys: jax.Array) -> jax.Array:
     """Marks the last position of each run of equal keys."""
-    return jnp.ones(len(keys), bool).at[:-1].set(keys[1:] != keys[:-1])
+    return jnp.ones(keys.shape[0], bool).at[:-1].set(keys[1:] != keys[:-1])
 
 
 def run_starts(keys: jax.Array) -> jax.Array:
@@ -42,7 +44,7 @@ def run_starts(keys: jax.Array) -> jax.Array:
 
 def sort_with_order(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Sorts the keys stably, and returns them with the position that each came from."""
-    return lax.sort_key_val(keys, lax.iota(jnp.int32, len(keys)))
+    return lax.sort_key_val(keys, lax.iota(jnp.int32, keys.shape[0]))
 
 
 def lexical_order(*columns: jax.Array) -> jax.Array:
@@ -58,12 +60,14 @@ def lexical_order(*columns: jax.Array) -> jax.Array:
 
 def rank_in_run(keys: jax.Array, is_counted: jax.Array) -> jax.Array:
     """Returns, for each position, how many earlier positions of its run of equal keys are counted."""
-    before = jnp.cumsum(is_counted, dtype=jnp.int32) - is_counted
+    before = jnp.cumsum(is_counted, dtype=jnp.int32) - is_counted.astype(jnp.int32)
     return before - lax.cummax(jnp.where(run_starts(keys), before, 0))
 
 
 def chunk_length(count: int, share: float) -> int:
     """Returns a length for chunks, so that one usually holds a part that has about `share` of `count`."""
+    if is_symbolic(count):  # which has only integer arithmetic
+        return count * math.ceil(1.25 * share * 1024) // 1024 + _SHORTEST_CHUNK
     return min(max(math.ceil(1.25 * share * count), _SHORTEST_CHUNK), count)
 
 
@@ -103,8 +107,8 @@ def chunked_on_cpu[T](
     The lists are equally long, and are padded with `fill`. Taken whole, they would make a CPU write a row of
     `dim` numbers to memory for each entry, which takes longer than summing the rows.
     """
-    count, length = len(jax.tree.leaves(lists)[0]), cached_length(dim)
-    if count <= length:
+    count, length = jax.tree.leaves(lists)[0].shape[0], cached_length(dim)
+    if is_symbolic(count) or count <= length:
         return whole()
 
     def split(x: jax.Array) -> jax.Array:
@@ -122,7 +126,7 @@ def segment_sum(values: jax.Array, segments: jax.Array, count: int) -> jax.Array
     """
     in_order = functools.partial(jax.ops.segment_sum, values, segments, count)
     by_scan = functools.partial(sum_without_atomics, values, segments, count)
-    if len(values) == 0 or count == 0:
+    if values.shape[0] == 0 or count == 0:
         return in_order()
     return lax.platform_dependent(cuda=by_scan, rocm=by_scan, default=in_order)
 
@@ -144,13 +148,14 @@ def sum_without_atomics(values: jax.Array, segments: jax.Array, count: int) -> j
     It takes running sums within blocks, then across them. Both are loops, so compiling takes the same
     short time at any size, which is not so for `lax.associative_scan`.
     """
-    blocks = -(-len(values) // _BLOCK)
-    padding = blocks * _BLOCK - len(values)
+    size, width = values.shape[0], math.prod(values.shape[1:])
+    blocks = (size - 1) // _BLOCK + 1
+    padding = blocks * _BLOCK - size
     segments = jnp.pad(segments, (0, padding), constant_values=count)
     ends = jnp.where(run_ends(segments), segments, count).reshape(blocks, _BLOCK).T
     owners = segments.reshape(blocks, _BLOCK, 1).swapaxes(0, 1)
-    rows = jnp.pad(values.reshape(len(values), -1), ((0, padding), (0, 0)))
-    rows = rows.reshape(blocks, _BLOCK, -1).swapaxes(0, 1)
+    rows = jnp.pad(values.reshape(size, width), ((0, padding), (0, 0)))
+    rows = rows.reshape(blocks, _BLOCK, width).swapaxes(0, 1)
 
     def within_block(total: jax.Array, item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         total = item[0] + jnp.where(item[1], total, 0)
@@ -158,13 +163,20 @@ def sum_without_atomics(values: jax.Array, segments: jax.Array, count: int) -> j
 
     def earlier(totals: jax.Array, distance: jax.Array | int, owner: jax.Array) -> jax.Array:
         """Returns the last total of the block `distance` earlier, or zero if its segment is not `owner`."""
-        same = (jnp.arange(blocks)[:, None] >= distance) & (jnp.roll(owners[-1], distance, 0) == owner)
+        same = (jnp.arange(blocks, dtype=jnp.int32)[:, None] >= distance) & (
+            jnp.roll(owners[-1], distance, 0) == owner
+        )
         return jnp.where(same, jnp.roll(totals, distance, 0), 0)
 
     last, sums = lax.scan(within_block, jnp.zeros_like(rows[0]), (rows, owners == jnp.roll(owners, 1, 0)))
-    last = lax.fori_loop(0, blocks.bit_length(), lambda i, x: x + earlier(x, 1 << i, owners[-1]), last)
-    totals = jnp.zeros((count, rows.shape[2]), values.dtype)
-    return totals.at[ends].set(sums + earlier(last, 1, owners), mode="drop").reshape(count, *values.shape[1:])
+    rounds = 32 - lax.clz(jnp.int32(blocks)) if is_symbolic(blocks) else blocks.bit_length()
+    last = lax.fori_loop(0, rounds, lambda i, x: x + earlier(x, 1 << i, owners[-1]), last)
+    totals = jnp.zeros((count, width), values.dtype)
+    return (
+        totals.at[ends]
+        .set(sums + jax.vmap(functools.partial(earlier, last, 1))(owners), mode="drop")
+        .reshape(count, *values.shape[1:])
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

@@ -40,14 +40,14 @@ def add_scores(best: Best, scores: jax.Array, first_id: jax.Array) -> Best:
     def has_better(state: tuple[Best, jax.Array]) -> jax.Array:
         (kept, ids), highest = state
         theirs, lowest = _rank(highest), _rank(kept[:, -1:])
-        is_earlier = first_id + RUN * jnp.arange(runs, dtype=jnp.int32) < ids[:, -1:]
+        is_earlier = first_id + RUN * jnp.arange(runs, dtype=jnp.int32)[None] < ids[:, -1:]
         return ((theirs > lowest) | ((theirs == lowest) & is_earlier & (highest != -jnp.inf))).any()
 
     def merge(state: tuple[Best, jax.Array]) -> tuple[Best, jax.Array]:
         (kept, ids), highest = state
         maxima, chosen = lax.top_k(highest, at_once)
         new = jnp.where(maxima[..., None] == -jnp.inf, -jnp.inf, scores[each, chosen])  # or was merged before
-        new_ids = first_id + RUN * chosen[..., None] + jnp.arange(RUN, dtype=jnp.int32)
+        new_ids = first_id + RUN * chosen[..., None] + jnp.arange(RUN, dtype=jnp.int32)[None, None]
         kept, ids = (
             jnp.hstack([x, y.reshape(queries, at_once * RUN)]) for x, y in ((kept, new), (ids, new_ids))
         )

@@ -138,7 +138,7 @@ def rewrite(
         if seed is not None and optimizer_ir.is_narrow(x.dtype) and x.shape[1:] == arrays[0].shape[1:]:
             # The noise depends on the seed, the array, the row and the column, not on the batch's order.
             columns = lax.iota(jnp.uint32, x.shape[1]) + at * x.shape[1]
-            noise = random_bits(rows.astype(jnp.uint32)[:, None], columns, seed)
+            noise = random_bits(rows.astype(jnp.uint32)[:, None], columns[None], seed)
             value = round_stochastically(value.astype(jnp.float32), x.dtype, noise)
         written.append(x.at[index].set(value.astype(x.dtype), mode="drop"))
     return written

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxembed.data.meshes import is_sharded
 from jaxembed.data.validation import is_traced
 
 
@@ -19,7 +20,7 @@ def varying_axes(x: Any) -> frozenset[Any]:
 
 def check_not_split(name: str, array: Any) -> None:
     """Raises if the type of `array` says that it is sharded over a mesh."""
-    if isinstance(array, jax.Array) and any(jax.typeof(array).sharding.spec):
+    if is_sharded(array):
         raise ValueError(
             f"`{name}` is {jax.typeof(array)}, split over a mesh, but this op works on one device's values. "
             "Call it inside jax.shard_map, where each shard has its own array or Jagged."

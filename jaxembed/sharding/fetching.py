@@ -61,7 +61,7 @@ def send(context: Context, request: Request) -> Sent:
     shapes = [(1, dim) for _, dim in plan.shapes]
     for stack in plan.stacks_read:
         size, shards = room(context, request, stack), slice(*first_shards[stack : stack + 2])
-        counts, along = jnp.diff(starts)[shards], jnp.arange(size, dtype=jnp.int32)
+        counts, along = jnp.diff(starts)[shards], jnp.arange(size, dtype=jnp.int32)[None]
         rows = take(distinct, starts[:-1][shards, None] + along) - first_keys[:-1][shards, None]
         rows = jnp.where(along < counts[:, None], rows.astype(jnp.int32), -1).ravel()
         requests.append(_as_request(context, stack, rows))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxembed.backends.formats import PackedRows, format_of
+from jaxembed.data import meshes
 from jaxembed.data.display import arrays, markup, text
 from jaxembed.data.display import tables as views
 from jaxembed.data.keyed_array import KeyedArray
@@ -70,6 +71,8 @@ class TableSet:
         rows are those by which `optim.state_by_table` orders its arrays.
         """
         check_tables(self)
+        if meshes.is_sharded(ids):
+            return meshes.sharded_like(self.find(table, meshes.gathered(ids)), ids)
         self.layout.position("table", table)
         check_not_offloaded(self.layout, [table], "read their rows with a lookup of loaded ids")
         if (spec := self.layout.whole[table]).ids:
@@ -84,6 +87,8 @@ class TableSet:
         >>> tables.assign("user", ["ann", 2**40], [[1], [2]]).read("user", [2**40, "bob"]).tolist()
         [[2.0], [0.0]]
         """
+        if meshes.is_sharded(ids):
+            return meshes.sharded_like(self.read(table, meshes.gathered(ids)), ids)
         rows, (_, stack, _) = self.find(table, ids), self.layout.positions[table]
         values = decode(read_rows(self.stacks[stack], self.layout.span(stack), table, rows))
         values = jnp.where(rows[:, None] >= 0, values, 0)

@@ -47,7 +47,7 @@ def lay_out(
     position[list(order)] = range(len(order))
     widths = jnp.array(dims, jnp.int32) // unit
     first_bags = _offsets(sizes.ravel(), bags)
-    block_starts = _offsets((sizes.T * widths)[:, np.array(order)].ravel(), (2**31 - 1) // unit)
+    block_starts = _offsets((sizes.T * widths[None])[:, np.array(order)].ravel(), (2**31 - 1) // unit)
 
     bag = jnp.arange(bags, dtype=jnp.int32)
     block = jnp.searchsorted(first_bags[1:-1], bag, side="right", method="scan_unrolled").astype(jnp.int32)

@@ -120,7 +120,7 @@ class CacheSlots(IdMap):
                     "not come from TableCache.load. Load the batch, as a KeyedJagged, and look that up as it "
                     "is returned; choose among its keys with `features=`."
                 )
-            position, (start, stop) = jnp.arange(len(values)), key_edges(ids)[at : at + 2]
+            position, (start, stop) = jnp.arange(len(values), dtype=jnp.int32), key_edges(ids)[at : at + 2]
             values = jnp.where((position >= start) & (position < stop), others[0], values)
         return values
 
@@ -142,7 +142,7 @@ def stamp_of_ids(ids: Any, layout: Layout) -> jax.Array | None:
 def common_stamp(first: jax.Array, second: jax.Array) -> jax.Array:
     """Returns the stamp that both arrays hold along all leading axes, or if they differ, an invalid stamp."""
     stamps = jnp.concatenate([first.reshape(-1, STAMP_SIZE), second.reshape(-1, STAMP_SIZE)])
-    return jnp.where((stamps == stamps[0]).all(), stamps[0], -1)
+    return jnp.where((stamps == stamps[:1]).all(), stamps[0], -1)
 
 
 def is_stale(first: jax.Array, second: jax.Array) -> jax.Array:

@@ -123,13 +123,14 @@ def fill(shape: tuple[int, int], dtype: Any, dim: int, make: Callable[[jax.Array
     num_rows = shape[0]
     block = min(max(_BLOCK // dim, 1), num_rows)
     if block == num_rows:
-        return make(jnp.arange(block)).astype(dtype)
+        return make(jnp.arange(block, dtype=jnp.int32)).astype(dtype)
 
     def step(index: jax.Array, stack: jax.Array) -> jax.Array:
         first = jnp.minimum(index * block, num_rows - block)  # the last block overlaps the one before
-        return lax.dynamic_update_slice_in_dim(stack, make(first + jnp.arange(block)).astype(dtype), first, 0)
+        rows = make(first + jnp.arange(block, dtype=jnp.int32))
+        return lax.dynamic_update_slice_in_dim(stack, rows.astype(dtype), first, 0)
 
-    return lax.fori_loop(0, -(-num_rows // block), step, jnp.zeros(shape, dtype))
+    return lax.fori_loop(jnp.int32(0), jnp.int32(-(-num_rows // block)), step, jnp.zeros(shape, dtype))
 
 
 def _recipe(table: TableSpec, init: Initializer, trace: Callable[..., Recipe | None]) -> Recipe | None:

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.data import keys, packing
+from jaxembed.data import keys, meshes, packing
 from jaxembed.data.jagged import Jagged, KeyedJagged
 from jaxembed.data.packing import Capacity
-from jaxembed.data.validation import abridge, names_of
+from jaxembed.data.validation import abridge, is_symbolic, names_of
 from jaxembed.tables import pipeline
 from jaxembed.tables.base import check_tables
 from jaxembed.tables.decay import PendingDecay
+from jaxembed.tables.inverse_indices import expanded_lookup
 from jaxembed.tables.matching import Ids
 from jaxembed.tables.quantized import QuantizedTables
 from jaxembed.tables.request import Options
@@ -28,6 +29,7 @@ def lookup(
     weights: Any = None,
     *,
     features: Iterable[str] | None = None,
+    inverse_indices: Any = None,
     output_dtype: Any = jnp.float32,
     bad_ids: Policy = None,
     decay: PendingDecay | None = None,
@@ -49,6 +51,9 @@ def lookup(
       weights: one factor per id: an array shaped like `ids.values`, or packed like `ids`.
       features: the names of the features to look up, in output order. By default all, or for
         `ids[key]`, those that read the key.
+      inverse_indices: for a `KeyedJagged` that holds each distinct bag once, such as one user's bag for many
+        candidates: the bag that each sample reads, or -1 for none. It is `[keys, batch]`, or a dict by key,
+        which may leave out the keys that have a bag for each sample.
       output_dtype: float32, bfloat16 or float16.
       bad_ids: "error" raises under `jit` too, naming the cause, at the price of a call to the host. With
         "skip", an id outside its table adds nothing and trains nothing, but counts in its bag's divisor.
@@ -63,10 +68,13 @@ def lookup(
     >>> lookup(tables, Jagged.from_lists([[0, 1], [], [2]])).ravel()
     Array([6., 0., 9.], dtype=float32)
     """
-    request = pipeline.prepare(
-        tables, Options("lookup", features, Checks(bad_ids, implementation)), ids, weights
-    )
-    return pipeline.read(tables, request, output_dtype, decay, implementation)
+    options = Options("lookup", features, Checks(bad_ids, implementation))
+    if inverse_indices is None:
+        request = pipeline.prepare(tables, options, ids, weights)
+        output = pipeline.read(tables, request, output_dtype, decay, implementation)
+    else:
+        output = expanded_lookup(tables, options, ids, weights, inverse_indices, output_dtype, decay)
+    return meshes.sharded_by_sample(output)
 
 
 def lookup_sequence[T: (Jagged, KeyedJagged, jax.Array)](
@@ -98,10 +106,11 @@ def lookup_sequence[T: (Jagged, KeyedJagged, jax.Array)](
     """
     if isinstance(ids, jax.Array | np.ndarray):
         features = None if features is None else names_of("features", features)
-        given, weights, shape = _as_one_bag(tables, ids, weights, features)
+        given, weights, shape = _as_one_bag(tables, *meshes.gathered((ids, weights)), features)
         settings: Any = {"output_dtype": output_dtype, "bad_ids": bad_ids, "implementation": implementation}
         rows: Any = lookup_sequence(tables, given, weights, features=features, decay=decay, **settings).values
-        return rows.reshape(*shape, rows.shape[1])
+        rows = meshes.sharded_like(rows.reshape(*shape, rows.shape[1]), ids)
+        return rows
     options = Options("lookup_sequence", features, Checks(bad_ids, implementation))
     rows = pipeline.read(
         tables, pipeline.prepare(tables, options, ids, weights), output_dtype, decay, implementation
@@ -133,11 +142,9 @@ def _as_one_bag(tables: Any, ids: Any, weights: Any, features: Any) -> tuple[Jag
         if (weights := packing.as_array("weights", weights)).shape != shape:
             raise ValueError(f"`weights` has shape {weights.shape}; pass one for each id: {shape}.")
         weights = weights.reshape(-1)
-    return (
-        Jagged(ids.reshape(math.prod(shape), *ids.shape[len(shape) :]), [0, math.prod(shape)]),
-        weights,
-        shape,
-    )
+    size = math.prod(shape)
+    offsets = jnp.arange(2) * size if is_symbolic(size) else [0, size]
+    return Jagged(ids.reshape(size, *ids.shape[len(shape) :]), offsets), weights, shape
 
 
 def lookup_variable_batch(

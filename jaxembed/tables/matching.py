@@ -97,7 +97,7 @@ def repeat_keys(
     read in the next, padding included, becomes the bags of an extra input that no feature reads.
     """
     packing.choose_capacity(len(copies) * capacity, None)
-    batch = (len(offsets) - 1) // len(copies[0])
+    batch = (offsets.shape[0] - 1) // len(copies[0])
     inputs: list[FeatureSpec | None] = []
     keys: list[int] = []
     pieces: list[jax.Array] = []
@@ -106,7 +106,7 @@ def repeat_keys(
         if pieces:
             inputs.append(None)
             keys.append(0)
-            pieces.append(jnp.repeat(pieces[-1][-1:], max(batch - 1, 0)))
+            pieces.append(jnp.repeat(pieces[-1][-1:], jax.core.max_dim(batch - 1, 0)))
         inputs += readers[read[0] : read[-1] + 1]
         keys += range(read[0], read[-1] + 1)
         own = offsets[read[0] * batch : (read[-1] + 1) * batch + 1]

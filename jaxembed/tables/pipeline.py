@@ -12,9 +12,10 @@ from typing import Any
 import jax
 
 from jaxembed.backends.descriptors import UNREAD
+from jaxembed.data import meshes
 from jaxembed.data.keys import narrowed
 from jaxembed.data.validation import float_dtype
-from jaxembed.tables import derivatives
+from jaxembed.tables import derivatives, max_pooling
 from jaxembed.tables.base import TableSet, check_tables
 from jaxembed.tables.decay import with_decay
 from jaxembed.tables.gradient_log import unwrapped
@@ -22,14 +23,23 @@ from jaxembed.tables.layout import Layout
 from jaxembed.tables.lookup_gradients import LookupGradient, lookup_gradient
 from jaxembed.tables.reporting import report_faults
 from jaxembed.tables.request import Options, Request, make_request
+from jaxembed.tables.support import refuse
 
 
-def prepare(tables: TableSet, options: Options, ids: Any, weights: Any, batch_sizes: Any = None) -> Request:
-    """Runs stages 1 and 2, and returns the sender's request with its ids mapped to stored rows."""
+def prepare(
+    tables: TableSet, options: Options, ids: Any, weights: Any, batch_sizes: Any = None, faults: Any = None
+) -> Request:
+    """Runs stages 1 and 2, and returns the sender's request with its ids mapped to stored rows.
+
+    `faults` are any that the caller has found in the lookup's other arguments.
+    """
     check_tables(tables)
     layout, names = tables.layout, options.features
+    if getattr(getattr(ids, "offsets", None), "ndim", 0) == 1:  # a split batch stays on its devices
+        ids, weights = meshes.gathered((ids, weights))
     options = options._replace(features=names if names is None or isinstance(names, str) else tuple(names))
-    faults = layout.id_map.faults(layout, unwrapped(tables.stacks), ids)
+    if (of_map := layout.id_map.faults(layout, unwrapped(tables.stacks), ids)) is not None:
+        faults = of_map if faults is None else faults | of_map
     given = narrowed(ids, as_keys=bool(layout.managed))
     request = layout.router.make_request(make_request, layout, options, given, weights, batch_sizes, faults)
     mapped = layout.id_map.apply(request, tables, ids, options.checks.implementation)
@@ -45,6 +55,8 @@ def prepare(tables: TableSet, options: Options, ids: Any, weights: Any, batch_si
 def read(tables: TableSet, request: Request, dtype: Any, decay: Any, implementation: str | None) -> jax.Array:
     """Runs stages 3 and 4 on a request from `prepare`, and returns the lookup's output."""
     layout, dtype = tables.layout, float_dtype("output_dtype", dtype)
+    if request.in_maximum is not None:
+        return max_pooling.read(request, lambda x, y: read(tables, x, y, decay, implementation), dtype)
 
     def read_locally(request: Request, dtype: Any) -> jax.Array:
         stacks = [tables.stacks[at] for at in layout.sharding_groups[request.placement]]
@@ -66,7 +78,10 @@ def gradients(
 
     Like a log, the arguments may have leading axes.
     """
+    if request.in_maximum is not None:
+        refuse("max pooling from a cotangent", "Differentiate the lookup with jaxembed.value_and_grad.")
     if request.ids.ndim > 1 + request.is_split:
         return jax.vmap(lambda x, y: gradients(layout, x, y, implementation))(request, cotangent)
+    cotangent = meshes.gathered(cotangent) if request.placement in layout.sharding_groups else cotangent
     routed = layout.router.route_gradient(layout, request, cotangent, implementation)
     return [lookup_gradient(*x) for x in (*routed, (cotangent, request))]

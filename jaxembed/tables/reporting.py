@@ -28,6 +28,10 @@ _MESSAGES = {
         "`batch_sizes` does not fit. Sizes must be 0 or more and add up to at most the bags, and "
         "`capacity` must hold the sum of batch size times dim."
     ),
+    Fault.INVERSE_INDICES: (
+        "`inverse_indices` names a bag that its key does not have, or leaves out a key that does not have "
+        "a bag for each sample. Count each key's bags from 0, and pad with -1."
+    ),
     Fault.STALE_SLOTS: (
         "`ids` and `tables` come from different calls of TableCache.load, so the slots hold other rows. "
         "Look up a batch in the tables that were returned with it."
@@ -80,12 +84,14 @@ def _count(request: Request) -> jax.Array:
     assert request.faults is not None
     ids = request.ids
     edges = jnp.clip(request.feature_offsets(), 0, len(ids))
-    row_counts = jnp.array([feature.rows for feature in request.plan.features]).at[
+    row_counts = jnp.array([feature.rows for feature in request.plan.features], jnp.int32).at[
         row_of_each(edges, len(ids))
     ]
     bad = is_outside(ids, row_counts.get(mode="clip")).astype(jnp.int32)
     found = jnp.minimum(jnp.array([*map(int, _MESSAGES)], jnp.int32) & request.faults, 1)
-    return jnp.concatenate([found, jnp.diff(jnp.cumulative_sum(bad, include_initial=True)[edges])])
+    return jnp.concatenate(
+        [found, jnp.diff(jnp.cumulative_sum(bad, dtype=jnp.int32, include_initial=True)[edges])]
+    )
 
 
 def _report(

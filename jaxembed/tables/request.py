@@ -21,7 +21,7 @@ from jaxembed.backends.descriptors import (
     VariableBatch,
 )
 from jaxembed.data import packing, validation
-from jaxembed.data.jagged import Jagged, KeyedJagged
+from jaxembed.data.jagged import Jagged, KeyedJagged, sizes_by_key
 from jaxembed.data.packing import Capacity, narrow_ids
 from jaxembed.data.specs import FeatureSpec
 from jaxembed.ops import lookup as ops
@@ -39,6 +39,7 @@ _DIVISORS = {
     "mean": Divisor.LENGTH,
     "weighted_mean": Divisor.LENGTH,
     "sqrtn": Divisor.ROOT_OF_LENGTH,
+    "max": Divisor.ONE,
 }
 _DIVIDED_BY_WEIGHTS = ("weighted_mean", "sqrtn")
 
@@ -75,6 +76,8 @@ class Request:
     faults: jax.Array | None = None  # [1]: the bitwise OR of every `Fault` that was found
     decay: jax.Array | None = None  # scales each id's row as it is read, but not that row's gradient
     keys: Keys | None = None  # the raw keys, if this is a sender's request that reads managed tables
+    # If a feature is max-pooled, this marks its ids, except for padding and for ids outside the table.
+    in_maximum: jax.Array | None = None
     # `ids` repeats the batch's ids once for each entry here. An entry has the feature that reads each key.
     readers: tuple[Inputs, ...] = jax.tree.static(default=())
     samples: int = jax.tree.static(default=0)  # the batch size; if variable, the mean bags per input
@@ -135,12 +138,12 @@ class Request:
     def feature_offsets(self) -> jax.Array:
         """Returns the offset of each input's first id, followed by the end of the last input's ids."""
         if self.variable_batch is None:
-            return self.offsets[:: self.bags // len(self.inputs)]
+            return _every(self.offsets, self.bags // len(self.inputs), len(self.inputs))
         return self.offsets[self.variable_batch.edges]
 
     def feature_of_each_id(self) -> jax.Array:
         """Returns the index of each id's input. Padding gets the nearest input."""
-        positions = jnp.arange(len(self.ids), dtype=jnp.int32)
+        positions = jnp.arange(self.ids.shape[0], dtype=jnp.int32)
         return jnp.searchsorted(self.feature_offsets()[1:-1], positions, side="right", method="scan_unrolled")
 
     def entries(self, implementation: str | None, unless_faulty: bool = False) -> Entries:
@@ -160,6 +163,11 @@ class Request:
         return self.placement.map(function, stored, self, *own, **static)
 
 
+def _every(offsets: jax.Array, step: int, count: int) -> jax.Array:
+    """Returns `offsets[::step]`, which has `count + 1` entries. A slice cannot have a symbolic step."""
+    return offsets[jnp.arange(count + 1) * step] if validation.is_symbolic(step) else offsets[::step]
+
+
 def make_request(
     layout: Layout, options: Options, ids: Ids, weights: Any, batch_sizes: Any, faults: jax.Array | None
 ) -> Request:
@@ -173,16 +181,16 @@ def make_request(
     if options.form != "lookup_variable_batch":
         batch = _batch_size(ids, len(inputs))
     else:
-        batch = -(-(len(offsets) - 1) // len(inputs))
+        batch = -(-(offsets.shape[0] - 1) // len(inputs))
     if len(readers) > 1:
         if weights is not None:  # repeating puts padding inside a bag, where a NaN would reach the gradient
             weights = jnp.tile(without_padding(packed(weights, offsets)), len(readers))
         values, (inputs, keys, offsets) = (
             jnp.tile(values, len(readers)),
-            repeat_keys(readers, offsets, len(values)),
+            repeat_keys(readers, offsets, values.shape[0]),
         )
     plan = _plan(layout, inputs, outputs, options.form != "lookup_sequence", weights is not None)
-    offsets = offsets[::batch] if batch and not plan.pooled else offsets
+    offsets = _every(offsets, batch, len(inputs)) if batch and not plan.pooled else offsets
     request = Request(values, offsets, None, plan, inputs, readers=tuple(readers), samples=batch)
     if options.form == "lookup_variable_batch":
         sizes, capacity = _batch_sizes(ids, batch_sizes), options.capacity
@@ -190,7 +198,11 @@ def make_request(
             capacity = request.bags * max(plan.shapes[at][1] for at in plan.stacks_read)
         request, given = _with_batch_sizes(request, given, sizes, capacity)
     check_addressable(math.prod(request.output_shape), plan.unit)
-    return _with_weights(_screened(request, given, keys, ids.capacity, options.checks), weights)
+    if validation.is_symbolic(rows := request.output_shape[0]):  # the same limit, checked when it is called
+        too_large = Fault.OVERFLOW.where(jnp.int32(rows) > (2**31 - 1) // (request.plan.width // plan.unit))
+        given = given._replace(faults=too_large if given.faults is None else too_large | given.faults)
+    request = _screened(request, given, keys, ids.capacity, options.checks)
+    return _with_weights(_with_maximum_marks(request), weights)
 
 
 def _batch_size(ids: Ids, features: int) -> int:
@@ -212,7 +224,7 @@ def _batch_sizes(ids: Ids, given: Any) -> Any:
         )
     if not isinstance(ids, KeyedJagged):
         return given
-    return [ids.batch_size] * len(ids.keys) if ids.batch_sizes is None else ids.batch_sizes
+    return sizes_by_key(ids)
 
 
 def _with_batch_sizes(
@@ -226,7 +238,7 @@ def _with_batch_sizes(
     features = tuple(x._replace(column=0) for x in plan.features)
     plan = dataclasses.replace(plan, features=features, width=plan.unit, flat_rows=-(-capacity // plan.unit))
     # Bags beyond the sum of the batch sizes are emptied, so that their ids and weights are ordinary padding.
-    kept = jnp.minimum(jnp.arange(bags + 1), variable_batch.edges[-1])
+    kept = jnp.minimum(jnp.arange(bags + 1, dtype=jnp.int32), variable_batch.edges[-1])
     offsets, weight_offsets = jax.tree.map(lambda x: jnp.asarray(x, jnp.int32)[kept], given[:2])
     faults = Fault.BATCH_SIZES.where(~sizes_fit) | (0 if given.faults is None else given.faults)
     request = dataclasses.replace(
@@ -250,6 +262,15 @@ def _screened(
     return dataclasses.replace(request, divisors=divisors, faults=faults)
 
 
+def _with_maximum_marks(request: Request) -> Request:
+    pairs = zip(request.plan.features, request.inputs, strict=True)
+    row_counts = [x.rows if spec and spec.pooling == "max" else 0 for x, spec in pairs]
+    if not (request.plan.pooled and any(row_counts)) or request.is_empty:
+        return request
+    rows = jnp.array(row_counts, jnp.int32)[request.feature_of_each_id()]
+    return dataclasses.replace(request, in_maximum=(request.ids >= 0) & (request.ids < rows))
+
+
 def _own_offsets(weights: Any, ids: Ids) -> jax.Array | None:
     """Returns the offsets of `weights` if they were packed separately from the ids, and otherwise None."""
     is_packed = isinstance(weights, Jagged | KeyedJagged) and weights.offsets is not ids.offsets
@@ -267,7 +288,7 @@ def _with_weights(request: Request, weights: jax.Array | None) -> Request:
 
 def check_addressable(size: int, unit: int) -> None:
     """Raises if the offsets into an output of `size` numbers do not fit in int32."""
-    if size // unit >= 2**31:
+    if not validation.is_symbolic(size) and size // unit >= 2**31:
         raise ValueError(
             f"The lookup's output has {size:,} numbers, past the limit of 2**31 times {unit}, the greatest "
             "common divisor of the dims. Use smaller batches, or dims with a larger common divisor."
@@ -351,7 +372,7 @@ def _normalize(weights: jax.Array, request: Request) -> jax.Array:
 
     by_norm = bags_with("sqrtn")
     divided = by_norm | bags_with("weighted_mean")
-    bag = row_of_each(offsets, len(weights))
+    bag = row_of_each(offsets, weights.shape[0])
     weights = jnp.where((bag < bags) & (request.ids != PADDING_ID), weights, 0)
     totals = segment_sum(
         jnp.where(segment_broadcast(by_norm, bag, bags), weights * weights, weights), bag, bags

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed.data import faults, keys, packing, validation
+from jaxembed.data import faults, keys, meshes, packing, validation
 from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged
 from jaxembed.ops import selection, varying
@@ -27,6 +27,7 @@ from jaxembed.tables.rows import read_rows
 from jaxembed.tables.support import check_not_offloaded
 
 _BLOCK = 2**24  # the most scores, or decoded numbers, that are held at a time
+_SYMBOLIC_BATCH = 1024  # the number of queries that blocks are sized for, in an export for any number
 
 
 class _Search(NamedTuple):
@@ -87,13 +88,19 @@ def top_k(
     checks.check_shape("queries", queries, "batch", spec.dim)
     if (k := validation.whole_number("k", k, 1)) > (rows := layout.whole[table].rows):
         raise ValueError(f"`k` is {k}, but table {table!r} has only {rows} rows; ask for fewer.")
-    excluded, fault = _excluded(tables, table, exclude, len(queries))
+    excluded, fault = _excluded(tables, table, meshes.gathered(exclude), queries.shape[0])
     search = _Search(
         layout, table, k, validation.as_flag("normalize", normalize), checks.as_precision(precision)
     )
-    remapped = tables.find(table, jnp.arange(rows)) if layout.whole[table] in layout.id_map.pruned else None
+    remapped = (
+        tables.find(table, lax.iota(jnp.int32, rows)) if layout.whole[table] in layout.id_map.pruned else None
+    )
     arrays = lax.stop_gradient((unwrapped(tables.stacks)[stack], queries))
-    return _search(*arrays, excluded, remapped, tables.key_map if spec.ids else None, fault, search)
+    run = functools.partial(_search, search=search)
+    if meshes.is_sharded(queries) and layout.placements[stack].kind is None:
+        # Every device has the whole table, so XLA can give each its own queries.
+        run = jax.sharding.auto_axes(run, out_sharding=meshes.sharding_of_samples(queries))
+    return run(*arrays, excluded, remapped, tables.key_map if spec.ids else None, fault)
 
 
 def _excluded(tables: TableSet, table: str, exclude: Any, batch: int) -> tuple[Any, Fault]:
@@ -126,7 +133,9 @@ def _search(
     placement, is_live = layout.placements[at], None
     if key_map is not None:
         words, span = live_words(layout, key_map), map_span(layout)
-        is_live = read_rows(span.placement.map_rows(_has_key, words), span, table, jnp.arange(spec.rows))
+        is_live = read_rows(
+            span.placement.map_rows(_has_key, words), span, table, lax.iota(jnp.int32, spec.rows)
+        )
     queries = placement.constrain(queries, False).astype(jnp.float32)
     given = placement.per_device(
         (unit_length(queries) if search.normalize else queries, excluded, remapped, is_live)
@@ -157,7 +166,8 @@ def _search_shard(
     # The table's first row on this device. One that holds none of its rows gets a number outside the table.
     first = 0 if is_by_column else jnp.clip(device - first_device, -1, -(-spec.rows // each)) * each
     start, count = (first, each) if remapped is None else (0, len(remapped))
-    length = min(max(_BLOCK // max(len(queries), spec.dim), k), count)
+    batch = _SYMBOLIC_BATCH if validation.is_symbolic(queries.shape[0]) else len(queries)
+    length = min(max(_BLOCK // max(batch, spec.dim), k), count)
     length += -length % selection.RUN
     if is_by_column:
         width = spec.dim // placement.column_shards
@@ -175,15 +185,18 @@ def _search_shard(
         values = decode(jax.tree.map(lambda x: x.at[rows - first + first_row].get(mode="clip"), stored[0]))
         scores = summed(jnp.matmul(queries, values.T, precision=search.precision))
         if search.normalize:
-            scores *= inverse_length(summed(jnp.square(values).sum(1)))
+            scores *= inverse_length(summed(jnp.square(values).sum(1)))[None]
         is_own &= not is_by_column or device == 0  # by column, only the first device reports
-        scores = jnp.where(is_own, scores, -jnp.inf)
+        scores = jnp.where(is_own[None], scores, -jnp.inf)
         if excluded is not None:
             scores = scores.at[excluded[0], excluded[1] - lowest].set(
                 -jnp.inf, mode="drop", wrap_negative_indices=False
             )
         return selection.add_scores(best, scores, lowest)
 
-    nothing = jnp.full((len(queries), k), -jnp.inf, jnp.float32), jnp.full((len(queries), k), -1, jnp.int32)
+    nothing = (
+        jnp.full((queries.shape[0], k), -jnp.inf, jnp.float32),
+        jnp.full((queries.shape[0], k), -1, jnp.int32),
+    )
     nothing = varying.vary_alike((nothing, stored, queries, excluded))[0]
     return lax.fori_loop(np.int32(0), np.int32(-(-count // length)), add_block, nothing)

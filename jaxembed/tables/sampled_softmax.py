@@ -1,13 +1,12 @@
 """The cross-entropy of a target among a few sampled rows of a table, so that its gradient stays sparse."""
 
-import functools
 import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxembed.data import faults, keys, packing, validation
+from jaxembed.data import faults, keys, meshes, packing, validation
 from jaxembed.data.jagged import Jagged
 from jaxembed.data.specs import TableSpec
 from jaxembed.ops.jagged import checks, layout
@@ -81,7 +80,10 @@ def sampled_softmax(
     checks.check_shape("queries", queries, "batch", spec.dim)
     targets = _id_words("targets", targets)
     checks.check_shape("targets", targets[..., 0], len(queries))
-    replicated = functools.partial(tables.layout.router.by_row().constrain, is_row_aligned=False)
+
+    def replicated(x: jax.Array) -> jax.Array:
+        return tables.layout.router.by_row().constrain(meshes.gathered(x), is_row_aligned=False)
+
     queries, targets = replicated(queries), replicated(targets)  # as the rows of a sequence lookup are
     has_target = (targets != -1).any(1)
     negatives = replicated(_negatives(negatives, targets, spec, key))
@@ -93,11 +95,14 @@ def sampled_softmax(
     def logits(ids: jax.Array) -> jax.Array:
         rows = lookup_sequence(tables, ids.astype(jnp.uint32), features=[feature], **options)
         dots = queries @ rows.T if ids.ndim == 2 else jnp.einsum("bd,bnd->bn", queries, rows)
-        dots *= inverse_length(jnp.square(rows).sum(-1, dtype=jnp.float32)) if normalize else 1
-        return dots / temperature - (0 if log_q is None else _log_q(log_q, spec, ids))
+        if normalize:
+            dots *= jnp.atleast_2d(inverse_length(jnp.square(rows).sum(-1, dtype=jnp.float32)))
+        dots /= jnp.asarray(temperature, jnp.float32)
+        return dots if log_q is None else dots - jnp.atleast_2d(_log_q(log_q, spec, ids)).astype(jnp.float32)
 
     right, wrong = logits(targets[:, None]), logits(negatives)
-    is_left_out = (negatives == -1).all(-1) | (negatives == targets[:, None]).all(-1)
+    by_query = negatives if negatives.ndim > 2 else negatives[None]
+    is_left_out = (by_query == -1).all(-1) | (by_query == targets[:, None]).all(-1)
     all_logits = jnp.hstack([right, jnp.where(is_left_out, -jnp.inf, wrong)])
     return jnp.where(has_target, -jax.nn.log_softmax(all_logits)[:, 0], 0)
 

@@ -33,6 +33,7 @@ class Fault(enum.IntFlag):
     BATCH_SIZES = enum.auto()
     STALE_SLOTS = enum.auto()
     EXCHANGE_OVERFLOW = enum.auto()
+    INVERSE_INDICES = enum.auto()
 
     def where(self, condition: Any) -> jax.Array:
         return jnp.where(condition, np.int32(self), np.int32(0))
@@ -86,23 +87,23 @@ def screen(
     if not plan.pooled:
         return _screen_sequence(ids, offsets, given, plan, checks)
     found = None
-    if len(ids) and (plan.divides or not checks.skips):
+    if ids.shape[0] and (plan.divides or not checks.skips):
         found = ops.screen(ids, offsets, variable_batch, plan=plan, implementation=checks.implementation)
-    has_own_offsets = len(ids) == capacity  # false if ids were repeated for features that share a key
+    has_own_offsets = ids.shape[0] == capacity  # false if ids were repeated for features that share a key
     faults = _faults_of_bags(given, capacity)
     # Offsets out of order make every bag faulty, since no id's bag is then certain.
     faults |= Fault.DISORDER.where(
         found.is_disordered if found and has_own_offsets else ops.is_disordered(given.offsets)
     )
     if variable_batch is None:
-        faults = faults.reshape(-1, (len(offsets) - 1) // len(plan.features))
+        faults = faults.reshape(-1, (offsets.shape[0] - 1) // len(plan.features))
         faults = (faults if keys == tuple(range(len(faults))) else faults[np.array(keys)]).ravel()
 
     def of_bags(facts: list[Any]) -> jax.Array:
         """Repeats each input's value for each of its bags."""
         if variable_batch is None:
             return lax.broadcast_in_dim(
-                jnp.array(facts), (len(facts), len(faults) // len(facts)), [0]
+                jnp.array(facts), (len(facts), faults.shape[0] // len(facts)), [0]
             ).ravel()
         return jnp.array(facts)[variable_batch.features]
 
@@ -135,9 +136,9 @@ def _screen_sequence(
     Input `i` spans `edges[i]:edges[i + 1]`. A fault in any of its bags is a fault of all its ids.
     """
     is_read = np.array([[feature.rows > 0] for feature in plan.features])
-    of_bags = jnp.where(is_read, _faults_of_bags(given, len(ids)).reshape(len(is_read), -1), 0)
+    of_bags = jnp.where(is_read, _faults_of_bags(given, ids.shape[0]).reshape(len(is_read), -1), 0)
     faults = _union(of_bags.ravel() | Fault.DISORDER.where(out_of_order(given.offsets)))[None]
-    if not len(ids):
+    if not ids.shape[0]:
         return jnp.ones(0, jnp.float32), faults
     # Each reduction costs a launch, and `mark_ids` sees an overflow by itself.
     of_inputs = None if given.weight_offsets is None and given.faults is None else _union(of_bags, 1)

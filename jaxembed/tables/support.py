@@ -27,6 +27,10 @@ UNSUPPORTED: dict[str, tuple[type[Exception], str]] = {
         TypeError,
         "Offloaded tables cannot be read or written whole through their slots",
     ),
+    "max pooling from a cotangent": (
+        TypeError,
+        "The gradient of max pooling cannot be made from a cotangent",
+    ),
     "largest count in a cache": (
         ValueError,
         "Offloaded tables cannot give counter_adagrad the largest count of all rows",

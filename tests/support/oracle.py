@@ -10,12 +10,21 @@ import numpy as np
 
 
 def _terms(arrays, features, bags, weights):
-    """Yields (table, row, factor, sample, columns) for each good id."""
+    """Yields (table, row, factor, sample, columns) for each good id. For "max", each column has a factor."""
     column = 0
     for feature in features:
         rows, dim = arrays[feature.table].shape
         for sample, bag in enumerate(bags[feature.name]):
             a = np.ones(len(bag)) if weights is None else np.array(weights[feature.name][sample], np.float64)
+            if feature.pooling == "max":
+                good = [(row, weight) for row, weight in zip(bag, a, strict=True) if 0 <= row < rows]
+                values = np.array([weight * arrays[feature.table][row] for row, weight in good]).reshape(
+                    -1, dim
+                )
+                for at, (row, weight) in enumerate(good):
+                    factors = weight * (values.argmax(0) == at)
+                    yield feature.table, row, factors, sample, slice(column, column + dim)
+                continue
             real = a[np.array(bag) != -1]
             divisors = {"mean": len(real), "weighted_mean": real.sum(), "sqrtn": np.sqrt(real @ real)}
             divisor = divisors.get(feature.pooling, 1)

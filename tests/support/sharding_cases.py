@@ -61,7 +61,9 @@ def batches(count, plan=None):
 
 def loss_of(params, batch, **options):
     ids, weights, target = batch
-    return ((je.lookup(params["tables"], ids, weights, **options) * params["gain"] - target) ** 2).mean()
+    return (
+        (je.lookup(params["tables"], ids, weights, **options) * params["gain"][None] - target) ** 2
+    ).mean()
 
 
 def start(tx, plan):

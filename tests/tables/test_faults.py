@@ -93,7 +93,7 @@ def test_faults_in_a_sequence_lookup(implementation, kind):
     tables = tables_of(kind, implementation)
     lookup = jax.jit(functools.partial(je.lookup_sequence, implementation=implementation))
     tables_of_ids = "a" * 5 + "b" * 7
-    rows = np.array([ARRAYS[t][i] * (i != -1) for t, i in zip(tables_of_ids, GOOD.values, strict=True)])
+    rows = np.array([ARRAYS[t][i] * int(i != -1) for t, i in zip(tables_of_ids, GOOD.values, strict=True)])
     spoilt = [[2], [6], range(5, 12), range(12), range(5)]
     for (ids, weights, _, _), positions in zip(FAULTS.values(), spoilt, strict=True):
         expected = rows.copy()
@@ -178,7 +178,7 @@ def trainer(implementation, differentiate=je.value_and_grad):
     def loss(params, ids, weights):
         pooled = je.lookup(params["tables"], ids, weights, implementation=implementation)
         other = je.lookup(params["other"], je.Jagged.from_lists([[0]]), implementation=implementation)
-        return (jnp.nan_to_num(pooled) * params["gain"]).sum() + other.sum()
+        return (jnp.nan_to_num(pooled) * params["gain"][None]).sum() + other.sum()
 
     @jax.jit
     def step(params, state, ids, weights):

@@ -72,7 +72,7 @@ def test_values_that_depend_on_the_position_are_right():
     [
         initializers.orthogonal(),
         initializers.constant(np.arange(1800.0).reshape(300, 6)),
-        lambda key, shape, _: (x := random.normal(key, shape)) - x.mean(0),
+        lambda key, shape, _: (x := random.normal(key, shape)) - x.mean(0, keepdims=True),
         lambda key, shape, _: random.normal(key, shape).cumsum(0),
         lambda key, shape, _: random.normal(key, shape).at[0].set(0),
         lambda key, shape, _: random.normal(key, shape) * random.normal(key, ()),

@@ -104,7 +104,7 @@ def check_shape(name: str, array: Any, *expected: int | str) -> None:
 
 
 def row_count(x: Jagged) -> int:
-    return len(x.offsets) - 1
+    return x.offsets.shape[0] - 1
 
 
 def as_dense(name: str, data: Any) -> jax.Array:

@@ -165,9 +165,9 @@ def take_repeatedly(
     registry.check_name(implementation)
     if values.size == 0 or not jnp.issubdtype(values.dtype, jnp.floating) or values.dtype.itemsize > 4:
         return layout.take(values, positions, live)
-    keys = _keys(positions, live, len(values))
-    rows = _take(len(values), implementation, *layout.operands(layout.as_matrix(values), keys))
-    return rows.reshape(len(keys), *values.shape[1:])
+    keys = _keys(positions, live, values.shape[0])
+    rows = _take(values.shape[0], implementation, *layout.operands(layout.as_matrix(values), keys))
+    return rows.reshape(keys.shape[0], *values.shape[1:])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

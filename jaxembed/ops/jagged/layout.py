@@ -21,7 +21,7 @@ from jaxembed.ops.segments import offsets_passed
 def packed(values: jax.Array, offsets: Any, fault: Fault = False) -> Jagged:
     """Builds a `Jagged` without checks. Pass any `fault` that its offsets do not show already."""
     return Jagged.tree_unflatten(
-        None, (values, faults.spoil_offsets(jnp.asarray(offsets), len(values), fault))
+        None, (values, faults.spoil_offsets(jnp.asarray(offsets), values.shape[0], fault))
     )
 
 
@@ -54,7 +54,7 @@ def is_empty(offsets: Any, *sizes: int) -> bool:
 
 
 def as_matrix(values: jax.Array) -> jax.Array:
-    return values.reshape(len(values), math.prod(values.shape[1:]))
+    return values.reshape(values.shape[0], math.prod(values.shape[1:]))
 
 
 def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -180,7 +180,7 @@ def take(values: jax.Array, positions: jax.Array, live: Any = True) -> jax.Array
     """Returns `values[positions]`, with zeros where `live` is false or the position is out of range."""
     if values.size == 0:
         return jnp.zeros((*positions.shape, *values.shape[1:]), values.dtype)
-    chosen = jnp.asarray(values).at[jnp.where(live, positions, len(values))]
+    chosen = jnp.asarray(values).at[jnp.where(live, positions, values.shape[0])]
     return chosen.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 

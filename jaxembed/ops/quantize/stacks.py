@@ -92,9 +92,9 @@ def decode(stack: Stack) -> jax.Array:
     if stack.format == "fp8":
         lost = jnp.repeat(jnp.asarray(stack.codes) == np.uint32(NAN_WORD), 4, axis=1)[:, : stack.dim]
         return faults.spoil(_FP8.decode(codes), lost)
-    scale, bias = jnp.split(
-        jnp.asarray(stack.scales)[:, None].view(jnp.float16).astype(jnp.float32), 2, axis=1
-    )
+    # An export with symbolic sizes cannot hold a bitcast that changes the width.
+    both = jnp.asarray(stack.scales)[:, None]
+    scale, bias = (x.astype(jnp.uint16).view(jnp.float16).astype(jnp.float32) for x in (both, both >> 16))
     return codes.astype(jnp.float32) * scale + bias
 
 

@@ -59,10 +59,10 @@ def count_candidates(
 
     def choose(is_wanted: jax.Array, buckets: jax.Array, ranks: jax.Array, turns: jax.Array) -> jax.Array:
         """Returns the lane of each rank: the empty lanes first, then the others, both from `turns` on."""
-        rotated = (lanes + turns[:, None]) % BUCKET
+        rotated = (lanes[None] + turns[:, None]) % BUCKET
         is_empty = jnp.take_along_axis(read_buckets(candidates, buckets), rotated, 1) == 0
         empties = jnp.cumsum(is_empty, 1, jnp.int32)
-        order = jnp.where(is_empty, empties - 1, empties[:, -1:] + lanes - empties)
+        order = jnp.where(is_empty, empties - 1, empties[:, -1:] + lanes[None] - empties)
         return jnp.where(order == ranks[:, None], rotated, -1).max(1)
 
     joins = waits & ~is_known & ~is_ready

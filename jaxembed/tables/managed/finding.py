@@ -50,7 +50,7 @@ class ManagedIds(IdMap):
 
 
 def _keys_of(_: Any, request: Request, words: jax.Array, of_inputs: tuple[int, ...]) -> Keys:
-    position = jnp.arange(len(request.ids))
+    position = jnp.arange(request.ids.shape[0], dtype=jnp.int32)
     is_key = (position >= request.offsets[0]) & (position < request.offsets[-1]) & (request.ids != PADDING_ID)
     tables = jnp.array(of_inputs, jnp.int16).at[request.feature_of_each_id()].get(mode="clip")
     return Keys(jnp.tile(words.ravel(), len(request.readers)), jnp.where(is_key, tables, 0))

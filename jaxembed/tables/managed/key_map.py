@@ -139,5 +139,5 @@ def add_counts(header: jax.Array, counts: jax.Array) -> jax.Array:
     """Adds `[tables, 5]` counts, from hits to refusals, to the header's 64-bit totals."""
     low, high = (header[:, Header.HITS + word :: 2].astype(jnp.uint32) for word in (0, 1))
     total = low + counts.astype(jnp.uint32)
-    words = jnp.stack([total, high + (total < low)], 2).reshape(len(header), -1)
+    words = jnp.stack([total, high + (total < low).astype(jnp.uint32)], 2).reshape(len(header), -1)
     return jnp.concatenate([header[:, : Header.HITS], words.astype(jnp.int32)], 1)
