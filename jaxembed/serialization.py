@@ -50,7 +50,7 @@ def register() -> None:
     _register(
         KeyedArray, lambda x: {"keys": x[0], "dims": x[1]}, lambda x: (tuple(x["keys"]), tuple(x["dims"]))
     )
-    _register(PackedRows, lambda x: {"rows": x[0], "dim": x[1]}, lambda x: (x["rows"], x["dim"]))
+    _register(PackedRows, lambda x: {"row_format": x[0], "dim": x[1]}, lambda x: (x["row_format"], x["dim"]))
     for kind in (Tables, QuantizedTables):
         _register(kind, lambda static: _describe(*static), lambda x: (_layout(x),))
     jax.export.register_namedtuple_serialization(KeyMap, serialized_name="jaxembed.KeyMap")

@@ -65,7 +65,16 @@ def rebuilt(tables, ids, _):
     words = je.Jagged.from_padded(padded, padding_value=-1)
     items = je.Jagged.from_lengths(ids.lengths[2], jnp.ones_like(ids.lengths[2]))
     batch = je.KeyedJagged.from_dict({"user": ids.lengths[0], "items": items, "words": words})
-    return je.lookup(tables, batch), je.lookup_sequence(tables, padded, features=["words"])
+    sizes = jnp.zeros(1, jnp.int32) + ids.batch_size
+    varied = je.KeyedJagged(["items"], items.values, items.offsets, batch_sizes=sizes)
+    first = je.Jagged.from_padded(padded, jnp.ones_like(ids.lengths[1]))
+    return (
+        je.lookup(tables, ids["words"]),
+        je.lookup_variable_batch(tables, varied, features=["items"]),
+        je.lookup(tables, first, features=["words"]),
+        je.lookup(tables, batch),
+        je.lookup_sequence(tables, padded, features=["words"]),
+    )
 
 
 FORMS = {

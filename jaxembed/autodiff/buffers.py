@@ -17,6 +17,7 @@ from jax import lax
 
 from jaxembed.autodiff import gradient
 from jaxembed.autodiff.gradient import SparseGrad
+from jaxembed.data.meshes import on_one_mesh
 from jaxembed.tables.lookup_gradients import LookupGradient
 from jaxembed.tables.request import Request
 from jaxembed.tables.search import path_name
@@ -63,7 +64,8 @@ class GradientBuffer:
 
     def write(self, arrays: Arrays, step: jax.Array, grad: SparseGrad) -> Arrays:
         """Returns the buffer with `grad` in the place of whatever it held for `step`."""
-        lookups = _plain(grad)
+        # A batch with a capacity of 0 logs no lookup.
+        lookups = _plain(grad) or jax.tree.map(jnp.zeros_like, self._lookups)
         if gradient.layout_of(grad).arrangement != self._layout.arrangement:
             raise ValueError(f"MultiSteps got {grad!r}, but its `like` is for other tables. {_FIX}")
         if len(lookups) != len(self._lookups):
@@ -75,7 +77,7 @@ class GradientBuffer:
         for name, x, axis in self._leaves(list(map(_padded, lookups, self._lookups))):
             is_split = axis is not None
             x = self._placement.constrain(x if axis is None else jnp.moveaxis(x, axis, 0), is_split)
-            new = lax.dynamic_update_index_in_dim(arrays[name], x, step, int(is_split))
+            new = lax.dynamic_update_index_in_dim(*on_one_mesh(arrays[name], x), step, int(is_split))
             written[name] = self._placement.constrain(new, is_split)
         return written
 
@@ -132,7 +134,8 @@ def _padded(lookup: LookupGradient, like: LookupGradient) -> LookupGradient:
     ):
         raise ValueError(
             "MultiSteps got a lookup that differs from that of its `like` in more than capacity and batch "
-            f"size, such as in its keys, its weights, its variable batch sizes or whether it is split. {_FIX}"
+            f"size, such as in its keys, its weights, its variable batch sizes, the size of a vmap or "
+            f"whether it is split. {_FIX}"
         )
     offsets = _lengthened(request.offsets, wanted.offsets.shape[-1], -1, "edge")
     request = jax.tree.map(lambda x, y: _lengthened(x, y.shape[-1], -1), request, wanted)

@@ -58,8 +58,9 @@ class SparseGrad(metaclass=HintInRepr):
     # A sealed array has a dtype without arithmetic (see `Seal`). The lookups' weights and divisors are
     # sealed, so that scaling every float leaf scales the gradient just once.
     _lookups: tuple[LookupGradient, ...]
-    # Sealed; when 1, the step is skipped. So `zeros_like`, as in `optax.freeze`, gives an empty gradient.
-    _disabled: jax.Array
+    _disabled: jax.Array  # sealed; when 1, the step is skipped
+    # Sealed. It is 1 unless `zeros_like`, as in `optax.freeze`, has cleared every leaf, `_disabled` too.
+    _intact: jax.Array
     _stamp: jax.Array | None  # sealed; for offloaded tables, the stamp of the load that assigned the slots
     _layout: Layout = dataclasses.field(metadata={"static": True})
     # If set, this is the gradient of only the leaf with this index, as NNX needs.
@@ -188,7 +189,9 @@ def is_sparse_grad(x: Any) -> bool:
 def from_lookups(lookups: Sequence[LookupGradient], tables: Tables, enabled: jax.Array) -> SparseGrad:
     sealed = tuple(_map_weights(_SEAL.close, lookup) for lookup in lookups if not lookup.request.is_empty)
     stamp = jax.tree.map(_SEAL.close, tables.layout.id_map.stamp(tables.layout, tables.stacks))
-    return SparseGrad(_Tripwire.of_shape((1, 1)), sealed, _flag(enabled), stamp, tables.layout)
+    return SparseGrad(
+        _Tripwire.of_shape((1, 1)), sealed, _flag(enabled), _SEAL.close(jnp.int32(1)), stamp, tables.layout
+    )
 
 
 def _flag(enabled: jax.Array) -> jax.Array:
@@ -207,6 +210,14 @@ def is_enabled(gradient: SparseGrad) -> jax.Array:
 def enable_if(gradient: SparseGrad, condition: jax.Array) -> SparseGrad:
     """Disables the gradient unless `condition` holds. It then touches no row and advances no optimizer."""
     return dataclasses.replace(gradient, _disabled=_flag(is_enabled(gradient) & condition))
+
+
+def unless_emptied_and_faulty(gradient: SparseGrad, is_sound: jax.Array) -> SparseGrad:
+    """Disables a gradient that `zeros_like` has emptied, unless other evidence says that its step `is_sound`.
+
+    For a gradient from the same `jit`, XLA sees that this does nothing, and does not compute `is_sound`.
+    """
+    return enable_if(gradient, _SEAL.open(gradient._intact, jnp.int32).all() | is_sound)
 
 
 def all_or_none(gradients: Sequence[SparseGrad]) -> tuple[list[SparseGrad], jax.Array]:
@@ -305,7 +316,9 @@ def from_sent(lookups: Sequence[LookupGradient], layout: Layout, implementation:
     routed = [y for x in lookups for y in pipeline.gradients(layout, x.request, x.cotangent, implementation)]
     enabled = ~jnp.array([x.request.is_faulty for x in routed], bool).any()
     sealed = tuple(_map_weights(_SEAL.close, x) for x in routed)
-    return SparseGrad(_Tripwire.of_shape((1, 1)), sealed, _flag(enabled), None, layout)
+    return SparseGrad(
+        _Tripwire.of_shape((1, 1)), sealed, _flag(enabled), _SEAL.close(jnp.int32(1)), None, layout
+    )
 
 
 def _source(gradient: SparseGrad) -> Any:

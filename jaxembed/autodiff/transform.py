@@ -80,7 +80,7 @@ def value_and_grad(
         scale = 1 if dynamic_scale is None else dynamic_scale.scale
         loss, aux, grads, logs = _finish_reading(_differentiate(loss_of, tokens, scale))
         found = {
-            owner: _lookups(gradient_log.logs_of(owner, logs), grads[owner].reshape(()))
+            owner: _lookups(gradient_log.logs_of(owner, logs), grads[owner].sum())
             for owner, leaf in enumerate(leaves)
             if is_tables(leaf)
         }

@@ -151,7 +151,7 @@ class Jagged:
         (kept,) = jnp.nonzero(keep.ravel(), size=size, fill_value=keep.size)
         flat, width = jnp.reshape(padded, (keep.size, *padded.shape[2:])), padded.shape[1]
         fault = validation.is_traced(lengths) and faults.found(
-            (lengths < 0) | (lengths > min(width, jnp.iinfo(lengths.dtype).max)),
+            (lengths < 0) | (packing.narrow_ids(lengths).astype(jnp.uint32) > jnp.uint32(width)),
             f"`lengths` has an entry outside 0 to the width, {width}.",
         )
         offsets = jnp.cumulative_sum(keep.sum(1), include_initial=True)
@@ -226,7 +226,7 @@ class KeyedJagged:
     ) -> None:
         names, rows = validation.as_keys("keys", keys), Jagged(values, offsets, padded=padded)
         if batch_sizes is not None:
-            sizes = packing.checked_batch_sizes(batch_sizes, len(names), len(rows.offsets) - 1)
+            sizes = packing.checked_batch_sizes(batch_sizes, len(names), rows.offsets.shape[0] - 1)
             vars(self).update(batch_sizes=_on_device(sizes.astype(np.int32)))
         elif (rows.offsets.shape[0] - 1) % len(names):
             raise ValueError(

@@ -43,6 +43,15 @@ def sharded_by_sample(result: jax.Array) -> jax.Array:
     return jax.reshard(result, _sharding(result, *mesh.axis_names))
 
 
+def on_one_mesh(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """If the type of only one array names a mesh, replicates the other on it, as some ops require."""
+    if jax.typeof(first).sharding.mesh.explicit_axes and jax.typeof(second).sharding.mesh.empty:
+        return first, jax.reshard(second, _sharding(first))
+    if jax.typeof(second).sharding.mesh.explicit_axes and jax.typeof(first).sharding.mesh.empty:
+        return jax.reshard(first, _sharding(second)), second
+    return first, second
+
+
 def _sharding(x: jax.Array, *spec: Any) -> jax.NamedSharding:
     sharding: Any = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
     return jax.NamedSharding(sharding.mesh, jax.P(*spec))

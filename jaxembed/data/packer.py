@@ -242,6 +242,11 @@ class Packer:
 
 def _outside(key: str, column: Column, entry: Any, item: Any, table: TableSpec) -> Exception:
     kind = TypeError if isinstance(item, str | bytes) else ValueError
+    if isinstance(item, str) and item.startswith("["):
+        return TypeError(
+            f"`{column.name}` has the text {item!r:.80} in sample {column.sample_of(entry)}, which looks "
+            "like a list that was saved as CSV. Parse the column into lists of ids, or save the data as Parquet."
+        )
     return kind(
         f"`{column.name}` has the id {item!r:.80} in sample {column.sample_of(entry)}, but table "
         f"{table.name!r} has rows 0 to {table.rows - 1}. To hash raw ids into it, pass hashed=[{key!r}]; "

@@ -275,7 +275,7 @@ def kept(padded: Any, lengths: Any, padding_value: Any, xp: Any) -> Any:
                 "as `padding_value=`, and the mask of rows that are padded at the end as mask.sum(1)."
             )
         check_index_vector("lengths", lengths)
-        if len(lengths) != rows:
+        if lengths.shape[0] != rows:
             raise ValueError(f"`lengths` has {len(lengths)} entries for {rows} rows; pass one per row.")
         if not is_traced(lengths):
             check_lengths(np.asarray(lengths), width)

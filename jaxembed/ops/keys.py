@@ -125,6 +125,5 @@ def in_blocks(function: Callable[..., jax.Array], is_wanted: jax.Array, *arrays:
         return lax.cond(block[0].any(), function, lambda *_: jnp.full(_BLOCK, -1, jnp.int32), *block)
 
     found = lax.map(run, [split(x) for x in (is_wanted, *arrays)]).ravel()
-    return lax.pad(
-        found, np.int32(0), [(0, count - blocks * _BLOCK, 0)]
-    )  # a slice, of a size that may be symbolic
+    # JAX cannot prove that a slice of a symbolic size is in range, so negative padding cuts the result.
+    return lax.pad(found, np.int32(0), [(0, count - blocks * _BLOCK, 0)])

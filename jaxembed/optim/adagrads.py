@@ -40,9 +40,8 @@ def adagrad(
 
     def update(grads: optax.Updates, state: AdagradState, params: Any = None) -> tuple[Any, AdagradState]:
         sums = jax.tree.map(lambda v, g: v + jnp.square(g.astype(v.dtype)), state.sum_of_squares, grads)
-        return jax.tree.map(lambda g, v: rowwise.widened(g) / (jnp.sqrt(v) + eps), grads, sums), AdagradState(
-            sums
-        )
+        steps = jax.tree.map(lambda g, v: rowwise.widened(g) / (jnp.sqrt(v) + eps), grads, sums)
+        return steps, AdagradState(sums)
 
     return optax.chain(optax.GradientTransformation(init, update), sgd(lr))
 

@@ -202,6 +202,17 @@ def optimizer(
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if state.inner_states["sparse"].inner_state.stacks:
             check_not_dense(grads)
+        leaves, tree = jax.tree.flatten(grads, is_leaf=gradient.is_sparse_grad)
+        has_nan = jnp.array(
+            [jnp.isnan(x).any() for x in leaves if not gradient.is_sparse_grad(x)], bool
+        ).any()
+        grads = jax.tree.unflatten(
+            tree,
+            [
+                gradient.unless_emptied_and_faulty(x, ~has_nan) if gradient.is_sparse_grad(x) else x
+                for x in leaves
+            ],
+        )
         updates, new = both.update(grads, state, params, **extra)
         # A skipped step's dense gradient is NaN, and would spoil every later step.
         taken = new.inner_states["sparse"].inner_state.step != state.inner_states["sparse"].inner_state.step
@@ -240,7 +251,8 @@ def _refuse_dense_gradient() -> NoReturn:
     raise TypeError(
         "jaxembed.fused got a dense gradient. Differentiate with jaxembed.value_and_grad (for NNX, "
         "jaxembed.nnx.value_and_grad), in place of jax.grad, equinox.filter_value_and_grad or "
-        f"DynamicScale.value_and_grad, and {_ONLY_TABLES}."
+        f"DynamicScale.value_and_grad, and {_ONLY_TABLES}. To accumulate gradients, use "
+        "jaxembed.optim.MultiSteps in place of optax.MultiSteps."
     )
 
 

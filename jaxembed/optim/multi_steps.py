@@ -18,7 +18,7 @@ from jaxembed.optim.rowwise import widened
 from jaxembed.optim.state import fused_states
 from jaxembed.tables.search import path_name
 
-_LIKE = "like=jax.eval_shape(jaxembed.value_and_grad(loss_fn), params, batch)[1]"
+_LIKE = "like=jax.eval_shape(jaxembed.value_and_grad(loss_fn), params, batch)[1] (for NNX, nnx.eval_shape)"
 
 
 class MultiSteps:
@@ -139,7 +139,10 @@ class MultiSteps:
 
     def has_updated(self, state: Any) -> jax.Array:
         """Returns whether `opt` has run, and nothing has been accumulated since."""
-        return jnp.logical_and(state.mini_step == 0, state.gradient_step > 0)
+        waiting, updates = jax.tree.leaves(
+            (state.mini_step, state.gradient_step)
+        )  # NNX keeps them in variables
+        return jnp.logical_and(waiting == 0, updates > 0)
 
     def gradient_transformation(self) -> optax.GradientTransformationExtraArgs:
         """Returns `init` and `update` as an Optax transform."""

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -33,6 +34,7 @@ _RECEIPT = 2.0**-60  # so small that a gradient from any other use of the token 
 _counter = itertools.count()
 # The leaves that stand beside a stack are matrices like it, so that a choice by rank includes them.
 _MATRIX = (1, 1)
+_TOKEN = np.array([[-100.37, 0.37, 1e-3, 0]], np.float32)  # see `casts.uncast_token`
 
 
 class _Tripwire(Tripwire):
@@ -43,8 +45,7 @@ class _Tripwire(Tripwire):
 
 
 def new_token(stacks: Sequence[jax.Array]) -> jax.Array:
-    """Returns a token. Clipping, rounding or scaling changes its value, which lets `casts` notice them."""
-    return vary_like(jnp.full(_MATRIX, -100.37, jnp.float32), *stacks)
+    return vary_like(jnp.asarray(_TOKEN), *stacks)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -71,7 +72,7 @@ class LoggedStack:
 
     @property
     def token(self) -> jax.Array:
-        return self.token_matrix.reshape(())
+        return self.token_matrix[0, 0]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,7 +84,11 @@ class LoggedStack:
 
     def unwrap(self) -> jax.Array:
         token = self.token_matrix
-        if self.tripwire is None or token is None or (token.shape, token.dtype) != (_MATRIX, jnp.float32):
+        if (
+            self.tripwire is None
+            or token is None
+            or (token.shape, token.dtype) != (_TOKEN.shape, jnp.float32)
+        ):
             raise TypeError(f"The loss has replaced some leaves of a Tables, but {DENSE_USE}.")
         return self.array
 
@@ -95,19 +100,31 @@ class LoggedStack:
 
     @classmethod
     def tree_unflatten(cls, origin: Origin, leaves: Sequence[Any]) -> Self:
-        return cls.rebuilt(origin.node(), *leaves)
+        old, (tripwire, seal, token, array) = origin.node(), leaves
+        return cls.rebuilt(old and [old], tripwire, seal, token, [array])[0]
 
     @classmethod
-    def rebuilt(cls, old: "LoggedStack | None", tripwire: Any, seal: Any, token: Any, array: Any) -> Self:
-        """Returns a stack with these leaves. Those that are casts of the leaves of `old` are undone."""
+    def rebuilt(
+        cls, old: Sequence[Any] | None, tripwire: Any, seal: Any, token: Any, arrays: Sequence[Any]
+    ) -> tuple[Self, ...]:
+        """Returns stacks with these leaves. Those that are casts of the leaves of `old` are undone."""
         if old is not None:
-            token, array = uncast_token(token, old.token_matrix), uncast(array, old.array)
+            before = [x.array for x in old]
+            token = uncast_token(token, old[0].token_matrix, arrays, before)
+            arrays = list(map(uncast, arrays, before))
         seal = _SEAL.ignoring_casts(seal.shape) if isinstance(seal, jax.Array) else seal
-        return cls(_Tripwire.renewed(tripwire), seal, token, array)
+        return tuple(cls(_Tripwire.renewed(tripwire), seal, token, x) for x in arrays)
 
 
 def unwrapped(stacks: Sequence[Any]) -> list[Any]:
     return [x.unwrap() if isinstance(x, LoggedStack) else x for x in stacks]
+
+
+def unless_altered(stacks: Sequence[Any], divisors: jax.Array | None) -> jax.Array | None:
+    """Returns a lookup's `divisors`, or NaN if a loss has done more to the stacks than cast them."""
+    if divisors is None or not isinstance(stacks[0], LoggedStack):
+        return divisors
+    return jnp.where(jnp.isnan(lax.stop_gradient(stacks[0].token)), jnp.nan, divisors)
 
 
 class Log(NamedTuple):

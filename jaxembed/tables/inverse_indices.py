@@ -18,6 +18,8 @@ from jaxembed.tables.matching import match
 from jaxembed.tables.request import Options, Request
 from jaxembed.tables.screening import Fault
 
+_OF_ONE_BAG = Fault.BAD_ID | Fault.OVERFLOW | Fault.WEIGHT_LENGTHS  # these leave the other bags as they are
+
 
 def expanded_lookup(
     tables: TableSet, options: Options, ids: Any, weights: Any, inverse_indices: Any, dtype: Any, decay: Any
@@ -31,7 +33,9 @@ def expanded_lookup(
         own = options._replace(form="lookup_variable_batch", features=names)
         request = pipeline.prepare(tables, own, ids, weights, faults=faults)
         pooled = pipeline.read(tables, request, jnp.float32, decay, options.checks.implementation)
-        expanded = _expand(request, pooled, indices, [inputs.index(x) for x in outputs if x in inputs])
+        expanded = _expand(
+            request, pooled, indices, faults, [inputs.index(x) for x in outputs if x in inputs]
+        )
         blocks |= tables.by_feature(expanded, names).to_dict()
     return jnp.concatenate([blocks[x.name] for x in outputs], 1).astype(float_dtype("output_dtype", dtype))
 
@@ -94,7 +98,9 @@ def _narrowed(name: str, indices: Any) -> jax.Array:
     return packing.narrow_ids(indices)
 
 
-def _expand(request: Request, blocks: jax.Array, indices: jax.Array, order: list[int]) -> jax.Array:
+def _expand(
+    request: Request, blocks: jax.Array, indices: jax.Array, faults: jax.Array, order: list[int]
+) -> jax.Array:
     """Returns `[batch, width]`, given the request's output in units and the keys' `order` in the result."""
     plan, batch = request.plan, indices.shape[1]
     assert request.variable_batch is not None
@@ -109,4 +115,5 @@ def _expand(request: Request, blocks: jax.Array, indices: jax.Array, order: list
         positions, is_live = (starts.T[:, keys] + along[None]).ravel(), (indices.T[:, keys] >= 0).ravel()
         # This gather's gradient sums the samples of a bag in a fixed order.
         output = take_repeatedly(blocks, positions, is_live, "xla").reshape(batch, len(keys) * plan.unit)
-    return jnp.where(request.is_faulty, jnp.nan, output)
+    faults = faults if request.faults is None else request.faults[0] & ~int(_OF_ONE_BAG)
+    return jnp.where(faults != 0, jnp.nan, output)

@@ -18,7 +18,7 @@ from jaxembed.data.validation import float_dtype
 from jaxembed.tables import derivatives, max_pooling
 from jaxembed.tables.base import TableSet, check_tables
 from jaxembed.tables.decay import with_decay
-from jaxembed.tables.gradient_log import unwrapped
+from jaxembed.tables.gradient_log import unless_altered, unwrapped
 from jaxembed.tables.layout import Layout
 from jaxembed.tables.lookup_gradients import LookupGradient, lookup_gradient
 from jaxembed.tables.reporting import report_faults
@@ -49,7 +49,8 @@ def prepare(
         for feature, spec in zip(request.plan.features, request.inputs, strict=True)
     )
     plan = dataclasses.replace(request.plan, features=features)
-    return dataclasses.replace(request, ids=mapped.ids, keys=mapped.keys, plan=plan)
+    divisors = unless_altered(tables.stacks, request.divisors)
+    return dataclasses.replace(request, ids=mapped.ids, keys=mapped.keys, plan=plan, divisors=divisors)
 
 
 def read(tables: TableSet, request: Request, dtype: Any, decay: Any, implementation: str | None) -> jax.Array:

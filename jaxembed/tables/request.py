@@ -208,7 +208,7 @@ def make_request(
 def _batch_size(ids: Ids, features: int) -> int:
     if isinstance(ids, KeyedJagged):
         return ids.batch_size
-    if (bags := len(ids.offsets) - 1) % features:
+    if (bags := ids.offsets.shape[0] - 1) % features:
         raise ValueError(
             f"`ids` has {bags} bags, which is not a multiple of the {features} features. "
             "Pass every feature's bags in turn, or a KeyedJagged, or choose features with `features=`."

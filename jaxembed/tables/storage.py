@@ -194,9 +194,7 @@ def _unflatten(static: tuple[Any, ...], children: Iterable[Any]) -> Tables:
     old = static.node() if isinstance(static, Origin) else None
     if old is not None and isinstance(key_map, KeyMap):
         key_map = KeyMap._make(map(uncast, key_map, old.key_map))
-    first = LoggedStack.rebuilt(old and old.stacks[0], tripwire, seal, token, None)
-    arrays = stacks if old is None else map(uncast, stacks, (x.array for x in old.stacks))
-    return Tables(tuple(dataclasses.replace(first, array=x) for x in arrays), static[0], key_map)
+    return Tables(LoggedStack.rebuilt(old and old.stacks, tripwire, seal, token, stacks), static[0], key_map)
 
 
 jax.tree_util.register_pytree_with_keys(Tables, _flatten_with_keys, _unflatten, _flatten)

@@ -54,11 +54,20 @@ def test_a_cast_spares_the_key_map():
     assert_close(as_dense(params), train_twin(RULE, BATCHES, with_cast_head(to_bfloat16), factor=0))
 
 
-@pytest.mark.parametrize(
-    "change", [lambda x: 2 * x, lambda x: x + 1, lambda x: x.clip(-1, 1)], ids=["scale", "shift", "clip"]
-)
-def test_more_than_a_cast_is_not_dropped_silently(change):
-    cast = on_floats(lambda x: change(x).astype(jnp.bfloat16))
+CHANGES = {
+    "scale": lambda x: 2 * x,
+    "noise": lambda x: x + 0.01 * jax.random.normal(jax.random.key(0), x.shape),
+    "clip": lambda x: x.clip(-1, 1),
+    "prune": lambda x: jnp.where(abs(x) > 0.1, x, 0),
+    "fake quantization": lambda x: jnp.round(x / abs(x).max() * 7) * abs(x).max() / 7,
+    "by size": lambda x: 2 * x if x.size > 8 else x,
+    "without a gradient": lambda x: jax.lax.stop_gradient(2 * x),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_more_than_a_cast_is_not_dropped_silently(name):
+    cast = on_floats(lambda x: CHANGES[name](x).astype(jnp.bfloat16))
     gradient = jax.jit(je.value_and_grad(lambda params, ids: sparse_loss(cast(params), ids)))
     assert jnp.isnan(gradient(sparse_params(), keyed(BATCHES[0]))[0])
 
@@ -71,6 +80,12 @@ def test_a_cast_keeps_a_stopped_gradient_stopped():
 
     grads = jax.jit(lambda *x: densified(je.value_and_grad(loss)(*x)[1]))(sparse_params(), keyed(BATCHES[0]))
     assert_close(as_dense(grads), jax.grad(dense_loss)(twin.dense_params(), BATCHES[0]))
+
+
+def test_a_faulty_batch_spares_the_dense_parameters_beside_frozen_tables():
+    tx = optax.chain(optax.freeze({"head": False, "tables": True}), twin.optimizer())
+    params, _ = train(tx, je.value_and_grad(sparse_loss), sparse_params(), [twin.faulty(BATCHES[0])])
+    assert_same_bits(params, sparse_params())
 
 
 def half(params):

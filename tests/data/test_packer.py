@@ -477,3 +477,8 @@ def test_harmless_rounding_is_allowed():
     assert je.Jagged.from_lists([values]).values.tolist() == np.float32(values).tolist()
     with jax.enable_x64():
         assert je.Jagged.from_lists([SECONDS]).to_lists() == [SECONDS.tolist()]
+
+
+def test_a_list_that_was_saved_as_text_is_explained():
+    with pytest.raises(TypeError, match="looks like a list that was saved as CSV"):
+        je.Packer([je.TableSpec("item", 9, 1)])({"item": ["[1, 2]"]})

@@ -74,6 +74,25 @@ def test_a_step_on_an_explicit_mesh_is_the_step_of_one_device(form, is_set, is_m
     on_one_device_and_on_a_mesh(step, is_set, *model(is_managed))
 
 
+@pytest.mark.slow
+def test_gradients_accumulate_on_an_explicit_mesh():
+    gradient = je.value_and_grad(
+        lambda tables, ids, x: (je.lookup(tables, ids).sum(1) * x["dense"][:, 0]).sum()
+    )
+    tables, ids = model(False)
+    tx = je.optim.MultiSteps(
+        je.optimizer(je.optim.sgd(1.0)), 2, like=jax.eval_shape(gradient, tables, ids, BATCH)[1]
+    )
+
+    def two_steps(tables, ids, batch):
+        state = tx.init(tables)
+        for _ in range(2):
+            tables, state = apply(tx, tables, state, gradient(tables, ids, batch)[1])
+        return tables
+
+    on_one_device_and_on_a_mesh(two_steps, False, tables, ids)
+
+
 @pytest.mark.parametrize("is_set", [False, True], ids=["bare", "set_mesh"])
 def test_retrieval_on_an_explicit_mesh_keeps_the_samples_sharded(is_set):
     def retrieve(tables, ids, batch):

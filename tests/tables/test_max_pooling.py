@@ -164,6 +164,12 @@ def test_bad_inverse_indices_are_explained(indices, message):
         )
 
 
+def test_with_inverse_indices_a_bad_id_spoils_only_the_samples_of_its_bag():
+    tables, ids = je.Tables.from_arrays(ARRAYS, FEATURES[1:2]), je.KeyedJagged.from_dict({"b1": [9, 2]})
+    output = jax.jit(je.lookup)(tables, ids, inverse_indices=np.array([[0, 1, 0]]))
+    assert np.isnan(output).any(1).tolist() == [True, False, True]
+
+
 def test_under_jit_a_bad_inverse_index_gives_nan_and_skips_the_step():
     tables = je.Tables.from_arrays(ARRAYS, FEATURES[1:2])
     loss = weighted_sum(lambda tables, ids, x: je.lookup(tables, ids, inverse_indices=x), 1.0)
