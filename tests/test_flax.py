@@ -158,7 +158,8 @@ def test_an_nnx_step_that_overflows_keeps_the_batch_statistics():
     optimizer = nnx.Optimizer(model, sparse_optimizer("xla"), wrt=nnx.Param)
 
     def loss(*args):
-        return nnx_loss(*args).astype(jnp.float16)
+        # Without the barrier, XLA would skip the cast on a GPU, and nothing would overflow.
+        return jax.lax.optimization_barrier(nnx_loss(*args).astype(jnp.float16))
 
     @nnx.jit
     def step(model, optimizer, rngs, scale):

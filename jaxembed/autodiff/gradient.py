@@ -212,12 +212,8 @@ def enable_if(gradient: SparseGrad, condition: jax.Array) -> SparseGrad:
     return dataclasses.replace(gradient, _disabled=_flag(is_enabled(gradient) & condition))
 
 
-def unless_emptied_and_faulty(gradient: SparseGrad, is_sound: jax.Array) -> SparseGrad:
-    """Disables a gradient that `zeros_like` has emptied, unless other evidence says that its step `is_sound`.
-
-    For a gradient from the same `jit`, XLA sees that this does nothing, and does not compute `is_sound`.
-    """
-    return enable_if(gradient, _SEAL.open(gradient._intact, jnp.int32).all() | is_sound)
+def is_intact(gradient: SparseGrad) -> jax.Array:
+    return _SEAL.open(gradient._intact, jnp.int32).all()
 
 
 def all_or_none(gradients: Sequence[SparseGrad]) -> tuple[list[SparseGrad], jax.Array]:

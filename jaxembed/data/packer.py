@@ -245,7 +245,7 @@ def _outside(key: str, column: Column, entry: Any, item: Any, table: TableSpec) 
     if isinstance(item, str) and item.startswith("["):
         return TypeError(
             f"`{column.name}` has the text {item!r:.80} in sample {column.sample_of(entry)}, which looks "
-            "like a list that was saved as CSV. Parse the column into lists of ids, or save the data as Parquet."
+            "like a list that was saved as CSV. Parse the column into lists, or save it as Parquet."
         )
     return kind(
         f"`{column.name}` has the id {item!r:.80} in sample {column.sample_of(entry)}, but table "

@@ -202,23 +202,26 @@ def optimizer(
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if state.inner_states["sparse"].inner_state.stacks:
             check_not_dense(grads)
-        leaves, tree = jax.tree.flatten(grads, is_leaf=gradient.is_sparse_grad)
-        has_nan = jnp.array(
-            [jnp.isnan(x).any() for x in leaves if not gradient.is_sparse_grad(x)], bool
-        ).any()
-        grads = jax.tree.unflatten(
-            tree,
-            [
-                gradient.unless_emptied_and_faulty(x, ~has_nan) if gradient.is_sparse_grad(x) else x
-                for x in leaves
-            ],
-        )
         updates, new = both.update(grads, state, params, **extra)
         # A skipped step's dense gradient is NaN, and would spoil every later step.
         taken = new.inner_states["sparse"].inner_state.step != state.inner_states["sparse"].inner_state.step
+        if state.inner_states["sparse"].inner_state.stacks:
+            taken &= _may_be_sound(grads)
         return unless_skipped(taken, updates, new, state)
 
     return AlreadyFused(both.init, update)
+
+
+def _may_be_sound(grads: Any) -> jax.Array:
+    """Returns False for a NaN dense gradient, if `optax.freeze` has erased the tables' record of faults.
+
+    Otherwise XLA sees that the result is True, and does not read the dense gradients.
+    """
+    leaves = jax.tree.leaves(grads, is_leaf=gradient.is_sparse_grad)
+    intact = (gradient.is_intact(x) for x in leaves if gradient.is_sparse_grad(x))
+    has_nan = (jnp.isnan(x).any() for x in leaves if not gradient.is_sparse_grad(x))
+    no = jnp.array(False)
+    return functools.reduce(jnp.logical_or, intact, no) | ~functools.reduce(jnp.logical_or, has_nan, no)
 
 
 def unless_skipped(taken: jax.Array, updates: Any, new_state: Any, old_state: Any) -> tuple[Any, Any]:

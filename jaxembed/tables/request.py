@@ -195,7 +195,11 @@ def make_request(
     if options.form == "lookup_variable_batch":
         sizes, capacity = _batch_sizes(ids, batch_sizes), options.capacity
         if batch_sizes is None and capacity in (None, "bucket") and validation.is_traced(sizes):
-            capacity = request.bags * max(plan.shapes[at][1] for at in plan.stacks_read)
+            widest = max(plan.shapes[at][1] for at in plan.stacks_read)
+            # Without `batch_sizes` in the batch, the sizes are traced only because they are symbolic.
+            capacity = (
+                batch * plan.width if getattr(ids, "batch_sizes", None) is None else request.bags * widest
+            )
         request, given = _with_batch_sizes(request, given, sizes, capacity)
     check_addressable(math.prod(request.output_shape), plan.unit)
     if validation.is_symbolic(rows := request.output_shape[0]):  # the same limit, checked when it is called

@@ -104,10 +104,11 @@ def test_a_new_backend_is_chosen_on_its_platform_only(register):
         jax.jit(lambda x: op(x, "fake")).trace(X).lower(lowering_platforms=("cuda",))
 
 
-def test_an_export_for_several_platforms_chooses_for_each(register):
+def test_an_export_takes_a_kernel_only_if_it_is_named(register):
     register("fake", plus(100))
+    assert_ran(jax.export.export(jax.jit(lambda x: declare()(x, "fake")), platforms=["cpu"])(X).call(X), 100)
     exported = jax.export.export(jax.jit(declare()), platforms=("tpu", "cpu"))(X)
-    assert_ran(exported.call(X), 100)
+    assert_ran(exported.call(X), 0)
 
 
 def test_backends_are_tried_in_order(register):

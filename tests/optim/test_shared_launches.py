@@ -76,3 +76,19 @@ def test_a_clipped_step_has_one_update_for_all_tables(kind, monkeypatch):
 
     jax.eval_shape(step)
     assert calls == [3, 3]  # the norm, and the rule
+
+
+def test_clipping_and_the_update_share_one_sort():
+    params = {"tables": je.Tables.from_arrays({"t": np.ones((9, 2), "f")}), "head": np.ones(2, "f")}
+    rules = je.optim.sgd(0.1), optax.sgd(0.1)
+    tx = optax.chain(je.optim.clip_by_global_norm(1.0), je.optimizer(*rules))
+
+    def step(params, ids):
+        _, grads = je.value_and_grad(lambda x: (je.lookup(x["tables"], ids) @ x["head"]).sum())(params)
+        return apply(tx, params, tx.init(params), grads)[0]
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        lowered = jax.jit(step).lower(
+            jax.device_put(params, jax.devices("cpu")[0]), je.Packer(params["tables"].specs)({"t": [[1, 2]]})
+        )
+    assert lowered.compile({"xla_backend_optimization_level": 0}).as_text().count(" sort(") == 1

@@ -173,7 +173,9 @@ def check_against_dense(implementation, rule, tolerance=1e-4):
     array = rng.standard_normal((3, 5)).astype("f")
     tables, ids = je.Tables.from_arrays({"t": array}), je.Jagged.from_lists([[0], [1], [2]])
     tx = je.fused(rule, implementation=implementation)
-    state, step, dense_state = tx.init(tables), explicit_step(tx), rule.init(array)
+    state, step = tx.init(tables), explicit_step(tx)
+    with jax.numpy_dtype_promotion("standard"):  # as stock Optax needs
+        dense_state = rule.init(array)
     dense_step = jax.jit(lambda *args: apply(rule, *args))
     for gradient in rng.standard_normal((3, 3, 5)).astype("f"):
         tables, state = step(tables, state, ids, gradient)

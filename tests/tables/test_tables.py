@@ -66,7 +66,7 @@ def test_creation_needs_little_beyond_the_table(dtype):
     [
         (lambda: je.TableSpec("t", 0, 4), "rows of 't'` must be at least 1"),
         (lambda: je.TableSpec("t", 1e6, 4), "must be an int"),
-        (lambda: je.FeatureSpec("f", "t", "max"), "weighted_mean"),
+        (lambda: je.FeatureSpec("f", "t", "min"), "weighted_mean"),
         (lambda: je.FeatureSpec("f", A), "`table` must be a name"),
         (lambda: je.Tables.create([A, A], KEY), "'a' 2 times"),
         (lambda: je.Tables.create(A, KEY), "list of one or more TableSpec"),
