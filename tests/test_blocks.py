@@ -37,7 +37,7 @@ def hstu(block, x, times):
         block.position_bias[N - 1 + j - i]
         + block.time_bias[(np.log(np.maximum(seconds, 1)) / 0.301).astype(int)]
     )
-    seen = (jax.nn.silu(q @ k.swapaxes(1, 2) + bias) * (j <= i) / N) @ v
+    seen = (jax.nn.silu(q @ k.swapaxes(1, 2) + bias[None]) * np.float32(j <= i)[None] / N) @ v
     return x + block.output(joined(gate) * standardized(joined(seen)))
 
 

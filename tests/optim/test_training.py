@@ -163,7 +163,7 @@ STOCK = {
 UNTRANSLATABLE = {
     "tanh": optax.stateless(lambda g, _: -jnp.tanh(g)),
     "row_max": optax.stateless(lambda g, _: -g / abs(g).max(1, keepdims=True)),
-    "per_column": optax.stateless(lambda g, _: g * -jnp.linspace(0.1, 0.2, 5)),
+    "per_column": optax.stateless(lambda g, _: g * -jnp.linspace(0.1, 0.2, 5)[None]),
 }
 
 
