@@ -77,16 +77,16 @@ def test_every_quick_function_and_every_comparison_with_fbgemm_runs_with_any_see
         assert len(chosen - required) < len(everything - required) / 3
 
 
-def test_a_slow_function_runs_with_at_least_a_third_of_the_seeds(pytester, run):
+def test_a_slow_function_runs_with_at_least_a_fifth_of_the_seeds(pytester, run):
     items = selected(pytester, "--exhaustive")
     assert (
-        100 < sum("test_slow" in functions_of(x.name for x in choose(items, n, [])) for n in range(300)) < 250
+        60 < sum("test_slow" in functions_of(x.name for x in choose(items, n, [])) for n in range(300)) < 250
     )
 
 
 def test_the_other_cases_rotate_until_all_have_run(pytester, run):
     items = selected(pytester, "--exhaustive")
-    assert set().union(*(choose(items, seed, []) for seed in range(300))) == set(items)
+    assert set().union(*(choose(items, seed, []) for seed in range(1000))) == set(items)
     assert run("--seed=a") == run("--seed=a") != run("--seed=b")
 
 

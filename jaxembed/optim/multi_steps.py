@@ -139,9 +139,8 @@ class MultiSteps:
 
     def has_updated(self, state: Any) -> jax.Array:
         """Returns whether `opt` has run, and nothing has been accumulated since."""
-        waiting, updates = jax.tree.leaves(
-            (state.mini_step, state.gradient_step)
-        )  # NNX keeps them in variables
+        # NNX keeps each count in a variable.
+        waiting, updates = jax.tree.leaves((state.mini_step, state.gradient_step))
         return jnp.logical_and(waiting == 0, updates > 0)
 
     def gradient_transformation(self) -> optax.GradientTransformationExtraArgs:

@@ -79,9 +79,7 @@ def _maxima(_: Any, request: Request, rows: jax.Array) -> jax.Array:
         return jnp.pad(jnp.concatenate(blocks, 1), ((0, 0), (0, plan.width - end)))
     output = jnp.zeros(request.output_shape, jnp.float32)
     along = lax.broadcasted_iota(jnp.int32, (bags, width // plan.unit), 1)
-    starts, units = (
-        variable.output_offsets[:, None],
-        jnp.array(dims, jnp.int32)[variable.features] // plan.unit,
-    )
+    starts = variable.output_offsets[:, None]
+    units = jnp.array(dims, jnp.int32)[variable.features] // plan.unit
     places = jnp.where((starts >= 0) & (along < units[:, None]), starts + along, output.shape[0])
     return output.at[places].add(maxima.reshape(*along.shape, plan.unit), mode="drop")

@@ -128,7 +128,8 @@ MISTAKES = {
 @pytest.mark.parametrize("name", MISTAKES)
 def test_the_error_gives_a_hint(name):
     mistake, hint = MISTAKES[name]
-    with pytest.raises((TypeError, ValueError), match=hint):
+    # Under strict promotion, stock Optax can fail by itself before it meets our guards.
+    with pytest.raises((TypeError, ValueError), match=hint), jax.numpy_dtype_promotion("standard"):
         mistake()
 
 

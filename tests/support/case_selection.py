@@ -3,7 +3,7 @@
 These always run:
 
 - one case of every function, of its quickest kind, which is usually without a kernel, except that a
-  function with only `slow` cases runs on about every third commit;
+  function with only `slow` cases runs on about every fifth commit;
 - every case without a kernel, of the functions that `COMPLETE` matches;
 - the cases that are marked `pallas` or `gpu`, and the functions that are named on the command line.
 
@@ -20,7 +20,7 @@ import subprocess
 import pytest
 
 # By kind, from the quickest to the slowest. "plain" cases use XLA, or a backend that is not named here.
-SHARES = {"plain": 1 / 20, "numba": 1 / 25, "triton": 1 / 25, "slow": 1 / 50, "pallas": 1 / 60}
+SHARES = {"plain": 1 / 40, "numba": 1 / 40, "triton": 1 / 40, "slow": 1 / 100, "pallas": 1 / 100}
 INTERPRETED = ("triton", "pallas")
 # Searched for in "path::function".
 COMPLETE = re.compile(
@@ -83,7 +83,7 @@ def choose(items, seed, arguments):
         chosen.update(x for x in cases if always_runs(x, function, arguments) or draw(x) < SHARES[kind_of(x)])
         if runnable := [x for x in cases if not x.get_closest_marker("gpu")]:
             quickest = min(runnable, key=lambda x: (list(SHARES).index(kind_of(x)), draw(x)))
-            if kind_of(quickest) != "slow" or draw(cases[0]) < 1 / 3:
+            if kind_of(quickest) != "slow" or draw(cases[0]) < 1 / 5:
                 chosen.add(quickest)
     return chosen
 

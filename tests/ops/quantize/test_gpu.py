@@ -36,8 +36,9 @@ def test_rows_past_element_two_to_the_31(bits):
     packed = ops.quantize_rowwise(source.stacks[0], bits, implementation="triton")
     assert (ops.dequantize_rowwise(packed, bits, jnp.bfloat16, implementation="triton")[-1] == last).all()
     tables, ids = source.quantize(f"int{bits}"), je.Jagged.from_lists([[rows - 1]])
-    assert (je.lookup(tables, ids, implementation="triton") == last).all()
-    assert (je.lookup_sequence(tables, ids, implementation="triton").values == last).all()
+    wanted = [last.astype(np.float32).tolist()]
+    assert je.lookup(tables, ids, implementation="triton").tolist() == wanted
+    assert je.lookup_sequence(tables, ids, implementation="triton").values.tolist() == wanted
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
