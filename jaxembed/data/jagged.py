@@ -129,9 +129,8 @@ class Jagged:
         >>> Jagged.from_padded([[5, 7, -1], [2, -1, -1]], padding_value=-1).to_lists()
         [[5, 7], [2]]
         """
-        padded, present = reading.read_padded(
-            meshes.gathered(padded) if isinstance(padded, jax.Array) else padded
-        )
+        padded, present = reading.read_padded(padded)
+        padded = meshes.gathered(padded)
         if padded.ndim < 2:
             raise ValueError(
                 f"`padded` must be [rows, width, ...], but has shape {padded.shape}. "
@@ -404,9 +403,8 @@ def sizes_by_key(x: KeyedJagged) -> Any:
     """Returns `x.batch_sizes`, or if there are none, the batch size for each key, as `[keys, 1]`."""
     if x.batch_sizes is not None:
         return x.batch_sizes
-    return (jnp if validation.is_symbolic(x.batch_size) else np).full(
-        (len(x.keys), 1), x.batch_size, np.int32
-    )
+    full: Any = jnp.full if validation.is_symbolic(x.batch_size) else np.full
+    return full((len(x.keys), 1), x.batch_size, np.int32)
 
 
 def key_edges(x: KeyedJagged) -> jax.Array:

@@ -245,9 +245,8 @@ def narrow_ids(ids: Any) -> jax.Array:
     narrow = ids.astype(jnp.int32)
     if np.can_cast(ids.dtype, np.int32):
         return narrow
-    return jnp.where(
-        (narrow.astype(ids.dtype) == ids) & ((narrow >= 0) | (ids.dtype.kind == "i")), narrow, -(2**31)
-    )
+    fits = (narrow.astype(ids.dtype) == ids) & ((narrow >= 0) | (ids.dtype.kind == "i"))
+    return jnp.where(fits, narrow, -(2**31))
 
 
 def offsets_of(lengths: Any) -> np.ndarray:
@@ -279,10 +278,8 @@ def kept(padded: Any, lengths: Any, padding_value: Any, xp: Any) -> Any:
             raise ValueError(f"`lengths` has {len(lengths)} entries for {rows} rows; pass one per row.")
         if not is_traced(lengths):
             check_lengths(np.asarray(lengths), width)
-        return (
-            xp.arange(width, dtype=np.int32)[None]
-            < (narrow_ids(lengths) if xp is jnp else np.asarray(lengths))[:, None]
-        )
+        lengths = narrow_ids(lengths) if xp is jnp else np.asarray(lengths)
+        return xp.arange(width, dtype=np.int32)[None] < lengths[:, None]
     if padding_value is None:
         return xp.ones((rows, width), bool)
     padded = xp.asarray(padded)
