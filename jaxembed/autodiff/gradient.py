@@ -187,11 +187,17 @@ def is_sparse_grad(x: Any) -> bool:
 
 
 def from_lookups(lookups: Sequence[LookupGradient], tables: Tables, enabled: jax.Array) -> SparseGrad:
-    sealed = tuple(_map_weights(_SEAL.close, lookup) for lookup in lookups if not lookup.request.is_empty)
-    stamp = jax.tree.map(_SEAL.close, tables.layout.id_map.stamp(tables.layout, tables.stacks))
-    return SparseGrad(
-        _Tripwire.of_shape((1, 1)), sealed, _flag(enabled), _SEAL.close(jnp.int32(1)), stamp, tables.layout
-    )
+    stamp = tables.layout.id_map.stamp(tables.layout, tables.stacks)
+    return _sealed([x for x in lookups if not x.request.is_empty], enabled, stamp, tables.layout)
+
+
+def _sealed(
+    lookups: Sequence[LookupGradient], enabled: jax.Array, stamp: jax.Array | None, layout: Layout
+) -> SparseGrad:
+    """Returns the gradient that holds these plain arrays, sealing those that need it."""
+    sealed = tuple(_map_weights(_SEAL.close, x) for x in lookups)
+    intact, stamp = jax.tree.map(_SEAL.close, (jnp.int32(1), stamp))
+    return SparseGrad(_Tripwire.of_shape((1, 1)), sealed, _flag(enabled), intact, stamp, layout)
 
 
 def _flag(enabled: jax.Array) -> jax.Array:
@@ -311,10 +317,7 @@ def from_sent(lookups: Sequence[LookupGradient], layout: Layout, implementation:
     """Returns the gradient that has these `sent_lookups`. For sharded tables, they are routed again."""
     routed = [y for x in lookups for y in pipeline.gradients(layout, x.request, x.cotangent, implementation)]
     enabled = ~jnp.array([x.request.is_faulty for x in routed], bool).any()
-    sealed = tuple(_map_weights(_SEAL.close, x) for x in routed)
-    return SparseGrad(
-        _Tripwire.of_shape((1, 1)), sealed, _flag(enabled), _SEAL.close(jnp.int32(1)), None, layout
-    )
+    return _sealed(routed, enabled, None, layout)
 
 
 def _source(gradient: SparseGrad) -> Any:

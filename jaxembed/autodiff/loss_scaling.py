@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxembed.autodiff import gradient
 from jaxembed.autodiff.gradient import is_sparse_grad
+from jaxembed.ops.jagged.layout import wide
 from jaxembed.ops.varying import varying_axes
 
 if TYPE_CHECKING:
@@ -33,8 +34,7 @@ def finish(old: "DynamicScale", loss: jax.Array, value: Any, grads: Any) -> "Dyn
     def unscale(grad: Any) -> Any:
         if is_sparse_grad(grad):
             return grad / scale
-        wide = grad.astype(jnp.float32) if grad.dtype.itemsize < 4 else grad
-        return wide / scale.astype(wide.dtype)
+        return grad.astype(wide(grad.dtype)) / scale.astype(wide(grad.dtype))
 
     grads = jax.tree.map(unscale, grads, is_leaf=is_sparse_grad)
     # The loss is computed before scaling, so if it is not finite, no other scale would have helped.

@@ -171,12 +171,9 @@ def sum_without_atomics(values: jax.Array, segments: jax.Array, count: int) -> j
     last, sums = lax.scan(within_block, jnp.zeros_like(rows[0]), (rows, owners == jnp.roll(owners, 1, 0)))
     rounds = 32 - lax.clz(jnp.int32(blocks)) if is_symbolic(blocks) else blocks.bit_length()
     last = lax.fori_loop(0, rounds, lambda i, x: x + earlier(x, 1 << i, owners[-1]), last)
-    totals = jnp.zeros((count, width), values.dtype)
-    return (
-        totals.at[ends]
-        .set(sums + jax.vmap(functools.partial(earlier, last, 1))(owners), mode="drop")
-        .reshape(count, *values.shape[1:])
-    )
+    carried = jax.vmap(functools.partial(earlier, last, 1))(owners)
+    totals = jnp.zeros((count, width), values.dtype).at[ends].set(sums + carried, mode="drop")
+    return totals.reshape(count, *values.shape[1:])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
