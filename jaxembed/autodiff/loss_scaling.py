@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxembed.autodiff import gradient
 from jaxembed.autodiff.gradient import is_sparse_grad
-from jaxembed.ops.jagged.layout import wide
+from jaxembed.backends.dtypes import wide
 from jaxembed.ops.varying import varying_axes
 
 if TYPE_CHECKING:

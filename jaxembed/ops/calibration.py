@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.backends import dtypes
 from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged
@@ -57,7 +58,7 @@ def histogram_binning_calibration(
     ([0.125, 0.125, 0.75], [0, 0, 1])
     """
     (logits,) = checks.as_floats(logits=checks.as_dense("logits", logits))
-    dtype = layout.wide(logits.dtype)
+    dtype = dtypes.wide(logits.dtype)
     examples = _as_reals("bin_num_examples", bin_num_examples, dtype)
     positives = _as_reals("bin_num_positives", bin_num_positives, dtype)
     if examples.ndim != (1 if segments is None else 2) or not examples.size:

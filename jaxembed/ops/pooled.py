@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxembed.backends import dtypes
 from jaxembed.data import packing, validation
 from jaxembed.data.keyed_array import KeyedArray, as_columns, check_same_rows
-from jaxembed.ops.jagged import checks, layout
+from jaxembed.ops.jagged import checks
 
 # Up to this many blocks are copied as slices. Each slice adds compile time, so more are gathered by column.
 _MOST_BLOCKS = 128
@@ -74,7 +75,7 @@ def _regroup(
     makes the gradients of the uses add in float32.
     """
     owner = np.repeat(np.arange(len(arrays)), list(map(len, dims)))
-    dtypes = [layout.joint_dtype(*(arrays[at] for at in set(owner[group]))) for group in groups]
+    joints = [dtypes.joint_dtype(*(arrays[at] for at in set(owner[group]))) for group in groups]
     uses = np.bincount(np.concatenate(groups))
     if max(sum(map(len, groups)), len(owner)) <= _MOST_BLOCKS:
         blocks = [
@@ -83,14 +84,14 @@ def _regroup(
         blocks[: len(uses)] = [_widened(x) if n > 1 else x for x, n in zip(blocks, uses, strict=False)]
         return [
             jnp.concatenate([blocks[at].astype(dtype) for at in group], -1)
-            for group, dtype in zip(groups, dtypes, strict=True)
+            for group, dtype in zip(groups, joints, strict=True)
         ]
     wide, results = [_widened(x) for x in arrays], []
-    for group, dtype in zip(groups, dtypes, strict=True):
+    for group, dtype in zip(groups, joints, strict=True):
         read = np.unique(owner[group])
         edges = packing.offsets_of(np.concatenate(dims) * np.isin(owner, read))
         columns = np.concatenate([np.arange(edges[at], edges[at + 1]) for at in group])
-        joined = jnp.concatenate(layout.promoted(*(wide[at] for at in read)), -1)
+        joined = jnp.concatenate(dtypes.promoted(*(wide[at] for at in read)), -1)
         results.append(_take_columns(joined, columns).astype(dtype))
     return results
 
@@ -108,7 +109,7 @@ def _take_columns(x: jax.Array, columns: np.ndarray) -> jax.Array:
 
 
 def _widened(x: jax.Array) -> jax.Array:
-    return x.astype(layout.wide(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    return dtypes.widened(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def merge_pooled_embeddings(arrays: Sequence[Any], device: Any, axis: int = 1) -> jax.Array:
@@ -122,7 +123,7 @@ def merge_pooled_embeddings(arrays: Sequence[Any], device: Any, axis: int = 1) -
     >>> merge_pooled_embeddings([[[1, 2]], [[3]]], jax.devices()[0]).tolist()
     [[1, 2, 3]]
     """
-    return jnp.concatenate(layout.promoted(*_on_one_device(arrays, device)), axis)
+    return jnp.concatenate(dtypes.promoted(*_on_one_device(arrays, device)), axis)
 
 
 def sum_reduce_to_one(arrays: Sequence[Any], device: Any) -> jax.Array:
@@ -134,8 +135,8 @@ def sum_reduce_to_one(arrays: Sequence[Any], device: Any) -> jax.Array:
     moved = _on_one_device(arrays, device)
     for at, x in enumerate(moved):
         checks.check_shape(f"arrays[{at}]", x, *moved[0].shape)
-    first, *others = layout.promoted(*map(_widened, moved))
-    return sum(others, first).astype(layout.joint_dtype(*moved))
+    first, *others = dtypes.promoted(*map(_widened, moved))
+    return sum(others, first).astype(dtypes.joint_dtype(*moved))
 
 
 def _on_one_device(arrays: Sequence[Any], device: Any) -> list[jax.Array]:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxembed.backends import dtypes
 from jaxembed.data.validation import one_of
 from jaxembed.optim import rowwise
 from jaxembed.optim.assignment import with_standard_promotion
@@ -40,7 +41,7 @@ def adagrad(
 
     def update(grads: optax.Updates, state: AdagradState, params: Any = None) -> tuple[Any, AdagradState]:
         sums = jax.tree.map(lambda v, g: v + jnp.square(g.astype(v.dtype)), state.sum_of_squares, grads)
-        steps = jax.tree.map(lambda g, v: rowwise.widened(g) / (jnp.sqrt(v) + eps), grads, sums)
+        steps = jax.tree.map(lambda g, v: dtypes.widened(g) / (jnp.sqrt(v) + eps), grads, sums)
         return steps, AdagradState(sums)
 
     return optax.chain(optax.GradientTransformation(init, update), sgd(lr))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxembed.backends import dtypes
 from jaxembed.data.validation import is_traced, one_of, whole_number
 from jaxembed.optim import rowwise
 
@@ -209,7 +210,7 @@ def _with_counts(
         def advance(
             g: jax.Array, w: jax.Array, v: jax.Array, c: jax.Array, last: jax.Array
         ) -> tuple[Any, ...]:
-            g, w = rowwise.widened(g), rowwise.widened(w)
+            g, w = dtypes.widened(g), dtypes.widened(w)
             gap = jnp.where(last == 0, 1, step - last).astype(jnp.float32)
             c = 1 + c * (jnp.exp(gap * (-math.log(2) / halflife)) if halflife > 0 else float(halflife < 0))
             h = g + weight_decay * w if is_l2 else g

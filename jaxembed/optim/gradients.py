@@ -10,9 +10,9 @@ import optax
 
 from jaxembed.autodiff import gradient
 from jaxembed.autodiff.gradient import is_sparse_grad
+from jaxembed.backends.dtypes import widened
 from jaxembed.data.validation import abridge, names_of
 from jaxembed.optim.fusion import unless_skipped
-from jaxembed.optim.rowwise import widened
 
 
 def global_norm(grads: Any, *, implementation: str | None = None) -> jax.Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxembed.backends import dtypes
 from jaxembed.data.validation import whole_number
 from jaxembed.optim import rowwise
 from jaxembed.optim.assignment import check_is_rule
@@ -70,7 +71,7 @@ def with_lazy_decay(
         )
         changes, inner_state = inner.update(grads, state.inner, decayed, **extra)
         changes = jax.tree.map(
-            lambda u, now, w: (now - rowwise.widened(w)) - decay * now + u, changes, decayed, params
+            lambda u, now, w: (now - dtypes.widened(w)) - decay * now + u, changes, decayed, params
         )
         mark = jnp.where(backlog.step >= start_step, backlog.step, 0)
         last_step = jax.tree.map(lambda last: jnp.full_like(last, mark), state.last_decayed)

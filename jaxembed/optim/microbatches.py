@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxembed.autodiff import gradient
 from jaxembed.autodiff.gradient import is_sparse_grad
-from jaxembed.optim.rowwise import widened
+from jaxembed.backends.dtypes import widened
 from jaxembed.tables.storage import HoldsStack, Tables
 
 

@@ -11,10 +11,10 @@ from jax import lax
 from jaxembed.autodiff import gradient
 from jaxembed.autodiff.buffers import GradientBuffer
 from jaxembed.autodiff.gradient import SparseGrad, is_sparse_grad
+from jaxembed.backends.dtypes import widened
 from jaxembed.data.validation import is_traced, whole_number
 from jaxembed.optim.fusion import UpdatedTable, check_not_dense
 from jaxembed.optim.microbatches import holds_tables
-from jaxembed.optim.rowwise import widened
 from jaxembed.optim.state import fused_states
 from jaxembed.tables.search import path_name
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxembed.backends import dtypes
 from jaxembed.optim.assignment import with_standard_promotion
 
 
@@ -17,11 +18,6 @@ def zero_per_row(params: optax.Params, dtype: Any = jnp.float32) -> Any:
 
 def zero_per_element(params: optax.Params) -> Any:
     return jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), params)
-
-
-def widened(x: Any) -> Any:
-    """Casts a 16-bit array to float32, in which a sum does not stall or overflow."""
-    return x if jnp.result_type(x).itemsize >= 4 else x.astype(jnp.float32)
 
 
 def mean_square(x: jax.Array) -> jax.Array:
@@ -34,7 +30,7 @@ def norm(x: jax.Array) -> jax.Array:
 
 def scale(x: jax.Array, factors: jax.Array) -> jax.Array:
     """Multiplies each row of `x` by its own factor."""
-    return widened(x) * (factors[..., None] if jnp.ndim(factors) else factors)
+    return dtypes.widened(x) * (factors[..., None] if jnp.ndim(factors) else factors)
 
 
 def ratio(above: jax.Array, below: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxembed.backends import optimizer_ir
+from jaxembed.backends import dtypes, optimizer_ir
 from jaxembed.optim import admission, rowwise
 from jaxembed.optim.assignment import check_is_rule, with_standard_promotion
 from jaxembed.optim.state import leaf_names
@@ -22,7 +22,7 @@ def with_max_norm(tx: optax.GradientTransformation, max_norm: float) -> optax.Gr
         raise ValueError("`max_norm` must be positive, but got 0; for no limit, use `tx` as it is.")
 
     def limit(change: jax.Array, w: jax.Array) -> jax.Array:
-        change, w = rowwise.widened(change), rowwise.widened(w)
+        change, w = dtypes.widened(change), dtypes.widened(w)
         size = rowwise.norm(w + change)
         limited = rowwise.scale(w + change, max_norm / jnp.maximum(size, max_norm)) - w
         return jnp.where((size > max_norm)[..., None], limited, change).reshape(jnp.shape(w))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxembed.backends import dtypes
 from jaxembed.backends.dispatch import op
 from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
@@ -184,7 +185,7 @@ def blocks_times(
             )
 
         return tiles.write(
-            output, fold(step, jnp.zeros((*tiles.live.shape, y.shape[1]), layout.wide(y.dtype)))
+            output, fold(step, jnp.zeros((*tiles.live.shape, y.shape[1]), dtypes.wide(y.dtype)))
         )
 
     return sweep(mine, theirs, 1, body, faults.blank((capacity, y.shape[1]), y.dtype, offsets))

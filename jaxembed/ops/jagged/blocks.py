@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxembed.backends import registry
+from jaxembed.backends import dtypes, registry
 from jaxembed.backends.descriptors import Squares
 from jaxembed.backends.dispatch import op
 from jaxembed.data import faults, validation
@@ -55,7 +55,7 @@ def jagged_dense_elementwise_mul_jagged_out(
     limit, matrix = checks.as_limit(max_length), checks.as_dense("matrix", matrix)
     checks.check_shape("matrix", matrix, "num_rows", "width")
     squares, fault = squares_of(blocks, min(matrix.shape) if min(matrix.shape) < limit else None)
-    dense, factors = layout.promoted(matrix[None, :limit, :limit], blocks.values)
+    dense, factors = dtypes.promoted(matrix[None, :limit, :limit], blocks.values)
     if layout.is_empty(blocks.offsets, factors.size, dense.size):
         return layout.packed(faults.spoil(jnp.zeros_like(factors), fault), blocks.offsets, fault)
     values = _corners(blocks.capacity, implementation, *layout.operands(dense, factors, squares))

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxembed.backends import dtypes
 from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged, KeyedJagged
-from jaxembed.ops.jagged import layout
 from jaxembed.ops.varying import check_not_split
 
 
@@ -141,11 +141,11 @@ def check_joinable(values: Sequence[jax.Array]) -> None:
     """Checks the values of the `parts` of a concatenation."""
     for at, part in enumerate(values):
         check_shape(f"parts[{at}].values", part, "capacity", *values[0].shape[1:])
-    dtypes = [part.dtype for part in values]
-    joint = layout.joint_dtype(*dtypes)
-    if joint.kind in "iu" and not all(np.can_cast(dtype, joint) for dtype in dtypes):
+    given = [part.dtype for part in values]
+    joint = dtypes.joint_dtype(*given)
+    if joint.kind in "iu" and not all(np.can_cast(dtype, joint) for dtype in given):
         raise TypeError(
-            f"Joining {' with '.join(map(str, dtypes))} would wrap some values; cast the parts to one dtype."
+            f"Joining {' with '.join(map(str, given))} would wrap some values; cast the parts to one dtype."
         )
 
 
@@ -156,7 +156,7 @@ def as_floats(**arrays: Any) -> list[jax.Array]:
             raise TypeError(
                 f"`{name}` must hold floats, but has dtype {array.dtype}; cast it to float32 or bfloat16."
             )
-    return layout.promoted(*arrays.values())
+    return dtypes.promoted(*arrays.values())
 
 
 def as_limit(max_length: int | None, name: str = "max_length") -> int:

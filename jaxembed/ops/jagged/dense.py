@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.backends import registry
+from jaxembed.backends import dtypes, registry
 from jaxembed.backends.dispatch import op
 from jaxembed.data import faults, packing, validation
 from jaxembed.data.faults import Fault
@@ -127,7 +127,7 @@ def jagged_dense_elementwise_add(
     def add(values: jax.Array, dense: jax.Array) -> jax.Array:
         for offsets, length in zip(levels[::-1], dense.shape[len(levels) : 0 : -1], strict=True):
             values = pad(values, offsets, length, np.zeros((), values.dtype), implementation or _FUSED)
-        return operator.add(*layout.promoted(dense, values))
+        return operator.add(*dtypes.promoted(dense, values))
 
     return faults.through(fault, add, x.values, dense)
 
@@ -183,7 +183,7 @@ def _combine(
     def combine(values: jax.Array, *arrays: jax.Array) -> jax.Array:
         terms = (_unpad_levels(array, levels, x.capacity, implementation or _FUSED) for array in arrays)
         first = layout.without_padding(layout.packed(values, x.offsets))
-        return functools.reduce(lambda a, b: operation(*layout.promoted(a, b)), terms, first)
+        return functools.reduce(lambda a, b: operation(*dtypes.promoted(a, b)), terms, first)
 
     return layout.packed(faults.through(fault, combine, x.values, *arrays), x.offsets, fault)
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxembed.backends import dtypes
 from jaxembed.backends.descriptors import Attention, AttentionInputs
 from jaxembed.backends.dispatch import op
 from jaxembed.data import faults
@@ -84,7 +85,7 @@ def attention(
     highest score, because adding a huge negative masking bias to it would round it away.
     """
     score = _Scores.of(q, k, bias, inputs, q_offsets, k_offsets, how)
-    wide, heads, is_biased = layout.wide(q.dtype), q.shape[1], bool(jax.tree.leaves((bias, inputs.biases)))
+    wide, heads, is_biased = dtypes.wide(q.dtype), q.shape[1], bool(jax.tree.leaves((bias, inputs.biases)))
 
     def body(query: Tiles, fold: Fold, results: Any) -> Any:
         def step(key: Tiles, carry: Any) -> Any:
@@ -133,7 +134,7 @@ def attention_gradient(
     how: Attention,
 ) -> tuple[Any, ...]:
     """Returns the gradients of q, k, v, `bias` and `inputs.biases`."""
-    score, wide = _Scores.of(q, k, bias, inputs, q_offsets, k_offsets, how), layout.wide(q.dtype)
+    score, wide = _Scores.of(q, k, bias, inputs, q_offsets, k_offsets, how), dtypes.wide(q.dtype)
     means = (output.astype(wide) * cotangent.astype(wide)).sum(2) / how.gain
 
     def weights_and_gradient(query: Tiles, key: Tiles) -> tuple[jax.Array, jax.Array]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxembed.backends import registry
+from jaxembed.backends import dtypes, registry
 from jaxembed.backends.descriptors import Entries
 from jaxembed.backends.dispatch import op
 from jaxembed.data import faults, validation
@@ -111,7 +111,7 @@ def with_firsts(
 ) -> jax.Array:
     """Returns the values of the result with these `offsets`, whose row `i` is `firsts[i]` and then `x[i]`."""
     registry.check_name(implementation)
-    firsts, values = (faults.guard(each, fault) for each in layout.promoted(firsts, x.values))
+    firsts, values = (faults.guard(each, fault) for each in dtypes.promoted(firsts, x.values))
     # The fault is an operand of its own, because `faults.void` would cost a launch.
     firsts, values, *rest = layout.operands(firsts, values, x.offsets, offsets, -jnp.int32(fault)[None])
     if layout.is_empty(offsets, values.size, capacity) or not _suits_kernels(values):

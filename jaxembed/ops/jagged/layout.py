@@ -62,23 +62,6 @@ def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
     return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
 
 
-def wide(dtype: Any) -> Any:
-    """Returns the dtype in which floats of `dtype` are summed."""
-    return jnp.float32 if jnp.dtype(dtype).itemsize < 4 else dtype
-
-
-def joint_dtype(*arrays: Any) -> Any:
-    """Returns the dtype to which the ops promote mixed operands: JAX's usual one, in its strict mode too."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*arrays)
-
-
-def promoted(*arrays: Any) -> list[jax.Array]:
-    """Casts arrays to their `joint_dtype`."""
-    dtype = joint_dtype(*arrays)
-    return [lax.convert_element_type(array, dtype) for array in arrays]
-
-
 def namespace(*arrays: Any) -> Any:
     """Returns NumPy if the arrays are concrete, which keeps sizes known under `jit`, and else jax.numpy."""
     return jnp if validation.is_traced(*arrays) else np

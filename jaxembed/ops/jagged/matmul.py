@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxembed.backends import registry
+from jaxembed.backends import dtypes, registry
 from jaxembed.backends.dispatch import op
 from jaxembed.data import faults
 from jaxembed.data.jagged import Jagged
@@ -97,7 +97,7 @@ class Product(NamedTuple):
 def multiply(subscripts: str, a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:
     """Runs an einsum on operands in the dtype of `b`, and accumulates in at least float32."""
     return jnp.einsum(
-        subscripts, a.astype(b.dtype), b, precision=precision, preferred_element_type=layout.wide(b.dtype)
+        subscripts, a.astype(b.dtype), b, precision=precision, preferred_element_type=dtypes.wide(b.dtype)
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxembed.backends import registry
+from jaxembed.backends import dtypes, registry
 from jaxembed.backends.dispatch import op
 from jaxembed.data import faults
 from jaxembed.data.jagged import Jagged
@@ -85,7 +85,7 @@ def batched_dense_vec_jagged_2d_mul(
     weights = unpad(vectors.reshape(rows, heads, width).swapaxes(1, 2), offsets, x.capacity, implementation)
     _, along, inside = layout.locate(x.offsets, x.capacity)
     kept = layout.where(inside & (along < width), values).reshape(x.capacity, heads, columns // heads)
-    wide = layout.wide(kept.dtype)
+    wide = dtypes.wide(kept.dtype)
     products = kept.astype(wide) * weights[..., None].astype(wide)
     total = _reduce(products, offsets, False, implementation)
     return total.reshape(count, columns // heads).astype(values.dtype)
@@ -109,7 +109,7 @@ def _reduce(values: jax.Array, offsets: Any, maximum: bool, implementation: str 
     if not _is_float(values):
         values, implementation = values.astype(jax.eval_shape(jnp.sum, values).dtype), "xla"
     if layout.is_empty(offsets, values.size):
-        return faults.blank(shape, layout.wide(values.dtype) if _is_float(values) else values.dtype, offsets)
+        return faults.blank(shape, dtypes.wide(values.dtype) if _is_float(values) else values.dtype, offsets)
     return _totals(maximum, implementation, *layout.operands(values, offsets)).reshape(shape)
 
 
@@ -117,7 +117,7 @@ def _reduce(values: jax.Array, offsets: Any, maximum: bool, implementation: str 
 def row_totals(x: jax.Array, offsets: jax.Array, *, maximum: bool) -> jax.Array:
     rows = Rows(offsets, len(x), len(x))
     tiles = rows.all_tiles()
-    values = tiles.read(x).astype(layout.wide(x.dtype) if _is_float(x) else x.dtype)
+    values = tiles.read(x).astype(dtypes.wide(x.dtype) if _is_float(x) else x.dtype)
     if maximum:
         lowest = -jnp.inf if _is_float(x) else jnp.iinfo(x.dtype).min
         totals = jax.ops.segment_max(layout.where(tiles.live, values, lowest).max(1), tiles.row, rows.count)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.backends import dtypes
 from jaxembed.data import faults, packing
 from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import Jagged, KeyedJagged
@@ -180,7 +181,7 @@ def jagged_concatenate(parts: Sequence[Jagged], axis: int, capacity: Capacity = 
     )
     size = packing.choose_capacity(enough, capacity, may_overflow=xp is jnp)
     source, inside, offsets = _joined(tuple(part.capacity for part in parts), edges, axis, size)
-    joined = jnp.concatenate(layout.promoted(*(part.values for part in parts)))
+    joined = jnp.concatenate(dtypes.promoted(*(part.values for part in parts)))
     values = layout.gathered(joined, source, inside, offsets, fault)
     return layout.selected(values, offsets, fault, *parts, same_rows=axis == 1)
 
@@ -236,6 +237,6 @@ def dense_jagged_cat_jagged_out(
     edges = xp.asarray(x.offsets)
     offsets = edges - edges[0] + xp.arange(rows + 1, dtype="int32")
     size = packing.choose_capacity(most if xp is jnp else int(offsets[-1]), capacity, may_overflow=xp is jnp)
-    lost = size < most and faults.in_result(offsets, size, layout.joint_dtype(dense, x.values))
+    lost = size < most and faults.in_result(offsets, size, dtypes.joint_dtype(dense, x.values))
     values = with_firsts(dense, x, offsets, size, fault | lost, implementation)
     return layout.selected(values, offsets, fault, x)

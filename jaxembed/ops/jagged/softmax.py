@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxembed.backends import registry
+from jaxembed.backends import dtypes, registry
 from jaxembed.backends.descriptors import Squares
 from jaxembed.backends.dispatch import op
 from jaxembed.data import faults
@@ -78,7 +78,7 @@ def _normalise(x: jax.Array, cotangent: jax.Array | None, offsets: jax.Array, li
     def total(values: jax.Array, maximum: bool = False) -> jax.Array:
         return broadcast_rows(row_totals.xla(values, offsets, maximum=maximum), offsets, len(x), "xla")
 
-    values = x.astype(layout.wide(x.dtype))
+    values = x.astype(dtypes.wide(x.dtype))
     if cotangent is None:
         values = layout.where(live, values, -jnp.inf)
         values = layout.where(live, jnp.exp(values - total(values, maximum=True)))

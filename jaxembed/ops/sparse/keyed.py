@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxembed.backends import dtypes
 from jaxembed.data import packing, validation
 from jaxembed.data.faults import Fault
 from jaxembed.data.jagged import KEYED_OPS, Jagged, KeyedJagged
@@ -85,7 +86,7 @@ def _join(
     if axis == 1:
         starts, row_counts = [xp.stack(starts, 1).ravel()], [np.stack(row_counts, 1).ravel()]
     runs = Selection(jnp.concatenate(starts), offsets[packing.offsets_of(np.concatenate(row_counts))], size)
-    joined = jnp.concatenate(layout.promoted(*(part.values for part in parts)))
+    joined = jnp.concatenate(dtypes.promoted(*(part.values for part in parts)))
     values = runs.result(joined, implementation, fault)
     return layout.keyed(keys, layout.packed(values, offsets, fault))
 
