@@ -13,7 +13,7 @@ def wide(dtype: Any) -> Any:
 
 
 def widened(x: Any) -> Any:
-    """Casts floats to their `wide` dtype. Those that have it already keep a weak type."""
+    """Casts `x` to its `wide` dtype. If it has that dtype already, it is returned as it is."""
     dtype = jnp.result_type(x)
     return x if wide(dtype) == dtype else x.astype(wide(dtype))
 
